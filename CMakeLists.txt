@@ -1,0 +1,119 @@
+# setup.py runs this, and passes what it knows of Python and TensorFlow.
+cmake_minimum_required(VERSION 3.24)
+project(gradsmith LANGUAGES CXX)
+
+option(GRADSMITH_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(GRADSMITH_EMULATOR "Build the CUDA emulator, for the tests" OFF)
+option(GRADSMITH_SANITIZE "Build only the native checks, under ASan and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+include_directories(ops_cc ops_cuda)
+
+# Formulas say where they fuse a product and a sum: exact sums and products depend on that.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-O2;--fmad=false>")
+if(GRADSMITH_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+# Gold links against TensorFlow several times faster than the default linker.
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=gold HAVE_GOLD)
+if(HAVE_GOLD)
+  add_link_options(-fuse-ld=gold)
+endif()
+
+if(GRADSMITH_CUDA AND NOT GRADSMITH_SANITIZE)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(GRADSMITH_CUDA AND CMAKE_CUDA_COMPILER)
+  # The PTX for 7.5 runs on every later GPU. CUDAARCHS asks for others.
+  if(NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75 CACHE STRING "CUDA architectures")
+  endif()
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  set(cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+  list(JOIN CMAKE_CUDA_ARCHITECTURES " " cuda_architectures)
+else()
+  message(STATUS "Building without CUDA")
+endif()
+
+# The core: ops and engines, free of TensorFlow.
+file(GLOB core_sources CONFIGURE_DEPENDS ops_cc/core/*.cc ops_cc/core/ops/*.cc ops_cc/cpu/*.cc)
+file(GLOB cuda_sources CONFIGURE_DEPENDS ops_cuda/*.cu)
+find_package(Threads REQUIRED)
+add_library(gradsmith_core SHARED ${core_sources})
+target_link_libraries(gradsmith_core PRIVATE Threads::Threads)
+target_link_options(gradsmith_core PRIVATE LINKER:-Bsymbolic-functions)
+target_compile_options(gradsmith_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+if(cuda_version)
+  target_sources(gradsmith_core PRIVATE ${cuda_sources})
+  # Our CUDA runtime stays private: TensorFlow exports the symbols of its own.
+  target_link_options(gradsmith_core PRIVATE LINKER:--exclude-libs,ALL)
+endif()
+
+function(add_variant name)
+  add_library(${name} OBJECT ops_cc/cpu/isa/variant.cc)
+  target_compile_definitions(${name} PRIVATE GS_TARGET=${name})
+  target_compile_options(${name} PRIVATE ${ARGN} -fvisibility=hidden -fno-trapping-math
+    -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+  target_link_libraries(gradsmith_core PRIVATE ${name})
+endfunction()
+
+add_variant(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT GRADSMITH_SANITIZE)
+  add_variant(avx2 -mavx2 -mfma)
+  add_variant(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+  set_source_files_properties(ops_cc/cpu/backends.cc PROPERTIES COMPILE_DEFINITIONS GS_X86_VARIANTS)
+endif()
+
+if(GRADSMITH_EMULATOR OR GRADSMITH_SANITIZE)
+  # The same .cu files, as C++.
+  foreach(source ${cuda_sources})
+    cmake_path(GET source STEM stem)
+    file(CONFIGURE OUTPUT emulated/${stem}.cc CONTENT "#include \"${source}\"\n")
+    list(APPEND emulated_sources ${CMAKE_BINARY_DIR}/emulated/${stem}.cc)
+  endforeach()
+  add_library(emulator OBJECT ${emulated_sources} ops_cuda/emulator/emulator.cc)
+  # Fortified longjmp checks and the like assume that there is one stack.
+  target_compile_options(emulator PRIVATE -fvisibility=hidden -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
+  add_library(gradsmith_emulator SHARED ops_cuda/emulator/backend.cc)
+  target_compile_options(gradsmith_emulator PRIVATE -fvisibility=hidden)
+  target_link_libraries(gradsmith_emulator PRIVATE emulator gradsmith_core)
+  set_target_properties(gradsmith_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+endif()
+
+if(GRADSMITH_SANITIZE)
+  add_executable(check_emulator tests/native/cases.cc tests/native/check.cc)
+  target_link_libraries(check_emulator PRIVATE emulator gradsmith_core)
+  return()
+endif()
+
+# The adapter that tf.load_op_library loads.
+add_library(gradsmith_ops MODULE ops_cc/tf/definitions.cc ops_cc/tf/kernels.cc)
+target_include_directories(gradsmith_ops SYSTEM PRIVATE ${TENSORFLOW_INCLUDE})
+target_compile_definitions(gradsmith_ops PRIVATE NDEBUG $<$<BOOL:${cuda_version}>:GS_WITH_CUDA>)
+target_compile_options(gradsmith_ops PRIVATE ${TENSORFLOW_COMPILE_FLAGS} -fvisibility=hidden)
+target_link_libraries(gradsmith_ops PRIVATE gradsmith_core ${TENSORFLOW_LINK_FLAGS})
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_native NO_EXTRAS ops_cc/bindings/module.cc)
+target_link_libraries(_native PRIVATE gradsmith_core)
+target_compile_definitions(_native PRIVATE
+  GS_TENSORFLOW_VERSION="${TENSORFLOW_VERSION}"
+  GS_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  GS_CUDA_VERSION="${cuda_version}"
+  GS_CUDA_ARCHITECTURES="${cuda_architectures}")
+
+set_target_properties(gradsmith_core gradsmith_ops _native PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${GRADSMITH_PACKAGE_DIR})

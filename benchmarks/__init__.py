@@ -1,0 +1,1 @@
+"""Gradsmith beside stock TensorFlow. `python -m benchmarks` runs them."""

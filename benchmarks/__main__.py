@@ -1,0 +1,40 @@
+import argparse
+import os
+import pathlib
+import platform
+import re
+
+import tensorflow as tf
+
+from benchmarks import dense, ops
+from gradsmith import _native
+
+SUITES = {"dense": dense.run, "ops": ops.run, "eager": ops.run_eager}
+
+
+def cpu_name() -> str:
+    path = pathlib.Path("/proc/cpuinfo")
+    facts = dict(re.findall(r"^(.+?)\s*: (.+)$", path.read_text(), re.M)) if path.exists() else {}
+    if "model name" not in facts:
+        return platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suite", nargs="?", choices=SUITES, help="run just this one")
+    parser.add_argument("only", nargs="*", help="just these ops or, for dense, these row counts")
+    arguments = parser.parse_args()
+
+    tf.config.set_visible_devices([], "GPU")
+    print(
+        f"{cpu_name()}, {os.cpu_count()} cores, {_native.current_backend()}, TensorFlow {tf.__version__}"
+    )
+    print("Speed-up over the faster stock path (milliseconds: ours / graph mode / XLA)")
+    for name, run in SUITES.items():
+        if arguments.suite in (None, name):
+            run(arguments.only)
+
+
+if __name__ == "__main__":
+    main()

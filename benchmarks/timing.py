@@ -1,0 +1,88 @@
+"""Times value plus gradients, side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+ROUNDS = 21
+BURST_SECONDS = 0.01
+# The results must agree this well, relative to their norm. It is wide because stock float64 ops
+# hold float32 constants, and stock float32 sums drift.
+_AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
+
+Function = Callable[..., tf.Tensor]
+
+
+def interleaved(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """The median seconds for one call of each. They take turns, so that all see the same machine."""
+
+    def burst(call: Callable[[], Any], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+
+    for call in calls:
+        burst(call, 3)
+    counts = [max(2, int(BURST_SECONDS / burst(call, 2))) for call in calls]
+    rounds = [list(map(burst, calls, counts)) for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+@dataclass
+class Timing:
+    ours: float
+    graph: float
+    xla: float
+
+    @property
+    def speedup(self) -> float:
+        return min(self.graph, self.xla) / self.ours
+
+    def __str__(self) -> str:
+        times = " / ".join(f"{1e3 * time:.2f}" for time in (self.ours, self.graph, self.xla))
+        return f"{self.speedup:.2f}x ({times})"
+
+
+def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
+    """Times the value and all gradients of both functions, once their results agree."""
+    value = ours(*inputs)
+    # An argument, so that no compiler can fold it away.
+    upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
+
+    def compiled(function: Function, jit_compile: bool) -> Callable[[], list[tf.Tensor]]:
+        @tf.function(jit_compile=jit_compile, autograph=False)
+        def step(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+            sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                value = function(*inputs)
+            return [value, *tape.gradient(value, sources, upstream, "zero")]
+
+        concrete = step.get_concrete_function(upstream, *inputs)
+        return lambda: concrete(upstream, *inputs)
+
+    calls = [compiled(ours, False), compiled(stock, False), compiled(stock, True)]
+    results = [call() for call in calls]
+    for others in results[1:]:
+        for found, expected in zip(results[0], others, strict=True):
+            error = np.linalg.norm(found - expected)
+            if not error <= _AGREEMENT[value.dtype] * np.linalg.norm(expected):
+                raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
+    del results
+    return Timing(*interleaved(calls))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n## {title}\n")
+    print_row(*columns)
+    print("|" + "---|" * len(columns))

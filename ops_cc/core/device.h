@@ -1,0 +1,169 @@
+// The engines that a device provides. Ops are written once, on top of them (see engines.h).
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "core/formula.h"
+#include "core/tensor.h"
+
+namespace gs {
+
+inline constexpr int kMaxOperands = 4;
+inline constexpr int kMaxResults = 3;
+
+// Takes a flat position in a job to an offset in one of its operands. Axes run from the innermost
+// outward, and are merged where they can be: a dense operand and a scalar both have rank 1.
+struct Indexer {
+  int rank = 1;
+  int64_t sizes[kMaxRank];
+  int64_t strides[kMaxRank];
+
+  GS_INLINE int64_t operator()(int64_t position) const {
+    int64_t offset = 0;
+    for (int axis = 0; axis < rank - 1; ++axis) {
+      offset += position % sizes[axis] * strides[axis];
+      position /= sizes[axis];
+    }
+    return offset + position * strides[rank - 1];
+  }
+};
+
+struct Operand {
+  const void* data;  // Null for a constant.
+  double constant;
+  DType dtype;
+  Indexer at;
+};
+
+struct Operands {
+  int count = 0;
+  DType compute = DType::kFloat32;
+  Operand items[kMaxOperands];
+};
+
+// A dense result, and the formula that fills it.
+struct Result {
+  Formula formula;
+  void* data;
+  DType dtype;
+};
+
+// result[i] = formula(operands at i), for each result. A lone result may overwrite an operand.
+struct MapJob {
+  Operands operands;
+  int64_t size;
+  int result_count = 0;
+  Result results[kMaxResults];
+};
+
+enum class Fold { kSum, kMax, kMin };
+
+template <class T>
+GS_INLINE T combine(Fold fold, T a, T b) {
+  return fold == Fold::kSum   ? a + b
+         : fold == Fold::kMax ? math::maximum(a, b)
+                              : math::minimum(a, b);
+}
+
+// The fold of no values.
+GS_INLINE double identity_of(Fold fold) {
+  return fold == Fold::kSum ? 0 : fold == Fold::kMax ? -GS_INFINITY : GS_INFINITY;
+}
+
+// result[o, i] = (the fold over r of formula(operands at [o, r, i])) / divisor. No extent is 0.
+struct ReduceJob {
+  Operands operands;
+  int64_t outer, length, inner;
+  Fold fold;
+  double divisor;
+  Result result;
+};
+
+// One side of a matrix product: many matrices, and a way to each one's elements.
+struct Matrices {
+  const void* data;
+  int64_t row_stride, column_stride;
+  Indexer matrix;  // From batch * terms + term, to the number of a matrix.
+};
+
+// c[batch] = bias + the sum over terms of a[batch, term] (m x k) times b[batch, term] (k x n).
+// The terms * k products behind each element are cut into segments, and c has the shape
+// [batches, segments, m, n]. No extent is 0.
+struct ProductJob {
+  DType dtype;  // float32 or float64
+  Matrices a, b;
+  int64_t batches, terms, m, n, k;
+  int64_t segments, segment_depth;
+  void* c;
+  // Only a job of one segment has these. `activated` receives activation(c), and may be c.
+  const void* bias = nullptr;
+  Formula activation = kIdentity;
+  void* activated = nullptr;
+};
+
+// Pairs picks[b, o, j, :] with table[b, o, indices[b, j], :].
+struct IndexJob {
+  int64_t batches, outer, size, count, inner;
+  DType dtype, index_type;
+  const void* indices;
+  void* table;
+  void* picks;
+};
+
+// A scatter of more indices than this to a table takes care over the rounding of its sums.
+inline constexpr int64_t kPlainSumLength = 16;
+
+GS_INLINE bool in_range(int64_t index, int64_t size) { return index >= 0 && index < size; }
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // Scratch memory, which may be released as soon as the last job that uses it has been issued.
+  virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;
+
+  virtual void map(const MapJob& job) = 0;
+  virtual void reduce(const ReduceJob& job) = 0;
+  virtual void multiply(const ProductJob& job) = 0;
+
+  // Fills picks; an index out of range gives *fill, which may be null if there is no such index.
+  virtual void gather(const IndexJob& job, const void* fill) = 0;
+  // Adds picks to the table, in float32 or float64; an index out of range adds nothing.
+  virtual void scatter_add(const IndexJob& job) = 0;
+  // The first of these indices that is outside [0, size).
+  virtual std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) = 0;
+
+  // Whether a run of jobs is faster when issued for one cache-sized tile after another.
+  virtual bool prefers_tiles() const { return false; }
+  // Runs the tasks in any order or at once. Each issues its jobs to the device that it is given.
+  virtual void run_tasks(int64_t count, const std::function<void(Device&, int64_t)>& task) {
+    for (int64_t i = 0; i < count; ++i) task(*this, i);
+  }
+};
+
+// The two passes of a reduction whose length was cut into segments: `partial` has the shape
+// [outer, segments, inner], and this is the job that finishes it.
+ReduceJob second_pass(const ReduceJob& first, const void* partial, int64_t segments);
+
+// Calls visit(T{}) with the C++ type of float32 or float64.
+template <class Visit>
+void with_compute_type(DType dtype, const Visit& visit) {
+  dtype == DType::kFloat64 ? visit(double{}) : visit(float{});
+}
+
+// Calls visit(T{}) with the C++ type of int32 or int64.
+template <class Visit>
+void with_index_type(DType dtype, const Visit& visit) {
+  dtype == DType::kInt64 ? visit(int64_t{}) : visit(int32_t{});
+}
+
+// Calls visit(T{}) with an unsigned type as wide as this floating-point type.
+template <class Visit>
+void with_storage_type(DType dtype, const Visit& visit) {
+  size_of(dtype) == 8   ? visit(uint64_t{})
+  : size_of(dtype) == 4 ? visit(uint32_t{})
+                        : visit(uint16_t{});
+}
+
+}  // namespace gs

@@ -1,0 +1,112 @@
+// An op, described without any framework: its signature, its shape rule and its computation.
+#pragma once
+
+#include <map>
+#include <string>
+#include <variant>
+
+#include "core/engines.h"
+#include "core/error.h"
+
+namespace gs {
+
+enum class Role {
+  kFloat,  // All such inputs and outputs of an op have the same type.
+  kBool,
+  kIndex,  // int32 or int64
+  kSize,   // An int64 scalar on the host. Shape rules see it as the shape (value,).
+};
+
+struct Port {
+  Port(const char* name, Role role = Role::kFloat) : name(name), role(role) {}
+
+  std::string name;
+  Role role;
+};
+
+using Integers = std::vector<int64_t>;
+using Attribute = std::variant<bool, int64_t, std::string, Integers>;
+
+struct Attributes : std::map<std::string, Attribute, std::less<>> {
+  using map::map;
+
+  template <class T>
+  const T& get(std::string_view name) const {
+    return std::get<T>(find(name)->second);
+  }
+};
+
+// One execution of an op. The framework behind it owns the memory.
+class Call {
+ public:
+  Call(Device& device, const Attributes& attributes) : device(device), attributes(attributes) {}
+  virtual ~Call() = default;
+
+  Device& device;
+  const Attributes& attributes;
+  std::vector<Tensor> inputs;
+
+  // Whether anything will read this output. If not, an op may leave it alone.
+  bool wants(int output) const;
+  Tensor output(int index) { return allocate(index, shapes_[index], false); }
+  // May take over the memory of an input that has the same shape, and no other use.
+  Tensor output_in_place(int index) { return allocate(index, shapes_[index], true); }
+  // Makes an output equal to an input of the same size.
+  void pass_through(int input, int output) { share(input, output, shapes_[output]); }
+
+ protected:
+  virtual bool is_read(int) const { return true; }
+  virtual Tensor allocate(int output, const Shape& shape, bool in_place) = 0;
+  virtual void share(int input, int output, const Shape& shape) {
+    assign(device, inputs[input].reshaped(shape), allocate(output, shape, false));
+  }
+
+ private:
+  friend struct Op;
+  Shapes shapes_;
+};
+
+struct Op {
+  using ShapeRule = std::function<Shapes(const Shapes& inputs, const Attributes&)>;
+  using Kernel = std::function<void(Call&)>;
+
+  std::string name;
+  std::vector<Port> inputs, outputs;
+  Attributes defaults;
+  // Rejects whatever the kernel could not run on, at trace time and again before each call.
+  ShapeRule shape_rule;
+  Kernel kernel;
+
+  // The rule and the kernel, with the op's name on their errors.
+  Shapes output_shapes(const Shapes& inputs, const Attributes& attributes) const;
+  void run(Call& call) const;
+
+  template <class Body>
+  auto naming_errors(const Body& body) const {
+    try {
+      return body();
+    } catch (const InvalidArgument& error) {
+      reject(name, ": ", error.what());
+    }
+  }
+};
+
+// The companion `<name>Grad` of an op. It takes the gradient of the op's first output, the op's
+// inputs and, if `takes_outputs`, its outputs. It gives a gradient for each floating-point input,
+// of the shape (0,) for those whose numbers among its outputs are in the attribute `skip`.
+Op gradient_of(const Op& forward, Op::Kernel kernel, bool takes_outputs = false);
+
+// The shape that stands for an input of Role::kSize.
+Shape size_as_shape(int64_t size);
+
+const std::vector<Op>& all_ops();
+const Op& find_op(std::string_view name);
+
+// The families of ops, in ops/.
+void add_elementwise_ops(std::vector<Op>& ops);
+void add_reduction_ops(std::vector<Op>& ops);
+void add_softmax_ops(std::vector<Op>& ops);
+void add_product_ops(std::vector<Op>& ops);
+void add_indexing_ops(std::vector<Op>& ops);
+
+}  // namespace gs

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "core/device.h"
+#include "cpu/kernels.h"
+#include "cpu/threads.h"
+
+namespace gs::cpu {
+
+// About as many elements as repay the cost of a task.
+inline constexpr int64_t kTaskElements = 32768;
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const Variant& variant, Threads threads = {})
+      : variant_(variant), threads_(std::move(threads)) {}
+
+  std::shared_ptr<void> allocate(int64_t bytes) override { return allocate_aligned(bytes); }
+  void map(const MapJob& job) override;
+  void reduce(const ReduceJob& job) override;
+  void multiply(const ProductJob& job) override;
+  void gather(const IndexJob& job, const void* fill) override;
+  void scatter_add(const IndexJob& job) override;
+  std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;
+
+  bool prefers_tiles() const override { return true; }
+  void run_tasks(int64_t count, const std::function<void(Device&, int64_t)>& task) override {
+    CpuDevice serial(variant_);
+    threads_.parallel_for(count, [&](int64_t i) { task(serial, i); });
+  }
+
+  static std::shared_ptr<void> allocate_aligned(int64_t bytes) {
+    static constexpr std::align_val_t kAlignment{kVectorBytes};
+    return {::operator new(bytes, kAlignment),
+            [](void* memory) { ::operator delete(memory, kAlignment); }};
+  }
+
+ private:
+  // Calls run(begin, end) on ranges that cover [0, count), each of about `per_task` items.
+  template <class Run>
+  void for_ranges(int64_t count, int64_t per_task, const Run& run) const {
+    per_task = std::max<int64_t>(per_task, 1);
+    if (count < 2 * per_task) return run(0, count);
+    threads_.parallel_for(ceil_div(count, per_task), [&](int64_t task) {
+      run(task * per_task, std::min(count, (task + 1) * per_task));
+    });
+  }
+
+  template <class T>
+  void reduce_as(const ReduceJob& job);
+
+  const Variant& variant_;
+  Threads threads_;
+};
+
+}  // namespace gs::cpu

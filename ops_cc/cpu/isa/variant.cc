@@ -1,0 +1,49 @@
+// Compiled once for each instruction set, with GS_TARGET set to its name.
+#include "cpu/isa/folds.h"
+#include "cpu/isa/spans.h"
+#include "cpu/isa/tiles.h"
+
+#define GS_QUOTE(text) #text
+#define GS_NAME_OF(target) GS_QUOTE(target)
+
+namespace gs::GS_TARGET {
+namespace {
+
+template <class T, int kIndex = 0>
+constexpr void add_tiles(cpu::Kernels<T>& kernels) {
+  if constexpr (kIndex < cpu::kTileRows * kTileVectors) {
+    constexpr int kRow = kIndex / kTileVectors, kVector = kIndex % kTileVectors;
+    kernels.tiles[kRow][kVector] = multiply_tile<T, kRow + 1, kVector + 1>;
+    add_tiles<T, kIndex + 1>(kernels);
+  }
+}
+
+template <class T>
+constexpr cpu::Kernels<T> kernels() {
+  cpu::Kernels<T> kernels{
+      kLanes<T>,
+      kTileVectors,
+      FormulaTable<T, Formulas>::spans,
+      {Folder<T, Add>::fold, Folder<T, Maximum>::fold, Folder<T, Minimum>::fold},
+      expand<T>,
+      pack_panel<T>,
+      {},
+      convert_truth<uint8_t, T>,
+      convert_truth<T, uint8_t>,
+  };
+  add_tiles(kernels);
+  return kernels;
+}
+
+}  // namespace
+
+// Constant data: loading the library runs no code of this instruction set.
+extern constexpr cpu::Variant kVariant{
+    GS_NAME_OF(GS_TARGET),
+    kernels<float>(),
+    kernels<double>(),
+    {widen<Float16>, widen<BFloat16>},
+    {narrow<Float16>, narrow<BFloat16>},
+};
+
+}  // namespace gs::GS_TARGET

@@ -1,0 +1,70 @@
+// The inner loops of the CPU engines, which isa/ provides once for each instruction set.
+//
+// Everything around them (broadcasting, blocking, threads) is compiled once, for the baseline. So
+// this header, which both sides include, must hold no inline code and no templates of the standard
+// library: the linker would keep one copy, of an instruction set that the CPU may lack.
+#pragma once
+
+#include <stdint.h>
+
+namespace gs::cpu {
+
+// The widest vector of any variant. Buffers that kernels may overrun are padded by this much.
+inline constexpr int kVectorBytes = 64;
+
+inline constexpr int kTileRows = 6;
+inline constexpr int kMaxTileVectors = 4;
+
+// c = a b + base, for at most kTileRows rows and one panel of columns.
+template <class T>
+struct Tile {
+  int64_t depth;
+  const T* a;
+  int64_t a_row_stride, a_depth_stride;
+  const T* b;  // Whole vectors are read from each of its rows.
+  int64_t b_stride;
+  const T* base;  // May be null. With a stride of 0 it is a bias.
+  int64_t base_stride;
+  T* c;
+  int64_t c_stride;
+  int last_lanes;  // The columns in the last vector.
+};
+
+template <class T>
+struct Kernels {
+  int lanes, tile_vectors;
+
+  // By Formula: out[i] = formula(inputs[0][i], ...), for a count that is a multiple of `lanes`.
+  void (*const* formulas)(const T* const* inputs, T* out, int64_t count);
+
+  // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
+  void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);
+
+  // out[r, c] = from[r * row_stride + c * column_stride]. It may overrun `out` by one vector.
+  void (*expand)(const T* from, int64_t rows, int64_t row_stride, int64_t columns,
+                 int64_t column_stride, T* out);
+
+  // Copies from[depth, columns], which has these strides, into rows of `width`, padded with zeros.
+  void (*pack_panel)(const T* from, int64_t depth, int64_t depth_stride, int64_t columns,
+                     int64_t column_stride, int64_t width, T* out);
+
+  // By rows - 1 and vectors - 1.
+  void (*tiles[kTileRows][kMaxTileVectors])(const Tile<T>&);
+
+  void (*from_bool)(const uint8_t* from, int64_t count, T* out);
+  void (*to_bool)(const T* from, int64_t count, uint8_t* out);
+};
+
+struct Variant {
+  const char* name;
+  Kernels<float> float32;
+  Kernels<double> float64;
+  // By whether the 16-bit type is bfloat16.
+  void (*widen[2])(const uint16_t* from, int64_t count, float* out);
+  void (*narrow[2])(const float* from, int64_t count, uint16_t* out);
+};
+
+// The engines work through blocks of this many bytes for each operand, which stay in L1.
+inline constexpr int kBlockBytes = 4096;
+
+}  // namespace gs::cpu

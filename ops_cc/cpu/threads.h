@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace gs::cpu {
+
+// Threads that the engines may borrow. The default is none but the caller's.
+struct Threads {
+  int count = 1;
+  // Starts a function on another thread, which has the caller's floating-point mode.
+  std::function<void(std::function<void()>)> schedule;
+
+  // Runs task(0) to task(tasks - 1), and returns when all are done.
+  void parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const;
+};
+
+}  // namespace gs::cpu

@@ -1,0 +1,140 @@
+// Arithmetic that formulas share, for any value type.
+#pragma once
+
+#include "math/scalar.h"
+
+// Opens a member of a formula: a function of, and to, the value type V.
+#define GS_FORMULA   \
+  template <class V> \
+  static GS_INLINE V
+
+namespace gs::GS_TARGET {
+
+// a * b, but 0 wherever a is 0. With `a` the upstream gradient, an unused branch stays silent even
+// where its derivative is infinite or NaN.
+template <class V>
+GS_INLINE V up(V a, V b) {
+  return select(a == 0, V(0), a * b);
+}
+
+// a * b, but 0 wherever either is 0.
+template <class V>
+GS_INLINE V both(V a, V b) {
+  return select(b == 0, V(0), up(a, b));
+}
+
+// up(a, 1 / b), with one rounding and no overflow on the way.
+template <class V>
+GS_INLINE V over(V a, V b) {
+  return select(a == 0, V(0), a / b);
+}
+
+// A NaN in x passes through these two; one in the bound does not.
+template <class V>
+GS_INLINE V at_most(V x, V bound) {
+  return select(bound < x, bound, x);
+}
+
+template <class V>
+GS_INLINE V at_least(V x, V bound) {
+  return select(bound > x, bound, x);
+}
+
+template <class V>
+GS_INLINE V maximum(V x, V y) {
+  return select(y != y, y, at_least(x, y));
+}
+
+template <class V>
+GS_INLINE V minimum(V x, V y) {
+  return select(y != y, y, at_most(x, y));
+}
+
+template <class V>
+GS_INLINE V sign(V x) {
+  return select(x > 0, V(1), select(x < 0, V(-1), x));
+}
+
+template <class V>
+GS_INLINE auto is_finite(V x) {
+  return abs(x) < V(GS_INFINITY);
+}
+
+// Brings the infinities into range, so that a factor that vanishes there wins the product.
+template <class V>
+GS_INLINE V saturate(V x) {
+  const V largest = by_precision<V>(3.4028234663852886e38, 1.7976931348623157e308);
+  return at_least(at_most(x, largest), -largest);
+}
+
+// The polynomial with these coefficients, lowest power first.
+template <class V>
+GS_INLINE V polynomial(V, double constant) {
+  return V(constant);
+}
+
+template <class V, class... Rest>
+GS_INLINE V polynomial(V x, double constant, Rest... rest) {
+  return fma(polynomial(x, rest...), x, V(constant));
+}
+
+// An unevaluated sum, which carries about twice the precision of V.
+template <class V>
+struct Wide {
+  V high, low;
+};
+
+template <class V>
+GS_INLINE Wide<V> exact_sum(V a, V b) {
+  const V sum = a + b, b_part = sum - a;
+  return {sum, (a - (sum - b_part)) + (b - b_part)};
+}
+
+// The cheaper form, for |a| >= |b| or a = 0.
+template <class V>
+GS_INLINE Wide<V> exact_ordered_sum(V a, V b) {
+  const V sum = a + b;
+  return {sum, b - (sum - a)};
+}
+
+// The low part may be NaN when a factor is close to overflow.
+template <class V>
+GS_INLINE Wide<V> exact_product(V a, V b) {
+  const V product = a * b;
+  if constexpr (ValueTraits<V>::kFused) {
+    return {product, fma(a, b, -product)};
+  } else {
+    const V splitter = by_precision<V>(0x1p12 + 1, 0x1p27 + 1);
+    const V a_scaled = a * splitter, a_high = a_scaled - (a_scaled - a), a_low = a - a_high;
+    const V b_scaled = b * splitter, b_high = b_scaled - (b_scaled - b), b_low = b - b_high;
+    return {product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low};
+  }
+}
+
+// A constant given as two doubles, at twice the precision of V.
+template <class V>
+GS_INLINE Wide<V> wide_constant(double high, double low) {
+  const double rounded = typename ValueTraits<V>::Element(high);
+  return {V(rounded), V((high - rounded) + low)};
+}
+
+template <class V>
+GS_INLINE Wide<V> operator*(Wide<V> a, Wide<V> b) {
+  const Wide<V> product = exact_product(a.high, b.high);
+  return {product.high, fma(a.high, b.low, fma(a.low, b.high, product.low))};
+}
+
+template <class V>
+GS_INLINE Wide<V> operator/(Wide<V> a, Wide<V> b) {
+  const V quotient = a.high / b.high;
+  const Wide<V> back = exact_product(quotient, b.high);
+  return {quotient, fma(-quotient, b.low, a.high - back.high - back.low + a.low) / b.high};
+}
+
+// exp of a wide argument, whose low part may be anything once the result is out of range.
+template <class V>
+GS_INLINE V exp(Wide<V> x) {
+  return exp(x.high) * (1 + select(abs(x.low) < V(0.5), x.low, V(0)));
+}
+
+}  // namespace gs::GS_TARGET

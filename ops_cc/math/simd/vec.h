@@ -1,0 +1,295 @@
+// The vector value type: one register of the instruction set that the file is compiled for. It is
+// built on the vector extensions of GCC and Clang, so any architecture has one; intrinsics appear
+// only where the extensions have no spelling.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __SSE2__
+// GCC 12 mistakes the undefined vectors in its own header for a fault.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "math/arithmetic.h"
+
+#if defined(__AVX512F__)
+#define GS_VECTOR_BYTES 64
+#define GS_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define GS_VECTOR_BYTES 32
+#define GS_X86(name) _mm256_##name
+#else
+#define GS_VECTOR_BYTES 16
+#ifdef __SSE2__
+#define GS_X86(name) _mm_##name
+#endif
+#endif
+
+// Returns the x86 intrinsic of this name for the element type T.
+#define GS_RETURN_X86(name, ...)             \
+  if constexpr (sizeof(T) == 4) {            \
+    return {GS_X86(name##_ps)(__VA_ARGS__)}; \
+  } else {                                   \
+    return {GS_X86(name##_pd)(__VA_ARGS__)}; \
+  }
+
+namespace gs::GS_TARGET {
+
+template <class T, int kCount>
+struct Register {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+
+template <class T>
+struct Encoding;
+template <>
+struct Encoding<float> {
+  using Signed = int32_t;
+  using Unsigned = uint32_t;
+  static constexpr int kFractionBits = 23, kBias = 127;
+};
+template <>
+struct Encoding<double> {
+  using Signed = int64_t;
+  using Unsigned = uint64_t;
+  static constexpr int kFractionBits = 52, kBias = 1023;
+};
+
+template <class T>
+inline constexpr int kLanes = GS_VECTOR_BYTES / sizeof(T);
+
+template <class T>
+struct Mask {
+#ifdef __AVX512F__
+  __mmask16 lanes;
+  friend GS_INLINE Mask operator&&(Mask a, Mask b) { return {_kand_mask16(a.lanes, b.lanes)}; }
+  friend GS_INLINE Mask operator||(Mask a, Mask b) { return {_kor_mask16(a.lanes, b.lanes)}; }
+  friend GS_INLINE Mask operator!(Mask a) { return {_knot_mask16(a.lanes)}; }
+  GS_INLINE bool operator[](int lane) const { return lanes >> lane & 1; }
+  static GS_INLINE Mask first(int count) { return {__mmask16((1u << count) - 1)}; }
+  friend GS_INLINE bool any(Mask a) { return a.lanes & ((1u << kLanes<T>)-1); }
+#else
+  using Lanes = typename Register<typename Encoding<T>::Signed, kLanes<T>>::Type;
+  Lanes lanes;
+  friend GS_INLINE Mask operator&&(Mask a, Mask b) { return {a.lanes & b.lanes}; }
+  friend GS_INLINE Mask operator||(Mask a, Mask b) { return {a.lanes | b.lanes}; }
+  friend GS_INLINE Mask operator!(Mask a) { return {~a.lanes}; }
+  GS_INLINE bool operator[](int lane) const { return lanes[lane]; }
+  static GS_INLINE Mask first(int count) {
+    Lanes index{};
+    for (int i = 0; i < kLanes<T>; ++i) index[i] = i;
+    return {index < count};
+  }
+  friend GS_INLINE bool any(Mask a) {
+#ifdef GS_X86
+    return GS_X86(movemask_ps)((typename Register<float, kLanes<float>>::Type)a.lanes);
+#else
+    typename Encoding<T>::Signed merged = 0;
+    for (int i = 0; i < kLanes<T>; ++i) merged |= a.lanes[i];
+    return merged;
+#endif
+  }
+#endif
+};
+
+template <class T>
+struct Vec {
+  using Lanes = typename Register<T, kLanes<T>>::Type;
+  using Bits = typename Register<typename Encoding<T>::Unsigned, kLanes<T>>::Type;
+
+  Lanes lanes;
+
+  Vec() = default;
+  GS_INLINE Vec(Lanes lanes) : lanes(lanes) {}
+  GS_INLINE Vec(T value) : lanes(value - Lanes{}) {}
+
+  GS_INLINE Bits bits() const { return (Bits)lanes; }
+  static GS_INLINE Vec from_bits(Bits bits) { return (Lanes)bits; }
+
+  static GS_INLINE Vec load(const T* from) {
+    Lanes lanes;
+    __builtin_memcpy(&lanes, from, sizeof(lanes));
+    return lanes;
+  }
+
+  GS_INLINE void store(T* to) const { __builtin_memcpy(to, &lanes, sizeof(lanes)); }
+
+  // Reads only the first `count` lanes, and zeroes the others.
+  static GS_INLINE Vec load(const T* from, int count) {
+#if defined(__AVX512F__)
+    GS_RETURN_X86(maskz_loadu, Mask<T>::first(count).lanes, from)
+#elif defined(__AVX2__)
+    GS_RETURN_X86(maskload, from, (__m256i)Mask<T>::first(count).lanes)
+#else
+    if (count == kLanes<T>) return load(from);
+    Lanes lanes{};
+    for (int i = 0; i < kLanes<T> - 1; ++i) lanes[i] = i < count ? from[i] : 0;
+    return lanes;
+#endif
+  }
+
+  GS_INLINE void store(T* to, int count) const {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) {
+      _mm512_mask_storeu_ps(to, Mask<T>::first(count).lanes, lanes);
+    } else {
+      _mm512_mask_storeu_pd(to, Mask<T>::first(count).lanes, lanes);
+    }
+#else
+    // AVX2 has a masked store, but on AMD's processors it is slower than this.
+    if (count == kLanes<T>) return store(to);
+    for (int i = 0; i < kLanes<T> - 1; ++i) {
+      if (i < count) to[i] = lanes[i];
+    }
+#endif
+  }
+
+  friend GS_INLINE Vec operator-(Vec a) { return -a.lanes; }
+  friend GS_INLINE Vec operator+(Vec a, Vec b) { return a.lanes + b.lanes; }
+  friend GS_INLINE Vec operator-(Vec a, Vec b) { return a.lanes - b.lanes; }
+  friend GS_INLINE Vec operator*(Vec a, Vec b) { return a.lanes * b.lanes; }
+  friend GS_INLINE Vec operator/(Vec a, Vec b) { return a.lanes / b.lanes; }
+
+#ifdef __AVX512F__
+#define GS_COMPARISON(op, predicate)                            \
+  friend GS_INLINE Mask<T> operator op(Vec a, Vec b) {          \
+    if constexpr (sizeof(T) == 4) {                             \
+      return {_mm512_cmp_ps_mask(a.lanes, b.lanes, predicate)}; \
+    } else {                                                    \
+      return {_mm512_cmp_pd_mask(a.lanes, b.lanes, predicate)}; \
+    }                                                           \
+  }
+#else
+#define GS_COMPARISON(op, predicate) \
+  friend GS_INLINE Mask<T> operator op(Vec a, Vec b) { return {a.lanes op b.lanes}; }
+#endif
+  GS_COMPARISON(<, _CMP_LT_OQ)
+  GS_COMPARISON(<=, _CMP_LE_OQ)
+  GS_COMPARISON(>, _CMP_GT_OQ)
+  GS_COMPARISON(>=, _CMP_GE_OQ)
+  GS_COMPARISON(==, _CMP_EQ_OQ)
+  GS_COMPARISON(!=, _CMP_NEQ_UQ)
+#undef GS_COMPARISON
+};
+
+template <class T>
+struct ValueTraits<Vec<T>> : ValueTraits<T> {};
+
+template <class T>
+GS_INLINE Vec<T> select(Mask<T> condition, Vec<T> yes, Vec<T> no) {
+#if defined(__AVX512F__)
+  GS_RETURN_X86(mask_blend, condition.lanes, no.lanes, yes.lanes)
+#elif defined(__AVX2__)
+  GS_RETURN_X86(blendv, no.lanes, yes.lanes, (typename Vec<T>::Lanes)condition.lanes)
+#else
+  const auto chosen = (typename Vec<T>::Bits)condition.lanes;
+  return Vec<T>::from_bits((yes.bits() & chosen) | (no.bits() & ~chosen));
+#endif
+}
+
+template <class T>
+GS_INLINE Vec<T> abs(Vec<T> x) {
+  return Vec<T>::from_bits(x.bits() & ~Vec<T>(-0.0).bits());
+}
+
+// x, negated wherever y has its sign bit set.
+template <class T>
+GS_INLINE Vec<T> flip_sign(Vec<T> x, Vec<T> y) {
+  return Vec<T>::from_bits(x.bits() ^ (y.bits() & Vec<T>(-0.0).bits()));
+}
+
+template <class T>
+GS_INLINE Vec<T> copysign(Vec<T> x, Vec<T> y) {
+  return flip_sign(abs(x), y);
+}
+
+template <class T>
+GS_INLINE Vec<T> fma(Vec<T> a, Vec<T> b, Vec<T> c) {
+#if defined(__AVX2__) && defined(__FMA__)
+  GS_RETURN_X86(fmadd, a.lanes, b.lanes, c.lanes)
+#else
+  if constexpr (!ValueTraits<T>::kFused) return a * b + c;
+  for (int i = 0; i < kLanes<T>; ++i) c.lanes[i] = fma(a.lanes[i], b.lanes[i], c.lanes[i]);
+  return c;
+#endif
+}
+
+#ifdef GS_X86
+template <class T>
+GS_INLINE Vec<T> at_most(Vec<T> x, Vec<T> bound) {
+  GS_RETURN_X86(min, bound.lanes, x.lanes)
+}
+
+template <class T>
+GS_INLINE Vec<T> at_least(Vec<T> x, Vec<T> bound) {
+  GS_RETURN_X86(max, bound.lanes, x.lanes)
+}
+#endif
+
+template <class T>
+GS_INLINE Vec<T> sqrt(Vec<T> x) {
+#ifdef GS_X86
+  GS_RETURN_X86(sqrt, x.lanes)
+#else
+  for (int i = 0; i < kLanes<T>; ++i) x.lanes[i] = sqrt(x.lanes[i]);
+  return x;
+#endif
+}
+
+template <class T>
+GS_INLINE Vec<T> rint(Vec<T> x) {
+#if defined(__AVX512F__)
+  GS_RETURN_X86(roundscale, x.lanes, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#elif defined(__AVX2__)
+  GS_RETURN_X86(round, x.lanes, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC)
+#else
+  const Vec<T> whole = by_precision<Vec<T>>(0x1p23, 0x1p52);
+  return select(abs(x) < whole, flip_sign(abs(x) + whole - whole, x), x);
+#endif
+}
+
+template <class T>
+GS_INLINE Vec<T> floor(Vec<T> x) {
+  const Vec<T> nearest = rint(x);
+  return select(nearest > x, nearest - 1, nearest);
+}
+
+template <class T>
+GS_INLINE Vec<T> ceil(Vec<T> x) {
+  return -floor(-x);
+}
+
+// Added to a small number, this rounds it and leaves it as an integer in the lowest bits.
+template <class T>
+GS_INLINE Vec<T> integer_shifter() {
+  return by_precision<Vec<T>>(0x1.8p23, 0x1.8p52);
+}
+
+// 2^n, for a whole n within the range of normal exponents.
+template <class T>
+GS_INLINE Vec<T> power_of_two(Vec<T> n) {
+  const Vec<T> biased = n + (integer_shifter<T>() + Encoding<T>::kBias);
+  return Vec<T>::from_bits(biased.bits() << Encoding<T>::kFractionBits);
+}
+
+// x * 2^n, for a whole n within twice that range.
+template <class T>
+GS_INLINE Vec<T> scale(Vec<T> x, Vec<T> n) {
+#ifdef __AVX512F__
+  GS_RETURN_X86(scalef, x.lanes, n.lanes)
+#else
+  const Vec<T> half = fma(n, Vec<T>(0.5), integer_shifter<T>()) - integer_shifter<T>();
+  return x * power_of_two(half) * power_of_two(n - half);
+#endif
+}
+
+}  // namespace gs::GS_TARGET
+
+#undef GS_RETURN_X86
+#undef GS_X86

@@ -1,0 +1,47 @@
+// How the core's ops, shapes and attributes are spelled in TensorFlow.
+#pragma once
+
+#include "core/op.h"
+#include "tensorflow/core/framework/node_def_util.h"
+
+namespace gs::tf {
+
+inline std::string type_name(const Op& op) { return "Gradsmith" + op.name; }
+
+// `Context` is a shape function's or a kernel constructor's.
+template <class Context>
+absl::Status read_attributes(const Op& op, Context* context, Attributes& attributes) {
+  attributes = op.defaults;
+  for (auto& entry : attributes) {
+    const auto read = [&](auto& value) { return context->GetAttr(entry.first, &value); };
+    TF_RETURN_IF_ERROR(std::visit(read, entry.second));
+  }
+  return absl::OkStatus();
+}
+
+// Runs code of the core, whose exceptions must not reach TensorFlow.
+template <class Body>
+absl::Status guarded(const Op& op, const Body& body) {
+  try {
+    body();
+    return absl::OkStatus();
+  } catch (const InvalidArgument& error) {
+    return absl::InvalidArgumentError(error.what());
+  } catch (const absl::Status& status) {
+    return status;
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError(op.name + ": out of memory");
+  } catch (const std::exception& error) {
+    return absl::InternalError(op.name + ": " + error.what());
+  }
+}
+
+// `Dims` is a range of int64.
+template <class Dims>
+Shape to_shape(const Dims& dims) {
+  Shape shape;
+  for (int64_t dim : dims) shape.push_back(dim);
+  return shape;
+}
+
+}  // namespace gs::tf

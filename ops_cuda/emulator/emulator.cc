@@ -1,0 +1,147 @@
+#include "emulator/emulator.h"
+
+#include <ucontext.h>
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace gs::emulator {
+
+thread_local bool reversed = false;
+
+namespace {
+
+constexpr unsigned kWarpSize = 32;
+constexpr size_t kStackBytes = 64 * 1024;
+
+// Not swapcontext: AddressSanitizer intercepts that, and then clears a whole stack at each switch.
+__attribute__((noinline)) void switch_context(ucontext_t& from, const ucontext_t& to) {
+  volatile bool resumed = false;
+  getcontext(&from);
+  if (resumed) return;
+  resumed = true;
+  setcontext(&to);
+}
+
+struct Fiber {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+};
+
+struct Warp {
+  std::vector<Fiber*> waiting;
+  uint64_t offers[2][kWarpSize];  // Two rounds: a lane may offer again before all have taken.
+  int round = 0;
+};
+
+class Block {
+ public:
+  explicit Block(const std::function<void()>& kernel)
+      : kernel_(kernel), warps_((blockDim.x + kWarpSize - 1) / kWarpSize) {}
+
+  static thread_local Block* current;
+
+  void run() {
+    current = this;
+    // Woken threads go first, so that one warp gets as far ahead of the others as it may.
+    while (started_ < blockDim.x || !ready_.empty()) {
+      if (ready_.empty()) ready_.push_back(new_fiber());
+      running_ = ready_.front();
+      ready_.pop_front();
+      switch_context(scheduler_, running_->context);
+      // Threads that have returned do not hold up a barrier.
+      if (at_barrier_.size() + finished_ == blockDim.x) wake(at_barrier_);
+    }
+    if (finished_ < blockDim.x) throw std::runtime_error("emulated threads are deadlocked");
+  }
+
+  void sync() { wait_in(at_barrier_); }
+
+  uint64_t exchange(uint64_t value, unsigned lane) {
+    Warp& warp = warps_[threadIdx.x / kWarpSize];
+    uint64_t* offers = warp.offers[warp.round];
+    offers[threadIdx.x % kWarpSize] = value;
+    if (warp.waiting.size() + 1 < kWarpSize) {
+      wait_in(warp.waiting);
+    } else {
+      warp.round ^= 1;
+      wake(warp.waiting);
+    }
+    return offers[lane];
+  }
+
+  void* shared_memory(int key, size_t bytes) {
+    return shared_.try_emplace(key, bytes, 0xff).first->second.data();
+  }
+
+ private:
+  // A fiber takes one thread after another, so a kernel that never waits needs only one.
+  static void run_threads() {
+    Block& block = *current;
+    while (block.started_ < blockDim.x) {
+      const unsigned turn = block.started_++;
+      threadIdx = {reversed ? blockDim.x - 1 - turn : turn, 0, 0};
+      block.kernel_();
+      ++block.finished_;
+    }
+    setcontext(&block.scheduler_);
+  }
+
+  Fiber* new_fiber() {
+    thread_local std::deque<Fiber> pool;
+    if (fibers_ == pool.size()) pool.emplace_back();
+    Fiber& fiber = pool[fibers_++];
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+    makecontext(&fiber.context, run_threads, 0);
+    return &fiber;
+  }
+
+  void wait_in(std::vector<Fiber*>& queue) {
+    const dim3 self = threadIdx;
+    queue.push_back(running_);
+    switch_context(running_->context, scheduler_);
+    threadIdx = self;
+  }
+
+  void wake(std::vector<Fiber*>& queue) {
+    ready_.insert(ready_.end(), queue.begin(), queue.end());
+    queue.clear();
+  }
+
+  const std::function<void()>& kernel_;
+  ucontext_t scheduler_;
+  Fiber* running_ = nullptr;
+  unsigned started_ = 0, finished_ = 0, fibers_ = 0;
+  std::deque<Fiber*> ready_;
+  std::vector<Fiber*> at_barrier_;
+  std::vector<Warp> warps_;
+  std::map<int, std::vector<unsigned char>> shared_;
+};
+
+thread_local Block* Block::current = nullptr;
+
+}  // namespace
+
+void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  if (blocks == 0 || threads == 0) throw std::runtime_error("invalid launch configuration");
+  gridDim = {blocks};
+  blockDim = {threads};
+  for (unsigned turn = 0; turn < blocks; ++turn) {
+    blockIdx = {reversed ? blocks - 1 - turn : turn, 0, 0};
+    Block(kernel).run();
+  }
+}
+
+void sync_block() { Block::current->sync(); }
+
+uint64_t exchange(uint64_t value, unsigned lane) { return Block::current->exchange(value, lane); }
+
+void* shared_memory(int key, size_t bytes) { return Block::current->shared_memory(key, bytes); }
+
+}  // namespace gs::emulator

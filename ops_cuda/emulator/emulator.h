@@ -1,0 +1,86 @@
+// Enough of CUDA to run our kernels on the CPU, for tests.
+//
+// Blocks run one after another, and a block's threads are fibers that run until they finish or
+// wait. To expose a missing barrier, shared memory starts each block filled with NaN, and threads
+// can run in either order.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __grid_constant__
+
+struct dim3 {
+  unsigned x = 1, y = 1, z = 1;
+};
+
+extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace gs::emulator {
+
+// Whether this thread's launches take blocks and threads from the last to the first.
+extern thread_local bool reversed;
+
+// Throws if the threads of a block wait for each other for ever.
+void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+
+void sync_block();
+// Each thread of a whole warp offers a value, and takes the one that `lane` offered.
+uint64_t exchange(uint64_t value, unsigned lane);
+void* shared_memory(int key, size_t bytes);
+
+template <class T>
+T& shared(int key) {
+  return *static_cast<T*>(shared_memory(key, sizeof(T)));
+}
+
+}  // namespace gs::emulator
+
+inline void __syncthreads() { gs::emulator::sync_block(); }
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  bits = gs::emulator::exchange(bits, threadIdx.x % 32 ^ distance);
+  std::memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
+// Fibers switch only where they wait, so plain updates are atomic.
+template <class T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
+
+template <class T>
+T atomicMin(T* address, T value) {
+  const T old = *address;
+  *address = std::min(old, value);
+  return old;
+}
+
+enum cudaError_t { cudaSuccess };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+using cudaStream_t = void*;
+
+inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+
+inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
+  std::memset(to, byte, bytes);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                                   cudaStream_t) {
+  std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}

@@ -1,0 +1,106 @@
+#include "cuda_device.h"
+#include "launch.cuh"
+
+namespace gs::cuda {
+namespace {
+
+// Where in the table an element of picks belongs, or -1 if its index is out of range.
+template <class Index>
+__device__ int64_t table_offset(const IndexJob& job, int64_t pick) {
+  const int64_t row = pick / job.inner, slice = row / job.count;
+  const int64_t index =
+      static_cast<const Index*>(job.indices)[slice / job.outer * job.count + row % job.count];
+  return in_range(index, job.size) ? (slice * job.size + index) * job.inner + pick % job.inner : -1;
+}
+
+template <class T, class Index>
+__global__ void gather_kernel(const IndexJob job, int64_t picks, const T* fill) {
+  GS_GRID_LOOP(pick, picks) {
+    const int64_t offset = table_offset<Index>(job, pick);
+    static_cast<T*>(job.picks)[pick] =
+        offset < 0 ? *fill : static_cast<const T*>(job.table)[offset];
+  }
+}
+
+template <class T, class Index, class Sum>
+__global__ void scatter_kernel(const IndexJob job, int64_t picks, Sum* sums) {
+  GS_GRID_LOOP(pick, picks) {
+    const int64_t offset = table_offset<Index>(job, pick);
+    if (offset >= 0)
+      atomicAdd(sums + offset, static_cast<Sum>(static_cast<const T*>(job.picks)[pick]));
+  }
+}
+
+template <class T>
+__global__ void add_sums_kernel(const double* sums, int64_t count, T* table) {
+  GS_GRID_LOOP(i, count) table[i] += sums[i];
+}
+
+template <class Index>
+__global__ void find_kernel(const Index* indices, int64_t count, int64_t size,
+                            unsigned long long* first) {
+  GS_GRID_LOOP(i, count) {
+    if (!in_range(indices[i], size)) atomicMin(first, static_cast<unsigned long long>(i));
+  }
+}
+
+template <class T>
+T read_back(const T* from, cudaStream_t stream) {
+  T value;
+  check(cudaMemcpyAsync(&value, from, sizeof(T), cudaMemcpyDeviceToHost, stream), "copy a value");
+  check(cudaStreamSynchronize(stream), "finish the work on its stream");
+  return value;
+}
+
+int64_t count_picks(const IndexJob& job) { return job.batches * job.outer * job.count * job.inner; }
+
+}  // namespace
+
+void CudaDevice::gather(const IndexJob& job, const void* fill) {
+  with_storage_type(job.dtype, [&](auto element) {
+    with_index_type(job.index_type, [&](auto index) {
+      using T = decltype(element);
+      launch(gather_kernel<T, decltype(index)>, count_picks(job), stream_, job, count_picks(job),
+             static_cast<const T*>(fill));
+    });
+  });
+}
+
+// Atomic sums cannot be cascaded, so the long ones are kept in float64.
+void CudaDevice::scatter_add(const IndexJob& job) {
+  const int64_t picks = count_picks(job), count = job.batches * job.outer * job.size * job.inner;
+  with_compute_type(job.dtype, [&](auto element) {
+    with_index_type(job.index_type, [&](auto index) {
+      using T = decltype(element);
+      using Index = decltype(index);
+      T* table = static_cast<T*>(job.table);
+      if (sizeof(T) == sizeof(double) || job.count <= kPlainSumLength) {
+        return launch(scatter_kernel<T, Index, T>, picks, stream_, job, picks, table);
+      }
+      const auto memory = allocate(count * sizeof(double));
+      double* sums = static_cast<double*>(memory.get());
+      check(cudaMemsetAsync(sums, 0, count * sizeof(double), static_cast<cudaStream_t>(stream_)),
+            "clear memory");
+      launch(scatter_kernel<T, Index, double>, picks, stream_, job, picks, sums);
+      launch(add_sums_kernel<T>, count, stream_, sums, count, table);
+    });
+  });
+}
+
+std::optional<int64_t> CudaDevice::find_out_of_range(const Tensor& indices, int64_t size) {
+  const auto stream = static_cast<cudaStream_t>(stream_);
+  const auto memory = allocate(sizeof(unsigned long long));
+  auto* first = static_cast<unsigned long long*>(memory.get());
+  check(cudaMemsetAsync(first, 0xff, sizeof(*first), stream), "clear memory");
+  std::optional<int64_t> found;
+  with_index_type(indices.dtype, [&](auto zero) {
+    const auto* values = static_cast<const decltype(zero)*>(indices.data);
+    launch(find_kernel<decltype(zero)>, indices.size(), stream, values, indices.size(), size,
+           first);
+    const unsigned long long position = read_back(first, stream);
+    if (position != ~0ull) found = read_back(values + position, stream);
+  });
+  return found;
+}
+
+}  // namespace gs::cuda

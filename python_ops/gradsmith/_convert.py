@@ -1,0 +1,130 @@
+"""Turns what users pass into tensors and attributes."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+# A tensor, a variable, a NumPy array, a nested list or a number.
+TensorLike: TypeAlias = Any
+Axes: TypeAlias = int | Iterable[int] | None
+
+FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+_FLOAT_TYPES = frozenset(FLOAT_TYPES)
+_OWN_TYPE = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices)
+_NOT_DENSE = (tf.SparseTensor, tf.RaggedTensor)
+
+
+def floats(op: str, *values: TensorLike) -> list[tf.Tensor]:
+    """`values` as tensors of one floating-point type."""
+    tensors = same_type(op, values, default=tf.float32)
+    if tensors[0].dtype not in _FLOAT_TYPES:
+        raise TypeError(
+            f"{op} takes float16, bfloat16, float32 or float64 tensors, not {tensors[0].dtype.name}"
+        )
+    return tensors
+
+
+def same_type(op: str, values: Iterable[TensorLike], default: tf.DType = None) -> list[tf.Tensor]:
+    """`values` as tensors of one type.
+
+    The tensors among them decide it, or else the floating-point arrays, or else `default`.
+    """
+    values = [value if isinstance(value, tf.Tensor) else _typed(op, value) for value in values]
+    dtype, all_tensors = None, True
+    for value in values:
+        if not isinstance(value, tf.Tensor):
+            all_tensors = False
+        elif dtype is None:
+            dtype = value.dtype
+        elif value.dtype is not dtype and value.dtype != dtype:
+            raise TypeError(
+                f"{op} got tensors of the types {dtype.name} and {value.dtype.name}; "
+                "bring them to one with tf.cast"
+            )
+    if all_tensors:
+        return values
+    dtype = dtype or _widest_array_type(values) or default or tf.convert_to_tensor(values[0]).dtype
+    return [
+        value if isinstance(value, tf.Tensor) else _constant(op, value, dtype) for value in values
+    ]
+
+
+def _typed(op: str, value: TensorLike) -> TensorLike:
+    """A tensor if `value` has a type that must be kept, and otherwise `value`."""
+    if isinstance(value, float):
+        return value
+    if isinstance(value, _NOT_DENSE):
+        raise TypeError(f"{op} takes dense tensors, not a {type(value).__name__}")
+    if isinstance(value, _OWN_TYPE) or tf.is_tensor(value):
+        return tf.convert_to_tensor(value)
+    if isinstance(value, list | tuple) and any(
+        isinstance(item, _OWN_TYPE) for item in tf.nest.flatten(value)
+    ):
+        return tf.stack(same_type(op, value))
+    return value
+
+
+def _widest_array_type(values: list[TensorLike]) -> tf.DType:
+    arrays = [value for value in values if isinstance(value, np.ndarray | np.generic)]
+    present = {array.dtype.name for array in arrays}
+    return next((dtype for dtype in reversed(FLOAT_TYPES) if dtype.name in present), None)
+
+
+def _constant(op: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
+    # TensorFlow caches Python scalars, which is quick, but takes -0.0 for 0.0.
+    if not dtype.is_floating or (type(value) is float and value != 0):
+        return tf.convert_to_tensor(value, dtype)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise TypeError(f"{op} takes real numbers, not {value!r:.60}")
+    return tf.convert_to_tensor(array.astype(dtype.as_numpy_dtype, copy=False))
+
+
+def as_indices(op: str, what: str, value: TensorLike) -> tf.Tensor:
+    """`value` as a tensor of int32 or int64."""
+    if not tf.is_tensor(value) and not isinstance(value, np.ndarray | keras.Variable):
+        value = tf.convert_to_tensor(value, dtype_hint=tf.int64)
+    tensor = tf.convert_to_tensor(value)
+    if not tensor.dtype.is_integer:
+        raise TypeError(f"{op}: {what} must be integers, not {tensor.dtype.name}")
+    return tensor if tensor.dtype in (tf.int32, tf.int64) else tf.cast(tensor, tf.int64)
+
+
+def as_mask(op: str, what: str, value: TensorLike) -> tf.Tensor:
+    tensor = (
+        value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value, dtype_hint=tf.bool)
+    )
+    if tensor.dtype != tf.bool:
+        raise TypeError(f"{op}: {what} must be boolean, not {tensor.dtype.name}")
+    return tensor
+
+
+def static_int(op: str, what: str, value: Any) -> int:
+    """`value`, which may be a constant tensor, as an int."""
+    if type(value) is int:
+        return value
+    try:
+        return operator.index(_static(op, what, value))
+    except TypeError:
+        raise TypeError(f"{op}: {what} must be an integer, not {value!r:.60}") from None
+
+
+def static_axes(op: str, axis: Axes) -> list[int]:
+    if type(axis) is int:
+        return [axis]
+    axes = _static(op, "axis", axis)
+    listed = isinstance(axes, list | tuple | range) or np.ndim(axes) > 0
+    return [static_int(op, "axis", one) for one in (axes if listed else [axes])]
+
+
+def _static(op: str, what: str, value: Any) -> Any:
+    if not tf.is_tensor(value):
+        return value
+    known = tf.get_static_value(value)
+    if known is None:
+        raise ValueError(f"{op}: {what} must be known when the function is traced")
+    return known

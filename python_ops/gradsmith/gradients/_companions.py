@@ -1,0 +1,127 @@
+"""Gradients by a companion kernel, and that kernel's own gradients by the op's rules."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from gradsmith._library import PREFIX
+from gradsmith.gradients._operation import attributes_of, is_wanted
+from gradsmith.ops._elementwise import add
+from gradsmith.ops._record import RECORDS, Record, broadcast_like, sum_like
+
+Gradients = list[tf.Tensor | None]
+
+
+def register() -> None:
+    for record in RECORDS.values():
+        op_type = PREFIX + record.op_type
+        if record.rules:
+            tf.RegisterGradient(op_type)(functools.partial(_gradient, record))
+            tf.RegisterGradient(op_type + "Grad")(functools.partial(_gradient_of_gradient, record))
+        elif record.elementwise:
+            tf.no_gradient(op_type)
+
+
+def _float_positions(inputs: list[tf.Tensor]) -> list[int]:
+    return [position for position, tensor in enumerate(inputs) if tensor.dtype.is_floating]
+
+
+def _gradient(record: Record, op: tf.Operation, upstream: tf.Tensor, *_: tf.Tensor) -> Gradients:
+    inputs = list(op.inputs)
+    gradients: Gradients = [None] * len(inputs)
+    if upstream is None:
+        return gradients
+    positions = _float_positions(inputs)
+    skip = [output for output, position in enumerate(positions) if not is_wanted(op, position)]
+    outputs = op.outputs[: record.saved_outputs]
+    attributes = attributes_of(op, record)
+    results = record.gradient_kernel(upstream, *inputs, *outputs, skip=skip, **attributes)
+    for output, position in enumerate(positions):
+        if output not in skip:
+            gradients[position] = results[output]
+    return gradients
+
+
+def apply_rules(
+    record: Record,
+    outputs: list[int],
+    upstream: tf.Tensor,
+    inputs: list[tf.Tensor],
+    attributes: dict[str, Any],
+) -> list[tf.Tensor]:
+    """These outputs of the gradient kernel, computed by differentiable ops instead."""
+    if record.first_step:
+        upstream = record.first_step(upstream, *inputs, **attributes)
+    likes = [inputs[position] for position in _float_positions(inputs)]
+    results = []
+    for output in outputs:
+        rule, like = record.rules[output], likes[output]
+        results.append(
+            sum_like(rule(upstream, *inputs, **attributes), like) if rule else tf.zeros_like(like)
+        )
+    return results
+
+
+def _gradient_of_gradient(record: Record, op: tf.Operation, *upstreams: tf.Tensor) -> Gradients:
+    # The op's own outputs, if the kernel takes them, only save it work: the rules do without them.
+    count = len(op.inputs) - record.saved_outputs
+    seeds = {
+        output: tf.convert_to_tensor(seed)
+        for output, seed in enumerate(upstreams)
+        if seed is not None and output not in op.get_attr("skip") and record.rules[output]
+    }
+    wanted = [position for position in range(count) if is_wanted(op, position)]
+    gradients: Gradients = [None] * len(op.inputs)
+    if not seeds:
+        return gradients
+    tensors = list(op.inputs)[:count]
+    if record.elementwise and 0 in wanted:
+        wanted.remove(0)
+        gradients[0] = _transpose_elementwise(record, seeds, tensors[0], tensors[1:])
+    if wanted:
+        found = _differentiate_rules(record, seeds, tensors, wanted, attributes_of(op, record))
+        for position, gradient in zip(wanted, found, strict=True):
+            gradients[position] = gradient
+    return gradients
+
+
+def _transpose_elementwise(
+    record: Record, seeds: dict[int, tf.Tensor], upstream: tf.Tensor, inputs: list[tf.Tensor]
+) -> tf.Tensor:
+    """The gradient with respect to the upstream gradient, which is also all of forward mode.
+
+    An elementwise Jacobian is its own transpose, so the gradient kernel serves again.
+    """
+    if len(inputs) == 1:
+        return record.gradient_kernel(seeds[0], *inputs)[0]
+    positions = _float_positions(inputs)
+    terms = []
+    for output, seed in seeds.items():
+        full = list(inputs)
+        full[positions[output]] = broadcast_like(inputs[positions[output]], upstream)
+        others = [other for other in range(len(positions)) if other != output]
+        terms.append(
+            record.gradient_kernel(broadcast_like(seed, upstream), *full, skip=others)[output]
+        )
+    return functools.reduce(add, terms)
+
+
+def _differentiate_rules(
+    record: Record,
+    seeds: dict[int, tf.Tensor],
+    tensors: list[tf.Tensor],
+    wanted: list[int],
+    attributes: dict[str, Any],
+) -> Gradients:
+    def widen(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
+
+    # A tensor may be passed twice, and each use has a gradient of its own.
+    tensors = [tf.raw_ops.Identity(input=tensor) for tensor in tensors]
+    sources = [tensors[position] for position in wanted]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        upstream, *inputs = map(widen, tensors)
+        results = apply_rules(record, list(seeds), upstream, inputs, attributes)
+    return tape.gradient(results, sources, [widen(seed) for seed in seeds.values()])

@@ -1,0 +1,6 @@
+"""Keras layers that run on Gradsmith's ops."""
+
+from gradsmith.layers._activation import Activation
+from gradsmith.layers._dense import Dense
+
+__all__ = ["Activation", "Dense"]

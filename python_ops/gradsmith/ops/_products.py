@@ -1,0 +1,169 @@
+"""Products of matrices and vectors, and the dense layer."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from gradsmith._convert import TensorLike, floats
+from gradsmith._public import public
+from gradsmith.ops._activations import DEFAULT_LEAK
+from gradsmith.ops._elementwise import op_type_of, up
+from gradsmith.ops._record import RECORDS, Record
+from gradsmith.ops._reductions import reduce_sum
+from gradsmith.ops._softmax import log_softmax, softmax
+
+FUSED_ACTIVATIONS = ("linear", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu", "softplus")
+# These need a whole row, so they run after the product.
+_ROW_ACTIVATIONS: dict[str, Callable[..., tf.Tensor]] = {
+    "softmax": softmax,
+    "log_softmax": log_softmax,
+}
+ACTIVATIONS = (*FUSED_ACTIVATIONS, *_ROW_ACTIVATIONS)
+
+
+def _matmul_a_rule(
+    d: tf.Tensor, a: tf.Tensor, b: tf.Tensor, transpose_a: bool, transpose_b: bool
+) -> tf.Tensor:
+    return matmul(b, d, transpose_b, True) if transpose_a else matmul(d, b, False, not transpose_b)
+
+
+def _matmul_b_rule(
+    d: tf.Tensor, a: tf.Tensor, b: tf.Tensor, transpose_a: bool, transpose_b: bool
+) -> tf.Tensor:
+    return matmul(d, a, True, transpose_a) if transpose_b else matmul(a, d, not transpose_a, False)
+
+
+_MATMUL = Record(
+    "Matmul", tf.matmul, _matmul_a_rule, _matmul_b_rule, attributes=["transpose_a", "transpose_b"]
+)
+
+
+@public
+def matmul(
+    a: TensorLike,
+    b: TensorLike,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+    a_is_sparse: bool = False,
+    b_is_sparse: bool = False,
+    output_type: tf.DType = None,
+    grad_a: bool = False,
+    grad_b: bool = False,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """The product of the matrices in the last two axes. The other axes broadcast.
+
+    `a_is_sparse`, `b_is_sparse`, `grad_a` and `grad_b` are TensorFlow's hints, and have no effect.
+    """
+    if (transpose_a and adjoint_a) or (transpose_b and adjoint_b):
+        raise ValueError("matmul: a matrix cannot be both transposed and adjoint")
+    a, b = floats("matmul", a, b)
+    if output_type is not None:
+        a, b = floats("matmul", tf.cast(a, output_type), tf.cast(b, output_type))
+    return _MATMUL.kernel(
+        a, b, bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b), name
+    )
+
+
+def _column(x: tf.Tensor) -> tf.Tensor:
+    return tf.expand_dims(x, -1)
+
+
+def _row(x: tf.Tensor) -> tf.Tensor:
+    return tf.expand_dims(x, -2)
+
+
+_DOT = Record(
+    "Dot",
+    lambda a, b: tf.reduce_sum(a * b, -1),
+    lambda d, a, b: up(_column(d), b),
+    lambda d, a, b: up(_column(d), a),
+)
+_OUTER = Record(
+    "Outer",
+    lambda a, b: _column(a) * _row(b),
+    lambda d, a, b: reduce_sum(up(d, _row(b)), -1),
+    lambda d, a, b: reduce_sum(up(d, _column(a)), -2),
+)
+
+
+@public
+def dot(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """The inner product over the last axis. The other axes broadcast."""
+    return _DOT.kernel(*floats("dot", a, b), name)
+
+
+@public
+def outer(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """The outer product over the last axis: (..., m) and (..., n) give (..., m, n)."""
+    return _OUTER.kernel(*floats("outer", a, b), name)
+
+
+def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Tensor]]:
+    parameters = [DEFAULT_LEAK] if activation == "leaky_relu" else []
+    return RECORDS[op_type_of(activation)], floats(activation, z, *parameters)
+
+
+def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> tf.Tensor:
+    z = tf.tensordot(x, w, 1) + b
+    if activation == "linear":
+        return z
+    record, inputs = _activation_call(activation, z)
+    return record.stock(*inputs)
+
+
+def _through_activation(
+    d: tf.Tensor, x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str
+) -> tf.Tensor:
+    if activation == "linear":
+        return d
+    record, inputs = _activation_call(activation, dense(x, w, b))
+    return record.gradient_kernel(d, *inputs, skip=list(range(1, len(inputs))))[0]
+
+
+def _as_matrix(x: tf.Tensor) -> tf.Tensor:
+    if x.shape.rank == 2:
+        return x
+    shape = tf.shape(x, tf.int64)
+    return tf.reshape(x, [tf.reduce_prod(shape[:-1]), shape[-1]])
+
+
+_DENSE = Record(
+    "Dense",
+    _stock_dense,
+    lambda dz, x, w, b, activation: dense(dz, tf.transpose(w)),
+    lambda dz, x, w, b, activation: matmul(_as_matrix(x), _as_matrix(dz), transpose_a=True),
+    lambda dz, x, w, b, activation: dz,
+    first_step=_through_activation,
+    attributes=["activation"],
+    saved_outputs=2,
+)
+
+
+@public
+def dense(
+    x: TensorLike,
+    w: TensorLike,
+    b: TensorLike = None,
+    activation: str | None = None,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """`activation(x @ w + b)` in one kernel, for `x` of any rank.
+
+    `activation` is None, "linear", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu" (or
+    "swish") or "softplus". "softmax" and "log_softmax" run as a second kernel.
+    """
+    activation = {None: "linear", "swish": "silu"}.get(activation, activation)
+    if activation in _ROW_ACTIVATIONS:
+        return _ROW_ACTIVATIONS[activation](dense(x, w, b), name=name)
+    if activation not in FUSED_ACTIVATIONS:
+        names = ", ".join(ACTIVATIONS)
+        raise ValueError(f"dense: there is no activation {activation!r}; choose from {names}")
+    if b is None:
+        x, w = floats("dense", x, w)
+        b = tf.zeros(w.shape[-1:] if w.shape.is_fully_defined() else tf.shape(w)[-1:], w.dtype)
+    return _DENSE.kernel(*floats("dense", x, w, b), activation, name)[0]

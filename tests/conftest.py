@@ -1,0 +1,48 @@
+import ctypes
+import os
+import pathlib
+
+import hypothesis
+import pytest
+from support import ROOT
+
+from gradsmith import _native
+
+ctypes.CDLL(str(ROOT / "build/native/libgradsmith_emulator.so"))
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.register_profile(
+    "full", hypothesis.settings.get_profile("quick"), max_examples=400
+)
+hypothesis.settings.load_profile("quick")
+
+BACKENDS = _native.backends()
+
+
+def _use(name):
+    if not BACKENDS[name]:
+        pytest.skip(f"this CPU cannot run {name}")
+    before = _native.current_backend()
+    _native.use_backend(name)
+    yield name
+    _native.use_backend(before)
+
+
+@pytest.fixture(params=list(BACKENDS))
+def backend(request):
+    """Runs the ops on each instruction set, and on the CUDA emulator in both orders of threads."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=[name for name in BACKENDS if not name.startswith("emulator")])
+def instruction_set(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture
+def data():
+    if not os.environ.get("GRADSMITH_DATA"):
+        pytest.skip("GRADSMITH_DATA does not name the folder of outside data")
+    return pathlib.Path(os.environ["GRADSMITH_DATA"])

@@ -1,0 +1,555 @@
+"""The table of ops. Each row drives every kind of test in test_ops.py."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import scipy.special
+import scipy.stats
+import tensorflow as tf
+from support import as_float64
+
+import gradsmith as gs
+
+
+@dataclasses.dataclass
+class Floats:
+    """Stands for a floating-point input of random values."""
+
+    shape: tuple
+    low: float = -2.0
+    high: float = 2.0
+
+
+def x(*shape, domain=(-2.0, 2.0)):
+    return Floats(shape, *domain)
+
+
+class Sample:
+    """The arguments of one call. Arrays are passed as tensors, and the rest as it is."""
+
+    def __init__(self, *args, **kwargs):
+        self.args, self.kwargs = args, kwargs
+        self.floats = [arg for arg in args if isinstance(arg, Floats)]
+
+    def __repr__(self):
+        shown = [getattr(arg, "shape", arg) for arg in self.args]
+        return f"Sample({shown}, {self.kwargs})"
+
+    @property
+    def is_small(self):
+        """Whether finite differences can afford it."""
+        return 0 < sum(np.prod(spec.shape) for spec in self.floats) <= 40
+
+    def draw(self, dtype=tf.float64):
+        random = np.random.default_rng(0)
+        arrays = [random.uniform(spec.low, spec.high, spec.shape) for spec in self.floats]
+        return [tf.cast(array, dtype) for array in arrays]
+
+    def bind(self, function, convert=tf.constant):
+        """`function`, as a function of the floating-point inputs alone."""
+
+        def bound(*floats):
+            remaining = iter(floats)
+            args = [
+                next(remaining)
+                if isinstance(arg, Floats)
+                else convert(arg)
+                if isinstance(arg, np.ndarray)
+                else arg
+                for arg in self.args
+            ]
+            return function(*args, **self.kwargs)
+
+        return bound
+
+
+@dataclasses.dataclass
+class Row:
+    name: str
+    reference: Callable
+    samples: list[Sample]
+    # Calls that must fail, each with a pattern of its message.
+    bad: list[tuple[Sample, str]] = dataclasses.field(default_factory=list)
+    differentiable: bool = True
+    # Whether an upstream gradient of 0 gives 0, whatever the inputs.
+    silences_zero: bool = True
+    # For ops that take their tensors as one list.
+    listed: bool = False
+
+    @property
+    def op(self):
+        op = getattr(gs, self.name)
+        return (lambda *parts, **kwargs: op(list(parts), **kwargs)) if self.listed else op
+
+    def expected(self, sample, floats):
+        arrays = [as_float64(value) for value in floats]
+        with np.errstate(all="ignore"):
+            return np.asarray(sample.bind(self.reference, np.asarray)(*arrays))
+
+
+ANY, POSITIVE, UNIT = (-2.0, 2.0), (0.3, 3.0), (-0.9, 0.9)
+UNARY_SHAPES = [(5,), (), (0, 3), (37, 29), (70_001,)]
+BINARY_SHAPES = [
+    ((4,), (4,)),
+    ((2, 1, 2), (3, 1)),
+    ((3,), ()),
+    ((2, 0), (2, 1)),
+    ((37, 29), (29,)),
+    ((1, 1100), (7, 1)),
+    ((23_001, 3), (23_001, 3)),
+    ((9_001, 3), (3,)),
+    ((2, 1) * 6, (1, 2) * 6),
+]
+TERNARY_SHAPES = [
+    ((3,),) * 3,
+    ((2, 1), (3,), ()),
+    ((0,), (), (1,)),
+    ((37, 1, 9), (29, 1), (37, 29, 9)),
+]
+MISMATCH = r"\(2, 3\) and \(4,\)"
+
+
+def unary(name, reference, domain=ANY, more=()):
+    return Row(
+        name, reference, [*(Sample(x(*shape, domain=domain)) for shape in UNARY_SHAPES), *more]
+    )
+
+
+def binary(name, reference, first=ANY, second=ANY, **options):
+    samples = [Sample(x(*a, domain=first), x(*b, domain=second)) for a, b in BINARY_SHAPES]
+    return Row(name, reference, samples, [(Sample(x(2, 3), x(4)), MISMATCH)], **options)
+
+
+def comparison(name, reference):
+    row = binary(name, reference, differentiable=False)
+    row.samples.append(Sample(x(3, domain=(1, 1)), [0, 1, 2]))
+    return row
+
+
+def ternary(name, reference, *domains):
+    samples = [
+        Sample(*(x(*shape, domain=domain) for shape, domain in zip(shapes, domains, strict=True)))
+        for shapes in TERNARY_SHAPES
+    ]
+    return Row(name, reference, samples, [(Sample(x(2, 3), x(4), x()), MISMATCH)])
+
+
+def reduction(name, reference):
+    def with_axis(array, axis=None, keepdims=False):
+        return reference(
+            array, axis=tuple(axis) if isinstance(axis, list) else axis, keepdims=keepdims
+        )
+
+    samples = [
+        Sample(x(2, 3)),
+        Sample(x(2, 3), axis=-1),
+        Sample(x(2, 2, 3), axis=[0, 2], keepdims=True),
+        Sample(x(3), axis=[]),
+        Sample(x()),
+        Sample(x(0, 3), axis=1),
+        Sample(x(3, 0), axis=1),
+        Sample(x(70_001, domain=(-1.0, 2.0))),
+        Sample(x(3_001, 11), axis=1),
+        Sample(x(9_001, 3), axis=0),
+        Sample(x(67, 1100), axis=0),
+        Sample(x(29, 1500), axis=1),
+        Sample(x(5, 7, 11, 13), axis=[1, -1]),
+        Sample(x(300, 70, 2), axis=1),
+    ]
+    bad = [
+        (Sample(x(2, 3), axis=2), r"axis 2 is out of range for shape \(2, 3\)"),
+        (Sample(x(2, 3), axis=[1, -1]), "twice"),
+    ]
+    return Row(name, with_axis, samples, bad)
+
+
+def softmax(name, reference):
+    samples = [Sample(x(2, 3)), Sample(x(3, 2), axis=0), Sample(x(0, 3)), Sample(x(3_001, 11))]
+    samples += [Sample(x(5, 70, 9), axis=1), Sample(x(3, 1100)), Sample(x(3, 0))]
+    bad = [(Sample(x(2, 3), axis=2), "axis 2"), (Sample(x()), r"shape \(\)")]
+    return Row(name, lambda a, axis=-1: reference(a, axis) if a.size else a, samples, bad)
+
+
+def gelu(a, approximate=False):
+    if approximate:
+        return a / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3)))
+    return a * scipy.special.ndtr(a)
+
+
+ACTIVATIONS = {
+    None: lambda a: a,
+    "relu": lambda a: np.maximum(a, 0),
+    "leaky_relu": lambda a, alpha=0.2: np.where(a > 0, a, alpha * a),
+    "sigmoid": scipy.special.expit,
+    "tanh": np.tanh,
+    "gelu": gelu,
+    "silu": lambda a, beta=1: a * scipy.special.expit(beta * a),
+    "softplus": lambda a: np.logaddexp(a, 0),
+}
+
+
+def dense(a, w, b=0, activation=None):
+    return ACTIVATIONS[activation](a @ w + b)
+
+
+def dense_sample(rows, inputs, outputs, activation):
+    weights = x(inputs, outputs, domain=(-(inputs**-0.5), inputs**-0.5))
+    return Sample(x(rows, inputs), weights, x(outputs), activation=activation)
+
+
+def matmul(a, b, transpose_a=False, transpose_b=False):
+    return (a.swapaxes(-1, -2) if transpose_a else a) @ (b.swapaxes(-1, -2) if transpose_b else b)
+
+
+def cross_entropy(labels, logits):
+    weights = np.eye(logits.shape[-1])[labels] if labels.dtype.kind == "i" else labels
+    return (
+        -(weights * scipy.special.log_softmax(logits, -1)).sum(-1)
+        if logits.size
+        else logits.sum(-1)
+    )
+
+
+def gather(params, indices, axis=None, batch_dims=0, fill_value=np.nan):
+    axis = batch_dims if axis is None else axis % params.ndim
+    if batch_dims:
+        pairs = zip(params, indices, strict=True)
+        return np.stack([gather(p, i, axis - 1, batch_dims - 1, fill_value) for p, i in pairs])
+    size, widths = params.shape[axis], [(0, int(i == axis)) for i in range(params.ndim)]
+    padded = np.pad(params, widths, constant_values=fill_value)
+    return np.take(padded, np.where((indices >= 0) & (indices < size), indices, size), axis)
+
+
+def scatter_add(updates, indices, size, axis=None, batch_dims=0, drop=False):
+    after = indices.ndim - batch_dims
+    axis = batch_dims if axis is None else axis % (updates.ndim - after + 1)
+    shape = (*updates.shape[:axis], size, *updates.shape[axis + after :])
+    count = int(np.prod(shape))
+    places = gather(np.arange(count).reshape(shape), indices, axis, batch_dims, count)
+    return np.bincount(places.ravel(), updates.ravel(), count + 1)[:-1].reshape(shape)
+
+
+def unpack(a, mask, axis=0):
+    result = np.zeros(a.shape[:axis] + mask.shape + a.shape[axis + 1 :])
+    result[(slice(None),) * axis + (mask,)] = a
+    return result
+
+
+def spread(a, axis, copies, index=None):
+    return np.repeat(
+        np.expand_dims(a, axis) if index is None else a.take([index], axis), copies, axis
+    )
+
+
+def unspread(a, axis, index=None, size=None):
+    if index is None:
+        return a.sum(axis)
+    size = size or a.shape[axis]
+    return scatter_add(a.sum(axis, keepdims=True), np.array([index % size]), size, axis)
+
+
+def cut(name, kept):
+    def reference(a, n, axis):
+        return a.take(np.arange(a.shape[axis])[kept(n, a.shape[axis])], axis)
+
+    samples = [Sample(x(2, 4), n, axis=-1) for n in (1, 0, 4)] + [
+        Sample(x(*[1] * 10, 3, 2), 2, axis=10)
+    ]
+    bad = [(Sample(x(2, 4), n, axis=1), f"{name}: n = {n} ") for n in (5, -1)]
+    return Row(name, reference, samples, [*bad, (Sample(x(2, 4), 1, axis=2), "axis 2")])
+
+
+def integers(high, *shape, dtype=np.int64):
+    return np.random.default_rng(1).integers(0, high, shape).astype(dtype)
+
+
+ints = np.array
+MASK = np.array([True, False, True])
+GRID_MASK = np.array([[True, False, True], [False, True, True]])
+WEIGHTS = (0.0, 1.0)
+
+TABLE = [
+    binary("add", np.add),
+    binary("subtract", np.subtract),
+    binary("multiply", np.multiply),
+    binary("divide", np.divide, second=(0.5, 3.0)),
+    binary("pow", np.power, first=(0.5, 2.0)),
+    binary("maximum", np.maximum),
+    binary("minimum", np.minimum),
+    binary("atan2", np.arctan2),
+    binary("copysign", np.copysign),
+    unary("negative", np.negative),
+    unary("abs", np.abs),
+    unary("sign", np.sign),
+    unary("square", np.square),
+    unary("cube", lambda a: a**3),
+    unary("sqrt", np.sqrt, POSITIVE),
+    unary("rsqrt", lambda a: a**-0.5, POSITIVE),
+    unary("exp", np.exp),
+    unary("expm1", np.expm1),
+    unary("log", np.log, POSITIVE),
+    unary("log1p", np.log1p, (-0.7, 3.0)),
+    unary("log10", np.log10, POSITIVE),
+    unary("sin", np.sin, (-9.0, 9.0)),
+    unary("cos", np.cos, (-9.0, 9.0)),
+    unary("tan", np.tan, (-1.3, 1.3)),
+    unary("asin", np.arcsin, UNIT),
+    unary("acos", np.arccos, UNIT),
+    unary("atan", np.arctan),
+    unary("erf", scipy.special.erf),
+    unary("floor", np.floor),
+    unary("ceil", np.ceil),
+    unary("round", np.rint),
+    ternary("clip_by_value", np.clip, ANY, (-1.0, -0.1), (0.1, 1.0)),
+    ternary("gaussian", scipy.stats.norm.pdf, ANY, ANY, (0.5, 2.0)),
+    *(unary(name, ACTIVATIONS[name]) for name in ("relu", "sigmoid", "tanh", "softplus")),
+    unary(
+        "leaky_relu",
+        ACTIVATIONS["leaky_relu"],
+        more=[Sample(x(3, 2), x(2)), Sample(x(9), alpha=0.5)],
+    ),
+    unary("silu", ACTIVATIONS["silu"], more=[Sample(x(3, 2), x(2)), Sample(x(99), beta=1.5)]),
+    unary("gelu", gelu, more=[Sample(x(n), approximate=True) for n in (5, 999)]),
+    softmax("softmax", scipy.special.softmax),
+    softmax("log_softmax", scipy.special.log_softmax),
+    *(comparison(name, getattr(np, name)) for name in ("less", "less_equal", "equal")),
+    *(comparison(name, getattr(np, name)) for name in ("greater", "greater_equal", "not_equal")),
+    Row(
+        "where",
+        np.where,
+        [
+            Sample(MASK, x(3), x(3)),
+            Sample(GRID_MASK, x(2, 1), x()),
+            Sample(MASK, x(0, 1), x(3)),
+            Sample(integers(2, 70, 1, dtype=bool), x(70, 999), x(999)),
+            Sample(integers(2, 70, 999, dtype=bool), x(70, 999), x(70, 1)),
+        ],
+        [(Sample(GRID_MASK, x(4), x()), MISMATCH), (Sample(x(3), x(3), x(3)), "boolean")],
+    ),
+    reduction("reduce_sum", np.sum),
+    reduction("reduce_mean", lambda a, **k: np.sum(a, **k) / np.sum(np.ones_like(a), **k)),
+    reduction("reduce_max", functools.partial(np.max, initial=-np.inf)),
+    reduction("reduce_min", functools.partial(np.min, initial=np.inf)),
+    reduction("reduce_logsumexp", lambda a, **k: np.log(np.sum(np.exp(a), **k))),
+    reduction("norm", lambda a, **k: np.sqrt(np.sum(a * a, **k))),
+    Row(
+        "mse",
+        lambda a, b, axis=None: np.sum((a - b) ** 2, axis) / np.sum(np.ones_like(a), axis),
+        [
+            *(Sample(x(*shape), x(*shape)) for shape in [(2, 3), (), (0, 3), (5_001,)]),
+            *(Sample(x(*shape), x(*shape), axis=-1) for shape in [(2, 3), (9_001, 7)]),
+        ],
+        [(Sample(x(3), x(3, 1)), r"\(3,\) and \(3, 1\)")],
+    ),
+    Row(
+        "softmax_cross_entropy",
+        cross_entropy,
+        [
+            Sample(x(2, 3, domain=WEIGHTS), x(2, 3)),
+            Sample(ints([2, 0]), x(2, 3)),
+            Sample(ints(1), x(3)),
+            Sample(integers(3, 0), x(0, 3)),
+            Sample(x(0, 3), x(0, 3)),
+            Sample(x(3, 1_001, 11, domain=WEIGHTS), x(3, 1_001, 11)),
+            Sample(integers(11, 3, 1_001, dtype=np.int32), x(3, 1_001, 11)),
+            Sample(integers(1100, 5), x(5, 1100)),
+        ],
+        [
+            (Sample(ints([0, 3]), x(2, 3)), r"label 3 is out of range \[0, 3\)"),
+            (Sample(ints([0, -1]), x(2, 3)), "label -1"),
+            (Sample(ints([0, 1, 2]), x(2, 3)), r"\(3,\) do not fit logits of shape \(2, 3\)"),
+            (Sample(x(2), x(2, 3)), r"\(2,\) do not fit logits of shape \(2, 3\)"),
+        ],
+    ),
+    Row(
+        "dense",
+        dense,
+        [
+            *(dense_sample(2, 3, 2, activation) for activation in ACTIVATIONS),
+            *(dense_sample(67, 29, 71, activation) for activation in ACTIVATIONS),
+            Sample(x(2, 1, 2), x(2, 3)),
+            Sample(x(3), x(3, 2), x(2), activation="tanh"),
+            *(
+                Sample(x(m, k), x(k, n), x(n), activation="tanh")
+                for m, k, n in 2 - 2 * np.eye(3, dtype=int)
+            ),
+            dense_sample(2_003, 20, 21, "tanh"),
+            dense_sample(70, 300, 270, "gelu"),
+            dense_sample(3, 4_500, 5, "silu"),
+        ],
+        [
+            (Sample(x(2, 3), x(4, 5)), r"\(2, 3\) does not fit w of shape \(4, 5\)"),
+            (Sample(x(2, 3), x(3, 5), x(4)), r"b of shape \(4,\)"),
+            (Sample(x(), x(1, 1)), r"x of shape \(\)"),
+            (Sample(x(2, 3), x(3, 5), activation="rely"), "'rely'"),
+        ],
+        silences_zero=False,
+    ),
+    Row(
+        "matmul",
+        matmul,
+        [
+            Sample(x(2, 3), x(3, 2)),
+            Sample(x(2, 1, 2, 1), x(3, 2, 2), transpose_a=True),
+            Sample(x(1, 2), x(2, 3, 2), transpose_b=True),
+            Sample(x(2, 1), x(3, 2), transpose_a=True, transpose_b=True),
+            Sample(x(2, 1, 0), x(2, 0, 2)),
+            Sample(x(0, 2, 3), x(3, 2)),
+            Sample(x(131, 270), x(270, 290)),
+            Sample(x(270, 131), x(290, 270), transpose_a=True, transpose_b=True),
+            Sample(x(5, 1, 17, 33), x(3, 33, 9)),
+            Sample(x(7, 19, 23), x(23, 65)),
+            Sample(x(3, 7), x(9, 7, 500)),
+            Sample(x(4_500, 3), x(4_500, 2), transpose_a=True),
+        ],
+        [
+            (Sample(x(2, 3), x(4, 5)), r"\(2, 3\) and \(4, 5\)"),
+            (Sample(x(3), x(3, 2)), r"\(3,\) and \(3, 2\)"),
+            (Sample(x(2, 1, 1), x(3, 1, 1)), r"\(2, 1, 1\) and \(3, 1, 1\)"),
+        ],
+        silences_zero=False,
+    ),
+    Row(
+        "dot",
+        lambda a, b: (a * b).sum(-1),
+        [
+            Sample(x(3), x(3)),
+            Sample(x(2, 1, 2), x(3, 2)),
+            Sample(x(2, 0), x(0)),
+            Sample(x(37, 1, 99), x(29, 99)),
+        ],
+        [
+            (Sample(x(2, 3), x(4)), MISMATCH),
+            (Sample(x(3), x(1)), "last axis"),
+            (Sample(x(), x()), "rank"),
+        ],
+    ),
+    Row(
+        "outer",
+        lambda a, b: a[..., :, None] * b[..., None, :],
+        [
+            Sample(x(3), x(2)),
+            Sample(x(2, 1, 2), x(3, 1)),
+            Sample(x(0), x(2)),
+            Sample(x(7, 99), x(131)),
+        ],
+        [(Sample(x(2, 3), x(4, 3)), r"\(2, 3\) and \(4, 3\)"), (Sample(x(), x(2)), "rank")],
+    ),
+    Row(
+        "gather",
+        gather,
+        [
+            Sample(x(3, 2), ints([2, 0, 2])),
+            Sample(x(2, 3), ints([[1], [1]], np.int32), axis=-1),
+            Sample(x(2, 2, 3), ints([[2, 0], [1, 1]]), axis=2, batch_dims=1),
+            Sample(x(3), ints([1, 3, -1]), fill_value=0.5),
+            Sample(x(3, 2), ints(1)),
+            Sample(x(3, 2), integers(3, 0)),
+            Sample(x(0, 2), ints([0]), fill_value=1.0),
+            Sample(x(50, 70), integers(50, 999)),
+            Sample(x(7, 50, 3), integers(50, 7, 40, 9), batch_dims=1),
+        ],
+        [
+            (Sample(x(3, 2), ints([0, 3])), r"index 3 is out of range \[0, 3\)"),
+            (Sample(x(3, 0), ints([-1])), "index -1"),
+            (Sample(x(3, 2), ints([0]), axis=2), "axis 2"),
+            (
+                Sample(x(3, 2), ints([[0], [1]]), batch_dims=1),
+                r"\(3, 2\) and indices of shape \(2, 1\)",
+            ),
+            (Sample(x(3, 2), x(2)), "integers"),
+        ],
+    ),
+    Row(
+        "scatter_add",
+        scatter_add,
+        [
+            Sample(x(3, 2), ints([2, 0, 2]), 4),
+            Sample(x(2, 2, 1), ints([[1], [1]], np.int32), 3, axis=-1),
+            Sample(x(2, 2, 2), ints([[2, 0], [1, 1]]), 3, axis=2, batch_dims=1),
+            Sample(x(3), ints([1, 3, -1]), 3, drop=True),
+            Sample(x(0, 2), integers(3, 0), 3),
+            Sample(x(2), ints([0, 1]), 0, drop=True),
+            Sample(x(999, 70), integers(50, 999), 50),
+            Sample(x(7, 40, 9, 3), integers(50, 7, 40, 9), 50, batch_dims=1),
+        ],
+        [
+            (Sample(x(2), ints([0, 3]), 3), r"index 3 is out of range \[0, 3\)"),
+            (Sample(x(3), ints([0, 1]), 3), r"\(3,\) do not fit indices of shape \(2,\)"),
+            (Sample(x(2), ints([0, 1]), -1), "size must not be negative"),
+        ],
+    ),
+    Row(
+        "pack",
+        lambda a, mask, axis=0: a[(slice(None),) * axis + (mask,)],
+        [Sample(x(3, 2), MASK), Sample(x(2, 2, 3), GRID_MASK, axis=1), Sample(x(3), MASK & False)],
+        [
+            (Sample(x(4, 2), MASK), "pack: a mask of shape"),
+            (Sample(x(2), GRID_MASK), "does not fit"),
+        ],
+    ),
+    Row(
+        "unpack",
+        unpack,
+        [Sample(x(2, 2), MASK), Sample(x(2, 4), GRID_MASK, axis=1), Sample(x(0), MASK & False)],
+        [(Sample(x(3, 2), MASK), "unpack: the mask selects 2")],
+    ),
+    Row(
+        "spread",
+        spread,
+        [
+            Sample(x(2, 2), -1, 3),
+            Sample(x(3, 2), 0, 2, index=-1),
+            Sample(x(2), 0, 0),
+            Sample(x(99), 1, 70),
+        ],
+        [
+            (Sample(x(2), 2, 3), "axis 2"),
+            (Sample(x(2), 0, -1), "copies"),
+            (Sample(x(2), 0, 1, index=2), "index 2"),
+        ],
+    ),
+    Row(
+        "unspread",
+        unspread,
+        [Sample(x(2, 3), -1), Sample(x(2, 2), 0, index=1, size=3), Sample(x(3, 2), 0, index=-1)],
+        [(Sample(x(2), 1), "axis 1"), (Sample(x(2), 0, index=3, size=3), "index 3")],
+    ),
+    Row(
+        "transpose",
+        lambda a, perm=None: a.transpose(perm),
+        [
+            Sample(x(2, 3)),
+            Sample(x(2, 1, 3), perm=[1, 2, 0]),
+            Sample(x(0, 3)),
+            Sample(x(*(2, 1) * 6)),
+        ],
+        [(Sample(x(2, 3), perm=[0, 2]), "2")],
+    ),
+    Row(
+        "reshape",
+        np.reshape,
+        [Sample(x(2, 3), [-1, 2]), Sample(x(0, 3), [3, 0])],
+        [(Sample(x(2, 3), [4]), "6")],
+    ),
+    Row(
+        "concat",
+        lambda *parts, axis: np.concatenate(parts, axis),
+        [Sample(x(2, 1), x(2, 3), axis=-1), Sample(x(0, 2), x(1, 2), axis=0)],
+        [(Sample(x(2, 1), x(3, 1), axis=1), r"\[2,1\].*\[3,1\]")],
+        listed=True,
+    ),
+    Row(
+        "stack",
+        lambda *parts, axis=0: np.stack(parts, axis),
+        [Sample(x(2), x(2), axis=-1), Sample(x(0, 2), x(0, 2))],
+        [(Sample(x(2), x(3)), r"\[2\].*\[3\]")],
+        listed=True,
+    ),
+    cut("slice_left", lambda n, length: slice(n)),
+    cut("slice_right", lambda n, length: slice(length - n, None)),
+    cut("ltrim", lambda n, length: slice(n, None)),
+    cut("rtrim", lambda n, length: slice(length - n)),
+]
