@@ -128,8 +128,9 @@ def run_eager(only: list[str]) -> None:
     costs = []
     for case in (case for case in _chosen(only) if case.single):
         inputs = case.tensors(4, tf.float32)
-        ours, stock = interleaved([functools.partial(f, *inputs) for f in (case.ours, case.stock)])
-        costs.append(ours / stock)
+        rounds = interleaved([functools.partial(f, *inputs) for f in (case.ours, case.stock)])
+        ours, stock = np.median(rounds, axis=0)
+        costs.append(np.median(rounds[:, 0] / rounds[:, 1]))
         print_row(case.name, f"{1e6 * ours:.1f}", f"{1e6 * stock:.1f}", f"{costs[-1]:.2f}x")
     for label, summary in [("geometric mean", statistics.geometric_mean), ("highest", max)]:
         print_row(f"**{label}**", "", "", f"{summary(costs):.2f}x")

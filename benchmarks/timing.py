@@ -1,6 +1,5 @@
 """Times value plus gradients, side by side."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-ROUNDS = 21
-BURST_SECONDS = 0.01
+ROUNDS = 41
+BURST_SECONDS = 0.006
 # The results must agree this well, relative to their norm. It is wide because stock float64 ops
 # hold float32 constants, and stock float32 sums drift.
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
@@ -18,8 +17,8 @@ _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
 Function = Callable[..., tf.Tensor]
 
 
-def interleaved(calls: Sequence[Callable[[], Any]]) -> list[float]:
-    """The median seconds for one call of each. They take turns, so that all see the same machine."""
+def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
+    """Seconds a call, by round and callable. They take turns, so that all see the same machine."""
 
     def burst(call: Callable[[], Any], count: int) -> float:
         start = time.perf_counter()
@@ -30,22 +29,20 @@ def interleaved(calls: Sequence[Callable[[], Any]]) -> list[float]:
     for call in calls:
         burst(call, 3)
     counts = [max(2, int(BURST_SECONDS / burst(call, 2))) for call in calls]
-    rounds = [list(map(burst, calls, counts)) for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return np.array([list(map(burst, calls, counts)) for _ in range(ROUNDS)])
 
 
 @dataclass
 class Timing:
-    ours: float
-    graph: float
-    xla: float
+    rounds: np.ndarray  # Ours, graph mode and XLA.
 
     @property
     def speedup(self) -> float:
-        return min(self.graph, self.xla) / self.ours
+        """The median over the rounds, against whichever stock path makes it lower."""
+        return float(np.median(self.rounds[:, 1:] / self.rounds[:, :1], axis=0).min())
 
     def __str__(self) -> str:
-        times = " / ".join(f"{1e3 * time:.2f}" for time in (self.ours, self.graph, self.xla))
+        times = " / ".join(f"{1e3 * time:.2f}" for time in np.median(self.rounds, axis=0))
         return f"{self.speedup:.2f}x ({times})"
 
 
@@ -75,7 +72,7 @@ def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
             if not error <= _AGREEMENT[value.dtype] * np.linalg.norm(expected):
                 raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
     del results
-    return Timing(*interleaved(calls))
+    return Timing(interleaved(calls))
 
 
 def print_row(*cells: object) -> None:

@@ -134,6 +134,10 @@ class Device {
   // The first of these indices that is outside [0, size).
   virtual std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) = 0;
 
+  // True only if all these values, of a compute type, are within the bounds. A device that would
+  // have to wait to find out says no, and its caller takes the careful way.
+  virtual bool surely_within(const Tensor&, double /*low*/, double /*high*/) const { return false; }
+
   // Whether a run of jobs is faster when issued for one cache-sized tile after another.
   virtual bool prefers_tiles() const { return false; }
   // Runs the tasks in any order or at once. Each issues its jobs to the device that it is given.

@@ -25,23 +25,9 @@ const Kernels<T>& kernels_for(const Variant& variant) {
   }
 }
 
-// Runs a formula on any count. The ragged end goes through the same code as the rest, so a value
-// does not depend on its position.
 template <class T>
-void apply(const Kernels<T>& kernels, Formula formula, const T* const* inputs, int arity, T* out,
-           int64_t count) {
-  const auto span = kernels.formulas[static_cast<int>(formula)];
-  const int64_t rest = count & (kernels.lanes - 1), whole = count - rest;
-  if (whole > 0) span(inputs, out, whole);
-  if (rest == 0) return;
-  T padded[kMaxOperands + 1][kVectorBytes / sizeof(T)];
-  const T* tails[kMaxOperands];
-  for (int i = 0; i < arity; ++i) {
-    kernels.expand(inputs[i] + whole, 1, 0, rest, 1, padded[i]);
-    tails[i] = padded[i];
-  }
-  span(tails, padded[kMaxOperands], kernels.lanes);
-  std::memcpy(out + whole, padded[kMaxOperands], rest * sizeof(T));
+void apply(const Kernels<T>& kernels, Formula formula, const Stream<T>* inputs, T* out, int64_t count) {
+  kernels.formulas[static_cast<int>(formula)](inputs, out, count);
 }
 
 // One thread's view of the operands of a job, a block at a time.
@@ -51,6 +37,16 @@ class BlockReader {
   BlockReader(const Variant& variant, const Operands& operands)
       : variant_(variant), kernels_(kernels_for<T>(variant)), operands_(operands) {}
 
+  // How many positions to take from `begin` on, up to `limit`. Stopping at the end of a long row
+  // lets an operand that is broadcast along it, or across it, be read where it lies.
+  int64_t reach(int64_t begin, int64_t limit) const {
+    for (int i = 0; i < operands_.count; ++i) {
+      const Indexer& at = operands_.items[i].at;
+      if (at.rank > 1 && at.sizes[0] >= kBlock<T> / 4) limit = std::min(limit, at.sizes[0] - begin % at.sizes[0]);
+    }
+    return limit;
+  }
+
   // Moves to the positions [begin, begin + count), at most one block.
   void seek(int64_t begin, int64_t count) {
     count_ = count;
@@ -59,46 +55,44 @@ class BlockReader {
 
   // The formula's values here: in `out`, unless they already lie somewhere.
   const T* evaluate(Formula formula, T* out) const {
-    if (formula == kIdentity) return inputs_[0];
-    apply(kernels_, formula, inputs_, operands_.count, out, count_);
+    if (formula == kIdentity && !inputs_[0].repeats) return inputs_[0].values;
+    apply(kernels_, formula, inputs_, out, count_);
     return out;
   }
 
  private:
-  // What a staging block holds: its first `count` values follow from this place in the operand.
+  // What a staging block holds of a repeated row: `count` values, from this column on.
   struct Staged {
-    int64_t place = -1, count = 0;
+    int64_t column = -1, count = 0;
   };
 
-  const T* read(int i, int64_t begin, int64_t count) {
+  Stream<T> read(int i, int64_t begin, int64_t count) {
     const Operand& operand = operands_.items[i];
     const Indexer& at = operand.at;
-    const int64_t column = at.rank == 1 ? begin : begin % at.sizes[0];
-    const bool one_run = column + count <= at.sizes[0];
-    if (one_run && operand.data && at.strides[0] == 1 && operand.dtype == kDType<T>) {
-      return static_cast<const T*>(operand.data) + at(begin);
-    }
-    // A repeated value, or a repeated row, is staged once for all the blocks that it fills.
-    int64_t place = -1;
-    if (one_run && at.strides[0] == 0) {
-      place = 2 * at(begin);
-    } else if (at.rank == 2 && at.strides[1] == 0) {
-      place = 2 * column + 1;
-    }
     T* out = blocks_[i].values;
-    if (place < 0 || place != staged_[i].place || count > staged_[i].count) {
-      stage(operand, begin, count, out);
-      staged_[i] = {place, count};
+    const int64_t column = begin < at.sizes[0] ? begin : begin % at.sizes[0];
+    if (column + count <= at.sizes[0]) {
+      if (!operand.data || at.strides[0] == 0) {
+        T value = operand.constant;
+        if (operand.data) convert(operand, at(begin), 1, 1, &value);
+        kernels_.expand(&value, 1, 0, 1, 0, out);
+        staged_[i] = {};
+        return {out, true};
+      }
+      if (at.strides[0] == 1 && operand.dtype == kDType<T>) {
+        return {static_cast<const T*>(operand.data) + at(begin), false};
+      }
     }
-    return out;
+    const bool repeats_rows = at.rank == 2 && at.strides[1] == 0;
+    if (!repeats_rows || column != staged_[i].column || count > staged_[i].count) {
+      stage(operand, begin, count, out);
+      staged_[i] = {column, count};
+    }
+    return {out, false};
   }
 
   void stage(const Operand& operand, int64_t begin, int64_t count, T* out) const {
     const Indexer& at = operand.at;
-    if (!operand.data) {
-      const T constant = operand.constant;
-      return kernels_.expand(&constant, 1, 0, count, 0, out);
-    }
     // As many whole rows at a time as lie at one stride from each other.
     while (count > 0) {
       const int64_t width = at.sizes[0], columns = std::min(count, width - begin % width);
@@ -126,6 +120,8 @@ class BlockReader {
       kernels_.expand(out, 1, 0, count, 0, out);
     } else if (stride > 1) {
       for (int64_t i = 0; i < count; ++i) convert(operand, offset + i * stride, 1, 1, out + i);
+    } else if (operand.dtype == kDType<T>) {
+      std::copy_n(static_cast<const T*>(operand.data) + offset, count, out);
     } else if (operand.dtype == DType::kBool) {
       kernels_.from_bool(static_cast<const uint8_t*>(operand.data) + offset, count, out);
     } else if constexpr (sizeof(T) == 4) {
@@ -138,7 +134,7 @@ class BlockReader {
   const Kernels<T>& kernels_;
   const Operands& operands_;
   int64_t count_ = 0;
-  const T* inputs_[kMaxOperands];
+  Stream<T> inputs_[kMaxOperands];
   Staged staged_[kMaxOperands];
   Block<T> blocks_[kMaxOperands];
 };

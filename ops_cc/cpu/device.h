@@ -22,6 +22,15 @@ class CpuDevice final : public Device {
   void scatter_add(const IndexJob& job) override;
   std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;
 
+  bool surely_within(const Tensor& values, double low, double high) const override {
+    bool within = true;
+    with_compute_type(values.dtype, [&](auto zero) {
+      const auto* begin = static_cast<const decltype(zero)*>(values.data);
+      within = std::all_of(begin, begin + values.size(), [&](double x) { return low <= x && x <= high; });
+    });
+    return within;
+  }
+
   bool prefers_tiles() const override { return true; }
   void run_tasks(int64_t count, const std::function<void(Device&, int64_t)>& task) override {
     CpuDevice serial(variant_);

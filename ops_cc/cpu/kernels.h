@@ -15,6 +15,13 @@ inline constexpr int kVectorBytes = 64;
 inline constexpr int kTileRows = 6;
 inline constexpr int kMaxTileVectors = 4;
 
+// Dense values or, if `repeats`, one vector that stands for all of them.
+template <class T>
+struct Stream {
+  const T* values;
+  bool repeats;
+};
+
 // c = a b + base, for at most kTileRows rows and one panel of columns.
 template <class T>
 struct Tile {
@@ -34,8 +41,8 @@ template <class T>
 struct Kernels {
   int lanes, tile_vectors;
 
-  // By Formula: out[i] = formula(inputs[0][i], ...), for a count that is a multiple of `lanes`.
-  void (*const* formulas)(const T* const* inputs, T* out, int64_t count);
+  // By Formula: out[i] = formula(value i of each input).
+  void (*const* formulas)(const Stream<T>* inputs, T* out, int64_t count);
 
   // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
   void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);

@@ -9,8 +9,8 @@ void CpuDevice::map(const MapJob& job) {
     for_ranges(job.size, kTaskElements, [&](int64_t begin, int64_t end) {
       BlockReader<T> reader(variant_, job.operands);
       Block<T> spare;
-      for (; begin < end; begin += kBlock<T>) {
-        const int64_t count = std::min(kBlock<T>, end - begin);
+      for (int64_t count; begin < end; begin += count) {
+        count = reader.reach(begin, std::min(kBlock<T>, end - begin));
         reader.seek(begin, count);
         for (int i = 0; i < job.result_count; ++i) {
           const Result& result = job.results[i];

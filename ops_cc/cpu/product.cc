@@ -14,7 +14,7 @@ constexpr int64_t kPackedBytes = 256 * 1024;
 // Strips of a that are packed, and whose results are activated, together.
 constexpr int64_t kBandRows = 8 * kTileRows;
 // Products to a task: fewer do not repay a thread.
-constexpr int64_t kTaskProducts = 1 << 20;
+constexpr int64_t kTaskProducts = 1 << 19;
 
 template <class T>
 struct Workspace {
@@ -146,7 +146,8 @@ class Multiplier {
     for (int64_t row = band.begin; row < band.end; row += rows_at_once) {
       const T* z = c + row * job_.n + columns.begin;
       T* y = static_cast<T*>(job_.activated) + (z - static_cast<const T*>(job_.c));
-      apply(kernels_, job_.activation, &z, 1, y, rows_at_once * columns.size());
+      const Stream<T> input{z, false};
+      apply(kernels_, job_.activation, &input, y, rows_at_once * columns.size());
     }
   }
 

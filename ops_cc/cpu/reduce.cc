@@ -71,8 +71,8 @@ class Reducer {
     if (width == 1) {
       *total = gs::combine(job_.fold, *total, *values);
     } else {
-      const T* inputs[] = {total, values};
-      apply(kernels_, kCombine[static_cast<int>(job_.fold)], inputs, 2, total, width);
+      const Stream<T> inputs[] = {{total, false}, {values, false}};
+      apply(kernels_, kCombine[static_cast<int>(job_.fold)], inputs, total, width);
     }
   }
 

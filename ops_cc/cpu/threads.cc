@@ -2,33 +2,80 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sched.h>
+#endif
 
 namespace gs::cpu {
 namespace {
 
+unsigned current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return std::hash<std::thread::id>{}(std::this_thread::get_id());
+#endif
+}
+
 // Shared with the helpers, because one may start after the caller has returned. It then finds no
 // task left, and never touches `task`.
-struct Work {
-  int64_t tasks;
-  const std::function<void(int64_t)>* task;
-  std::atomic<int64_t> next{0}, finished{0};
-  std::once_flag first_error;
-  std::exception_ptr error;
-
-  void drain() {
-    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      try {
-        (*task)(i);
-      } catch (...) {
-        std::call_once(first_error, [&] { error = std::current_exception(); });
-      }
-      finished.fetch_add(1, std::memory_order_release);
+class Work {
+ public:
+  Work(int64_t tasks, int64_t threads, const std::function<void(int64_t)>& task)
+      : task_(task), shares_(threads), unfinished_(tasks) {
+    for (int64_t i = 0; i < threads; ++i) {
+      shares_[i].next = tasks * i / threads;
+      shares_[i].end = tasks * (i + 1) / threads;
     }
   }
+
+  // A core starts on the same share of every job, which its cache is likely to hold from the job
+  // before, and then helps with the others.
+  void drain() {
+    const size_t home = current_core();
+    for (size_t turn = 0; turn < shares_.size(); ++turn) {
+      Share& share = shares_[(home + turn) % shares_.size()];
+      for (int64_t i; share.next < share.end && (i = share.next++) < share.end;) run(i);
+    }
+  }
+
+  void wait() const {
+    // A helper's last task is usually moments from its end, and yielding would lend the core to an
+    // idle thread for longer than that.
+    const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (unfinished_ > 0) {
+      if (std::chrono::steady_clock::now() > patience) std::this_thread::yield();
+    }
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  void run(int64_t i) {
+    try {
+      task_(i);
+    } catch (...) {
+      std::call_once(first_error_, [&] { error_ = std::current_exception(); });
+    }
+    --unfinished_;
+  }
+
+  const std::function<void(int64_t)>& task_;
+  std::vector<Share> shares_;
+  std::atomic<int64_t> unfinished_;
+  std::once_flag first_error_;
+  std::exception_ptr error_;
 };
 
 }  // namespace
@@ -40,15 +87,11 @@ void Threads::parallel_for(int64_t tasks, const std::function<void(int64_t)>& ta
     for (int64_t i = 0; i < tasks; ++i) task(i);
     return;
   }
-  const auto work = std::make_shared<Work>();
-  work->tasks = tasks;
-  work->task = &task;
-  for (int64_t helper = 1; helper < std::min<int64_t>(count, tasks); ++helper) {
-    schedule([work] { work->drain(); });
-  }
+  const int64_t threads = std::min<int64_t>(count, tasks);
+  const auto work = std::make_shared<Work>(tasks, threads, task);
+  for (int64_t helper = 1; helper < threads; ++helper) schedule([work] { work->drain(); });
   work->drain();
-  while (work->finished.load(std::memory_order_acquire) < tasks) std::this_thread::yield();
-  if (work->error) std::rethrow_exception(work->error);
+  work->wait();
 }
 
 }  // namespace gs::cpu

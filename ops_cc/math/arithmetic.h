@@ -67,15 +67,27 @@ GS_INLINE V saturate(V x) {
   return at_least(at_most(x, largest), -largest);
 }
 
-// The polynomial with these coefficients, lowest power first.
-template <class V>
-GS_INLINE V polynomial(V, double constant) {
-  return V(constant);
+// Horner's rule over every kStride-th coefficient, from kFirst on.
+template <int kFirst, int kStride, class V, int kCount>
+GS_INLINE V horner(V x, const double (&coefficients)[kCount]) {
+  if constexpr (kFirst + kStride >= kCount) {
+    return V(coefficients[kFirst]);
+  } else {
+    return fma(horner<kFirst + kStride, kStride>(x, coefficients), x, V(coefficients[kFirst]));
+  }
 }
 
-template <class V, class... Rest>
-GS_INLINE V polynomial(V x, double constant, Rest... rest) {
-  return fma(polynomial(x, rest...), x, V(constant));
+// The polynomial with these coefficients, lowest power first. A long one runs as two chains, which
+// halves its latency; the leading terms stay in one, which rounds less.
+template <class V, class... Coefficients>
+GS_INLINE V polynomial(V x, Coefficients... coefficients) {
+  const double c[] = {static_cast<double>(coefficients)...};
+  if constexpr (sizeof...(Coefficients) < 9) {
+    return horner<0, 1>(x, c);
+  } else {
+    const V rest = fma(horner<3, 2>(x * x, c), x, horner<2, 2>(x * x, c));
+    return fma(fma(rest, x, V(c[1])), x, V(c[0]));
+  }
 }
 
 // An unevaluated sum, which carries about twice the precision of V.

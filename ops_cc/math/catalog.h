@@ -17,7 +17,7 @@ using Formulas =
 // Whether a reduction may run over F. CUDA compiles a kernel for each, so the set is kept small.
 template <class F>
 inline constexpr bool kFoldable =
-    position<F>(List<Identity, Abs, Multiply, Up, Equal>{} + FoldedSteps{}) >= 0;
+    position<F>(List<Identity, Abs, Square, Multiply, Up, Equal>{} + FoldedSteps{}) >= 0;
 template <class F, int kInput>
 inline constexpr bool kFoldable<Gradient<F, kInput>> = F::arity > 1;
 

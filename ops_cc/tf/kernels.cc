@@ -113,6 +113,10 @@ class Kernel final : public tensorflow::OpKernel {
     OP_REQUIRES_OK(context, read_attributes(op, context, attributes_));
   }
 
+  // An expensive kernel is handed to another thread, which takes longer than a small job, and
+  // competes with the helpers of a large one.
+  bool IsExpensive() override { return false; }
+
   void Compute(OpKernelContext* context) override {
     const tsl::port::ScopedFlushDenormal flush;
     OP_REQUIRES_OK(context, guarded(op_, [&] {

@@ -9,15 +9,27 @@
 
 namespace gs::GS_TARGET {
 
+// The ragged end goes through the same code as the rest, so a value does not depend on its position.
 template <class T, class F>
-void apply(const T* const* inputs, T* out, int64_t count) {
+void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
+  using V = Vec<T>;
   const T* from[F::arity];
-  for (int i = 0; i < F::arity; ++i) from[i] = inputs[i];
-  for (int64_t at = 0; at < count; at += kLanes<T>) {
-    Vec<T> values[F::arity];
+  int64_t step[F::arity];
 #pragma GCC unroll 4
-    for (int i = 0; i < F::arity; ++i) values[i] = Vec<T>::load(from[i] + at);
-    evaluate<F>(values).store(out + at);
+  for (int i = 0; i < F::arity; ++i) {
+    from[i] = inputs[i].values;
+    step[i] = inputs[i].repeats ? 0 : kLanes<T>;
+  }
+  for (; count > 0; count -= kLanes<T>, out += kLanes<T>) {
+    const bool whole = __builtin_expect(count >= kLanes<T>, 1);
+    V values[F::arity];
+#pragma GCC unroll 4
+    for (int i = 0; i < F::arity; ++i) {
+      values[i] = whole ? V::load(from[i]) : V::load(from[i], count);
+      from[i] += step[i];
+    }
+    const V result = evaluate<F>(values);
+    whole ? result.store(out) : result.store(out, count);
   }
 }
 
@@ -26,7 +38,7 @@ struct FormulaTable;
 
 template <class T, class... F>
 struct FormulaTable<T, List<F...>> {
-  static constexpr void (*spans[])(const T* const*, T*, int64_t) = {apply<T, F>...};
+  static constexpr void (*spans[])(const cpu::Stream<T>*, T*, int64_t) = {apply<T, F>...};
 };
 
 template <class T>
