@@ -26,7 +26,8 @@ const Kernels<T>& kernels_for(const Variant& variant) {
 }
 
 template <class T>
-void apply(const Kernels<T>& kernels, Formula formula, const Stream<T>* inputs, T* out, int64_t count) {
+void apply(const Kernels<T>& kernels, Formula formula, const Stream<T>* inputs, T* out,
+           int64_t count) {
   kernels.formulas[static_cast<int>(formula)](inputs, out, count);
 }
 
@@ -42,7 +43,8 @@ class BlockReader {
   int64_t reach(int64_t begin, int64_t limit) const {
     for (int i = 0; i < operands_.count; ++i) {
       const Indexer& at = operands_.items[i].at;
-      if (at.rank > 1 && at.sizes[0] >= kBlock<T> / 4) limit = std::min(limit, at.sizes[0] - begin % at.sizes[0]);
+      if (at.rank > 1 && at.sizes[0] >= kBlock<T> / 4)
+        limit = std::min(limit, at.sizes[0] - begin % at.sizes[0]);
     }
     return limit;
   }

@@ -26,7 +26,8 @@ class CpuDevice final : public Device {
     bool within = true;
     with_compute_type(values.dtype, [&](auto zero) {
       const auto* begin = static_cast<const decltype(zero)*>(values.data);
-      within = std::all_of(begin, begin + values.size(), [&](double x) { return low <= x && x <= high; });
+      within = std::all_of(begin, begin + values.size(),
+                           [&](double x) { return low <= x && x <= high; });
     });
     return within;
   }

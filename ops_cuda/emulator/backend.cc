@@ -1,19 +1,11 @@
 // Loading this offers the emulated CUDA engines as backends of the host, so that every test of the
 // CPU kernels can run on them too.
 #include "cpu/backends.h"
-#include "cpu/device.h"
 #include "cuda_device.h"
 #include "emulator/emulator.h"
 
 namespace gs::emulator {
 namespace {
-
-// Filled with NaN, so that a read before a write shows.
-std::shared_ptr<void> allocate(int64_t bytes) {
-  std::shared_ptr<void> memory = cpu::CpuDevice::allocate_aligned(bytes);
-  std::memset(memory.get(), 0xff, bytes);
-  return memory;
-}
 
 bool add_backend(const char* name, bool backward) {
   cpu::add_backend({name, true, [backward](cpu::Threads) {

@@ -138,6 +138,12 @@ void launch(unsigned blocks, unsigned threads, const std::function<void()>& kern
   }
 }
 
+std::shared_ptr<void> allocate(int64_t bytes) {
+  const std::shared_ptr<char[]> memory(new char[bytes]);
+  std::memset(memory.get(), 0xff, bytes);
+  return memory;
+}
+
 void sync_block() { Block::current->sync(); }
 
 uint64_t exchange(uint64_t value, unsigned lane) { return Block::current->exchange(value, lane); }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
 
 #define __global__
 #define __device__
@@ -27,6 +28,9 @@ extern thread_local bool reversed;
 
 // Throws if the threads of a block wait for each other for ever.
 void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+
+// Device memory, filled with NaN so that a read before a write shows.
+std::shared_ptr<void> allocate(int64_t bytes);
 
 void sync_block();
 // Each thread of a whole warp offers a value, and takes the one that `lane` offered.

@@ -99,7 +99,8 @@ struct Norm {
     // The plain sum is good unless a square overflowed, or those that underflowed could matter.
     const Tensor plain = rows.sum<Square>({x});
     const double limit = plain.dtype == DType::kFloat64 ? 0x1p800 : 0x1p64;
-    if (rows.device.surely_within(plain, 1 / limit, limit)) return map<Sqrt>(rows.device, {plain}, y);
+    if (rows.device.surely_within(plain, 1 / limit, limit))
+      return map<Sqrt>(rows.device, {plain}, y);
 
     const Tensor scale = rows.update<NormScale>(rows.fold<Abs>(Fold::kMax, {x}));
     map<UnscaledRoot>(rows.device, {rows.sum<ScaledSquare>({x, scale}), scale}, y);

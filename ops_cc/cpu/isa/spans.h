@@ -9,7 +9,8 @@
 
 namespace gs::GS_TARGET {
 
-// The ragged end goes through the same code as the rest, so a value does not depend on its position.
+// The ragged end goes through the same code as the rest, so a value does not depend on its
+// position.
 template <class T, class F>
 void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
   using V = Vec<T>;

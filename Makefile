@@ -1,0 +1,74 @@
+# Every target but gpu-check sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+export TF_CPP_MIN_LOG_LEVEL ?= 2
+# By its path: make would look a bare name up before it has changed PATH.
+PY := $(VENV)/bin/python
+
+NATIVE_FILES = $(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo build test test-full lint format bench sanitize gpu-check docs clean
+
+demo: build
+	$(PY) main.py
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install --quiet 'pip>=25.1'
+	$(PY) -m pip install --quiet --group dev
+	echo '$(CURDIR)/python_ops' > "$$($(PY) -c 'import site; print(site.getsitepackages()[0])')/gradsmith.pth"
+	touch $@
+
+build: $(VENV)/.ready
+	$(PY) setup.py --quiet build_ext --inplace
+
+test: build
+	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8
+
+test-full: build
+	$(PY) -m pytest --quiet --numprocesses 2 -m '' --hypothesis-profile full
+
+lint: $(VENV)/.ready
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_FILES)
+
+format: $(VENV)/.ready
+	$(PY) -m ruff format
+	@$(VENV)/bin/clang-format -i $(NATIVE_FILES)
+
+bench: build
+	$(PY) -m benchmarks
+
+sanitize: $(VENV)/.ready
+	$(VENV)/bin/cmake -S . -B build/sanitize -GNinja -DGRADSMITH_SANITIZE=ON
+	$(VENV)/bin/cmake --build build/sanitize
+	build/sanitize/check_emulator
+
+docs: build
+	$(PY) tools/list_ops.py > docs/ops.md
+
+clean:
+	rm -rf build python_ops/gradsmith/*.so
+
+# gpu-check needs nvcc and a GPU, and neither Python nor CMake.
+NVCC ?= nvcc
+CUDA_ARCH ?= native
+GPU_SOURCES := $(wildcard ops_cc/core/*.cc ops_cc/core/ops/*.cc ops_cc/cpu/*.cc ops_cuda/*.cu) \
+	ops_cc/cpu/isa/variant.cc $(wildcard tests/native/*.cc)
+GPU_FLAGS := -std=c++17 -O2 -arch=$(CUDA_ARCH) --fmad=false -Xcompiler -ffp-contract=off \
+	-Iops_cc -Iops_cuda -DGS_ON_GPU
+
+build/gpu/ops_cc/cpu/isa/variant.cc.o: GPU_FLAGS += -DGS_TARGET=baseline
+
+build/gpu/%.o: % $(filter %.h %.cuh,$(NATIVE_FILES))
+	@mkdir -p $(@D)
+	$(NVCC) $(GPU_FLAGS) -c $< -o $@
+
+build/gpu/check: $(GPU_SOURCES:%=build/gpu/%.o)
+	$(NVCC) -arch=$(CUDA_ARCH) $^ -o $@
+
+gpu-check: build/gpu/check
+	build/gpu/check

@@ -1,0 +1,124 @@
+"""Fits a small network of Gradsmith's layers to a curve."""
+
+import sys
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import gradsmith as gs
+from curvefit.reading import Curve
+
+WIDTH = 48
+BATCH = 512
+EPOCHS = 40
+
+
+@dataclass
+class Fit:
+    activation: str
+    rmse: float
+    x: np.ndarray
+    y: np.ndarray
+    steps: np.ndarray
+    # The mean squared error over the variance of the data, at those steps.
+    losses: list[float]
+
+
+class Scale:
+    """Brings values of any size and offset to mean 0 and variance 1, with no overflow on the way."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.unit = np.abs(values).max() or 1.0
+        self.mean = np.mean(values / self.unit)
+        self.spread = np.std(values / self.unit)
+
+    def standardise(self, values: np.ndarray) -> np.ndarray:
+        return ((values / self.unit - self.mean) / (self.spread or 1)).astype(np.float32)[:, None]
+
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        return (values[:, 0].astype(np.float64) * self.spread + self.mean) * self.unit
+
+
+def _model(activation: str, x: np.ndarray, random: np.random.Generator) -> keras.Model:
+    model = keras.Sequential(
+        [
+            keras.Input((1,)),
+            gs.layers.Dense(WIDTH, activation),
+            gs.layers.Dense(WIDTH, activation),
+            gs.layers.Dense(1),
+        ]
+    )
+    # The first units bend where the data is, each as sharply as the data is dense there. From the
+    # usual start they would all bend gently at the mean, and take long to find any detail.
+    knots = np.quantile(x, np.linspace(0, 1, WIDTH))
+    reach = np.maximum(np.pad(knots, 3, "edge")[6:] - np.pad(knots, 3, "edge")[:-6], 1e-3)
+    slopes = random.choice([-1, 1], WIDTH) * np.minimum(
+        2 / reach, 30 / np.ptp(knots) + 1 / reach**0.5
+    )
+    model.layers[0].set_weights([slopes[None, :], -slopes * knots])
+    return model
+
+
+def _batches(x: np.ndarray, y: np.ndarray, random: np.random.Generator) -> tf.data.Dataset:
+    """Endless batches. A small curve is one batch."""
+    size = min(len(x), BATCH)
+    count = -(-len(x) // size)
+    order = np.resize(random.permutation(len(x)), (count, size))
+    return tf.data.Dataset.from_tensor_slices((x[order], y[order])).repeat()
+
+
+def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
+    keras.utils.set_random_seed(seed)
+    random = np.random.default_rng(seed)
+    x_scale, y_scale = Scale(curve.x), Scale(curve.y)
+    x, y = x_scale.standardise(curve.x), y_scale.standardise(curve.y)
+
+    epochs = min(EPOCHS, steps)
+    steps_per_epoch = steps // epochs
+    schedule = keras.optimizers.schedules.CosineDecay(
+        0.0, 0.95 * steps, warmup_target=0.01, warmup_steps=0.05 * steps
+    )
+    model = _model(activation, x, random)
+    model.compile(
+        keras.optimizers.Adam(schedule),
+        gs.losses.MeanSquaredError(),
+        steps_per_execution=steps_per_epoch,
+    )
+
+    def show_progress(epoch: int, logs: dict[str, float]) -> None:
+        done, last = (epoch + 1) * steps_per_epoch, epoch + 1 == epochs
+        if sys.stderr.isatty() or last or epoch % 10 == 9:
+            end = "\r" if sys.stderr.isatty() and not last else "\n"
+            line = (
+                f"{activation}: step {done} of {epochs * steps_per_epoch}, loss {logs['loss']:.3e}"
+            )
+            print(line, end=end, file=sys.stderr, flush=True)
+
+    history = model.fit(
+        _batches(x, y, random),
+        epochs=epochs,
+        steps_per_epoch=steps_per_epoch,
+        shuffle=False,
+        verbose=0,
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=show_progress)],
+    )
+
+    def predict(inputs: np.ndarray) -> np.ndarray:
+        parts = np.array_split(inputs, 1 + len(inputs) // 65536)
+        return np.concatenate([model(part).numpy() for part in parts])
+
+    error = np.sqrt(np.mean(np.square(predict(x) - y, dtype=np.float64)))
+    line = np.unique(
+        np.concatenate([np.linspace(x.min(), x.max(), 500), np.quantile(x, np.linspace(0, 1, 500))])
+    )
+    line = line.astype(np.float32)[:, None]
+    return Fit(
+        activation,
+        rmse=float(error * y_scale.spread * y_scale.unit),
+        x=x_scale.restore(line),
+        y=y_scale.restore(predict(line)),
+        steps=steps_per_epoch * np.arange(1, epochs + 1),
+        losses=history.history["loss"],
+    )

@@ -1,0 +1,47 @@
+"""Packages built from this checkout train a model from outside it. Each test is a whole build."""
+
+import subprocess
+import sys
+import venv
+
+import pytest
+from support import ROOT
+
+pytestmark = pytest.mark.full
+
+TRAINING = """
+import keras, numpy as np, gradsmith as gs
+assert "site-packages" in gs.__file__
+keras.utils.set_random_seed(0)
+x = np.linspace(-1, 1, 256)[:, None]
+model = keras.Sequential([gs.layers.Dense(16, "tanh"), gs.layers.Dense(1)])
+model.compile(keras.optimizers.Adam(0.03), gs.losses.MeanSquaredError())
+assert model.fit(x, x * x, epochs=30, verbose=0).history["loss"][-1] < 2e-3
+"""
+
+
+def install_and_train(requirement, folder):
+    """In a new environment. Returns what `info` says there."""
+    venv.create(folder / "venv", with_pip=True)
+
+    def python(*arguments):
+        command = [folder / "venv/bin/python", *arguments]
+        return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
+
+    python("-m", "pip", "install", requirement)
+    python("-c", TRAINING)
+    return python("-m", "gradsmith", "info").stdout
+
+
+def test_a_wheel_without_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", "-DGRADSMITH_CUDA=OFF")
+    # By way of the source archive, which so must be whole.
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "not built" in install_and_train(wheel, tmp_path)
+
+
+def test_the_git_url(tmp_path):
+    assert "site-packages" in install_and_train(f"git+{ROOT.as_uri()}", tmp_path)

@@ -1,0 +1,90 @@
+"""Loading, the command line, and what the binaries hold."""
+
+import pathlib
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import ROOT, gradients, run_python
+
+import gradsmith as gs
+from gradsmith import _native, _selftest
+from gradsmith.ops._record import RECORDS
+
+PACKAGE = pathlib.Path(gs.library_path()).parent
+
+
+def symbols(*arguments):
+    return subprocess.run(["nm", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def test_a_bare_load_op_library_works():
+    program = f"""
+import sys, tensorflow as tf
+ops = tf.load_op_library({gs.library_path()!r})
+print(ops.GradsmithRelu(a=[-1.0, 2.0]).numpy(), "gradsmith" in sys.modules)
+"""
+    assert run_python("-c", program).stdout == "[0. 2.] False\n"
+
+
+def test_raw_ops_have_their_gradients():
+    ops = tf.load_op_library(gs.library_path())
+    assert gradients(lambda x: ops.GradsmithSquare(a=x), [tf.constant(3.0)]) == [6]
+
+
+def test_another_tensorflow_is_refused_by_both_versions():
+    program = "import tensorflow as tf; tf.__version__ = '2.99.0'; import gradsmith"
+    message = run_python("-c", program, check=False).stderr.splitlines()[-1]
+    assert re.match(rf"ImportError: .*{tf.__version__}.*2\.99\.0", message)
+
+
+def test_info_shows_the_forced_instruction_set():
+    facts = run_python("-m", "gradsmith", "info", GRADSMITH_ISA="Baseline").stdout
+    assert re.search(r"instruction set: +baseline", facts)
+    assert re.search(f"cuda: +{'built with nvcc' if _native.cuda_version else 'not built'}", facts)
+
+
+def test_an_unknown_instruction_set_is_refused():
+    message = run_python("-c", "import gradsmith", check=False, GRADSMITH_ISA="avx9").stderr
+    assert re.search("GRADSMITH_ISA: 'avx9' is not among .*baseline", message)
+
+
+def test_check_passes():
+    assert f"{len(RECORDS)} of {len(RECORDS)} ops" in run_python("-m", "gradsmith", "check").stdout
+
+
+def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(RECORDS["Sin"], "kernel", RECORDS["Tanh"].kernel)
+    assert not _selftest.run()
+    assert "FAILED Sin" in capsys.readouterr().out
+
+
+def test_the_engines_run_on_numpy_buffers():
+    a, b = np.random.default_rng(0).normal(size=(2, 300, 300))
+    (product,) = _native.run("Matmul", [a, b], {"transpose_b": True}, threads=3)
+    np.testing.assert_allclose(product, a @ b.T, atol=1e-12)
+    for inputs in ([a], [a, b.astype(np.float32)], [a, b.T], [a, b[:2]]):
+        with pytest.raises(ValueError):
+            _native.run("Matmul", inputs)
+
+
+def test_no_cuda_symbol_is_left_for_tensorflow_to_supply():
+    for library in PACKAGE.glob("*.so"):
+        assert not re.findall(r" U _*cu(?:da)?[A-Z]\w+", symbols("-Du", library))
+
+
+def test_instruction_sets_share_no_code():
+    """The linker keeps one copy of a shared symbol, which an older CPU might not run."""
+    objects = list((ROOT / "build/native").rglob("variant.cc.o"))
+    assert objects
+    for path in objects:
+        namespace = re.search(r"(\w+)\.dir", str(path))[1]
+        defined = symbols("--demangle", "--defined-only", "--extern-only", path).splitlines()
+        assert [line for line in defined if f"gs::{namespace}::" not in line] == []
+
+
+def test_the_list_of_ops_is_current():
+    listing = run_python("tools/list_ops.py").stdout
+    assert listing == (ROOT / "docs/ops.md").read_text(), "run `make docs`"

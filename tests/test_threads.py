@@ -1,0 +1,47 @@
+"""Results have the same bits at any number of threads. As a script, this prints their digests."""
+
+import hashlib
+import json
+import sys
+
+import tensorflow as tf
+from support import gradients, run_python
+
+
+def digests():
+    from table import TABLE, Sample, dense_sample, integers, x
+
+    from gradsmith import _native
+
+    # Large enough that each engine cuts its job in many parts.
+    more = {
+        "dense": [dense_sample(9_001, 67, 45, "gelu"), dense_sample(257, 787, 31, "relu")],
+        "matmul": [Sample(x(301, 703), x(703, 401))],
+        "multiply": [Sample(x(701, 503), x(503)), Sample(x(701, 503), x(701, 1))],
+        "reduce_sum": [Sample(x(701, 1503), axis=axis) for axis in (None, 0, 1)],
+        "softmax": [Sample(x(701, 503)), Sample(x(3, 200_001))],
+        "scatter_add": [Sample(x(2_001, 301), integers(50, 2_001), 50)],
+    }
+    found = {}
+    for backend in (name for name, runs in _native.backends().items() if runs):
+        _native.use_backend(backend)
+        for row in TABLE:
+            digest = hashlib.sha256()
+            for sample in row.samples + more.get(row.name, []):
+                for dtype in (tf.float32, tf.float64):
+                    op, inputs = sample.bind(row.op), sample.draw(dtype)
+                    slopes = gradients(op, inputs) if row.differentiable else []
+                    for tensor in [op(*inputs), *slopes]:
+                        digest.update(tensor.numpy().tobytes())
+            found[f"{row.name} on {backend}"] = digest.hexdigest()
+    return found
+
+
+def test_same_bits_at_one_two_and_seven_threads():
+    one, two, seven = (json.loads(run_python(__file__, count).stdout) for count in (1, 2, 7))
+    assert one == two == seven
+
+
+if __name__ == "__main__":
+    tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
+    print(json.dumps(digests()))
