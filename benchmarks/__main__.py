@@ -27,9 +27,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     tf.config.set_visible_devices([], "GPU")
-    print(
-        f"{cpu_name()}, {os.cpu_count()} cores, {_native.current_backend()}, TensorFlow {tf.__version__}"
-    )
+    machine = f"{cpu_name()}, {os.cpu_count()} cores, {_native.current_backend()}"
+    print(f"{machine}, TensorFlow {tf.__version__}")
     print("Speed-up over the faster stock path (milliseconds: ours / graph mode / XLA)")
     for name, run in SUITES.items():
         if arguments.suite in (None, name):

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import charset_normalizer
 import numpy as np
+from bs4.dammit import UnicodeDammit
 
 from curvefit import numerals
 
@@ -73,11 +73,7 @@ def _read_text(path: pathlib.Path) -> str:
         raise BadFile(error.strerror) from None
     if len(content) > MAX_BYTES:
         raise BadFile(f"it is over the limit of {MAX_BYTES // 10**6} MB")
-    encodings = ["utf_8", "utf_16", "utf_32", "cp1252"]
-    text = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1).best()
-    if text is None:
-        raise BadFile("it is not text; save it as CSV, in UTF-8")
-    return str(text)
+    return UnicodeDammit(content, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:

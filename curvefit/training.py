@@ -27,7 +27,7 @@ class Fit:
 
 
 class Scale:
-    """Brings values of any size and offset to mean 0 and variance 1, with no overflow on the way."""
+    """Brings values of any size and offset to mean 0 and variance 1, without overflow."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.unit = np.abs(values).max() or 1.0

@@ -11,7 +11,7 @@ def run(name):
 
 def test_gradients():
     names = run("gradients")
-    assert [names["dx"], names["dy"]] == pytest.approx([12, 4 + np.cos(3)])
+    assert [float(names["dx"]), float(names["dy"])] == pytest.approx([12, 4 + np.cos(3)])
 
 
 def test_layer():

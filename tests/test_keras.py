@@ -47,9 +47,8 @@ def test_dense_matches_keras(activation, use_bias):
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "swish", gs.tanh])
 def test_dense_is_one_kernel(activation):
-    assert op_types(twins(3, activation)[0]) - {"Placeholder", "ReadVariableOp", "Identity"} == {
-        "GradsmithDense"
-    }
+    plumbing = {"Placeholder", "ReadVariableOp", "Identity", "NoOp"}
+    assert op_types(twins(3, activation)[0]) - plumbing == {"GradsmithDense"}
 
 
 def test_dense_has_the_same_config():

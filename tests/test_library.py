@@ -81,8 +81,8 @@ def test_instruction_sets_share_no_code():
     assert objects
     for path in objects:
         namespace = re.search(r"(\w+)\.dir", str(path))[1]
-        defined = symbols("--demangle", "--defined-only", "--extern-only", path).splitlines()
-        assert [line for line in defined if f"gs::{namespace}::" not in line] == []
+        defined = symbols("--defined-only", "--extern-only", path).splitlines()
+        assert [line for line in defined if f"2gs{len(namespace)}{namespace}" not in line] == []
 
 
 def test_the_list_of_ops_is_current():

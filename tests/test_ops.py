@@ -145,6 +145,23 @@ def test_forward_mode(row):
             np.testing.assert_allclose(accumulator.jvp(gradient, "zero"), expected, atol=1e-11)
 
 
+@differentiable_ops
+def test_reverse_mode_over_forward_mode(row):
+    sample = small_samples(row)[0]
+    inputs, op = sample.draw(), sample.bind(row.op)
+    tangents = [random_like(tensor, seed) for seed, tensor in enumerate(inputs, 5)]
+
+    def pushed(*x):
+        with tf.autodiff.ForwardAccumulator(list(x), tangents) as accumulator:
+            value = op(*x)
+        return accumulator.jvp(value, "zero")
+
+    upstream = random_like(op(*inputs))
+    expected = gradients(lambda *x: gradients(op, list(x), upstream), inputs, tangents)
+    for found, product in zip(gradients(pushed, inputs, upstream), expected, strict=True):
+        np.testing.assert_allclose(found, product, atol=1e-11)
+
+
 @rows(lambda row: row.differentiable and row.silences_zero)
 def test_zero_upstream_gives_zero(row, backend):
     for sample in small_samples(row):

@@ -24,7 +24,9 @@ shapes = npst.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=5)
 
 
 def broadcastable(count, max_dims=6):
-    found = npst.mutually_broadcastable_shapes(count, max_dims=max_dims, min_side=0, max_side=4)
+    found = npst.mutually_broadcastable_shapes(
+        num_shapes=count, max_dims=max_dims, min_side=0, max_side=4
+    )
     return found.map(lambda shapes: shapes.input_shapes)
 
 
@@ -104,7 +106,7 @@ WILD_ATTRIBUTES = {
 }
 # Beside a 0, the other dimensions can be huge at no cost.
 WILD_SHAPES = npst.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=3) | st.sampled_from(
-    [(1,) * 33, (0, 2**40), (2**40, 0), (2**31, 0, 2**31)]
+    [(1,) * 33, (0, 2**57), (2**57, 0), (2**57, 0, 2**57)]
 )
 
 
@@ -124,8 +126,6 @@ def refusals_must_name(name):
         yield
     except (ValueError, tf.errors.InvalidArgumentError) as error:
         assert f"{name}: " in str(error)
-    except tf.errors.ResourceExhaustedError as error:
-        assert "OOM when allocating" in str(error) or "out of memory" in str(error)
 
 
 @pytest.mark.parametrize("name", _native.op_names())

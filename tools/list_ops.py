@@ -1,8 +1,12 @@
-"""Prints docs/ops.md, from the ops' signatures, docstrings and registered kernels."""
+"""Prints docs/ops.md, from the ops' signatures and docstrings and the kernels that they run."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
+
+from gradsmith._convert import FLOAT_TYPES
+from gradsmith._public import PUBLIC_OPS
+from gradsmith.ops import _shape
 
 FAMILIES = {
     "_elementwise": "Arithmetic, functions and comparisons",
@@ -13,10 +17,33 @@ FAMILIES = {
     "_indexing": "Indexing",
     "_shape": "Shape",
 }
-TYPE_NAMES = {19: "f16", 14: "bf16", 1: "f32", 2: "f64"}
 
 
 def signature(op: Callable[..., Any]) -> str:
     parameters = inspect.signature(op).parameters.values()
     plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "name"]
     return f"{op.__name__}{inspect.Signature(plain)}"
+
+
+def row(op: Callable[..., Any], module: str) -> str:
+    # One table of kernels in the core serves all four types on both devices.
+    types, kernels = ", ".join(dtype.name for dtype in FLOAT_TYPES), "CPU, CUDA"
+    if module == _shape.__name__:
+        types, kernels = "any", "TensorFlow's"
+    cells = [f"`{signature(op)}`", " ".join((op.__doc__ or "").split()), types, kernels]
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def main() -> None:
+    print("# Ops\n\n<!-- `make docs` writes this page. -->\n")
+    print("Each is `gs.<name>`, takes a keyword `name`, and follows the [rules](rules.md).")
+    for family, title in FAMILIES.items():
+        print(f"\n## {title}\n\n| Op | Gives | Types | Kernels |\n|---|---|---|---|")
+        for _, op in sorted(PUBLIC_OPS.items()):
+            module = inspect.unwrap(op).__module__
+            if module.endswith(family):
+                print(row(op, module))
+
+
+if __name__ == "__main__":
+    main()

@@ -146,7 +146,7 @@ GS_INLINE Wide<V> operator/(Wide<V> a, Wide<V> b) {
 // exp of a wide argument, whose low part may be anything once the result is out of range.
 template <class V>
 GS_INLINE V exp(Wide<V> x) {
-  return exp(x.high) * (1 + select(abs(x.low) < V(0.5), x.low, V(0)));
+  return exp(x.high, select(abs(x.low) < V(0x1p-10), x.low, V(0)));
 }
 
 }  // namespace gs::GS_TARGET

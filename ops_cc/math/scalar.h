@@ -89,6 +89,12 @@ GS_INLINE double fma(double a, double b, double c) {
   return ValueTraits<double>::kFused ? ::fma(a, b, c) : a * b + c;
 }
 
+// exp(x + low), for a `low` as small as a rounding error of x.
+template <class T>
+GS_INLINE T exp(T x, T low) {
+  return exp(x) * (1 + low);
+}
+
 template <class T>
 GS_INLINE T select(bool condition, T yes, T no) {
   return condition ? yes : no;

@@ -105,7 +105,7 @@ def _estimates(
     element: int,
     magnitude: float,
 ) -> Iterator[tuple[float, float]]:
-    """One partial derivative at ever smaller steps, each with the rounding error that it is allowed.
+    """One partial derivative at ever smaller steps, each with its allowance for rounding.
 
     Only the first has any: the allowance of a tiny step would let everything pass.
     """

@@ -95,7 +95,8 @@ def _failures(record: Record, device: str) -> Iterator[str]:
                 error = np.abs(ours - theirs).max() / (np.abs(theirs).max() or 1)
                 if not error <= _TOLERANCE[dtype]:
                     what = f"gradient {i - 1}" if i else "value"
-                    yield f"{record.op_type} {attributes or ''} {dtype.name}: {what} is off by {error:.2g}"
+                    call = f"{record.op_type} {attributes or ''} {dtype.name}"
+                    yield f"{call}: {what} is off by {error:.2g}"
 
 
 def run() -> bool:

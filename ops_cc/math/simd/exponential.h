@@ -19,9 +19,10 @@ struct ReducedExp {
   using V = Vec<T>;
   V exponent, excess;
 
-  GS_INLINE explicit ReducedExp(V x) {
+  // `low` is a part of x as small as a rounding error.
+  GS_INLINE explicit ReducedExp(V x, V low = -0.0) {
     exponent = fma(x, V(1.4426950408889634), integer_shifter<T>()) - integer_shifter<T>();
-    const V r = fma(exponent, -log_two<V>().low, fma(exponent, -log_two<V>().high, x));
+    const V r = fma(exponent, -log_two<V>().low, fma(exponent, -log_two<V>().high, x) + low);
     excess = fma(r * r, exp_polynomial(r), r);
   }
 
@@ -33,9 +34,9 @@ struct ReducedExp {
 };
 
 template <class T>
-GS_INLINE Vec<T> exp(Vec<T> x) {
+GS_INLINE Vec<T> exp(Vec<T> x, Vec<T> low = -0.0) {
   const auto limit = by_precision<Vec<T>>(105, 746);
-  const ReducedExp<T> reduced(at_least(at_most(x, limit), -limit));
+  const ReducedExp<T> reduced(at_least(at_most(x, limit), -limit), low);
   return scale(1 + reduced.excess, reduced.exponent);
 }
 

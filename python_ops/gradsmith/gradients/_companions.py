@@ -124,4 +124,6 @@ def _differentiate_rules(
         tape.watch(sources)
         upstream, *inputs = map(widen, tensors)
         results = apply_rules(record, list(seeds), upstream, inputs, attributes)
-    return tape.gradient(results, sources, [widen(seed) for seed in seeds.values()])
+    # A tape records nothing while TensorFlow traces a step of forward mode, always in a graph.
+    differentiate = tape.gradient if tf.executing_eagerly() else tf.gradients
+    return differentiate(results, sources, [widen(seed) for seed in seeds.values()])

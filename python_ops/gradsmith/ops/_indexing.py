@@ -2,6 +2,7 @@
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util
 
 from gradsmith._convert import TensorLike, as_indices, as_mask, floats, static_int
 from gradsmith._public import public
@@ -95,6 +96,8 @@ def gather(
     axes = _axes("gather", axis, batch_dims, indices)
     first_axis = axes["axis"] in (0, -(params.shape.rank or 0))
     sparse = is_variable and first_axis and not fill
+    # TensorFlow gets forward mode by transposing the gradient, which it cannot do to a sparse one.
+    sparse = sparse and not forwardprop_util.pack_tangents([params]).tangents
     return _GATHER.kernel(
         params, indices, fill_value, **axes, fill=fill, sparse_gradient=sparse, name=name
     )
