@@ -1,5 +1,6 @@
 """Times value plus gradients, side by side."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-ROUNDS = 41
-BURST_SECONDS = 0.006
+ROUNDS = 24
+BURST_SECONDS = 0.01
 # The results must agree this well, relative to their norm. It is wide because stock float64 ops
 # hold float32 constants, and stock float32 sums drift.
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
@@ -18,7 +19,11 @@ Function = Callable[..., tf.Tensor]
 
 
 def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
-    """Seconds a call, by round and callable. They take turns, so that all see the same machine."""
+    """Seconds a call, by round and callable. They take turns, so that all see the same machine.
+
+    A path is slowed for some milliseconds by the threads and the cache that another leaves behind.
+    So the rounds go through every order, and each burst follows an untimed one.
+    """
 
     def burst(call: Callable[[], Any], count: int) -> float:
         start = time.perf_counter()
@@ -28,8 +33,14 @@ def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
 
     for call in calls:
         burst(call, 3)
-    counts = [max(2, int(BURST_SECONDS / burst(call, 2))) for call in calls]
-    return np.array([list(map(burst, calls, counts)) for _ in range(ROUNDS)])
+    counts = [max(1, round(BURST_SECONDS / burst(call, 2))) for call in calls]
+    seconds = np.zeros((ROUNDS, len(calls)))
+    orders = itertools.cycle(itertools.permutations(range(len(calls))))
+    for times, order in zip(seconds, orders, strict=False):
+        for i in order:
+            burst(calls[i], counts[i])
+            times[i] = burst(calls[i], counts[i])
+    return seconds
 
 
 @dataclass

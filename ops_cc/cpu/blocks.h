@@ -35,8 +35,12 @@ void apply(const Kernels<T>& kernels, Formula formula, const Stream<T>* inputs, 
 template <class T>
 class BlockReader {
  public:
-  BlockReader(const Variant& variant, const Operands& operands)
-      : variant_(variant), kernels_(kernels_for<T>(variant)), operands_(operands) {}
+  // `pace` is how far apart the blocks are expected to begin.
+  BlockReader(const Variant& variant, const Operands& operands, int64_t pace = kBlock<T>)
+      : variant_(variant),
+        kernels_(kernels_for<T>(variant)),
+        operands_(operands),
+        bytes_to_next_(pace * sizeof(T)) {}
 
   // How many positions to take from `begin` on, up to `limit`. Stopping at the end of a long row
   // lets an operand that is broadcast along it, or across it, be read where it lies.
@@ -79,10 +83,10 @@ class BlockReader {
         if (operand.data) convert(operand, at(begin), 1, 1, &value);
         kernels_.expand(&value, 1, 0, 1, 0, out);
         staged_[i] = {};
-        return {out, true};
+        return {out, true, 0};
       }
       if (at.strides[0] == 1 && operand.dtype == kDType<T>) {
-        return {static_cast<const T*>(operand.data) + at(begin), false};
+        return {static_cast<const T*>(operand.data) + at(begin), false, bytes_to_next_};
       }
     }
     const bool repeats_rows = at.rank == 2 && at.strides[1] == 0;
@@ -90,7 +94,7 @@ class BlockReader {
       stage(operand, begin, count, out);
       staged_[i] = {column, count};
     }
-    return {out, false};
+    return {out, false, 0};
   }
 
   void stage(const Operand& operand, int64_t begin, int64_t count, T* out) const {
@@ -135,6 +139,7 @@ class BlockReader {
   const Variant& variant_;
   const Kernels<T>& kernels_;
   const Operands& operands_;
+  const int64_t bytes_to_next_;
   int64_t count_ = 0;
   Stream<T> inputs_[kMaxOperands];
   Staged staged_[kMaxOperands];

@@ -15,11 +15,15 @@ inline constexpr int kVectorBytes = 64;
 inline constexpr int kTileRows = 6;
 inline constexpr int kMaxTileVectors = 4;
 
+// The engines work through blocks of this many bytes for each operand, which stay in L1.
+inline constexpr int kBlockBytes = 4096;
+
 // Dense values or, if `repeats`, one vector that stands for all of them.
 template <class T>
 struct Stream {
   const T* values;
   bool repeats;
+  int64_t bytes_to_next = kBlockBytes;  // Where the next block lies, for prefetching.
 };
 
 // c = a b + base, for at most kTileRows rows and one panel of columns.
@@ -70,8 +74,5 @@ struct Variant {
   void (*widen[2])(const uint16_t* from, int64_t count, float* out);
   void (*narrow[2])(const float* from, int64_t count, uint16_t* out);
 };
-
-// The engines work through blocks of this many bytes for each operand, which stay in L1.
-inline constexpr int kBlockBytes = 4096;
 
 }  // namespace gs::cpu

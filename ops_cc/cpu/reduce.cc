@@ -19,7 +19,8 @@ class Reducer {
       : variant_(variant),
         kernels_(kernels_for<T>(variant)),
         job_(job),
-        reader_(variant, job.operands) {}
+        pace_(std::max(job.inner, kBlock<T>)),
+        reader_(variant, job.operands, pace_) {}
 
   // For groups of [length, inner] so small that a block holds at least one.
   void reduce_groups(int64_t begin, int64_t end) {
@@ -71,7 +72,7 @@ class Reducer {
     if (width == 1) {
       *total = gs::combine(job_.fold, *total, *values);
     } else {
-      const Stream<T> inputs[] = {{total, false}, {values, false}};
+      const Stream<T> inputs[] = {{total, false, 0}, {values, false, pace_ * int64_t{sizeof(T)}}};
       apply(kernels_, kCombine[static_cast<int>(job_.fold)], inputs, total, width);
     }
   }
@@ -79,6 +80,7 @@ class Reducer {
   const Variant& variant_;
   const Kernels<T>& kernels_;
   const ReduceJob& job_;
+  const int64_t pace_;
   BlockReader<T> reader_;
   Block<T> values_, folded_, partial_, total_;
 };

@@ -136,11 +136,12 @@ GS_INLINE Wide<V> operator*(Wide<V> a, Wide<V> b) {
   return {product.high, fma(a.high, b.low, fma(a.low, b.high, product.low))};
 }
 
+// a / b, given the rounded reciprocal of b.
 template <class V>
-GS_INLINE Wide<V> operator/(Wide<V> a, Wide<V> b) {
-  const V quotient = a.high / b.high;
-  const Wide<V> back = exact_product(quotient, b.high);
-  return {quotient, fma(-quotient, b.low, a.high - back.high - back.low + a.low) / b.high};
+GS_INLINE Wide<V> quotient(Wide<V> a, Wide<V> b, V reciprocal) {
+  const V high = a.high * reciprocal;
+  const Wide<V> back = exact_product(high, b.high);
+  return {high, fma(-high, b.low, a.high - back.high - back.low + a.low) * reciprocal};
 }
 
 // exp of a wide argument, whose low part may be anything once the result is out of range.

@@ -126,17 +126,18 @@ struct Gaussian : Ternary {
   static constexpr auto name = "Gaussian";
   // The exponential magnifies the rounding of the score, so the score is kept wide.
   GS_FORMULA value(V x, V mu, V sigma) {
-    const Wide<V> z = exact_sum(x, -mu) / Wide<V>{sigma, V(0)};
+    const V precision = 1 / sigma;
+    const Wide<V> z = quotient(exact_sum(x, -mu), Wide<V>{sigma, V(-0.0)}, precision);
     const V bell = exp(z * Wide<V>{V(-0.5) * z.high, V(-0.5) * z.low});
-    return select(sigma > 0, bell * V(0.3989422804014327) / sigma, V(GS_NAN));
+    return select(sigma > 0, bell * V(0.3989422804014327) * precision, V(GS_NAN));
   }
   GS_FORMULA grad0(V d, V x, V mu, V sigma) { return -grad1(d, x, mu, sigma); }
   GS_FORMULA grad1(V d, V x, V mu, V sigma) {
-    return up(d, up(value(x, mu, sigma), (x - mu) / sigma) / sigma);
+    return up(d, up(value(x, mu, sigma), (x - mu) * (1 / sigma)) * (1 / sigma));
   }
   GS_FORMULA grad2(V d, V x, V mu, V sigma) {
-    const V z = (x - mu) / sigma;
-    return up(d, up(value(x, mu, sigma), (z - 1) * (z + 1)) / sigma);
+    const V z = (x - mu) * (1 / sigma);
+    return up(d, up(value(x, mu, sigma), (z - 1) * (z + 1)) * (1 / sigma));
   }
 };
 

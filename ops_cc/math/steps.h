@@ -69,8 +69,13 @@ struct UnscaledRoot : Binary {
   GS_FORMULA value(V sum, V scale) { return sqrt(sum) / scale; }
 };
 
-struct NormGradient : Ternary {
-  GS_FORMULA value(V d, V x, V norm) { return select(norm == 0, V(0), up(d, x / norm)); }
+// Scaled, because the reciprocal of a huge norm would underflow.
+struct InverseNorm : Binary {
+  GS_FORMULA value(V norm, V scale) { return select(norm == 0, V(0), 1 / (norm * scale)); }
+};
+
+struct NormGradient : Arity<4> {
+  GS_FORMULA value(V d, V x, V scale, V inverse) { return up(d, x * scale * inverse); }
 };
 
 struct SquaredDifference : Binary {
@@ -89,7 +94,7 @@ struct Over : Binary {
 using FoldedSteps = List<ShiftedExp, WeightedSurprise, ScaledSquare, SquaredDifference>;
 using MappedSteps =
     List<FiniteOrZero, ShiftedLog, LogProbability, SoftmaxGradient, LogSoftmaxGradient,
-         CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot, NormGradient,
+         CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot, InverseNorm, NormGradient,
          ScaledDifference<1>, ScaledDifference<-1>, Over>;
 
 }  // namespace gs::GS_TARGET

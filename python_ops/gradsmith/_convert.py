@@ -20,6 +20,16 @@ _NOT_DENSE = (tf.SparseTensor, tf.RaggedTensor)
 
 def floats(op: str, *values: TensorLike) -> list[tf.Tensor]:
     """`values` as tensors of one floating-point type."""
+    # The usual call comes first, because a small eager op spends much of its time here.
+    if isinstance(values[0], tf.Tensor) and (dtype := values[0].dtype) in _FLOAT_TYPES:
+        tensors = [values[0]]
+        for value in values[1:]:
+            if type(value) is float:
+                tensors.append(_constant(op, value, dtype))
+            elif isinstance(value, tf.Tensor) and value.dtype is dtype:
+                tensors.append(value)
+        if len(tensors) == len(values):
+            return tensors
     tensors = same_type(op, values, default=tf.float32)
     if tensors[0].dtype not in _FLOAT_TYPES:
         raise TypeError(
@@ -34,19 +44,12 @@ def same_type(op: str, values: Iterable[TensorLike], default: tf.DType = None) -
     The tensors among them decide it, or else the floating-point arrays, or else `default`.
     """
     values = [value if isinstance(value, tf.Tensor) else _typed(op, value) for value in values]
-    dtype, all_tensors = None, True
-    for value in values:
-        if not isinstance(value, tf.Tensor):
-            all_tensors = False
-        elif dtype is None:
-            dtype = value.dtype
-        elif value.dtype is not dtype and value.dtype != dtype:
-            raise TypeError(
-                f"{op} got tensors of the types {dtype.name} and {value.dtype.name}; "
-                "bring them to one with tf.cast"
-            )
-    if all_tensors:
-        return values
+    dtype, *others = {value.dtype: 0 for value in values if isinstance(value, tf.Tensor)} or [None]
+    if others:
+        raise TypeError(
+            f"{op} got tensors of the types {dtype.name} and {others[0].name}; "
+            "bring them to one with tf.cast"
+        )
     dtype = dtype or _widest_array_type(values) or default or tf.convert_to_tensor(values[0]).dtype
     return [
         value if isinstance(value, tf.Tensor) else _constant(op, value, dtype) for value in values
@@ -75,9 +78,11 @@ def _widest_array_type(values: list[TensorLike]) -> tf.DType:
 
 
 def _constant(op: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
-    # TensorFlow caches Python scalars, which is quick, but takes -0.0 for 0.0.
-    if not dtype.is_floating or (type(value) is float and value != 0):
+    if not dtype.is_floating:
         return tf.convert_to_tensor(value, dtype)
+    # TensorFlow caches Python scalars, which is quick, but takes -0.0 for 0.0.
+    if type(value) is float and value != 0:
+        return tf.constant(value, dtype)
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise TypeError(f"{op} takes real numbers, not {value!r:.60}")

@@ -164,8 +164,9 @@ void dense_gradient(Call& call) {
   const Tensor w = promoted(call.device, call.inputs[2]);
   const Tensor z = as_matrix(call.inputs[activation.needs_preactivation ? 5 : 4]);
   const int64_t rows = x.shape[0], in = w.shape[0], out = w.shape[1];
-  const Tiling tiling(call.device, rows, std::max(in, out),
-                      std::max<int64_t>(128, 4 * std::min(in, out)));
+  // Threads share a few tiles badly, and do better on the products of a single one.
+  const int64_t min_rows = std::max<int64_t>(128, 4 * std::min(in, out));
+  const Tiling tiling(call.device, rows, std::max(in, out), rows < 4 * min_rows ? rows : min_rows);
 
   const auto shares_of = [&](int output) -> std::optional<Tensor> {
     if (!call.wants(output)) return std::nullopt;

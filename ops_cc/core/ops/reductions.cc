@@ -59,9 +59,7 @@ struct Mean {
   }
   static void gradient(const Rows& rows, const Tensor& d, const Tensor&, const Tensor&,
                        const Tensor& dx) {
-    const Tensor share = scratch(rows.device, d.dtype, d.shape);
-    map<Divide>(rows.device, {d, rows.length()}, share);
-    assign(rows.device, share, dx);
+    assign(rows.device, rows.each<Divide>({d, rows.length()}), dx);
   }
 };
 
@@ -110,7 +108,8 @@ struct Norm {
     // A 16-bit norm is rounded, and may have overflowed.
     const Tensor norm = workspace_for(rows.device, y);
     if (norm.data != y.data) value(rows, x, norm);
-    map<NormGradient>(rows.device, {d, x, norm}, dx);
+    const Tensor scale = rows.each<NormScale>({norm});
+    map<NormGradient>(rows.device, {d, x, scale, rows.each<InverseNorm>({norm, scale})}, dx);
   }
 };
 

@@ -28,6 +28,13 @@ struct Rows {
   Tensor sum(const Inputs& inputs) const {
     return fold<F>(Fold::kSum, inputs);
   }
+  // F of inputs that have one value a result, in new scratch memory.
+  template <class F>
+  Tensor each(const Inputs& inputs) const {
+    const Tensor out = scratch(device, inputs[0].tensor->dtype, kept_shape());
+    map<F>(device, inputs, out);
+    return out;
+  }
   // Replaces `first`, which is scratch memory, with F(first, rest...).
   template <class F, class... Rest>
   Tensor update(const Tensor& first, const Rest&... rest) const {

@@ -39,8 +39,11 @@ struct Folder {
     const int rest = length % kWidth;
     const V tail = select(Mask<T>::first(rest), V::load(row + whole * kWidth, rest), identity());
     if (whole == 0) return tail;
-    return F::value(tail,
-                    fold_vectors(whole, [&](int64_t i) { return V::load(row + i * kWidth); }));
+    const auto load = [&](int64_t i) {
+      prefetch(row + i * kWidth, cpu::kBlockBytes);
+      return V::load(row + i * kWidth);
+    };
+    return F::value(tail, fold_vectors(whole, load));
   }
 
   // Folds the lanes of kCount rows at once: each step halves the vectors, and the lanes of a row.
@@ -76,7 +79,10 @@ struct Folder {
   static GS_INLINE void fold_columns(const T* values, int64_t length, int64_t width, T* out) {
     for (int64_t at = 0; at < width; at += kWidth) {
       const int count = width - at < kWidth ? width - at : kWidth;
-      const auto load = [&](int64_t row) { return V::load(values + row * width + at, count); };
+      const auto load = [&](int64_t row) {
+        prefetch(values + row * width + at, cpu::kBlockBytes);
+        return V::load(values + row * width + at, count);
+      };
       fold_vectors(length, load).store(out + at, count);
     }
   }

@@ -15,11 +15,12 @@ template <class T, class F>
 void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
   using V = Vec<T>;
   const T* from[F::arity];
-  int64_t step[F::arity];
+  int64_t step[F::arity], ahead[F::arity];
 #pragma GCC unroll 4
   for (int i = 0; i < F::arity; ++i) {
     from[i] = inputs[i].values;
     step[i] = inputs[i].repeats ? 0 : kLanes<T>;
+    ahead[i] = inputs[i].bytes_to_next;
   }
   for (; count > 0; count -= kLanes<T>, out += kLanes<T>) {
     const bool whole = __builtin_expect(count >= kLanes<T>, 1);
@@ -27,9 +28,11 @@ void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
 #pragma GCC unroll 4
     for (int i = 0; i < F::arity; ++i) {
       values[i] = whole ? V::load(from[i]) : V::load(from[i], count);
+      prefetch(from[i], ahead[i]);
       from[i] += step[i];
     }
     const V result = evaluate<F>(values);
+    prefetch(out, cpu::kBlockBytes);
     whole ? result.store(out) : result.store(out, count);
   }
 }

@@ -91,7 +91,7 @@ struct ReducedLog {
   }
 
   GS_INLINE Wide<V> wide_log() const {
-    const Wide<V> s = Wide<V>{excess, 0} / exact_ordered_sum(V(2), excess);
+    const Wide<V> s = quotient({excess, -0.0}, exact_ordered_sum(V(2), excess), 1 / (2 + excess));
     const Wide<V> z = exact_product(s.high, s.high);
     Wide<V> cube = exact_product(z.high, s.high);
     cube.low = fma(z.low, s.high, fma(3 * z.high, s.low, cube.low));

@@ -178,6 +178,13 @@ struct Vec {
 #undef GS_COMPARISON
 };
 
+// The processor's own prefetcher stops at the end of each page, and falls behind a long formula.
+// The address need not be valid.
+GS_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+}
+
 template <class T>
 struct ValueTraits<Vec<T>> : ValueTraits<T> {};
 

@@ -33,13 +33,20 @@ def _gradient(record: Record, op: tf.Operation, upstream: tf.Tensor, *_: tf.Tens
     if upstream is None:
         return gradients
     positions = _float_positions(inputs)
-    skip = [output for output, position in enumerate(positions) if not is_wanted(op, position)]
-    outputs = op.outputs[: record.saved_outputs]
-    attributes = attributes_of(op, record)
-    results = record.gradient_kernel(upstream, *inputs, *outputs, skip=skip, **attributes)
+    skip = []
     for output, position in enumerate(positions):
-        if output not in skip:
-            gradients[position] = results[output]
+        wanted = is_wanted(op, position)
+        if wanted and not record.rules[output]:
+            gradients[position] = tf.zeros_like(inputs[position])  # Which a graph folds away.
+        if not (wanted and record.rules[output]):
+            skip.append(output)
+    if len(skip) < len(positions):
+        outputs = op.outputs[: record.saved_outputs]
+        attributes = attributes_of(op, record)
+        results = record.gradient_kernel(upstream, *inputs, *outputs, skip=skip, **attributes)
+        for output, position in enumerate(positions):
+            if output not in skip:
+                gradients[position] = results[output]
     return gradients
 
 
