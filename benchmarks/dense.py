@@ -27,7 +27,7 @@ def run(only: list[str]) -> None:
         # On a grid where the sums are exact, no two paths can disagree about a kink.
         x, w, b = (
             random.integers(-16, 17, shape)
-            for shape in [(rows, inputs), (inputs, outputs), outputs]
+            for shape in [(rows, inputs), (inputs, outputs), (outputs,)]
         )
         arrays = [x / 8, w / 2 ** np.ceil(np.log2(10 * inputs**0.5)), b / 16 + 2**-14]
         for name, activation in ACTIVATIONS.items():

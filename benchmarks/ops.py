@@ -29,7 +29,7 @@ class Case:
     def tensors(self, side: int, dtype: tf.DType) -> list[tf.Tensor]:
         random = np.random.default_rng(0)
         arrays = [
-            spec(side) if callable(spec) else random.uniform(*spec, (side, side))
+            spec(side) if callable(spec) else random.uniform(spec[0], spec[1], (side, side))
             for spec in self.inputs
         ]
         return [tf.constant(a, dtype if a.dtype.kind == "f" else None) for a in arrays]
@@ -117,10 +117,9 @@ def run(only: list[str]) -> None:
         ]
         speedups.append([timing.speedup for timing in timings])
         print_row(case.name, *timings)
-    for label, summary in [("geometric mean", statistics.geometric_mean), ("lowest", min)]:
-        print_row(
-            f"**{label}**", *(f"{summary(column):.2f}x" for column in zip(*speedups, strict=True))
-        )
+    columns = list(zip(*speedups, strict=True))
+    print_row("**geometric mean**", *(f"{statistics.geometric_mean(c):.2f}x" for c in columns))
+    print_row("**lowest**", *(f"{min(c):.2f}x" for c in columns))
 
 
 def run_eager(only: list[str]) -> None:
@@ -132,5 +131,5 @@ def run_eager(only: list[str]) -> None:
         ours, stock = np.median(rounds, axis=0)
         costs.append(np.median(rounds[:, 0] / rounds[:, 1]))
         print_row(case.name, f"{1e6 * ours:.1f}", f"{1e6 * stock:.1f}", f"{costs[-1]:.2f}x")
-    for label, summary in [("geometric mean", statistics.geometric_mean), ("highest", max)]:
-        print_row(f"**{label}**", "", "", f"{summary(costs):.2f}x")
+    print_row("**geometric mean**", "", "", f"{statistics.geometric_mean(costs):.2f}x")
+    print_row("**highest**", "", "", f"{max(costs):.2f}x")

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import pathlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ MAX_BYTES = 500_000_000
 # The layout is judged from this many rows at the top, not counting empty ones and comments.
 SAMPLE_ROWS = 200
 _SEPARATORS = "\t;,| "
+# A spreadsheet's #N/A, #DIV/0! or #### opens a bad row, not a comment.
+_COMMENT = re.compile(r"\s*#(?!N/?[AV]\b|[A-Z/0]+[!?]|#+[\t;,|])")
 
 
 class BadFile(Exception):
@@ -80,7 +83,7 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
     lines: Iterable[str] = io.StringIO(text, newline=None)
     if separator == " ":
         lines = (line.replace("\t", " ") for line in lines)
-    lines = ("" if line.lstrip().startswith("#") else line for line in lines)
+    lines = ("" if _COMMENT.match(line) else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     first_line = 1
     try:

@@ -64,6 +64,8 @@ def test_names_and_columns(read):
         (CLEAN.replace("2e-3", "n/a"), "line 3: 'n/a' is not a finite number"),
         (CLEAN.replace("-1.5", "oops"), "line 2: 'oops'"),
         (CLEAN.replace("2e-3", "1e999"), "line 3: '1e999'"),
+        (CLEAN.replace("0.5", "#DIV/0!"), "line 2: '#DIV/0!'"),
+        (CLEAN.replace("1.25", "#N/A"), "line 3: '#N/A'"),
         (CLEAN.replace("2e-3", "nan"), "line 3: 'nan'"),
         (CLEAN.replace(",2e-3", ""), "line 3: column 2 is empty"),
         (CLEAN + "\n\n1,5,2,5\n", "line 7: it has 4 values"),

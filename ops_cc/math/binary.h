@@ -124,20 +124,34 @@ struct Where : Ternary {
 
 struct Gaussian : Ternary {
   static constexpr auto name = "Gaussian";
-  // The exponential magnifies the rounding of the score, so the score is kept wide.
+  // The exponential magnifies the rounding of the score, so the score is kept wide. Tiny arguments
+  // are scaled first, or their low parts would underflow.
   GS_FORMULA value(V x, V mu, V sigma) {
-    const V precision = 1 / sigma;
-    const Wide<V> z = quotient(exact_sum(x, -mu), Wide<V>{sigma, V(-0.0)}, precision);
-    const V bell = exp(z * Wide<V>{V(-0.5) * z.high, V(-0.5) * z.low});
-    return select(sigma > 0, bell * V(0.3989422804014327) * precision, V(GS_NAN));
+    const V unit = select(abs(x) + abs(mu) + sigma < V(0x1p-60), V(0x1p60), V(1));
+    const V width = sigma * unit, precision = 1 / width;
+    const Wide<V> z = quotient(exact_sum(x * unit, -mu * unit), {width, V(-0.0)}, precision);
+    return density(z * Wide<V>{V(-0.5) * z.high, V(-0.5) * z.low}, sigma, precision * unit);
   }
   GS_FORMULA grad0(V d, V x, V mu, V sigma) { return -grad1(d, x, mu, sigma); }
   GS_FORMULA grad1(V d, V x, V mu, V sigma) {
-    return up(d, up(value(x, mu, sigma), (x - mu) * (1 / sigma)) * (1 / sigma));
+    const V z = (x - mu) * (1 / sigma);
+    return up(d, slope(z, sigma, z));
   }
   GS_FORMULA grad2(V d, V x, V mu, V sigma) {
     const V z = (x - mu) * (1 / sigma);
-    return up(d, up(value(x, mu, sigma), (z - 1) * (z + 1)) * (1 / sigma));
+    return up(d, slope(z, sigma, (z - 1) * (z + 1)));
+  }
+
+  GS_FORMULA slope(V z, V sigma, V factor) {
+    return up(density<V>({V(-0.5) * z * z, V(-0.0)}, sigma, 1 / sigma), factor) * (1 / sigma);
+  }
+  // A narrow density outlasts its exponential, so exp(-lift) is taken out of that and applied last.
+  GS_FORMULA density(Wide<V> power, V sigma, V precision) {
+    const V lift = by_precision<V>(86, 707), peak = 0.3989422804014327;
+    const V lowered_peak = by_precision<V>(1.7847797184206356e-38, 3.5868346804549464e-308);
+    const auto far = power.high < -lift;
+    power.high = select(far, power.high + lift, power.high);
+    return select(sigma > 0, exp(power) * precision * select(far, lowered_peak, peak), V(GS_NAN));
   }
 };
 

@@ -44,13 +44,14 @@ def same_type(op: str, values: Iterable[TensorLike], default: tf.DType = None) -
     The tensors among them decide it, or else the floating-point arrays, or else `default`.
     """
     values = [value if isinstance(value, tf.Tensor) else _typed(op, value) for value in values]
-    dtype, *others = {value.dtype: 0 for value in values if isinstance(value, tf.Tensor)} or [None]
-    if others:
+    types = list({value.dtype: None for value in values if isinstance(value, tf.Tensor)})
+    if len(types) > 1:
         raise TypeError(
-            f"{op} got tensors of the types {dtype.name} and {others[0].name}; "
+            f"{op} got tensors of the types {types[0].name} and {types[1].name}; "
             "bring them to one with tf.cast"
         )
-    dtype = dtype or _widest_array_type(values) or default or tf.convert_to_tensor(values[0]).dtype
+    dtype = types[0] if types else _widest_array_type(values) or default
+    dtype = dtype or tf.convert_to_tensor(values[0]).dtype
     return [
         value if isinstance(value, tf.Tensor) else _constant(op, value, dtype) for value in values
     ]

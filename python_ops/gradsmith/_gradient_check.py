@@ -1,5 +1,7 @@
 """Checks gradients against finite differences."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -115,7 +117,7 @@ def _estimates(
         moved.flat[element] += offset
         return _evaluate(function, [*point[:index], moved, *point[index + 1 :]])
 
-    size = abs(point[index].flat[element])
+    size = abs(float(point[index].flat[element]))
     steps = [
         1e-3 * max(size, 1),
         1e-4 * max(size, 1),
@@ -123,9 +125,9 @@ def _estimates(
         1e-4 * size,
         1e-7 * size,
     ]
-    allowance = 100 * np.finfo(np.float64).eps * magnitude / steps[0]
+    allowance = 100 * sys.float_info.epsilon * magnitude / steps[0]
     for step in filter(None, steps):
-        step = 2.0 ** np.round(np.log2(step))  # So that adding it is exact.
+        step = 2.0 ** round(math.log2(step))  # So that adding it is exact.
         with np.errstate(invalid="ignore"):
             change = sum(weight * (at(k * step) - at(-k * step)) for k, weight in _STENCIL)
         yield float(np.dot(weights, change)) / step, allowance
