@@ -136,6 +136,12 @@ FUNCTIONS = [
         draw=draw_gaussians,
         arity=3,
     ),
+    Function(
+        "gaussian, standard",
+        lambda x: exp(-(x**2) / 2) / mp.sqrt(2 * mp.pi),
+        delicate=normal_range,
+        op=gs.gaussian,
+    ),
     Function("divide", lambda x, y: x / y, arity=2),
     Function("pow", power, (0, 4), arity=2, draw=draw_powers),
     Function("atan2", mp.atan2, arity=2),

@@ -128,12 +128,12 @@ def comparison(name, reference):
     return row
 
 
-def ternary(name, reference, *domains):
+def ternary(name, reference, *domains, more=()):
     samples = [
         Sample(*(x(*shape, domain=domain) for shape, domain in zip(shapes, domains, strict=True)))
         for shapes in TERNARY_SHAPES
     ]
-    return Row(name, reference, samples, [(Sample(x(2, 3), x(4), x()), MISMATCH)])
+    return Row(name, reference, [*samples, *more], [(Sample(x(2, 3), x(4), x()), MISMATCH)])
 
 
 def reduction(name, reference):
@@ -303,7 +303,9 @@ TABLE = [
     unary("ceil", np.ceil),
     unary("round", np.rint),
     ternary("clip_by_value", np.clip, ANY, (-1.0, -0.1), (0.1, 1.0)),
-    ternary("gaussian", scipy.stats.norm.pdf, ANY, ANY, (0.5, 2.0)),
+    ternary(
+        "gaussian", scipy.stats.norm.pdf, ANY, ANY, (0.5, 2.0), more=[Sample(x(5)), Sample(x(99))]
+    ),
     *(unary(name, ACTIVATIONS[name]) for name in ("relu", "sigmoid", "tanh", "softplus")),
     unary(
         "leaky_relu",

@@ -137,7 +137,14 @@ struct Erf : Unary {
   GS_FORMULA grad0(V d, V x) { return up(d, V(1.1283791670955126) * exp(exact_product(-x, x))); }
 };
 
-using UnaryOps = List<Negative, Abs, Sign, Floor, Ceil, Round, Square, Cube, Sqrt, Rsqrt, Exp,
-                      Expm1, Log, Log1p, Log10, Sin, Cos, Tan, Asin, Acos, Atan, Erf>;
+struct StandardGaussian : Unary {
+  static constexpr auto name = "StandardGaussian";
+  GS_FORMULA value(V x) { return V(0.3989422804014327) * exp(exact_product(V(-0.5) * x, x)); }
+  GS_FORMULA grad0(V d, V x) { return up(d, up(value(x), -x)); }
+};
+
+using UnaryOps =
+    List<Negative, Abs, Sign, Floor, Ceil, Round, Square, Cube, Sqrt, Rsqrt, Exp, Expm1, Log, Log1p,
+         Log10, Sin, Cos, Tan, Asin, Acos, Atan, Erf, StandardGaussian>;
 
 }  // namespace gs::GS_TARGET

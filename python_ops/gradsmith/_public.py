@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import keras
+import tensorflow as tf
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -12,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 KERAS_PACKAGE = "Gradsmith"
 
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
+
+_EagerTensor = tf.__internal__.EagerTensor
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
@@ -38,9 +41,19 @@ def _is_symbolic(values: Any) -> bool:
     return False
 
 
-def public(function: Function) -> Function:
+def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -> Function:
+    """Makes an op of `function`. `kernel` is the raw op, if it takes the same one or two tensors."""
+    arity = function.__code__.co_argcount if kernel else None
+
     @functools.wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
+        # Even reading a tensor's type is a large part of a small eager call, so the raw op is
+        # left to check it. If it refuses, the long way finds the words.
+        if len(args) == arity and type(args[0]) is type(args[-1]) is _EagerTensor and not kwargs:
+            try:
+                return kernel(*args)  # type: ignore[misc]
+            except (TypeError, ValueError, tf.errors.OpError):
+                pass
         if _is_symbolic(args) or (kwargs and _is_symbolic(kwargs.values())):
             return Op(function.__name__, kwargs.pop("name", None))(*args, **kwargs)
         return function(*args, **kwargs)
@@ -53,8 +66,14 @@ def public(function: Function) -> Function:
     return cast(Function, op)
 
 
-def publish(function: Function, op: str, doc: str) -> Function:
+def public_with(kernel: Callable[..., tf.Tensor]) -> Callable[[Function], Function]:
+    return lambda function: public(function, kernel)
+
+
+def publish(
+    function: Function, op: str, doc: str, kernel: Callable[..., tf.Tensor] | None = None
+) -> Function:
     """`public`, for a function that a factory made."""
     function.__name__ = function.__qualname__ = op
     function.__doc__ = doc
-    return public(function)
+    return public(function, kernel)

@@ -93,12 +93,15 @@ struct Logsumexp {
 };
 
 struct Norm {
+  static bool is_moderate(const Rows& rows, const Tensor& values) {
+    const double limit = values.dtype == DType::kFloat64 ? 0x1p800 : 0x1p64;
+    return rows.device.surely_within(values, 1 / limit, limit);
+  }
+
   static void value(const Rows& rows, const Tensor& x, const Tensor& y) {
     // The plain sum is good unless a square overflowed, or those that underflowed could matter.
     const Tensor plain = rows.sum<Square>({x});
-    const double limit = plain.dtype == DType::kFloat64 ? 0x1p800 : 0x1p64;
-    if (rows.device.surely_within(plain, 1 / limit, limit))
-      return map<Sqrt>(rows.device, {plain}, y);
+    if (is_moderate(rows, plain)) return map<Sqrt>(rows.device, {plain}, y);
 
     const Tensor scale = rows.update<NormScale>(rows.fold<Abs>(Fold::kMax, {x}));
     map<UnscaledRoot>(rows.device, {rows.sum<ScaledSquare>({x, scale}), scale}, y);
@@ -108,6 +111,10 @@ struct Norm {
     // A 16-bit norm is rounded, and may have overflowed.
     const Tensor norm = workspace_for(rows.device, y);
     if (norm.data != y.data) value(rows, x, norm);
+    const Tensor ratio = rows.each<Over>({d, norm});
+    if (is_moderate(rows, rows.each<Abs>({ratio})))
+      return map<Multiply>(rows.device, {ratio, x}, dx);
+
     const Tensor scale = rows.each<NormScale>({norm});
     map<NormGradient>(rows.device, {d, x, scale, rows.each<InverseNorm>({norm, scale})}, dx);
   }

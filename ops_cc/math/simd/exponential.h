@@ -82,12 +82,16 @@ struct ReducedLog {
         V::from_bits(biased | integer_shifter<T>().bits()) - select(subnormal, offset + 54, offset);
   }
 
+  // log(1 + excess) - excess + addend
+  GS_INLINE V curvature(V addend) const {
+    const V s = excess / (2 + excess), z = s * s;
+    return fma(s, fma(2 * z, atanh_polynomial(z), -excess), addend);
+  }
+
   // log(x) + addend, for an addend as small as a rounding error.
   GS_INLINE V log(V addend = 0) const {
-    const V s = excess / (2 + excess), z = s * s;
     const V small = fma(exponent, log_two<V>().low, addend);
-    const V rest = fma(s, fma(2 * z, atanh_polynomial(z), -excess), small);
-    return fma(exponent, log_two<V>().high, excess + rest);
+    return fma(exponent, log_two<V>().high, excess + curvature(small));
   }
 
   GS_INLINE Wide<V> wide_log() const {
@@ -123,12 +127,17 @@ GS_INLINE Vec<T> log1p(Vec<T> x) {
   return select(sum == 1, x, with_log_limits(sum, ReducedLog<T>(sum).log(lost / sum)));
 }
 
-// The wide logarithm makes the powers of ten come out whole.
+// The exponent's share is kept wide, which makes the powers of ten come out whole.
 template <class T>
 GS_INLINE Vec<T> log10(Vec<T> x) {
-  const auto result = ReducedLog<T>(x).wide_log() *
-                      wide_constant<Vec<T>>(0.4342944819032518, 1.098319650216765e-17);
-  return with_log_limits(x, result.high + result.low);
+  using V = Vec<T>;
+  const ReducedLog<T> reduced(x);
+  const V two_high = by_precision<V>(0x1.344p-2, 0x1.34413509f6p-2);
+  const V two_low = by_precision<V>(4.605038981195214e-06, 3.694239077158931e-13);
+  const Wide<V> e = wide_constant<V>(0.4342944819032518, 1.098319650216765e-17);
+  const V small = fma(reduced.excess, e.low, reduced.exponent * two_low);
+  const V fraction = fma(reduced.excess, e.high, fma(reduced.curvature(-0.0), e.high, small));
+  return with_log_limits(x, fma(reduced.exponent, two_high, fraction));
 }
 
 template <class T>

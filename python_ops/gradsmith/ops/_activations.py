@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from gradsmith._convert import TensorLike, floats
-from gradsmith._public import public
+from gradsmith._public import public, public_with
 from gradsmith.ops._elementwise import (
     Unary,
     add,
@@ -88,7 +88,7 @@ tanh: Unary = unary(
 )
 
 
-@public
+@public_with(_RELU.kernel)
 def relu(features: TensorLike, *, name: str | None = None) -> tf.Tensor:
     """`max(features, 0)`, with gradient 0 at 0."""
     return _RELU.kernel(*floats("relu", features), name)
@@ -109,7 +109,7 @@ def sigmoid(x: TensorLike, *, name: str | None = None) -> tf.Tensor:
     return with_logits(_SIGMOID.kernel(x, name), x)
 
 
-@public
+@public_with(_SOFTPLUS.kernel)
 def softplus(features: TensorLike, *, name: str | None = None) -> tf.Tensor:
     """`log(1 + exp(features))`."""
     return _SOFTPLUS.kernel(*floats("softplus", features), name)

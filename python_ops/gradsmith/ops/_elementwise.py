@@ -7,7 +7,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from gradsmith._convert import TensorLike, as_mask, floats
-from gradsmith._public import public, publish
+from gradsmith._public import public, public_with, publish
 from gradsmith.ops._record import Record, Rule
 
 
@@ -33,7 +33,7 @@ def unary(op: str, doc: str, stock: Callable[..., tf.Tensor], rule: Rule | None)
     def function(x: TensorLike, *, name: str | None = None) -> tf.Tensor:
         return kernel(*floats(op, x), name)
 
-    return publish(function, op, doc)
+    return publish(function, op, doc, kernel)
 
 
 def binary(op: str, doc: str, stock: Callable[..., tf.Tensor], *rules: Rule | None) -> Binary:
@@ -42,7 +42,7 @@ def binary(op: str, doc: str, stock: Callable[..., tf.Tensor], *rules: Rule | No
     def function(x: TensorLike, y: TensorLike, *, name: str | None = None) -> tf.Tensor:
         return kernel(*floats(op, x, y), name)
 
-    return publish(function, op, doc)
+    return publish(function, op, doc, kernel)
 
 
 # The products in which rules are written, so that an unused branch stays silent at every order.
@@ -135,7 +135,7 @@ _ATAN2 = elementwise(
 )
 
 
-@public
+@public_with(_ATAN2.kernel)
 def atan2(y: TensorLike, x: TensorLike, *, name: str | None = None) -> tf.Tensor:
     """The angle of the point (`x`, `y`), in [-pi, pi]."""
     return _ATAN2.kernel(*floats("atan2", y, x), name)
@@ -238,6 +238,11 @@ _GAUSSIAN = elementwise(
     _gaussian_rule(lambda score: score),
     _gaussian_rule(lambda score: subtract(square(score), 1)),
 )
+_STANDARD_GAUSSIAN = elementwise(
+    "StandardGaussian",
+    lambda x: _GAUSSIAN.stock(x, 0, 1),
+    lambda d, x: up(d, multiply(gaussian(x), negative(before_saturation(x)))),
+)
 
 
 @public
@@ -245,6 +250,8 @@ def gaussian(
     x: TensorLike, mu: TensorLike = 0, sigma: TensorLike = 1, *, name: str | None = None
 ) -> tf.Tensor:
     """The density of the normal distribution. It is NaN unless `sigma` is positive."""
+    if isinstance(mu, int | float) and isinstance(sigma, int | float) and (mu, sigma) == (0, 1):
+        return _STANDARD_GAUSSIAN.kernel(*floats("gaussian", x), name)
     return _GAUSSIAN.kernel(*floats("gaussian", x, mu, sigma), name)
 
 
