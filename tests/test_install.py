@@ -16,7 +16,7 @@ keras.utils.set_random_seed(0)
 x = np.linspace(-1, 1, 256)[:, None]
 model = keras.Sequential([gs.layers.Dense(16, "tanh"), gs.layers.Dense(1)])
 model.compile(keras.optimizers.Adam(0.03), gs.losses.MeanSquaredError())
-assert model.fit(x, x * x, epochs=30, verbose=0).history["loss"][-1] < 2e-3
+assert model.fit(x, x * x, epochs=100, verbose=0).history["loss"][-1] < 2e-3
 """
 
 

@@ -42,7 +42,7 @@ def _is_symbolic(values: Any) -> bool:
 
 
 def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -> Function:
-    """Makes an op of `function`. `kernel` is the raw op, if it takes the same one or two tensors."""
+    """`kernel` is the raw op, where that takes the same one or two tensors as `function`."""
     arity = function.__code__.co_argcount if kernel else None
 
     @functools.wraps(function)
