@@ -52,7 +52,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS ops_cc/core/*.cc ops_cc/core/ops/*.cc o
 file(GLOB cuda_sources CONFIGURE_DEPENDS ops_cuda/*.cu)
 find_package(Threads REQUIRED)
 add_library(gradsmith_core SHARED ${core_sources})
-target_link_libraries(gradsmith_core PRIVATE Threads::Threads)
+target_link_libraries(gradsmith_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(gradsmith_core PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_options(gradsmith_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 if(cuda_version)
@@ -67,6 +67,11 @@ function(add_variant name)
   target_compile_options(${name} PRIVATE ${ARGN} -fvisibility=hidden -fno-trapping-math
     -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
   target_link_libraries(gradsmith_core PRIVATE ${name})
+  # Users' kernels are compiled with the same flags.
+  if(GRADSMITH_PACKAGE_DIR)
+    list(JOIN ARGN " " flags)
+    file(CONFIGURE OUTPUT ${GRADSMITH_PACKAGE_DIR}/include/${name}.flags CONTENT "${flags}\n")
+  endif()
 endfunction()
 
 add_variant(baseline)
@@ -99,7 +104,8 @@ if(GRADSMITH_SANITIZE)
 endif()
 
 # The adapter that tf.load_op_library loads.
-add_library(gradsmith_ops MODULE ops_cc/tf/definitions.cc ops_cc/tf/kernels.cc)
+add_library(gradsmith_ops MODULE ops_cc/tf/definitions.cc ops_cc/tf/kernels.cc
+  ops_cc/tf/user_kernel.cc)
 target_include_directories(gradsmith_ops SYSTEM PRIVATE ${TENSORFLOW_INCLUDE})
 target_compile_definitions(gradsmith_ops PRIVATE NDEBUG $<$<BOOL:${cuda_version}>:GS_WITH_CUDA>)
 target_compile_options(gradsmith_ops PRIVATE ${TENSORFLOW_COMPILE_FLAGS} -fvisibility=hidden)
@@ -114,6 +120,13 @@ target_compile_definitions(_native PRIVATE
   GS_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
   GS_CUDA_VERSION="${cuda_version}"
   GS_CUDA_ARCHITECTURES="${cuda_architectures}")
+
+# The headers that users' kernels are compiled against.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/ops_cc
+  ops_cc/math/*.h ops_cc/loops/*.h)
+foreach(header ${headers})
+  configure_file(ops_cc/${header} ${GRADSMITH_PACKAGE_DIR}/include/${header} COPYONLY)
+endforeach()
 
 set_target_properties(gradsmith_core gradsmith_ops _native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${GRADSMITH_PACKAGE_DIR})

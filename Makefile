@@ -51,7 +51,7 @@ docs: build
 	$(PY) tools/list_ops.py > docs/ops.md
 
 clean:
-	rm -rf build python_ops/gradsmith/*.so
+	rm -rf build python_ops/gradsmith/*.so python_ops/gradsmith/include
 
 # gpu-check needs nvcc and a GPU, and neither Python nor CMake.
 NVCC ?= nvcc

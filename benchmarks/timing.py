@@ -15,7 +15,7 @@ BURST_SECONDS = 0.01
 # hold float32 constants, and stock float32 sums drift.
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
 
-Function = Callable[..., tf.Tensor]
+Function = Callable[..., Any]
 
 
 def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
@@ -58,8 +58,11 @@ class Timing:
 
 
 def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
-    """Times the value and all gradients of both functions, once their results agree."""
-    value = ours(*inputs)
+    """Times the value and all gradients of both functions, once their results agree.
+
+    Of several results, the first is differentiated.
+    """
+    value = tf.nest.flatten(ours(*inputs))[0]
     # An argument, so that no compiler can fold it away.
     upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
 
@@ -69,8 +72,9 @@ def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
             sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
             with tf.GradientTape() as tape:
                 tape.watch(sources)
-                value = function(*inputs)
-            return [value, *tape.gradient(value, sources, upstream, "zero")]
+                value, *others = tf.nest.flatten(function(*inputs))
+            gradients = tape.gradient(value, sources, upstream, "zero")
+            return [value, *others, *map(tf.convert_to_tensor, gradients)]
 
         concrete = step.get_concrete_function(upstream, *inputs)
         return lambda: concrete(upstream, *inputs)

@@ -44,14 +44,6 @@ __global__ void find_kernel(const Index* indices, int64_t count, int64_t size,
   }
 }
 
-template <class T>
-T read_back(const T* from, cudaStream_t stream) {
-  T value;
-  check(cudaMemcpyAsync(&value, from, sizeof(T), cudaMemcpyDeviceToHost, stream), "copy a value");
-  check(cudaStreamSynchronize(stream), "finish the work on its stream");
-  return value;
-}
-
 int64_t count_picks(const IndexJob& job) { return job.batches * job.outer * job.count * job.inner; }
 
 }  // namespace
@@ -97,8 +89,12 @@ std::optional<int64_t> CudaDevice::find_out_of_range(const Tensor& indices, int6
     const auto* values = static_cast<const decltype(zero)*>(indices.data);
     launch(find_kernel<decltype(zero)>, indices.size(), stream, values, indices.size(), size,
            first);
-    const unsigned long long position = read_back(first, stream);
-    if (position != ~0ull) found = read_back(values + position, stream);
+    unsigned long long position;
+    read(first, sizeof(position), &position);
+    if (position == ~0ull) return;
+    auto index = zero;
+    read(values + position, sizeof(index), &index);
+    found = index;
   });
   return found;
 }

@@ -41,6 +41,8 @@ __device__ __attribute__((noinline)) void store_converted(void* data, DType dtyp
                                                           T value) {
   if (dtype == DType::kBool) {
     static_cast<uint8_t*>(data)[offset] = value != 0;
+  } else if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[offset] = value;
   } else {
     static_cast<uint16_t*>(data)[offset] =
         dtype == DType::kFloat16 ? math::Float16::narrow(value) : math::BFloat16::narrow(value);

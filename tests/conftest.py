@@ -7,8 +7,14 @@ import pytest
 from support import ROOT
 
 from gradsmith import _native
+from gradsmith.compiler import _toolchains
 
-ctypes.CDLL(str(ROOT / "build/native/libgradsmith_emulator.so"))
+EMULATOR = ROOT / "build/native/libgradsmith_emulator.so"
+ctypes.CDLL(str(EMULATOR))
+_toolchains.EXTRA["emulator"] = _toolchains.host(
+    ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
+)
+os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None
@@ -38,6 +44,12 @@ def backend(request):
 
 @pytest.fixture(params=[name for name in BACKENDS if not name.startswith("emulator")])
 def instruction_set(request):
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=[_native.current_backend(), "emulator"])
+def device(request):
+    """This CPU's own instruction set and the emulator, for tests that compile as they go."""
     yield from _use(request.param)
 
 

@@ -1,11 +1,12 @@
-// gradsmith._native: facts about the build and the CPU, and the engines on NumPy's buffers.
-// It does not link TensorFlow, so it loads beside any version of it.
+// gradsmith._native: facts about the build and the CPU, the engines on NumPy's buffers, and the
+// way back to the compiler. It does not link TensorFlow, so it loads beside any version of it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <thread>
 
+#include "core/kernel.h"
 #include "core/op.h"
 #include "cpu/backends.h"
 
@@ -24,6 +25,8 @@ DType to_dtype(const py::dtype& dtype) {
   if (found == kByName.end()) reject("arrays of type ", name, " are not supported");
   return found->second;
 }
+
+Integers lengths_of(const Shape& shape) { return {shape.begin(), shape.end()}; }
 
 Tensor view_of(const py::array& array) {
   if (!(array.flags() & py::array::c_style)) reject("arrays must be C-contiguous");
@@ -61,7 +64,7 @@ class ArrayCall final : public Call {
   Tensor allocate(int output, const Shape& shape, bool) override {
     const py::dtype dtype =
         op_.outputs[output].role == Role::kBool ? py::dtype::of<bool>() : *float_type_;
-    return view_of(outputs[output] = py::array(dtype, Integers(shape.begin(), shape.end())));
+    return view_of(outputs[output] = py::array(dtype, lengths_of(shape)));
   }
 
   const Op& op_;
@@ -83,6 +86,43 @@ std::vector<py::array> run(const std::string& name, const std::vector<py::array>
   ArrayCall call(op, *device, attributes, inputs);
   op.run(call);
   return call.outputs;
+}
+
+// Calls a method of the Python object, from any thread. No Python exception leaves it.
+template <class Result, class... Arguments>
+Result call(py::handle object, const char* method, const std::string& graph, const Arguments&... arguments) {
+  const py::gil_scoped_acquire lock;
+  try {
+    return object.attr(method)(py::bytes(graph), arguments...).template cast<Result>();
+  } catch (const py::error_already_set& error) {
+    const std::string message = py::str(error.value());
+    if (error.matches(PyExc_ValueError)) throw InvalidArgument(message);
+    if (error.matches(PyExc_OSError)) throw Unavailable(message);
+    throw std::runtime_error(error.what());
+  }
+}
+
+void offer_compiler(py::object object) {
+  if (object.is_none()) return set_compiler(nullptr);
+  const py::handle handle = object.release();  // Kept for ever, so that no thread need free it.
+  Compiler compiler;
+  compiler.output_shapes = [handle](const std::string& graph, const auto& inputs) {
+    std::vector<std::optional<Integers>> given;
+    for (const auto& shape : inputs) given.push_back(shape ? std::optional(lengths_of(*shape)) : std::nullopt);
+    Shapes shapes;
+    for (const Integers& lengths : call<std::vector<Integers>>(handle, "output_shapes", graph, given)) {
+      shapes.push_back(Shape::of(lengths));
+    }
+    return shapes;
+  };
+  compiler.compile = [handle](const std::string& graph, const std::vector<Tensor>& inputs,
+                              const std::vector<bool>& wanted, const std::string& target) {
+    std::vector<Integers> shapes;
+    for (const Tensor& input : inputs) shapes.push_back(lengths_of(input.shape));
+    const auto [plan, path] = call<std::pair<std::string, std::string>>(handle, "compile", graph, shapes, wanted, target);
+    return Compiler::Code{plan, path};
+  };
+  set_compiler(std::make_shared<Compiler>(std::move(compiler)));
 }
 
 }  // namespace
@@ -109,5 +149,6 @@ PYBIND11_MODULE(_native, module) {
     for (const Op& op : all_ops()) names.push_back(op.name);
     return names;
   });
+  module.def("offer_compiler", offer_compiler, "compiler"_a);
   module.def("run", run, "name"_a, "inputs"_a, "attributes"_a = py::dict(), "threads"_a = 1);
 }

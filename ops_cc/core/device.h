@@ -3,9 +3,11 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "core/formula.h"
 #include "core/tensor.h"
+#include "loops/frame.h"
 
 namespace gs {
 
@@ -116,6 +118,23 @@ inline constexpr int64_t kPlainSumLength = 16;
 
 GS_INLINE bool in_range(int64_t index, int64_t size) { return index >= 0 && index < size; }
 
+// How much work a compiled nest of loops is (see loops/frame.h).
+struct NestSize {
+  // Which loop runs along the lanes of a vector, or along neighbouring threads.
+  enum class Lanes { kGrid, kSweep, kInner };
+
+  int64_t items, sweep;
+  double step_cost;  // Of one step of the sweep, in operations on one value.
+  Lanes lanes;
+  int64_t max_segment_length;  // What the cache would like, or 0.
+  // The elements of the results that are folded along the sweep, and of those that are scattered to.
+  int64_t folded = 0, scattered = 0;
+};
+
+struct NestCut {
+  int64_t segments, segment_length, scatter_copies;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -133,6 +152,16 @@ class Device {
   virtual void scatter_add(const IndexJob& job) = 0;
   // The first of these indices that is outside [0, size).
   virtual std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) = 0;
+
+  // Copies to the host, once the jobs so far are done.
+  virtual void read(const void* from, int64_t bytes, void* to) = 0;
+
+  // Compiled nests: what to compile them for, and how to load, cut and run them. Code stays loaded.
+  using Symbols = std::function<const void*(const std::string& name)>;
+  virtual std::string target() const = 0;
+  virtual Symbols load(const std::string& path) = 0;
+  virtual NestCut cut(const NestSize& size) const = 0;
+  virtual void run_nest(const void* code, const Frame& frame, const NestSize& size) = 0;
 
   // True only if all these values, of a compute type, are within the bounds. A device that would
   // have to wait to find out says no, and its caller takes the careful way.

@@ -111,11 +111,14 @@ ProductJob plan_product(const Factor& a, const Factor& b, const Shape& out) {
 
 }  // namespace
 
-Tensor scratch(Device& device, DType dtype, const Shape& shape) {
-  dtype = compute_type(dtype);
+Tensor allocate(Device& device, DType dtype, const Shape& shape) {
   if (shape.size() > kMaxElements) throw std::bad_alloc();
   std::shared_ptr<void> memory = device.allocate(shape.size() * size_of(dtype));
   return {memory.get(), dtype, shape, memory};
+}
+
+Tensor scratch(Device& device, DType dtype, const Shape& shape) {
+  return allocate(device, compute_type(dtype), shape);
 }
 
 Tensor workspace_for(Device& device, const Tensor& out) {

@@ -22,6 +22,8 @@ struct Output {
   Tensor tensor;
 };
 
+Tensor allocate(Device& device, DType dtype, const Shape& shape);
+
 // Memory for intermediate values of `dtype`, in its compute type.
 Tensor scratch(Device& device, DType dtype, const Shape& shape);
 

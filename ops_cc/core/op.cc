@@ -15,11 +15,11 @@ bool is_skipped(const Attributes& attributes, int output) {
 bool Call::wants(int output) const { return !is_skipped(attributes, output) && is_read(output); }
 
 Shapes Op::output_shapes(const Shapes& shapes, const Attributes& attributes) const {
-  return naming_errors([&] { return shape_rule(shapes, attributes); });
+  return naming_errors(name, [&] { return shape_rule(shapes, attributes); });
 }
 
 void Op::run(Call& call) const {
-  naming_errors([&] {
+  naming_errors(name, [&] {
     Shapes shapes;
     shapes.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {

@@ -80,15 +80,6 @@ struct Op {
   // The rule and the kernel, with the op's name on their errors.
   Shapes output_shapes(const Shapes& inputs, const Attributes& attributes) const;
   void run(Call& call) const;
-
-  template <class Body>
-  auto naming_errors(const Body& body) const {
-    try {
-      return body();
-    } catch (const InvalidArgument& error) {
-      reject(name, ": ", error.what());
-    }
-  }
 };
 
 // The companion `<name>Grad` of an op. It takes the gradient of the op's first output, the op's

@@ -24,6 +24,13 @@ class Shape {
   Shape(std::initializer_list<int64_t> dims) {
     for (int64_t dim : dims) push_back(dim);
   }
+  // `Dims` is a range of int64.
+  template <class Dims>
+  static Shape of(const Dims& dims) {
+    Shape shape;
+    for (int64_t dim : dims) shape.push_back(dim);
+    return shape;
+  }
   Shape(const Shape& other) { *this = other; }
   Shape& operator=(const Shape& other) {
     rank_ = other.rank_;

@@ -163,6 +163,8 @@ void write(const Variant& variant, const T* values, int64_t count, const Result&
   } else if constexpr (sizeof(T) == 4) {
     variant.narrow[result.dtype == DType::kBFloat16](values, count,
                                                      static_cast<uint16_t*>(result.data) + begin);
+  } else {
+    std::copy_n(values, count, static_cast<float*>(result.data) + begin);
   }
 }
 

@@ -10,23 +10,29 @@
 
 namespace gs::GS_TARGET {
 
+// x, but 0 wherever the gate is 0.
+template <class V>
+GS_INLINE V gated(V gate, V x) {
+  return select(gate == 0, V(0), x);
+}
+
 // a * b, but 0 wherever a is 0. With `a` the upstream gradient, an unused branch stays silent even
 // where its derivative is infinite or NaN.
 template <class V>
 GS_INLINE V up(V a, V b) {
-  return select(a == 0, V(0), a * b);
+  return gated(a, a * b);
 }
 
 // a * b, but 0 wherever either is 0.
 template <class V>
 GS_INLINE V both(V a, V b) {
-  return select(b == 0, V(0), up(a, b));
+  return gated(b, up(a, b));
 }
 
 // up(a, 1 / b), with one rounding and no overflow on the way.
 template <class V>
 GS_INLINE V over(V a, V b) {
-  return select(a == 0, V(0), a / b);
+  return gated(a, a / b);
 }
 
 // A NaN in x passes through these two; one in the bound does not.

@@ -3,14 +3,10 @@
 
 #include "absl/strings/str_join.h"
 #include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/framework/tensor.h"
 
 namespace gs::tf {
 namespace {
-
-using tensorflow::shape_inference::DimensionHandle;
-using tensorflow::shape_inference::InferenceContext;
 
 std::string spec_of(const Port& port) {
   constexpr const char* kTypes[] = {"T", "bool", "Index", "int64"};
@@ -26,39 +22,24 @@ struct AttributeSpec {
   }
 };
 
-// Nothing, if not even the rank is known.
-std::optional<Shape> input_shape(InferenceContext* context, int input, Role role) {
-  if (role == Role::kSize) {
-    const tensorflow::Tensor* size = context->input_tensor(input);
-    return size && size->dims() == 0 ? size_as_shape(size->scalar<int64_t>()()) : Shape{kUnknown};
-  }
-  const auto handle = context->input(input);
-  if (!context->RankKnown(handle)) return std::nullopt;
-  Shape shape;
-  for (int axis = 0; axis < context->Rank(handle); ++axis) {
-    shape.push_back(context->Value(context->Dim(handle, axis)));
-  }
-  return shape;
+Shape size_shape(InferenceContext* context, int input) {
+  const tensorflow::Tensor* size = context->input_tensor(input);
+  return size && size->dims() == 0 ? size_as_shape(size->scalar<int64_t>()()) : Shape{kUnknown};
 }
 
 absl::Status infer_shapes(const Op& op, InferenceContext* context) {
   Attributes attributes;
   TF_RETURN_IF_ERROR(read_attributes(op, context, attributes));
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
-  return guarded(op, [&] {
+  return guarded(op.name, [&] {
     Shapes inputs;
     for (int i = 0; i < context->num_inputs(); ++i) {
       const auto shape =
-          op.naming_errors([&] { return input_shape(context, i, op.inputs[i].role); });
+          naming_errors(op.name, [&] { return op.inputs[i].role == Role::kSize ? size_shape(context, i) : input_shape(context, i); });
       if (!shape) return;
       inputs.push_back(*shape);
     }
-    int output = 0;
-    for (const Shape& shape : op.output_shapes(inputs, attributes)) {
-      std::vector<DimensionHandle> dims;
-      for (int64_t dim : shape) dims.push_back(context->MakeDim(dim));
-      context->set_output(output++, context->MakeShape(dims));
-    }
+    set_output_shapes(context, op.output_shapes(inputs, attributes));
   });
 }
 
@@ -84,4 +65,23 @@ bool register_definitions() {
 const bool registered = register_definitions();
 
 }  // namespace
+
+std::optional<Shape> input_shape(InferenceContext* context, int input) {
+  const auto handle = context->input(input);
+  if (!context->RankKnown(handle)) return std::nullopt;
+  Shape shape;
+  for (int axis = 0; axis < context->Rank(handle); ++axis) {
+    shape.push_back(context->Value(context->Dim(handle, axis)));
+  }
+  return shape;
+}
+
+void set_output_shapes(InferenceContext* context, const Shapes& shapes) {
+  for (size_t output = 0; output < shapes.size(); ++output) {
+    std::vector<tensorflow::shape_inference::DimensionHandle> dims;
+    for (int64_t dim : shapes[output]) dims.push_back(context->MakeDim(dim));
+    context->set_output(output, context->MakeShape(dims));
+  }
+}
+
 }  // namespace gs::tf

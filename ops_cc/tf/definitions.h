@@ -3,6 +3,7 @@
 
 #include "core/op.h"
 #include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/framework/shape_inference.h"
 
 namespace gs::tf {
 
@@ -21,7 +22,7 @@ absl::Status read_attributes(const Op& op, Context* context, Attributes& attribu
 
 // Runs code of the core, whose exceptions must not reach TensorFlow.
 template <class Body>
-absl::Status guarded(const Op& op, const Body& body) {
+absl::Status guarded(const std::string& name, const Body& body) {
   try {
     body();
     return absl::OkStatus();
@@ -30,18 +31,18 @@ absl::Status guarded(const Op& op, const Body& body) {
   } catch (const absl::Status& status) {
     return status;
   } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError(op.name + ": out of memory");
+    return absl::ResourceExhaustedError(name + ": out of memory");
+  } catch (const Unavailable& error) {
+    return absl::FailedPreconditionError(name + ": " + error.what());
   } catch (const std::exception& error) {
-    return absl::InternalError(op.name + ": " + error.what());
+    return absl::InternalError(name + ": " + error.what());
   }
 }
 
-// `Dims` is a range of int64.
-template <class Dims>
-Shape to_shape(const Dims& dims) {
-  Shape shape;
-  for (int64_t dim : dims) shape.push_back(dim);
-  return shape;
-}
+using tensorflow::shape_inference::InferenceContext;
+
+// Nothing, if not even the rank is known.
+std::optional<Shape> input_shape(InferenceContext* context, int input);
+void set_output_shapes(InferenceContext* context, const Shapes& shapes);
 
 }  // namespace gs::tf

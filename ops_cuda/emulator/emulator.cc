@@ -1,5 +1,6 @@
 #include "emulator/emulator.h"
 
+#include <dlfcn.h>
 #include <ucontext.h>
 
 #include <deque>
@@ -7,6 +8,8 @@
 #include <memory>
 #include <stdexcept>
 #include <vector>
+
+#include "loops/frame.h"
 
 thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -151,3 +154,19 @@ uint64_t exchange(uint64_t value, unsigned lane) { return Block::current->exchan
 void* shared_memory(int key, size_t bytes) { return Block::current->shared_memory(key, bytes); }
 
 }  // namespace gs::emulator
+
+cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...) {
+  if (!(*library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) throw std::runtime_error(dlerror());
+  return cudaSuccess;
+}
+
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  if (!(*kernel = dlsym(library, name))) throw std::runtime_error(dlerror());
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments, size_t, cudaStream_t) {
+  const auto nest = reinterpret_cast<void (*)(gs::Frame)>(kernel);
+  gs::emulator::launch(blocks.x, threads.x, [&] { nest(*static_cast<gs::Frame*>(arguments[0])); });
+  return cudaSuccess;
+}

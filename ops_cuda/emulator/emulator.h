@@ -19,7 +19,8 @@ struct dim3 {
   unsigned x = 1, y = 1, z = 1;
 };
 
-extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+// Kernels that are compiled at run time link against these.
+__attribute__((visibility("default"))) extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace gs::emulator {
 
@@ -77,6 +78,13 @@ using cudaStream_t = void*;
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+
+// Compiled code is a shared library here, whose kernels each take a Frame.
+using cudaLibrary_t = void*;
+using cudaKernel_t = void*;
+cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...);
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name);
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments, size_t, cudaStream_t);
 
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
   std::memset(to, byte, bytes);

@@ -4,6 +4,7 @@ from gradsmith import gradients as gradients
 from gradsmith import layers, losses
 from gradsmith._gradient_check import check_gradients
 from gradsmith._library import library_path
+from gradsmith.compiler._kernel import kernel
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from gradsmith.ops._elementwise import (
     abs,
@@ -43,6 +44,7 @@ from gradsmith.ops._elementwise import (
     sin,
     sqrt,
     square,
+    stop_gradient,
     subtract,
     tan,
     where,
@@ -58,6 +60,7 @@ from gradsmith.ops._reductions import (
     reduce_min,
     reduce_sum,
 )
+from gradsmith.ops._searching import argmax, argmin, cast, cross, range, searchsorted, top_k
 from gradsmith.ops._shape import (
     concat,
     ltrim,
@@ -74,6 +77,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "abs",
+    "argmax",
+    "argmin",
+    "cast",
+    "cross",
+    "range",
+    "searchsorted",
+    "top_k",
+    "kernel",
+    "stop_gradient",
     "acos",
     "add",
     "asin",

@@ -14,8 +14,12 @@ Axes: TypeAlias = int | Iterable[int] | None
 
 FLOAT_TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 _FLOAT_TYPES = frozenset(FLOAT_TYPES)
-_OWN_TYPE = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices)
-_NOT_DENSE = (tf.SparseTensor, tf.RaggedTensor)
+OWN_TYPE = (tf.Tensor, tf.Variable, keras.Variable, tf.IndexedSlices)
+NOT_DENSE = (tf.SparseTensor, tf.RaggedTensor)
+
+
+class NotFloating(TypeError):
+    pass
 
 
 def floats(op: str, *values: TensorLike) -> list[tf.Tensor]:
@@ -32,7 +36,7 @@ def floats(op: str, *values: TensorLike) -> list[tf.Tensor]:
             return tensors
     tensors = same_type(op, values, default=tf.float32)
     if tensors[0].dtype not in _FLOAT_TYPES:
-        raise TypeError(
+        raise NotFloating(
             f"{op} takes float16, bfloat16, float32 or float64 tensors, not {tensors[0].dtype.name}"
         )
     return tensors
@@ -43,36 +47,36 @@ def same_type(op: str, values: Iterable[TensorLike], default: tf.DType = None) -
 
     The tensors among them decide it, or else the floating-point arrays, or else `default`.
     """
-    values = [value if isinstance(value, tf.Tensor) else _typed(op, value) for value in values]
+    values = [value if isinstance(value, tf.Tensor) else typed(op, value) for value in values]
     types = list({value.dtype: None for value in values if isinstance(value, tf.Tensor)})
     if len(types) > 1:
         raise TypeError(
             f"{op} got tensors of the types {types[0].name} and {types[1].name}; "
             "bring them to one with tf.cast"
         )
-    dtype = types[0] if types else _widest_array_type(values) or default
+    dtype = types[0] if types else widest_array_type(values) or default
     dtype = dtype or tf.convert_to_tensor(values[0]).dtype
     return [
         value if isinstance(value, tf.Tensor) else _constant(op, value, dtype) for value in values
     ]
 
 
-def _typed(op: str, value: TensorLike) -> TensorLike:
+def typed(op: str, value: TensorLike) -> TensorLike:
     """A tensor if `value` has a type that must be kept, and otherwise `value`."""
     if isinstance(value, float):
         return value
-    if isinstance(value, _NOT_DENSE):
+    if isinstance(value, NOT_DENSE):
         raise TypeError(f"{op} takes dense tensors, not a {type(value).__name__}")
-    if isinstance(value, _OWN_TYPE) or tf.is_tensor(value):
+    if isinstance(value, OWN_TYPE) or tf.is_tensor(value):
         return tf.convert_to_tensor(value)
     if isinstance(value, list | tuple) and any(
-        isinstance(item, _OWN_TYPE) for item in tf.nest.flatten(value)
+        isinstance(item, OWN_TYPE) for item in tf.nest.flatten(value)
     ):
         return tf.stack(same_type(op, value))
     return value
 
 
-def _widest_array_type(values: list[TensorLike]) -> tf.DType:
+def widest_array_type(values: list[TensorLike]) -> tf.DType:
     arrays = [value for value in values if isinstance(value, np.ndarray | np.generic)]
     present = {array.dtype.name for array in arrays}
     return next((dtype for dtype in reversed(FLOAT_TYPES) if dtype.name in present), None)

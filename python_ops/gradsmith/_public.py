@@ -1,11 +1,17 @@
-"""What every public op has in common: it takes `KerasTensor`s, and Keras can save it."""
+"""What every public op has in common: it takes `KerasTensor`s and the values inside a kernel, and
+Keras can save it."""
 
+import contextvars
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import keras
 import tensorflow as tf
+
+from gradsmith._convert import NotFloating
+from gradsmith._integers import ON_INTEGERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -13,6 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 KERAS_PACKAGE = "Gradsmith"
 
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
+
+ACTIVE_TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
 
 _EagerTensor = tf.__internal__.EagerTensor
 
@@ -32,17 +40,28 @@ class Op(keras.Operation):
         return {"op": self.op, "name": self.name}
 
 
-def _is_symbolic(values: Any) -> bool:
+class Symbol:
+    """A value inside a kernel. An op that meets one is handed to its tracer."""
+
+    tracer: Any
+
+
+_SYMBOLS, _LISTS = (Symbol, keras.KerasTensor), (list, tuple)
+
+
+def find_symbol(values: Iterable[Any]) -> Any:
+    """The first Symbol or KerasTensor among these values and in their lists, or None."""
     for value in values:
-        if isinstance(value, keras.KerasTensor):
-            return True
-        if isinstance(value, list | tuple) and any(isinstance(v, keras.KerasTensor) for v in value):
-            return True
-    return False
+        if isinstance(value, _SYMBOLS):
+            return value
+        if isinstance(value, _LISTS) and (found := find_symbol(value)) is not None:
+            return found
+    return None
 
 
 def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -> Function:
     """`kernel` is the raw op, where that takes the same one or two tensors as `function`."""
+    signature = inspect.signature(function)
     arity = function.__code__.co_argcount if kernel else None
 
     @functools.wraps(function)
@@ -54,9 +73,20 @@ def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -
                 return kernel(*args)  # type: ignore[misc]
             except (TypeError, ValueError, tf.errors.OpError):
                 pass
-        if _is_symbolic(args) or (kwargs and _is_symbolic(kwargs.values())):
-            return Op(function.__name__, kwargs.pop("name", None))(*args, **kwargs)
-        return function(*args, **kwargs)
+        symbol = find_symbol([*args, *kwargs.values()] if kwargs else args)
+        if symbol is None:
+            try:
+                return function(*args, **kwargs)
+            except NotFloating:
+                if function.__name__ not in ON_INTEGERS:
+                    raise
+                return ON_INTEGERS[function.__name__](*args, **kwargs)
+        name = kwargs.pop("name", None)
+        if isinstance(symbol, keras.KerasTensor):
+            return Op(function.__name__, name)(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return symbol.tracer.call(function.__name__, *list(bound.arguments.values())[:-1])
 
     op.__module__ = "gradsmith"
     # There is no control flow on tensors below, so AutoGraph need not spend time rewriting it.

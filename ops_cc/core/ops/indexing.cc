@@ -99,9 +99,11 @@ void scatter_add(Call& call) {
 
 void check_indices(Device& device, const Tensor& indices, int64_t size, const char* noun) {
   if (indices.size() == 0) return;
-  if (const auto index = device.find_out_of_range(indices, size)) {
-    reject(noun, " ", *index, " is out of range [0, ", size, ")");
-  }
+  if (const auto index = device.find_out_of_range(indices, size)) reject_index(noun, *index, size);
+}
+
+void reject_index(const char* noun, int64_t index, int64_t size) {
+  reject(noun, " ", index, " is out of range [0, ", size, ")");
 }
 
 void add_indexing_ops(std::vector<Op>& ops) {

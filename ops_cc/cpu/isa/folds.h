@@ -1,7 +1,7 @@
 // Reductions within one block. Every sum is a shallow tree.
 #pragma once
 
-#include "cpu/isa/transpose.h"
+#include "math/simd/transpose.h"
 #include "cpu/kernels.h"
 #include "math/binary.h"
 

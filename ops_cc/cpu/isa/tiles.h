@@ -1,7 +1,7 @@
 // The register tiles of the matrix product, and the packing that feeds them.
 #pragma once
 
-#include "cpu/isa/transpose.h"
+#include "math/simd/transpose.h"
 #include "cpu/kernels.h"
 
 namespace gs::GS_TARGET {

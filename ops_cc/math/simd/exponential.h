@@ -37,14 +37,14 @@ template <class T>
 GS_INLINE Vec<T> exp(Vec<T> x, Vec<T> low = -0.0) {
   const auto limit = by_precision<Vec<T>>(105, 746);
   const ReducedExp<T> reduced(at_least(at_most(x, limit), -limit), low);
-  return scale(1 + reduced.excess, reduced.exponent);
+  return scale_one_plus(reduced.excess, reduced.exponent);
 }
 
 template <class T>
 GS_INLINE Vec<T> expm1(Vec<T> x) {
   using V = Vec<T>;
   const ReducedExp<T> reduced(at_least(at_most(x, by_precision<V>(105, 746)), V(-40)));
-  const V large = scale(1 + reduced.excess, reduced.exponent);
+  const V large = scale_one_plus(reduced.excess, reduced.exponent);
   return copysign(select(x > 40, large, reduced.minus_one()), x);
 }
 

@@ -200,6 +200,18 @@ GS_INLINE Vec<T> select(Mask<T> condition, Vec<T> yes, Vec<T> no) {
 #endif
 }
 
+#ifndef __AVX512F__
+// A blend would compete with the products for their ports.
+template <class T>
+GS_INLINE Vec<T> gated(Vec<T> gate, Vec<T> x) {
+  auto kept = (typename Vec<T>::Bits)(gate != 0).lanes;
+#ifdef GS_X86
+  asm("" : "+x"(kept));  // Or GCC makes a blend of it again.
+#endif
+  return Vec<T>::from_bits(x.bits() & kept);
+}
+#endif
+
 template <class T>
 GS_INLINE Vec<T> abs(Vec<T> x) {
   return Vec<T>::from_bits(x.bits() & ~Vec<T>(-0.0).bits());
@@ -285,14 +297,16 @@ GS_INLINE Vec<T> power_of_two(Vec<T> n) {
   return Vec<T>::from_bits(biased.bits() << Encoding<T>::kFractionBits);
 }
 
-// x * 2^n, for a whole n within twice that range.
+// (1 + x) 2^n, for a whole n within twice that range.
 template <class T>
-GS_INLINE Vec<T> scale(Vec<T> x, Vec<T> n) {
+GS_INLINE Vec<T> scale_one_plus(Vec<T> x, Vec<T> n) {
 #ifdef __AVX512F__
-  GS_RETURN_X86(scalef, x.lanes, n.lanes)
+  GS_RETURN_X86(scalef, (1 + x).lanes, n.lanes)
 #else
-  const Vec<T> half = fma(n, Vec<T>(0.5), integer_shifter<T>()) - integer_shifter<T>();
-  return x * power_of_two(half) * power_of_two(n - half);
+  constexpr int kShift = Encoding<T>::kFractionBits;
+  const auto biased = (n + (integer_shifter<T>() + 2 * Encoding<T>::kBias)).bits();
+  const Vec<T> half = Vec<T>::from_bits(biased >> 1 << kShift);
+  return fma(x, half, half) * Vec<T>::from_bits((biased - (biased >> 1)) << kShift);
 #endif
 }
 

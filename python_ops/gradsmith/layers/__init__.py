@@ -2,5 +2,6 @@
 
 from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
+from gradsmith.layers._kernel import Kernel
 
-__all__ = ["Activation", "Dense"]
+__all__ = ["Activation", "Dense", "Kernel"]

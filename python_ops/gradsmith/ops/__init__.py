@@ -7,6 +7,7 @@ from gradsmith.ops import (  # noqa: F401
     _indexing,
     _products,
     _reductions,
+    _searching,
     _shape,
     _softmax,
 )

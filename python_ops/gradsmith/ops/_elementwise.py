@@ -7,7 +7,7 @@ from typing import Protocol
 import tensorflow as tf
 
 from gradsmith._convert import TensorLike, as_mask, floats
-from gradsmith._public import public, public_with, publish
+from gradsmith._public import find_symbol, public, public_with, publish
 from gradsmith.ops._record import Record, Rule
 
 
@@ -60,14 +60,19 @@ _BOTH = elementwise(
 )
 
 
+def _product(record: Record, op: str, a: TensorLike, b: TensorLike) -> tf.Tensor:
+    symbol = find_symbol((a, b))
+    return record.kernel(*floats(op, a, b)) if symbol is None else symbol.tracer.call(op, a, b)
+
+
 def up(a: TensorLike, b: TensorLike) -> tf.Tensor:
     """`a * b`, but 0 wherever `a` is 0."""
-    return _UP.kernel(*floats("up", a, b))
+    return _product(_UP, "up", a, b)
 
 
 def both(a: TensorLike, b: TensorLike) -> tf.Tensor:
     """`a * b`, but 0 wherever either is 0."""
-    return _BOTH.kernel(*floats("both", a, b))
+    return _product(_BOTH, "both", a, b)
 
 
 add: Binary = binary("add", "`x + y`.", tf.add, lambda d, x, y: d, lambda d, x, y: d)
@@ -120,9 +125,15 @@ copysign: Binary = binary(
 )
 
 
+@public
+def stop_gradient(input: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """`input`, which no gradient passes through."""
+    return tf.stop_gradient(input, name)
+
+
 def _over_squared_radius(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     # Any unit gives the same value, so it needs no gradient.
-    unit = tf.stop_gradient(maximum(abs(a), abs(b)))
+    unit = stop_gradient(maximum(abs(a), abs(b)))
     a, b = divide(a, unit), divide(b, unit)
     return divide(divide(a, add(square(a), square(b))), unit)
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util
 
 from gradsmith._convert import TensorLike, as_indices, as_mask, floats, static_int
+from gradsmith._integers import with_filler
 from gradsmith._public import public
 from gradsmith.ops._dimensions import (
     count_of,
@@ -29,10 +30,7 @@ def _stock_gather(
     sparse_gradient: bool,
 ) -> tf.Tensor:
     if fill:
-        size = tf.shape(params, indices.dtype)[axis]
-        filler = tf.zeros_like(tf.reduce_sum(params, axis, keepdims=True)) + fill_value
-        params = tf.concat([params, filler], axis)
-        indices = tf.where((indices >= 0) & (indices < size), indices, size)
+        params, indices = with_filler(params, indices, fill_value, axis)
     return tf.gather(params, indices, axis=axis, batch_dims=batch_dims)
 
 

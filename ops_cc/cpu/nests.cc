@@ -1,0 +1,68 @@
+// Loads the compiled loops of users' kernels, and shares them among the threads.
+#include <dlfcn.h>
+
+#include "core/error.h"
+#include "cpu/device.h"
+
+namespace gs::cpu {
+namespace {
+
+// In the compiler's unit of cost, which is about one operation on one value.
+constexpr double kTaskCost = 1 << 19;
+// The work that repays one element of a segment's copy. A scatter's is cleared, and misses the cache.
+constexpr double kFoldCost = 24, kScatterCost = 250;
+// Segments are cut until there are this many tasks, and their copies stay below this many elements.
+constexpr double kEnoughTasks = 64, kMaxCopiedElements = 1 << 23;
+// A multiple of every vector's lanes.
+constexpr int64_t kLaneUnit = kVectorBytes / sizeof(float);
+
+int64_t item_unit(const NestSize& size) {
+  return size.lanes == NestSize::Lanes::kGrid ? kLaneUnit : 1;
+}
+
+}  // namespace
+
+std::string CpuDevice::target() const { return variant_.name; }
+
+Device::Symbols CpuDevice::load(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) throw Unavailable(std::string("cannot load a compiled kernel: ") + dlerror());
+  return [library](const std::string& name) -> const void* {
+    const void* symbol = dlsym(library, name.c_str());
+    if (!symbol) throw std::logic_error("a compiled kernel lacks " + name);
+    return symbol;
+  };
+}
+
+// The cut depends on the shape alone, so results do not depend on the number of threads.
+NestCut CpuDevice::cut(const NestSize& size) const {
+  const double cost = size.step_cost * size.items * size.sweep;
+  const double units = std::max<int64_t>(1, ceil_div(size.items, item_unit(size)));
+  double segments = std::min(cost / kTaskCost, kEnoughTasks) / units;
+  if (size.max_segment_length > 0) {
+    segments = std::max<double>(segments, size.sweep / size.max_segment_length);
+  }
+  if (const double copied = size.folded + size.scattered; copied > 0) {
+    segments = std::min({segments, cost / (kFoldCost * size.folded + kScatterCost * size.scattered), std::max(2.0, kMaxCopiedElements / copied)});
+  }
+  const int64_t sweep = std::max<int64_t>(size.sweep, 1);
+  int64_t length = ceil_div(sweep, std::clamp<double>(segments, 1, sweep));
+  if (size.lanes == NestSize::Lanes::kSweep) length = round_up(length, kLaneUnit);
+  return {ceil_div(sweep, length), length, ceil_div(sweep, length)};
+}
+
+void CpuDevice::run_nest(const void* code, const Frame& frame, const NestSize& size) {
+  const auto nest = reinterpret_cast<CpuNest>(code);
+  const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
+  const int64_t items = round_up(std::clamp<double>(kTaskCost / item_cost, 1, size.items), item_unit(size));
+  const int64_t ranges = ceil_div(size.items, items);
+  const int64_t per_task = kTaskCost / (item_cost * std::min(items, size.items));
+  for_ranges(frame.segments * ranges, per_task, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t first = task % ranges * items;
+      nest(frame, first, std::min(size.items, first + items), task / ranges);
+    }
+  });
+}
+
+}  // namespace gs::cpu

@@ -1,0 +1,149 @@
+// Memory, as generated C++ uses it.
+#pragma once
+
+#include "loops/lanes.h"
+#include "math/simd/exponential.h"
+#include "math/simd/trigonometric.h"
+
+#define GS_NEST(name)                                                             \
+  extern "C" __attribute__((visibility("default"))) void name(const Frame& frame, \
+                                                              int64_t begin, int64_t end, int64_t segment)
+
+namespace gs::GS_TARGET {
+
+inline constexpr int kPrefetchBytes = 2048;
+
+// The Vec, Integers or Mask that holds lane(0), lane(1), and so on.
+template <class Out, class T, class Lane>
+GS_INLINE Out from_lanes(Lane lane) {
+  if constexpr (kSame<Out, Integers<T>>) {
+    return {gathered<Part, int64_t>(lane),
+            gathered<Part, int64_t>(GS_LANE(i) { return lane(kLanes<T> - kPartLanes + i); })};
+  } else if constexpr (kSame<Out, Mask<T>>) {
+    return from_lanes<Vec<T>, T>(lane) != 0;
+  } else {
+    return gathered<typename Vec<T>::Lanes, T>(lane);
+  }
+}
+
+template <class Out, class Stored>
+GS_INLINE Out load(const Stored* from, int64_t at) {
+  if constexpr (kSame<Out, Mask<float>>) {
+    return Vec<float>(from[at]) != 0;
+  } else if constexpr (kSame<Out, Mask<double>>) {
+    return Vec<double>(from[at]) != 0;
+  } else {
+    return Out(from[at]);
+  }
+}
+
+template <class Out, class Stored, class T>
+GS_INLINE Out load(const Stored* from, Integers<T> at) {
+  return from_lanes<Out, T>(GS_LANE(i) { return from[at[i]]; });
+}
+
+template <class Out, class T, class Stored>
+GS_SHARED_CODE Out load_ragged(const Stored* from, int64_t stride, int count) {
+  return from_lanes<Out, T>(GS_LANE(i) { return from[i < count ? i * stride : 0]; });
+}
+
+template <class Out, class Stored, class T>
+GS_INLINE Out load(const Stored* from, Run<T> at) {
+  from += at.first;
+  if (__builtin_expect(at.count < kLanes<T>, 0)) return load_ragged<Out, T>(from, at.stride, at.count);
+  if constexpr (kSame<Out, Vec<Stored>>) {
+    if (at.stride == 1) return prefetch(from, kPrefetchBytes), Out::load(from);
+  }
+  return from_lanes<Out, T>(GS_LANE(i) { return from[i * at.stride]; });
+}
+
+template <class T>
+GS_INLINE T lane_of(Vec<T> values, int lane) {
+  return values.lanes[lane];
+}
+template <class T>
+GS_INLINE int64_t lane_of(Integers<T> values, int lane) {
+  return values[lane];
+}
+template <class T>
+GS_INLINE int64_t lane_of(Run<T> run, int lane) {
+  return run.first + run.stride * lane;
+}
+template <class T>
+GS_INLINE bool lane_of(Mask<T> truths, int lane) {
+  return truths[lane];
+}
+GS_INLINE int64_t lane_of(int64_t value, int) { return value; }
+
+#define GS_LIVE_LANES(lane, count) \
+  _Pragma("GCC unroll 16") for (int lane = 0; lane < kLanes<T>; ++lane) if (lane < (count))
+
+template <class Stored, class Values>
+GS_INLINE void store(Stored* to, int64_t at, Values values) {
+  to[at] = lane_of(values, 0);
+}
+
+template <class T, class Stored, class Values>
+GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Values values) {
+  if (count == kLanes<T>) {
+    GS_LIVE_LANES(i, kLanes<T>) to[i * stride] = lane_of(values, i);
+  } else {
+    for (int i = 0; i < count; ++i) to[i * stride] = lane_of(values, i);
+  }
+}
+
+template <class Stored, class T, class Values>
+GS_INLINE void store(Stored* to, Run<T> at, Values values) {
+  if constexpr (kSame<Values, Vec<Stored>>) {
+    if (__builtin_expect(at.stride == 1 && at.count == kLanes<T>, 1)) return prefetch(to + at.first, kPrefetchBytes), values.store(to + at.first);
+  }
+  store_apart<T>(to + at.first, at.stride, at.count, values);
+}
+
+// Lanes may meet at one offset, so they go one by one.
+template <class T>
+GS_SHARED_CODE void accumulate_apart(double* to, const Integers<T>& at, Vec<T> values, int count) {
+  using Sums = typename Register<double, kLanes<T>>::Type;
+  const Sums wide = __builtin_convertvector(values.lanes, Sums);
+  if (count == kLanes<T>) {
+    GS_LIVE_LANES(i, kLanes<T>) to[at[i]] += wide[i];
+  } else {
+    for (int i = 0; i < count; ++i) to[at[i]] += wide[i];
+  }
+}
+
+template <class T, class At>
+GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
+  if constexpr (kSame<At, Run<T>>) {
+    if (at.stride == 1 && count == kLanes<T>) {
+      using Sums = typename Register<double, kLanes<T>>::Type;
+      Sums sums;
+      __builtin_memcpy(&sums, to + at.first, sizeof(sums));
+      sums += __builtin_convertvector(values.lanes, Sums);
+      __builtin_memcpy(to + at.first, &sums, sizeof(sums));
+      return;
+    }
+  }
+  if constexpr (kSame<At, Integers<T>>) {
+    accumulate_apart(to, at, values, count);
+  } else {
+    accumulate_apart(to, integers<T>(at), values, count);
+  }
+}
+
+template <class T>
+GS_SHARED_CODE void report(Fault* fault, Integers<T> indices, int64_t size, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (IsIndex::value(indices[i], size) || __atomic_fetch_add(&fault->found, 1, __ATOMIC_RELAXED)) continue;
+    fault->index = indices[i];
+    fault->size = size;
+  }
+}
+
+template <class T, class Indices>
+GS_INLINE void check(Fault* fault, Indices indices, int64_t size, int count) {
+  const Integers<T> lanes = integers<T>(indices);
+  if (any(!truth_lanes<IsIndex, T>(lanes, size))) report(fault, lanes, size, count);
+}
+
+}  // namespace gs::GS_TARGET

@@ -1,0 +1,38 @@
+// What a generated loop nest is called with. NVRTC reads this too.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+#else
+#include <stdint.h>
+#endif
+
+namespace gs {
+
+// An index that a nest found out of range. `found` is 0 until then.
+struct Fault {
+  // The indices that stand for a number that is no integer, and for a division by zero.
+  static constexpr int64_t kInvalid = -0x7fffffffffffffff - 1, kZeroDivisor = ~kInvalid;
+
+  unsigned long long found;
+  int64_t index, size;
+};
+
+// A nest has a grid of independent items, and for each item a sweep, which is cut into segments.
+// On a GPU a segment takes every `segments`-th step of the sweep, and on a CPU a stretch of them.
+struct Frame {
+  // As many as keep this within the 4 kB of a CUDA kernel's parameters.
+  static constexpr int kMaxLengths = 64, kMaxBuffers = 400;
+
+  int64_t items, segments, segment_length;
+  Fault* fault;
+  int64_t lengths[kMaxLengths];
+  void* buffers[kMaxBuffers];
+};
+
+// A nest on the CPU does one segment of the items [begin, end).
+using CpuNest = void (*)(const Frame& frame, int64_t begin, int64_t end, int64_t segment);
+
+}  // namespace gs

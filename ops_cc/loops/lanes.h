@@ -1,0 +1,214 @@
+// The values of generated C++, and the conversions between them.
+//
+// One loop of a nest may run along the lanes of a vector, of which the first `count` are live.
+// Reals are always vectors, also where all lanes agree: so a value has the same bits in whatever
+// loop it is computed again. An integer is a plain one, a Run or Integers, as it needs to be.
+#pragma once
+
+#include "loops/common.h"
+#include "math/simd/transpose.h"
+
+// For what is rare or long: a kernel may hold thousands of calls, and must still compile quickly.
+#define GS_SHARED_CODE static __attribute__((noinline))
+
+namespace gs::GS_TARGET {
+
+inline constexpr int kPartLanes = kLanes<int64_t>;
+using Part = Register<int64_t, kPartLanes>::Type;
+
+// An integer for each lane of a Vec<T>, in one register or two.
+template <class T>
+struct Integers {
+  static constexpr bool kTwoParts = kLanes<T> > kPartLanes;
+  Part low, high;
+
+  Integers() = default;
+  GS_INLINE Integers(Part low, Part high) : low(low), high(kTwoParts ? high : low) {}
+  GS_INLINE Integers(int64_t value) : Integers(Part{} + value, Part{} + value) {}
+  GS_INLINE int64_t operator[](int lane) const {
+    return lane < kPartLanes ? low[lane] : high[lane - kPartLanes];
+  }
+};
+
+// The integers first, first + stride, and so on.
+template <class T>
+struct Run {
+  int64_t first, stride;
+  int count;
+};
+
+template <class T>
+struct Types {
+  using Real = Vec<T>;
+  using Whole = Integers<T>;
+  using Truth = Mask<T>;
+};
+
+// The vector of lane(0), lane(1), and so on.
+template <class Vector, class Element, int... kLane, class Lane>
+GS_INLINE Vector gathered(Lane lane) {
+  if constexpr (sizeof...(kLane) * sizeof(Element) < sizeof(Vector)) {
+    return gathered<Vector, Element, kLane..., sizeof...(kLane)>(lane);
+  } else {
+    return Vector{static_cast<Element>(lane(kLane))...};
+  }
+}
+
+#define GS_LANE(lane) [&](int lane) __attribute__((always_inline))
+
+template <class T>
+GS_INLINE Integers<T> integers(Integers<T> values) {
+  return values;
+}
+
+template <class T>
+GS_INLINE Integers<T> integers(int64_t value) {
+  return value;
+}
+
+// Lanes that are not live repeat the first, so that they too are safe to use as offsets.
+template <class T>
+GS_INLINE Integers<T> integers(Run<T> run) {
+  const Part low = gathered<Part, int64_t>(GS_LANE(i) { return i; }), high = low + kPartLanes;
+  return {run.first + (low * run.stride & (low < run.count)),
+          run.first + (high * run.stride & (high < run.count))};
+}
+
+// Lanes as wide as T, each extended by its sign or with zeros.
+template <class T, class Narrow, class Lanes>
+GS_INLINE Integers<T> widened(Lanes lanes) {
+  typename Register<Narrow, kPartLanes>::Type parts[kLanes<T> / kPartLanes];
+  __builtin_memcpy(parts, &lanes, sizeof(parts));
+  return {__builtin_convertvector(parts[0], Part),
+          __builtin_convertvector(parts[Integers<T>::kTwoParts], Part)};
+}
+
+// The lowest bits of each integer, as those of a lane.
+template <class T>
+GS_INLINE Vec<T> narrowed(Integers<T> values) {
+  const Vec<T> low = (typename Vec<T>::Lanes)values.low, high = (typename Vec<T>::Lanes)values.high;
+  return Integers<T>::kTwoParts ? deinterleave<0>(low, high) : low;
+}
+
+// A truth is all ones.
+template <class T>
+GS_INLINE Integers<T> integers(Mask<T> truths) {
+  const Vec<T> ones = Vec<T>::from_bits(~typename Vec<T>::Bits{});
+  return widened<T, typename Encoding<T>::Signed>(select(truths, ones, Vec<T>(0)).lanes);
+}
+
+template <class T>
+GS_INLINE Mask<T> truths(Integers<T> values) {
+  return narrowed(values) != 0;
+}
+
+template <class T>
+GS_INLINE bool fit_in_32_bits(Integers<T> values) {
+  const auto outside = [](Part part) { return (part < INT32_MIN) | (part > INT32_MAX); };
+  return !any(truths<T>({outside(values.low), outside(values.high)}));
+}
+
+template <class T, auto kFunction>
+GS_SHARED_CODE Integers<T> one_by_one(Integers<T> a, Integers<T> b) {
+  return {gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a.low[i], b.low[i]); }),
+          gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a.high[i], b.high[i]); })};
+}
+
+// A function of integers.h, in each lane. Most of them work on whole registers as they stand.
+template <class F, class T, class... Operands>
+GS_INLINE Integers<T> on_parts(Operands... operands) {
+  if constexpr (kSame<F, whole::Multiply>) {
+    if (__builtin_expect((fit_in_32_bits(operands) & ...), 1)) return on_parts<Times, T>(operands...);
+  }
+  if constexpr (F::kPlainOnly) {
+    return one_by_one<T, F::template value<int64_t>>(operands...);
+  } else {
+    return {F::value(operands.low...), F::value(operands.high...)};
+  }
+}
+
+template <class F, class T, class... Operands>
+GS_INLINE Integers<T> whole_lanes(const Operands&... operands) {
+  return on_parts<F, T>(integers<T>(operands)...);
+}
+
+template <class F, class T, class... Operands>
+GS_INLINE Mask<T> truth_lanes(const Operands&... operands) {
+  if constexpr (((kSame<Operands, int64_t> || kSame<Operands, int>) && ...)) {
+    return Vec<T>(F::template value<int64_t>(operands...)) != 0;
+  } else {
+    return truths(whole_lanes<F, T>(operands...));
+  }
+}
+
+template <class T>
+GS_SHARED_CODE Vec<T> large_to_real(Integers<T> values) {
+  return gathered<typename Vec<T>::Lanes, T>(GS_LANE(i) { return values[i]; });
+}
+
+template <class T>
+GS_INLINE Vec<T> to_real(int64_t value) {
+  return static_cast<T>(value);
+}
+
+// Few processors convert 64-bit integers a vector at a time, so small ones take a shorter way.
+template <class T>
+GS_INLINE Vec<T> to_real(Integers<T> values) {
+  if (__builtin_expect(!fit_in_32_bits(values), 0)) return large_to_real(values);
+  if constexpr (Integers<T>::kTwoParts) {
+    using Signed = typename Register<int32_t, kLanes<T>>::Type;
+    return __builtin_convertvector((Signed)narrowed(values).lanes, typename Vec<T>::Lanes);
+  } else {
+    using Bits = typename Vec<T>::Bits;
+    return Vec<T>::from_bits((Bits)values.low + integer_shifter<T>().bits()) - integer_shifter<T>();
+  }
+}
+
+template <class T>
+GS_INLINE Vec<T> to_real(Run<T> run) {
+  return to_real(integers(run));
+}
+
+template <class T>
+GS_SHARED_CODE Integers<T> truncate_large(Vec<T> x) {
+  return {gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[i]); }),
+          gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[kLanes<T> - kPartLanes + i]); })};
+}
+
+template <class T>
+GS_INLINE Integers<T> truncate(Vec<T> x) {
+  if (__builtin_expect(any(!(abs(x) < Vec<T>(0x1p31))), 0)) return truncate_large(x);
+  return widened<T, int32_t>(__builtin_convertvector(x.lanes, typename Register<int32_t, kLanes<T>>::Type));
+}
+
+// An index rides in the bits of a lane, where it is selected as cheaply as its value.
+template <class T>
+struct Place<Vec<T>> {
+  using Type = Vec<T>;
+  static GS_INLINE Type of(int64_t index) {
+    return Type::from_bits(typename Type::Bits{} + static_cast<typename Encoding<T>::Unsigned>(index));
+  }
+};
+
+template <class T>
+GS_INLINE Integers<T> index_of(Vec<T> places) {
+  return widened<T, typename Encoding<T>::Unsigned>(places.lanes);
+}
+
+// `values` in the live lanes, and `identity` in the others.
+template <class T>
+GS_INLINE Vec<T> live(Vec<T> values, int count, Vec<T> identity) {
+  return select(Mask<T>::first(count), values, identity);
+}
+
+// Folds the lanes by F, into every lane.
+template <class F, class T>
+GS_INLINE Vec<T> across_lanes(Vec<T> values) {
+#pragma GCC unroll 4
+  for (int width = kLanes<T>; width > 1; width /= 2) {
+    values = F::value(deinterleave<0>(values, values), deinterleave<1>(values, values));
+  }
+  return values;
+}
+
+}  // namespace gs::GS_TARGET

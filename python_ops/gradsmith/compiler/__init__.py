@@ -1,0 +1,1 @@
+"""The compiler behind `gradsmith.kernel`. docs/compiler.md describes its stages."""

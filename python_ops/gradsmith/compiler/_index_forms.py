@@ -1,0 +1,187 @@
+"""The forms of the ops that arrange elements, or compute where they lie. See `_forms`."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import tensorflow as tf
+
+from gradsmith._convert import static_int
+from gradsmith.compiler._axes import lengths_of
+from gradsmith.compiler._forms import form, indexed, moved_last, position_of, reals
+from gradsmith.compiler._primitives import WHOLE
+from gradsmith.compiler._traced import Length, Traced
+from gradsmith.compiler._tracer import Tracer
+from gradsmith.ops._searching import TopK
+
+
+def _fixed(value: Any, what: str) -> int:
+    """A number that is compiled in."""
+    if isinstance(value, Traced) or (tf.is_tensor(value) and not isinstance(value, Length)):
+        raise TypeError(f"{what} must be an int or come from `.shape`, and not be a tensor")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+        raise TypeError(f"{what} must be an integer, not {value!r:.60}")
+    return operator.index(value)
+
+
+@form("indexing")
+def _index(t: Tracer, x: Traced, key: Any) -> Traced:
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, slice):
+            bounds = (entry.start, entry.stop, entry.step)
+            entry = tuple(None if b is None else _fixed(b, "a bound of a slice") for b in bounds)
+        elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0):
+            raise TypeError("a tensor, a mask or a list cannot be an index; use gs.gather or gs.where")
+        elif entry is not None and entry is not ...:
+            entry = _fixed(entry, "an index")
+        entries.append(entry)
+    if ... not in entries:
+        entries.append(...)
+    left = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    if left < 0 or entries.count(...) > 1:
+        raise ValueError(f"the index does not fit shape {lengths_of(x.node.shape)}")
+    at = entries.index(...)
+    return indexed(t, x, [*entries[:at], *[WHOLE] * left, *entries[at + 1 :]])
+
+
+def _parts(t: Tracer, values: Any) -> list[Traced]:
+    parts = t.lift_all(list(values))
+    if not parts:
+        raise ValueError("it needs at least one tensor")
+    return parts
+
+
+@form("stack")
+def _stack(t: Tracer, values: Any, axis: Any) -> Traced:
+    parts = _parts(t, values)
+    return t.add("Stack", *parts, axis=position_of(axis, parts[0], new=True))
+
+
+@form("concat")
+def _concat(t: Tracer, values: Any, axis: Any) -> Traced:
+    parts = _parts(t, [values] if isinstance(values, Traced) else values)
+    return t.add("Concat", *parts, axis=position_of(axis, parts[0]))
+
+
+@form("transpose")
+def _transpose(t: Tracer, x: Any, perm: Any, conjugate: bool) -> Traced:
+    x = t.lift(x)
+    order = reversed(range(x.ndim)) if perm is None else (position_of(axis, x) for axis in perm)
+    return t.add("Transpose", x, order=tuple(order))
+
+
+@form("reshape")
+def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
+    """Axes that stay as they are, at either end, keep their run-time lengths."""
+    x = t.lift(x)
+    if isinstance(shape, Traced):
+        raise TypeError("the shape must be a list of ints and lengths from `.shape`")
+    axes, wanted = list(x.node.shape), list(shape)
+
+    def stays(end: int) -> bool:
+        entry = wanted[end]
+        if isinstance(entry, Length) and entry.axis and entry.axis.root is axes[end].root:
+            return True
+        if isinstance(entry, Length) or _fixed(entry, "a length") != -1:
+            return _fixed(entry, "a length") == axes[end].length
+        others = slice(1, None) if end == 0 else slice(-1)
+        before = [axis.length for axis in axes[others]]
+        known = None not in before and not any(isinstance(n, Length) for n in wanted[others])
+        return known and math.prod(before) == math.prod(wanted[others])  # type: ignore[arg-type]
+
+    start = 0
+    for end in (0, -1, 0):
+        while axes and wanted and stays(end):
+            del axes[end], wanted[end]
+            start += end == 0
+    lengths = [_fixed(entry, "a length") for entry in wanted]
+    if lengths.count(-1) == 1:
+        size = math.prod(_fixed(n, "a length") for n in x.shape[start : start + len(axes)])
+        lengths[lengths.index(-1)] = size // (-math.prod(lengths) or 1)
+    return t.add("Reshape", x, start=start, count=len(axes), lengths=tuple(lengths))
+
+
+def _ruler(t: Tracer, size: Any) -> Traced:
+    """0, 1, and so on up to `size`."""
+    if isinstance(size, Length) and size.source:
+        return t.add("Positions", size.source[0], axis=size.source[1])
+    return t.add("Range", length=_fixed(size, "a size"))
+
+
+@form("range")
+def _range(t: Tracer, start: Any, limit: Any, delta: Any, dtype: Any) -> Traced:
+    start, limit = (0, start) if limit is None else (start, limit)
+    bounds = (start, limit, delta)
+    is_real = any(isinstance(bound, float) for bound in bounds)
+    dtype = tf.as_dtype(dtype).name if dtype else t.float_type if is_real else "int32"
+    if isinstance(limit, Length) and [(type(n), n) for n in (start, delta)] == [(int, 0), (int, 1)]:
+        return t.cast(_ruler(t, limit), dtype)
+    start, limit, delta = (b if isinstance(b, float) else _fixed(b, "a bound") for b in bounds)
+    if delta == 0 or (limit - start) * delta < 0:
+        raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
+    steps = t.cast(_ruler(t, int(-((start - limit) // delta))), dtype)
+    steps = steps if delta == 1 else steps * delta
+    return steps if start == 0 else steps + start
+
+
+def _indexing(t: Tracer, indices: Any, axis: Any, batch_dims: Any) -> tuple[Traced, int, int]:
+    indices = t.lift(indices)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"indices must be integers, not {indices.node.dtype}")
+    batch_dims = static_int("batch_dims", "batch_dims", batch_dims)
+    batch_dims += indices.ndim * (batch_dims < 0)
+    return indices, batch_dims if axis is None else static_int("axis", "axis", axis), batch_dims
+
+
+@form("gather")
+def _gather(t: Tracer, params: Any, indices: Any, axis: Any, batch_dims: Any, fill: Any) -> Traced:
+    params, *fill = t.lift_all([params] if fill is None else [params, fill], floating=not isinstance(params, Traced))
+    indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
+    return t.add("Gather", params, indices, *fill, axis=position_of(axis, params), batch_dims=batch_dims)
+
+
+@form("scatter_add")
+def _scatter_add(
+    t: Tracer, updates: Any, indices: Any, size: Any, axis: Any, batch_dims: Any, drop: bool
+) -> Traced:
+    (updates,) = reals(t, updates)
+    indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
+    axis += (updates.ndim - indices.ndim + batch_dims + 1) * (axis < 0)
+    attributes = {"axis": axis, "batch_dims": batch_dims, "drop": bool(drop)}
+    return t.add("ScatterAdd", updates, indices, _ruler(t, size), **attributes)
+
+
+def _best(t: Tracer, x: Traced, k: int, largest: bool) -> Traced:
+    # float64 tells apart all the integers that are likely to be compared.
+    values = x if x.node.is_floating else t.cast(x, "float64")
+    return t.add("Best", t.add("StopGradient", values), k=k, largest=largest, needs=k)
+
+
+def _arg_best(largest: bool, t: Tracer, x: Any, axis: Any, output_type: Any) -> Traced:
+    x = t.lift(x)
+    best = _best(t, moved_last(t, x, position_of(0 if axis is None else axis, x)), 1, largest)
+    return t.cast(best[..., 0], tf.as_dtype(output_type).name)
+
+
+form("argmax")(functools.partial(_arg_best, True))
+form("argmin")(functools.partial(_arg_best, False))
+
+
+@form("top_k")
+def _top_k(t: Tracer, x: Any, k: Any, sorted: bool, index_type: Any) -> Any:
+    x = t.lift(x)
+    last = position_of(-1, x)
+    best = _best(t, x, _fixed(k, "k"), largest=True)
+    # The fill is never used, and spares a check.
+    values = t.add("Gather", x, best, t.constant(0, x.node.dtype), axis=last, batch_dims=last)
+    return TopK(values, t.cast(best, tf.as_dtype(index_type).name))
+
+
+@form("searchsorted")
+def _searchsorted(t: Tracer, sequence: Any, values: Any, side: str, out_type: Any) -> Traced:
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
+    found = t.add("Search", *t.lift_all([sequence, values]), right=side == "right")
+    return t.cast(found, tf.as_dtype(out_type).name)

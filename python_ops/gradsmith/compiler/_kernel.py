@@ -1,0 +1,202 @@
+"""`gradsmith.kernel`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import pathlib
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._public import Symbol, find_symbol
+from gradsmith.compiler import _autodiff, _format, _forms, _index_forms, _plan  # noqa: F401
+from gradsmith.compiler._arguments import Arguments
+from gradsmith.compiler._keras import Frozen, KernelCall
+from gradsmith.compiler._op import Callee
+from gradsmith.compiler._traced import tensors_defer
+from gradsmith.compiler._tracer import OtherFloatType, Tracer
+
+_MAX_KEPT_TRACES = 256
+_LIBRARIES = tuple(
+    str(pathlib.Path(path).parent) + "/" for path in (pathlib.Path(__file__).parent, tf.__file__, np.__file__, keras.__file__)
+)
+
+
+@dataclasses.dataclass
+class Trace:
+    callee: Callee
+    # What the function returned, with None for each output.
+    structure: Any
+    shapes: list[tuple[int | None, ...]]
+
+
+class Kernel:
+    """A function of tensors that runs as one native op, with gradients of every order.
+
+    Attributes:
+        python: The undecorated function, which runs on ordinary tensors.
+    """
+
+    # The function must be traced as it is written, and not as AutoGraph would rewrite it.
+    autograph_info__ = None
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"gs.kernel takes a function, not {function!r:.60}")
+        functools.update_wrapper(self, function, updated=())
+        self.python = function
+        self._label = getattr(function, "__name__", "kernel")
+        self._signature = inspect.signature(function)
+        self._gradient: Callable[..., Any] | None = None
+        self._traces: dict[Any, Trace] = {}
+        self._latest: Trace | None = None
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
+        values = tf.nest.flatten([args, kwargs]) if find_symbol([*args, *kwargs.values()]) is not None else []
+        if any(isinstance(value, Symbol) for value in values):
+            if self._gradient:
+                raise TypeError(f"{self._label} has a gradient of its own, so no kernel can call it")
+            return self.python(*args, **kwargs)
+
+        if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
+            return KernelCall(freeze(self, symbolic, *args, **kwargs).get_config(), name)(*symbolic)
+
+        arguments, inputs, captures, trace = self._prepare(args, kwargs)
+        if self._gradient:
+            stopped = [tf.stop_gradient(tensor) for tensor in inputs]
+            outputs = trace.callee([*stopped, *captures], self._label, name)
+            outputs = self._with_own_gradient(arguments, inputs, outputs, trace.structure)
+        else:
+            outputs = trace.callee([*inputs, *captures], self._label, name)
+        return tf.nest.pack_sequence_as(trace.structure, outputs)
+
+    def gradient(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator that replaces the derived gradient of the arguments.
+
+        `function(upstream, outputs, *inputs)` returns a gradient or None for each input. It is
+        ordinary TensorFlow code, and may call kernels.
+        """
+        self._gradient = function
+        return function
+
+    def source(self, target: str = "cpu", gradient: bool = False) -> str:
+        """The "cpu" or "cuda" code for the latest call, or for its derived gradient."""
+        if target not in ("cpu", "cuda"):
+            raise ValueError(f"source: the target must be 'cpu' or 'cuda', not {target!r}")
+        if self._latest is None:
+            raise ValueError(f"source: {self._label} has not been called yet")
+        graph = _format.read(self._latest.callee.text, self._latest.shapes)
+        if gradient:
+            inputs, outputs = (
+                [i for i, node in enumerate(nodes) if node.is_floating] for nodes in (graph.inputs, graph.outputs)
+            )
+            given = [*graph.inputs, *graph.saved, *(graph.outputs[i] for i in outputs)]
+            shapes = [[axis.length for axis in node.shape] for node in given]
+            graph = _format.read(_format.write(_autodiff.gradient(graph, inputs, outputs)), shapes)
+        return _plan.generate(graph, [True] * len(graph.outputs + graph.saved), target == "cuda").source
+
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
+        with self._naming_errors():
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = Arguments(bound.arguments)
+            try:
+                return arguments, *self._trace(bound, arguments, *arguments.float_type())
+            except OtherFloatType as found:
+                return arguments, *self._trace(bound, arguments, found.args[0], guessed=False)
+
+    def _trace(
+        self, bound: inspect.BoundArguments, arguments: Arguments, float_type: str, guessed: bool
+    ) -> tuple[list[Any], list[tf.Tensor], Trace]:
+        inputs = arguments.inputs(float_type)
+        specs = tuple((getattr(x.dtype, "name", x.dtype), tuple(x.shape)) for x in inputs)
+        key = (arguments.key, arguments.weak, specs) if arguments.are_plain else None
+        if trace := self._traces.get(key):
+            self._latest = trace
+            return inputs, [], trace
+
+        tracer = Tracer(float_type, guessed)
+        traced = [tracer.input(*spec, weak) for spec, weak in zip(specs, arguments.weak, strict=True)]
+        bound.arguments.update(arguments.filled(traced))
+        with tracer.active(), tensors_defer():
+            result = self.python(*bound.args, **bound.kwargs)
+        outputs = tf.nest.flatten(result)
+        if not outputs or any(output is None for output in outputs):
+            raise TypeError("a kernel must return a tensor, or a tuple of tensors")
+        graph = tracer.graph
+        graph.outputs = [tracer.own(tracer.lift(output)) for output in outputs]
+        graph.saved = [] if self._gradient else _autodiff.worth_saving(graph)
+        structure = tf.nest.map_structure(lambda _: None, result)
+        shapes = [tuple(axis.length for axis in node.shape) for node in graph.inputs]
+        trace = self._latest = Trace(Callee.of(graph), structure, shapes)
+        # What a function captures may be another tensor next time, so it is traced on every call.
+        if key and not tracer.captures:
+            if len(self._traces) >= _MAX_KEPT_TRACES:
+                self._traces.clear()
+            self._traces[key] = trace
+        return inputs, tracer.captures, trace
+
+    @contextlib.contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            users = [f for f in frames if not f.filename.startswith((*_LIBRARIES, "<frozen")) and f.filename not in (contextlib.__file__, inspect.__file__)]
+            where = f"\n  at {users[-1].filename}, line {users[-1].lineno}: {users[-1].line}" if users else ""
+            error.args = (f"{self._label}: {error}{where}",)
+            raise
+
+    def _with_own_gradient(
+        self, arguments: Arguments, inputs: list[tf.Tensor], values: list[tf.Tensor], structure: Any
+    ) -> list[tf.Tensor]:
+        # Once they exist, the final outputs are handed over, so that higher orders go through them.
+        outputs = list(values)
+
+        def backward(*upstreams: tf.Tensor) -> list[Any]:
+            upstream, results = (tf.nest.pack_sequence_as(structure, list(x)) for x in (upstreams, outputs))
+            given = arguments.filled(inputs)
+            found = self._gradient(upstream, results, *given.values())  # type: ignore[misc]
+            found = list(found) if isinstance(found, list | tuple) else [found]
+            if len(found) > len(given) or any(arguments.pick(name, None) for name in list(given)[len(found) :]):
+                raise ValueError(
+                    f"the gradient of {self._label} must return {len(given)} values, one for each "
+                    f"argument, not {len(found)}"
+                )
+            gradients = {}
+            for name, gradient in zip(given, found, strict=False):
+                gradients.update(arguments.pick(name, gradient))
+            # The upstream gradients go on to whatever the kernel captured.
+            return [*upstreams, *(gradients[i] for i in range(len(inputs)))]
+
+        @tf.custom_gradient
+        def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+            return [tf.identity(tensor) for tensor in tensors[: len(values)]], backward
+
+        outputs[:] = attach(*values, *inputs)
+        return list(outputs)
+
+
+def freeze(kernel: Kernel, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
+    """The call with these arguments, as a function of those that are `given`."""
+    with tf.GradientTape() as tape:
+        _, inputs, captures, trace = kernel._prepare(args, kwargs)
+    if kernel._gradient or tape.watched_variables():
+        lost = "a gradient of its own" if kernel._gradient else "a variable that is not its layer's weight"
+        raise ValueError(f"{kernel._label} has {lost}, which a Keras model could not save; call it in a layer of your own")
+    return Frozen.of(trace.callee.text, kernel._label, given, [*inputs, *captures], trace.structure)
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Compiles a formula in `gs` ops into one fused native op, and derives its gradients."""
+    return Kernel(function)

@@ -1,0 +1,90 @@
+"""The op that carries a graph: how it is called, differentiated and compiled."""
+
+import atexit
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradsmith import _native
+from gradsmith._library import PREFIX, raw_op
+from gradsmith.compiler import _autodiff, _cache, _format, _plan
+from gradsmith.compiler._graph import Graph
+from gradsmith.compiler._toolchains import toolchain_for
+from gradsmith.gradients._operation import is_wanted
+
+_run = raw_op("Kernel")
+
+
+@dataclasses.dataclass(frozen=True)
+class Callee:
+    """A graph's text, and the types of its outputs and then of its saved values."""
+
+    text: bytes
+    types: tuple[tf.DType, ...]
+    output_count: int
+    input_types: tuple[str, ...]
+
+    @staticmethod
+    def of(graph: Graph) -> "Callee":
+        types = [node.dtype for node in graph.outputs] + list(map(graph.saved_type, graph.saved))
+        return Callee(_format.write(graph).encode(), tuple(map(tf.as_dtype, types)), len(graph.outputs), tuple(node.dtype for node in graph.inputs))
+
+    def __call__(self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None) -> list[tf.Tensor]:
+        return _run(inputs, self.types, self.text, label, name)[: self.output_count]
+
+
+@functools.lru_cache(maxsize=256)
+def callee_of(text: bytes) -> Callee:
+    return Callee.of(_format.read(text))
+
+
+@functools.lru_cache(maxsize=256)
+def _gradient_callee(text: bytes, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Callee:
+    return Callee.of(_autodiff.gradient(_format.read(text), inputs, outputs))
+
+
+@tf.RegisterGradient(PREFIX + "Kernel")
+def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
+    text, label = op.get_attr("graph"), op.get_attr("label").decode()
+    count = callee_of(text).output_count
+    # A saved value is only a copy. What depends on it is differentiated through its original.
+    outputs = tuple(i for i in range(count) if upstreams[i] is not None and op.outputs[i].dtype.is_floating)
+    inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))
+    gradients: dict[int, tf.Tensor] = {}
+    if inputs and outputs:
+        saved = map(tf.stop_gradient, op.outputs[count:])
+        seeds = [tf.convert_to_tensor(upstreams[i]) for i in outputs]
+        label = label if label.startswith("the gradient") else f"the gradient of {label}"
+        found = _gradient_callee(text, inputs, outputs)([*op.inputs, *saved, *seeds], label)
+        gradients = dict(zip(inputs, found, strict=True))
+    return [gradients.get(i) for i in range(len(op.inputs))]
+
+
+@functools.lru_cache(maxsize=256)
+def _output_shapes(text: bytes, shapes: tuple[tuple[int | None, ...] | None, ...]) -> list[list[int]]:
+    graph = _format.read(text, shapes)
+    outputs = graph.outputs + graph.saved
+    return [[-1 if axis.length is None else axis.length for axis in x.shape] for x in outputs]
+
+
+class _Compiler:
+    """What the op calls, from any thread (see core/kernel.h). An unknown length is -1."""
+
+    @staticmethod
+    def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int]]:
+        known = (None if s is None else tuple(None if n < 0 else n for n in s) for s in shapes)
+        return _output_shapes(text, tuple(known))
+
+    @staticmethod
+    def compile(text: bytes, shapes: list[list[int]], wanted: list[bool], target: str) -> tuple[str, bytes]:
+        graph, toolchain = _format.read(text, shapes), toolchain_for(target)
+        if len(wanted) != len(graph.outputs + graph.saved):
+            raise ValueError(f"the graph does not have {len(wanted)} outputs")
+        code = _plan.generate(graph, wanted, toolchain.is_cuda)
+        return code.plan, bytes(_cache.compiled(code.body, toolchain))
+
+
+_native.offer_compiler(_Compiler)
+atexit.register(_native.offer_compiler, None)

@@ -1,0 +1,271 @@
+"""What stands for a tensor, and for the length of its axis, inside a kernel."""
+
+import contextlib
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._public import Symbol
+from gradsmith.compiler._axes import Axis, is_short, lengths_of
+from gradsmith.compiler._graph import Node
+from gradsmith.compiler._space import MAX_LISTED
+
+if TYPE_CHECKING:
+    from gradsmith.compiler._tracer import Tracer
+
+_ARITHMETIC = {
+    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow"},
+    **{"floordiv": "//", "mod": "%", "matmul": "matmul", "and": "&", "or": "|", "xor": "^"},
+}
+_COMPARISONS = {
+    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"eq": "equal", "ne": "not_equal"},
+}
+
+
+class TracedShape(tuple):
+    """Enough of `tf.TensorShape`."""
+
+    @property
+    def rank(self) -> int:
+        return len(self)
+
+    def as_list(self) -> list[Any]:
+        return list(self)
+
+
+class Traced(Symbol):
+    """A tensor inside a kernel. A `weak` one came as a list or array, and may take another type."""
+
+    __array_priority__ = 1000
+    __hash__ = object.__hash__
+
+    def __init__(self, tracer: "Tracer", node: Node, weak: bool = False) -> None:
+        self.tracer, self.node, self.weak = tracer, node, weak
+
+    @property
+    def dtype(self) -> tf.DType:
+        return tf.as_dtype(self.node.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def shape(self) -> TracedShape:
+        return TracedShape(
+            axis.length if axis.length and is_short(axis) else Length.of(self, position)
+            for position, axis in enumerate(self.node.shape)
+        )
+
+    def __repr__(self) -> str:
+        return f"<traced {self.node.dtype} tensor of shape {lengths_of(self.node.shape)}>"
+
+    def __getitem__(self, key: Any) -> "Traced":
+        return self.tracer.call("indexing", self, key)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a scalar has no length")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator["Traced"]:
+        if len(self) > MAX_LISTED:
+            raise ValueError(
+                f"cannot unpack or loop over an axis of length {len(self)}; the limit is {MAX_LISTED}"
+            )
+        return (self[i] for i in range(len(self)))
+
+    def __neg__(self) -> "Traced":
+        return self.tracer.call("negative", self)
+
+    def __pos__(self) -> "Traced":
+        return self
+
+    def __abs__(self) -> "Traced":
+        return self.tracer.call("abs", self)
+
+    def __invert__(self) -> "Traced":
+        return self.tracer.call("~", self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "`if`, `while`, `and`, `or`, `not`, `min` and `max` cannot depend on a tensor's value "
+            "inside a kernel; use gs.where, &, |, ~, gs.minimum and gs.maximum"
+        )
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("assignment to an element is not supported; use gs.stack or gs.where")
+
+    def _refuse_value(self) -> NoReturn:
+        raise TypeError(
+            "a tensor has no value yet inside a kernel, so `float`, `int`, `range`, `.numpy()` and "
+            "the math module cannot take it; use gs ops"
+        )
+
+    __float__ = __int__ = __index__ = numpy = _refuse_value
+
+    def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "TensorFlow's and NumPy's functions are not supported inside a kernel; use gs ops"
+        )
+
+    __array__ = __tf_tensor__ = _refuse_conversion
+
+    if TYPE_CHECKING:  # Set below.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
+    if reflected:
+        return lambda self, other: self.tracer.call(op, other, self)
+    return lambda self, other: self.tracer.call(op, self, other)
+
+
+for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
+    setattr(Traced, f"__{_name}__", _operator(_op))
+for _name, _op in _ARITHMETIC.items():
+    setattr(Traced, f"__r{_name}__", _operator(_op, reflected=True))
+
+
+class Length(Symbol):
+    """A number that comes from `.shape`.
+
+    In arithmetic it stays a run-time value, so that a new batch size compiles nothing. Where Python
+    needs the number itself, it is taken from the call at hand.
+    """
+
+    __array_priority__ = 1000
+
+    def __init__(
+        self, tracer: "Tracer", known: float | None, as_type: Callable[[str], Traced], is_whole: bool
+    ) -> None:
+        self.tracer, self.as_type, self.is_whole = tracer, as_type, is_whole
+        self._known = known
+        # A tensor and the position of its axis, if this is just the length of that.
+        self.source: tuple[Traced, int] | None = None
+
+    @staticmethod
+    def of(x: Traced, axis: int) -> "Length":
+        def as_type(dtype: str) -> Traced:
+            return x.tracer.cast(x.tracer.add("Length", x, axis=axis), dtype)
+
+        length = Length(x.tracer, x.node.shape[axis].length, as_type, is_whole=True)
+        length.source = x, axis
+        return length
+
+    @property
+    def axis(self) -> Axis | None:
+        return self.source[0].node.shape[self.source[1]] if self.source else None
+
+    def value(self) -> Any:
+        if self._known is None:
+            raise ValueError("this length must be known when the kernel is traced")
+        return self._known
+
+    def __repr__(self) -> str:
+        return str(self._known)
+
+    def __index__(self) -> int:
+        return operator.index(self.value())
+
+    def __int__(self) -> int:
+        return int(self.value())
+
+    def __float__(self) -> float:
+        return float(self.value())
+
+    def __bool__(self) -> bool:
+        return bool(self.value())
+
+    def __hash__(self) -> int:
+        return hash(self._known)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.array(self.value(), *args, **kwargs)
+
+    def __neg__(self) -> Any:
+        return _on_lengths(operator.mul, -1, self)
+
+
+def _on_lengths(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    length = a if isinstance(a, Length) else b
+    tracer, other = length.tracer, b if length is a else a
+    if isinstance(other, Traced):
+        return NotImplemented
+    if not isinstance(other, Length | int | float | np.number):
+        return function(*tracer.lift_all([a, b])) if tf.is_tensor(other) or isinstance(other, np.ndarray) else NotImplemented
+    if function.__name__ in _COMPARISONS:
+        if isinstance(other, Length) and length.axis and other.axis and length.axis.root is other.axis.root:
+            return function(0, 0)
+        return function(*(x.value() if isinstance(x, Length) else x for x in (a, b)))
+
+    known = [x._known if isinstance(x, Length) else x for x in (a, b)]
+    whole = [x.is_whole if isinstance(x, Length) else isinstance(x, int | np.integer) for x in (a, b)]
+    is_whole = all(whole) and function not in (operator.truediv, operator.pow)
+    result = None if None in known else function(*known)
+
+    def as_type(dtype: str) -> Traced:
+        if not is_whole and not dtype.startswith(("float", "bfloat")):
+            return tracer.constant(Length(tracer, result, as_type, is_whole).value(), dtype)
+        inner = "int64" if is_whole else dtype
+        return tracer.cast(function(tracer.lift(a, inner), tracer.lift(b, inner)), dtype)
+
+    return Length(tracer, result, as_type, is_whole)
+
+
+def _length_operator(name: str, reflected: bool = False) -> Callable[[Length, Any], Any]:
+    function = getattr(operator, name)
+    if reflected:
+        return lambda self, other: _on_lengths(function, other, self)
+    return lambda self, other: _on_lengths(function, self, other)
+
+
+for _name in _COMPARISONS:
+    setattr(Length, f"__{_name}__", _length_operator(_name))
+for _name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod"):
+    setattr(Length, f"__{_name}__", _length_operator(_name))
+    setattr(Length, f"__r{_name}__", _length_operator(_name, reflected=True))
+
+
+class _Deference:
+    """While any kernel is traced, `tensor * traced` and the like are left to the traced value.
+
+    The operators of tensors and variables would raise an error, where Python expects
+    `NotImplemented`. For every other operand they do what they always did.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tracers = 0
+        self._replaced: list[tuple[type, str, Any]] = []
+
+    @staticmethod
+    def _deferring(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda self, other: NotImplemented if isinstance(other, Symbol) else method(self, other)
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            self._tracers += 1
+            for owner in (tf.Tensor, tf.Variable, keras.Variable) if self._tracers == 1 else ():
+                for name in (f"__{name}__" for name in _ARITHMETIC | _COMPARISONS):
+                    self._replaced.append((owner, name, vars(owner).get(name)))
+                    setattr(owner, name, self._deferring(getattr(owner, name)))
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._tracers -= 1
+                while self._replaced and not self._tracers:
+                    owner, name, original = self._replaced.pop()
+                    setattr(owner, name, original) if original else delattr(owner, name)
+
+
+tensors_defer = _Deference()

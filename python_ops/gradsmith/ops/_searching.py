@@ -1,0 +1,90 @@
+"""Ops for indices and geometry. Kernels compile them; elsewhere they call TensorFlow's."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from gradsmith._convert import TensorLike, floats, same_type
+from gradsmith._public import ACTIVE_TRACER, public
+from gradsmith.ops._elementwise import multiply, subtract
+
+
+class TopK(NamedTuple):
+    values: Any
+    indices: Any
+
+
+@public
+def cast(x: TensorLike, dtype: Any, *, name: str | None = None) -> tf.Tensor:
+    """`x` in another type. Real numbers become integers by rounding toward 0."""
+    dtype = tf.as_dtype(dtype)
+    return tf.cast(*same_type("cast", [x], dtype if dtype.is_floating else None), dtype, name)
+
+
+@public
+def range(
+    start: TensorLike,
+    limit: TensorLike = None,
+    delta: TensorLike = 1,
+    dtype: Any = None,
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """The numbers from `start` up to `limit`, or from 0 up to `start`."""
+    # It takes no tensor that would show it to be inside a kernel.
+    if tracer := ACTIVE_TRACER.get():
+        return tracer.call("range", start, limit, delta, dtype)
+    return tf.range(start, limit, delta, dtype, name or "range")
+
+
+@public
+def argmax(
+    input: TensorLike, axis: int | None = None, output_type: Any = "int64", *, name: str | None = None
+) -> tf.Tensor:
+    """Where the largest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
+    return tf.argmax(input, axis, output_type, name)
+
+
+@public
+def argmin(
+    input: TensorLike, axis: int | None = None, output_type: Any = "int64", *, name: str | None = None
+) -> tf.Tensor:
+    """Where the smallest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
+    return tf.argmin(input, axis, output_type, name)
+
+
+@public
+def top_k(
+    input: TensorLike, k: int = 1, sorted: bool = True, index_type: Any = "int32", *, name: str | None = None
+) -> TopK:
+    """The `k` largest values along the last axis, and their indices. Ties go to the lower index."""
+    return TopK(*tf.math.top_k(input, k, sorted, index_type, name))
+
+
+@public
+def searchsorted(
+    sorted_sequence: TensorLike,
+    values: TensorLike,
+    side: str = "left",
+    out_type: Any = "int32",
+    *,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Where `values` would go along the last axis. A single sequence serves values of any shape."""
+    sequence, values = same_type("searchsorted", [sorted_sequence, values])
+    if sequence.shape.rank != 1:
+        return tf.searchsorted(sequence, values, side, out_type, name)
+    found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side, out_type)
+    return tf.reshape(found, tf.shape(values), name)
+
+
+@public
+def cross(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """The cross product over the last axis, which has length 3. The other axes broadcast."""
+    a, b = floats("cross", a, b)
+    if not all(x.shape[-1:].is_compatible_with([3]) for x in (a, b)):
+        raise ValueError(f"cross: shapes {a.shape} and {b.shape} must both end in 3")
+    u, v = tf.unstack(a, 3, axis=-1), tf.unstack(b, 3, axis=-1)
+    pairs = ((1, 2), (2, 0), (0, 1))
+    parts = [subtract(multiply(u[i], v[j]), multiply(u[j], v[i])) for i, j in pairs]
+    return tf.stack(parts, -1, name or "cross")
