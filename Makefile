@@ -6,7 +6,9 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 # By its path: make would look a bare name up before it has changed PATH.
 PY := $(VENV)/bin/python
 
-NATIVE_FILES = $(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+# Generated, and kept here so that the native check needs no Python.
+KERNELS := tests/native/kernels
+NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
 .PHONY: demo build test test-full lint format bench sanitize gpu-check docs clean
 
@@ -45,10 +47,11 @@ bench: build
 sanitize: $(VENV)/.ready
 	$(VENV)/bin/cmake -S . -B build/sanitize -GNinja -DGRADSMITH_SANITIZE=ON
 	$(VENV)/bin/cmake --build build/sanitize
-	build/sanitize/check_emulator
+	build/sanitize/check_emulator $(KERNELS) build/sanitize/kernels
 
 docs: build
 	$(PY) tools/list_ops.py > docs/ops.md
+	$(PY) tools/emit_kernels.py $(KERNELS)
 
 clean:
 	rm -rf build python_ops/gradsmith/*.so python_ops/gradsmith/include
@@ -67,8 +70,16 @@ build/gpu/%.o: % $(filter %.h %.cuh,$(NATIVE_FILES))
 	@mkdir -p $(@D)
 	$(NVCC) $(GPU_FLAGS) -c $< -o $@
 
-build/gpu/check: $(GPU_SOURCES:%=build/gpu/%.o)
+build/gpu/$(KERNELS)/%.cc.bin: $(KERNELS)/%.cc $(filter %.h,$(NATIVE_FILES))
+	@mkdir -p $(@D)
+	$(NVCC) $(GPU_FLAGS) -DGS_TARGET=baseline -Xcompiler -fPIC,-fvisibility=hidden -shared $< -o $@
+
+build/gpu/$(KERNELS)/%.cu.bin: $(KERNELS)/%.cu $(filter %.h,$(NATIVE_FILES))
+	@mkdir -p $(@D)
+	$(NVCC) $(GPU_FLAGS) -cubin $< -o $@
+
+build/gpu/check: $(GPU_SOURCES:%=build/gpu/%.o) | $(patsubst %,build/gpu/%.bin,$(wildcard $(KERNELS)/*))
 	$(NVCC) -arch=$(CUDA_ARCH) $^ -o $@
 
 gpu-check: build/gpu/check
-	build/gpu/check
+	build/gpu/check $(KERNELS) build/gpu/$(KERNELS)

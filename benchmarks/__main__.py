@@ -9,7 +9,13 @@ import tensorflow as tf
 from benchmarks import dense, kernels, ops
 from gradsmith import _native
 
-SUITES = {"kernels": kernels.run, "first": kernels.run_first_calls, "dense": dense.run, "ops": ops.run, "eager": ops.run_eager}
+SUITES = {
+    "kernels": kernels.run,
+    "first": kernels.run_first_calls,
+    "dense": dense.run,
+    "ops": ops.run,
+    "eager": ops.run_eager,
+}
 
 
 def cpu_name() -> str:
@@ -23,7 +29,9 @@ def cpu_name() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suite", nargs="?", choices=SUITES, help="run just this one")
-    parser.add_argument("only", nargs="*", help="just these ops or kernels or, for dense, these row counts")
+    parser.add_argument(
+        "only", nargs="*", help="just these ops or kernels or, for dense, these row counts"
+    )
     arguments = parser.parse_args()
 
     tf.config.set_visible_devices([], "GPU")

@@ -1,7 +1,8 @@
 """Kernels written in Python: their speed, their memory and the time to their first result."""
 
 import os
-import resource
+import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -59,10 +60,36 @@ def _atoms() -> list[np.ndarray]:
 
 def _cases() -> Iterator[tuple[str, Function, Function, Callable[[], list[np.ndarray]]]]:
     yield "field, 4096 x 4096", field, stock.field, lambda: _clouds(4096)
-    yield "field, beside another formula of matrix products", field, stock.field_by_products, lambda: _clouds(4096)
-    yield "bundle adjustment, 500,000 observations", residuals, stock.residuals, lambda: scene(500, 100_000, 500_000)
-    yield "chain of ten ops, a million elements", gs.kernel(_chain(gs)), _chain(tf), lambda: _normal((10**6,), (10**6,))
-    yield "chamfer, 8 x 2048 x 2048", chamfer, stock.chamfer, lambda: _normal((8, 2048, 3), (8, 2048, 3))
+    yield (
+        "field, beside a stock version tuned by hand",
+        field,
+        stock.tuned_field,
+        lambda: _clouds(4096),
+    )
+    yield (
+        "bundle adjustment, 500,000 observations",
+        residuals,
+        stock.residuals,
+        lambda: scene(500, 100_000, 500_000),
+    )
+    yield (
+        "chain of ten ops, a million elements",
+        gs.kernel(_chain(gs)),
+        _chain(tf),
+        lambda: _normal((10**6,), (10**6,)),
+    )
+    yield (
+        "chamfer, 8 x 2048 x 2048",
+        chamfer,
+        stock.chamfer,
+        lambda: _normal((8, 2048, 3), (8, 2048, 3)),
+    )
+    yield (
+        "chamfer, beside the same formula in stock ops",
+        chamfer,
+        stock.plain_chamfer,
+        lambda: _normal((8, 2048, 3), (8, 2048, 3)),
+    )
     yield "resample, 8 x 512 x 512 x 3", resample, stock.resample, _images
     yield "lennard-jones, 20,000 x 64", energy, stock.energy, _atoms
 
@@ -74,26 +101,41 @@ def run(only: list[str]) -> None:
             continue
         arrays = draw()
         timings = [
-            compare(ours, theirs, [tf.constant(a, dtype if a.dtype.kind == "f" else None) for a in arrays])
+            compare(
+                ours,
+                theirs,
+                [tf.constant(a, dtype if a.dtype.kind == "f" else None) for a in arrays],
+            )
             for dtype in (tf.float32, tf.float64)
         ]
         print_row(name, *timings)
 
 
+def _megabytes(field: str) -> float:
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
+
+
 def first_call(count: int) -> tuple[float, float]:
-    """The seconds that `field` and its gradients take, and the megabytes by which the peak grows."""
+    """The seconds that `field` and its gradients take, and how far the memory peaks above its start."""
     inputs = [tf.constant(array, tf.float32) for array in _clouds(count)]
-    start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start, before = time.perf_counter(), _megabytes("VmRSS")
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         value = field(*inputs)
     tape.gradient(value, inputs)
     seconds = time.perf_counter() - start
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1000
+    return seconds, _megabytes("VmHWM") - before
 
 
 def run_first_calls(only: list[str]) -> None:
-    print_header("The first call of field and its gradients, in a new process", "N = M", "cache", "seconds", "MB added")
+    print_header(
+        "The first call of field and its gradients, in a new process",
+        "N = M",
+        "cache",
+        "seconds",
+        "MB added",
+    )
     with tempfile.TemporaryDirectory() as cache:
         for count, state in [(4096, "empty"), (4096, "warm"), (50_000, "warm")]:
             program = f"from benchmarks.kernels import first_call; print(*first_call({count}))"

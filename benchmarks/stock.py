@@ -1,4 +1,7 @@
-"""The kernels of the examples in stock TensorFlow, each as fast as we could write it."""
+"""The kernels of the examples in stock TensorFlow.
+
+Apart from `field` and `plain_chamfer`, each is as fast as we could write it.
+"""
 
 import tensorflow as tf
 
@@ -14,16 +17,21 @@ def field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.exp(-d2) * w, axis=1)
 
 
-def field_by_products(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
-    """Another formula for the same values, which loses digits far from the origin."""
-    closeness = 2 * tf.matmul(x, y, transpose_b=True) - tf.reduce_sum(y * y, 1)
-    return tf.linalg.matvec(tf.exp(closeness - tf.reduce_sum(x * x, 1, keepdims=True)), w)
+def tuned_field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.exp(-_squared_distances(x, y)) * w, axis=1)
 
 
 def residuals(
-    cameras: tf.Tensor, points: tf.Tensor, weights: tf.Tensor, features: tf.Tensor, camera_of: tf.Tensor, point_of: tf.Tensor
+    cameras: tf.Tensor,
+    points: tf.Tensor,
+    weights: tf.Tensor,
+    features: tf.Tensor,
+    camera_of: tf.Tensor,
+    point_of: tf.Tensor,
 ) -> tf.Tensor:
-    r, centre, focal, principal, k1, k2 = tf.split(tf.gather(cameras, camera_of), [3, 3, 1, 2, 1, 1], 1)
+    r, centre, focal, principal, k1, k2 = tf.split(
+        tf.gather(cameras, camera_of), [3, 3, 1, 2, 1, 1], 1
+    )
     v = tf.gather(points, point_of) - centre
     angle2 = tf.reduce_sum(r * r, 1, keepdims=True)
     angle = tf.sqrt(tf.where(angle2 > 0, angle2, 1))
@@ -34,6 +42,12 @@ def residuals(
     u = plane / depth
     s = tf.reduce_sum(u * u, 1, keepdims=True)
     return weights[:, None] * (focal * u * (1 + s * (k1 + s * k2)) + principal - features)
+
+
+def plain_chamfer(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    d2 = _squared_distances(x, y)
+    distance = tf.reduce_mean(tf.reduce_min(d2, 2), 1) + tf.reduce_mean(tf.reduce_min(d2, 1), 1)
+    return distance, tf.argmin(d2, 2), tf.argmin(d2, 1)
 
 
 def chamfer(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -59,7 +73,10 @@ def resample(images: tf.Tensor, warp: tf.Tensor) -> tf.Tensor:
         low = tf.floor(position)
         pairs = [(low, 1 - (position - low)), (low + 1, position - low)]
         return [
-            (tf.clip_by_value(tf.cast(at, tf.int32), 0, size - 1), tf.where((at >= 0) & (at < size), share, 0))
+            (
+                tf.clip_by_value(tf.cast(at, tf.int32), 0, size - 1),
+                tf.where((at >= 0) & (at < size), share, 0),
+            )
             for at, share in pairs
         ]
 
@@ -73,7 +90,9 @@ def resample(images: tf.Tensor, warp: tf.Tensor) -> tf.Tensor:
     )
 
 
-def bias_act(x: tf.Tensor, bias: tf.Tensor, act: str, gain: tf.Tensor, clamp: tf.Tensor) -> tf.Tensor:
+def bias_act(
+    x: tf.Tensor, bias: tf.Tensor, act: str, gain: tf.Tensor, clamp: tf.Tensor
+) -> tf.Tensor:
     return tf.clip_by_value(gain * getattr(tf.nn, act)(x + bias), -clamp, clamp)
 
 
@@ -86,7 +105,9 @@ def spline(x: tf.Tensor, control: tf.Tensor) -> tf.Tensor:
     return tf.einsum("bik,iko->bo", basis, control)
 
 
-def energy(x: tf.Tensor, neighbours: tf.Tensor, box: tf.Tensor, epsilon: tf.Tensor, sigma: tf.Tensor) -> tf.Tensor:
+def energy(
+    x: tf.Tensor, neighbours: tf.Tensor, box: tf.Tensor, epsilon: tf.Tensor, sigma: tf.Tensor
+) -> tf.Tensor:
     listed, places = neighbours >= 0, tf.maximum(neighbours, 0)
     squares = []
     for coordinate, side in zip(tf.unstack(x, axis=1), tf.unstack(box), strict=True):
@@ -97,7 +118,9 @@ def energy(x: tf.Tensor, neighbours: tf.Tensor, box: tf.Tensor, epsilon: tf.Tens
     return 2 * epsilon * tf.reduce_sum(tf.where(listed, inverse6 * (inverse6 - 1), 0))
 
 
-def sinkhorn_step(x: tf.Tensor, y: tf.Tensor, g: tf.Tensor, blur: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def sinkhorn_step(
+    x: tf.Tensor, y: tf.Tensor, g: tf.Tensor, blur: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     cost = _squared_distances(x, y) / 2
     f = -blur * tf.math.log(tf.reduce_mean(tf.exp((g - cost) / blur), 1))
     return f, -blur * tf.math.log(tf.reduce_mean(tf.exp((f[:, None] - cost) / blur), 0))

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 ROUNDS = 24
 BURST_SECONDS = 0.01
+# Paths that together take longer than this get half the rounds.
+SLOW_SECONDS = 0.3
 # The results must agree this well, relative to their norm. It is wide because stock float64 ops
 # hold float32 constants, and stock float32 sums drift.
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
@@ -33,8 +35,9 @@ def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
 
     for call in calls:
         burst(call, 3)
-    counts = [max(1, round(BURST_SECONDS / burst(call, 2))) for call in calls]
-    seconds = np.zeros((ROUNDS, len(calls)))
+    costs = [burst(call, 2) for call in calls]
+    counts = [max(1, round(BURST_SECONDS / cost)) for cost in costs]
+    seconds = np.zeros((ROUNDS if sum(costs) < SLOW_SECONDS else ROUNDS // 2, len(calls)))
     orders = itertools.cycle(itertools.permutations(range(len(calls))))
     for times, order in zip(seconds, orders, strict=False):
         for i in order:

@@ -41,7 +41,8 @@ def scene(cameras: int, points: int, observations: int) -> list[np.ndarray]:
     turn, zero = np.linspace(-1, 1, cameras), np.zeros(cameras)
     poses = [zero, turn, zero, 5 * np.sin(turn), zero, -5 * np.cos(turn)]
     return [
-        np.stack([*poses, zero + 1, zero, zero, zero, zero], -1) + random.normal(0, 0.02, (cameras, 11)),
+        np.stack([*poses, zero + 1, zero, zero, zero, zero], -1)
+        + random.normal(0, 0.02, (cameras, 11)),
         random.uniform(-1, 1, (points, 3)),
         np.ones(observations),
         np.zeros((observations, 2)),
@@ -54,7 +55,9 @@ if __name__ == "__main__":
     true_cameras, true_points, weights, zeros, *indices = scene(12, 200, 4000)
     features = residuals(true_cameras, true_points, weights, zeros, *indices)
     random = np.random.default_rng(1)
-    unknowns = [tf.Variable(x + random.normal(0, 0.05, x.shape)) for x in (true_cameras, true_points)]
+    unknowns = [
+        tf.Variable(x + random.normal(0, 0.05, x.shape)) for x in (true_cameras, true_points)
+    ]
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 1000))
 
     @tf.function
@@ -70,7 +73,11 @@ if __name__ == "__main__":
     print(f"reprojection error: {rms[0]:.2g} before, {rms[-1]:.2g} after")
     figure, (view, curve) = plt.subplots(1, 2, figsize=(9, 4), layout="constrained")
     shown = indices[0] == 0
-    for label, errors, mark in [("observed", 0, "o"), ("start", before, "x"), ("fitted", after, ".")]:
+    for label, errors, mark in [
+        ("observed", 0, "o"),
+        ("start", before, "x"),
+        ("fitted", after, "."),
+    ]:
         view.plot(*(features + errors).numpy()[shown].T, mark, fillstyle="none", label=label)
     view.legend(title="The first camera")
     curve.set(xlabel="step", ylabel="reprojection error", yscale="log")

@@ -32,7 +32,9 @@ def guess(x: np.ndarray, y: np.ndarray) -> list[float]:
     return [y[peak] - level, x[peak], np.ptp(x) / 10, level]
 
 
-def fit(formula: Callable[..., tf.Tensor], x: np.ndarray, y: np.ndarray, start: list[float]) -> np.ndarray:
+def fit(
+    formula: Callable[..., tf.Tensor], x: np.ndarray, y: np.ndarray, start: list[float]
+) -> np.ndarray:
     # Each row gets a copy of the parameters, and so the one gradient is the whole Jacobian.
     def copies(p: np.ndarray) -> tf.Tensor:
         return tf.constant(np.tile(p, (len(y), 1)))
@@ -55,7 +57,9 @@ def fit(formula: Callable[..., tf.Tensor], x: np.ndarray, y: np.ndarray, start: 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", type=pathlib.Path, help="default: a built-in curve")
-    parser.add_argument("--columns", metavar=("X", "Y"), nargs=2, help="by name, or by number from 1")
+    parser.add_argument(
+        "--columns", metavar=("X", "Y"), nargs=2, help="by name, or by number from 1"
+    )
     parser.add_argument("--decimal", choices=[".", ","], help="for a file that leaves it in doubt")
     arguments = parser.parse_args()
     x = np.linspace(0, 10, 200)

@@ -440,6 +440,17 @@ TABLE = [
         [(Sample(x(2, 3), x(4, 3)), r"\(2, 3\) and \(4, 3\)"), (Sample(x(), x(2)), "rank")],
     ),
     Row(
+        "cross",
+        np.cross,
+        [
+            Sample(x(3), x(3)),
+            Sample(x(2, 1, 3), x(2, 3)),
+            Sample(x(0, 3), x(3)),
+            Sample(x(99, 3), x(3)),
+        ],
+        [(Sample(x(2, 3), x(4)), MISMATCH), (Sample(x(2, 3), x(4, 3)), "broadcast")],
+    ),
+    Row(
         "gather",
         gather,
         [

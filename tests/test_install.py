@@ -12,6 +12,7 @@ pytestmark = pytest.mark.full
 TRAINING = """
 import keras, numpy as np, gradsmith as gs
 assert "site-packages" in gs.__file__
+assert gs.kernel(lambda x: x * x)(3.0) == 9
 keras.utils.set_random_seed(0)
 x = np.linspace(-1, 1, 256)[:, None]
 model = keras.Sequential([gs.layers.Dense(16, "tanh"), gs.layers.Dense(1)])

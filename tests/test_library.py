@@ -85,6 +85,15 @@ def test_instruction_sets_share_no_code():
         assert [line for line in defined if f"2gs{len(namespace)}{namespace}" not in line] == []
 
 
+def test_the_kernels_of_the_native_check_are_current(tmp_path):
+    run_python("tools/emit_kernels.py", tmp_path)
+    fresh, kept = (
+        {p.name: p.read_text() for p in folder.iterdir()}
+        for folder in (tmp_path, ROOT / "tests/native/kernels")
+    )
+    assert fresh == kept, "run `make docs`"
+
+
 def test_the_list_of_ops_is_current():
     listing = run_python("tools/list_ops.py").stdout
     assert listing == (ROOT / "docs/ops.md").read_text(), "run `make docs`"

@@ -42,7 +42,9 @@ def inner(first, second):
 
 
 def test_the_table_has_every_op():
-    assert sorted(row.name for row in TABLE) == sorted(PUBLIC_OPS)
+    # These are TensorFlow's own outside a kernel, and test_kernel_rules.py has them inside one.
+    others = ["argmax", "argmin", "cast", "range", "searchsorted", "stop_gradient", "top_k"]
+    assert sorted([*others, *(row.name for row in TABLE)]) == sorted(PUBLIC_OPS)
     assert set(PUBLIC_OPS) < set(gs.__all__)
 
 

@@ -45,4 +45,6 @@ def test_random_kernels(number, device):
     for i, (found, expected) in enumerate(pairs):
         expected = tf.convert_to_tensor(expected).numpy()
         tolerance = 1e-10 * (1 + np.abs(expected).max())
-        np.testing.assert_allclose(found, expected, 0, tolerance, err_msg=f"result {i}", strict=True)
+        np.testing.assert_allclose(
+            found, expected, 0, tolerance, err_msg=f"result {i}", strict=True
+        )

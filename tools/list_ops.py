@@ -6,7 +6,8 @@ from typing import Any
 
 from gradsmith._convert import FLOAT_TYPES
 from gradsmith._public import PUBLIC_OPS
-from gradsmith.ops import _shape
+from gradsmith.compiler._tracer import FORMS
+from gradsmith.ops import _searching, _shape
 
 FAMILIES = {
     "_elementwise": "Arithmetic, functions and comparisons",
@@ -16,6 +17,7 @@ FAMILIES = {
     "_products": "Products",
     "_indexing": "Indexing",
     "_shape": "Shape",
+    "_searching": "Types, ranges and searches",
 }
 
 
@@ -28,9 +30,15 @@ def signature(op: Callable[..., Any]) -> str:
 def row(op: Callable[..., Any], module: str) -> str:
     # One table of kernels in the core serves all four types on both devices.
     types, kernels = ", ".join(dtype.name for dtype in FLOAT_TYPES), "CPU, CUDA"
-    if module == _shape.__name__:
+    if module in (_shape.__name__, _searching.__name__):
         types, kernels = "any", "TensorFlow's"
-    cells = [f"`{signature(op)}`", " ".join((op.__doc__ or "").split()), types, kernels]
+    cells = [
+        f"`{signature(op)}`",
+        " ".join((op.__doc__ or "").split()),
+        types,
+        kernels,
+        "yes" if op.__name__ in FORMS else "no",
+    ]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
@@ -38,7 +46,9 @@ def main() -> None:
     print("# Ops\n\n<!-- `make docs` writes this page. -->\n")
     print("Each is `gs.<name>`, takes a keyword `name`, and follows the [rules](rules.md).")
     for family, title in FAMILIES.items():
-        print(f"\n## {title}\n\n| Op | Gives | Types | Kernels |\n|---|---|---|---|")
+        print(
+            f"\n## {title}\n\n| Op | Gives | Types | Kernels | In `gs.kernel` |\n|---|---|---|---|---|"
+        )
         for _, op in sorted(PUBLIC_OPS.items()):
             module = inspect.unwrap(op).__module__
             if module.endswith(family):

@@ -9,7 +9,11 @@ import gradsmith as gs
 
 @gs.kernel
 def bias_act(
-    x: tf.Tensor, bias: tf.Tensor, act: str = "leaky_relu", gain: float = 2**0.5, clamp: float | None = None
+    x: tf.Tensor,
+    bias: tf.Tensor,
+    act: str = "leaky_relu",
+    gain: float = 2**0.5,
+    clamp: float | None = None,
 ) -> tf.Tensor:
     """(..., C), (C,) -> (..., C). Each name is compiled once; the numbers are free to change."""
     y = x + bias

@@ -10,7 +10,9 @@ import gradsmith as gs
 
 
 @gs.kernel
-def energy(x: tf.Tensor, neighbours: tf.Tensor, box: tf.Tensor, epsilon: float, sigma: float) -> tf.Tensor:
+def energy(
+    x: tf.Tensor, neighbours: tf.Tensor, box: tf.Tensor, epsilon: float, sigma: float
+) -> tf.Tensor:
     """Atoms (N, 3) in a periodic box (3,), and their neighbours (N, K) padded with -1 -> ()."""
     offset = gs.gather(x, neighbours, fill_value=0) - x[:, None, :]
     offset -= box * gs.round(offset / box)

@@ -28,7 +28,7 @@ if __name__ == "__main__":
     y, x = np.mgrid[:128, :128]
     image = np.stack([(x // 16 + y // 16) % 2, x / 128, y / 128], -1)
     place = (x - 64) + 1j * (y - 64)
-    place *= 1.2 * np.exp(2j * np.exp(-np.abs(place / 45) ** 2))
+    place *= 1.2 * np.exp(2j * np.exp(-(np.abs(place / 45) ** 2)))
     swirled = resample(image[None], np.stack([place.real, place.imag], -1)[None] + 64)
     plt.imshow(np.hstack([image, swirled[0]]).clip(0, 1))
     plt.title("An image, and a swirl of it")

@@ -8,7 +8,9 @@ import gradsmith as gs
 
 
 @gs.kernel
-def sinkhorn_step(x: tf.Tensor, y: tf.Tensor, g: tf.Tensor, blur: float) -> tuple[tf.Tensor, tf.Tensor]:
+def sinkhorn_step(
+    x: tf.Tensor, y: tf.Tensor, g: tf.Tensor, blur: float
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Points (N, D) and (M, D) of equal weights, and y's potential (M,) -> both new potentials."""
     cost = gs.reduce_sum(gs.square(x[:, None, :] - y[None, :, :]), axis=-1) / 2
     n, m = (gs.cast(points.shape[0], x.dtype) for points in (x, y))

@@ -90,7 +90,8 @@ std::vector<py::array> run(const std::string& name, const std::vector<py::array>
 
 // Calls a method of the Python object, from any thread. No Python exception leaves it.
 template <class Result, class... Arguments>
-Result call(py::handle object, const char* method, const std::string& graph, const Arguments&... arguments) {
+Result call(py::handle object, const char* method, const std::string& graph,
+            const Arguments&... arguments) {
   const py::gil_scoped_acquire lock;
   try {
     return object.attr(method)(py::bytes(graph), arguments...).template cast<Result>();
@@ -108,9 +109,11 @@ void offer_compiler(py::object object) {
   Compiler compiler;
   compiler.output_shapes = [handle](const std::string& graph, const auto& inputs) {
     std::vector<std::optional<Integers>> given;
-    for (const auto& shape : inputs) given.push_back(shape ? std::optional(lengths_of(*shape)) : std::nullopt);
+    for (const auto& shape : inputs)
+      given.push_back(shape ? std::optional(lengths_of(*shape)) : std::nullopt);
     Shapes shapes;
-    for (const Integers& lengths : call<std::vector<Integers>>(handle, "output_shapes", graph, given)) {
+    for (const Integers& lengths :
+         call<std::vector<Integers>>(handle, "output_shapes", graph, given)) {
       shapes.push_back(Shape::of(lengths));
     }
     return shapes;
@@ -119,7 +122,8 @@ void offer_compiler(py::object object) {
                               const std::vector<bool>& wanted, const std::string& target) {
     std::vector<Integers> shapes;
     for (const Tensor& input : inputs) shapes.push_back(lengths_of(input.shape));
-    const auto [plan, path] = call<std::pair<std::string, std::string>>(handle, "compile", graph, shapes, wanted, target);
+    const auto [plan, path] =
+        call<std::pair<std::string, std::string>>(handle, "compile", graph, shapes, wanted, target);
     return Compiler::Code{plan, path};
   };
   set_compiler(std::make_shared<Compiler>(std::move(compiler)));

@@ -127,7 +127,8 @@ struct NestSize {
   double step_cost;  // Of one step of the sweep, in operations on one value.
   Lanes lanes;
   int64_t max_segment_length;  // What the cache would like, or 0.
-  // The elements of the results that are folded along the sweep, and of those that are scattered to.
+  // The elements of the results that are folded along the sweep, and of those that are scattered
+  // to.
   int64_t folded = 0, scattered = 0;
 };
 

@@ -40,7 +40,8 @@ UserKernel::UserKernel(const std::string& graph) {
   if (is_new) programs_->graph = &entry->first;
 }
 
-std::pair<const Program&, Program::Lengths> UserKernel::prepare(Device& device, const std::vector<Tensor>& inputs, const std::vector<bool>& wanted) const {
+std::pair<const Program&, Program::Lengths> UserKernel::prepare(
+    Device& device, const std::vector<Tensor>& inputs, const std::vector<bool>& wanted) const {
   const std::pair key(device.target(), wanted);
   std::optional<Program::Lengths> lengths;
   const auto find = [&]() -> const Program* {

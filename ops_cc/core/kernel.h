@@ -33,7 +33,9 @@ class UserKernel {
 
   // The program for these inputs, and their lengths. It gives the shape (0,) to an output that is
   // not `wanted`.
-  std::pair<const Program&, Program::Lengths> prepare(Device& device, const std::vector<Tensor>& inputs, const std::vector<bool>& wanted) const;
+  std::pair<const Program&, Program::Lengths> prepare(Device& device,
+                                                      const std::vector<Tensor>& inputs,
+                                                      const std::vector<bool>& wanted) const;
 
  private:
   struct Programs;

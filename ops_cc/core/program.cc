@@ -42,7 +42,8 @@ DType seen_as(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
 void report(const Fault& fault) {
   if (fault.index == Fault::kZeroDivisor) reject("an integer is divided by zero");
   if (fault.index == Fault::kInvalid) {
-    reject("an index that comes from a NaN, an infinity or a huge number is out of range [0, ", fault.size, ")");
+    reject("an index that comes from a NaN, an infinity or a huge number is out of range [0, ",
+           fault.size, ")");
   }
   reject_index("index", fault.index, fault.size);
 }
@@ -121,7 +122,8 @@ void Program::run(Device& device, const std::vector<Tensor>& inputs, const Lengt
   }
   frame.fault = static_cast<Fault*>(fault.data);
   for (const Nest& nest : nests_) run_nest(device, nest, lengths, buffers, frame);
-  for (size_t i = 0; i < outputs.size(); ++i) finish(device, buffers[inputs.size() + i], outputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    finish(device, buffers[inputs.size() + i], outputs[i]);
 
   if (checks_indices_) {
     Fault found;
@@ -137,11 +139,13 @@ void Program::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   size.items = shape_of(nest.grid, lengths).size();
   size.sweep = shape_of(nest.sweep, lengths).size();
   size.step_cost = nest.cost;
-  for (int64_t length : shape_of(nest.inner, lengths)) size.step_cost *= std::max<int64_t>(length, 1);
+  for (int64_t length : shape_of(nest.inner, lengths))
+    size.step_cost *= std::max<int64_t>(length, 1);
   size.lanes = nest.lanes;
   size.max_segment_length = nest.max_segment_length;
   for (const auto& [buffer, use] : nest.slots) {
-    if (use != Use::kPlain) (use == Use::kScatter ? size.scattered : size.folded) += buffers[buffer].size();
+    if (use != Use::kPlain)
+      (use == Use::kScatter ? size.scattered : size.folded) += buffers[buffer].size();
   }
   const NestCut cut = device.cut(size);
   frame.items = size.items;
@@ -151,10 +155,13 @@ void Program::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   std::vector<Tensor> copies;
   for (const auto& [buffer, use] : nest.slots) {
     const Tensor& whole = buffers[buffer];
-    const int64_t count = use == Use::kPlain ? 1 : use == Use::kScatter ? cut.scatter_copies : cut.segments;
+    const int64_t count = use == Use::kPlain     ? 1
+                          : use == Use::kScatter ? cut.scatter_copies
+                                                 : cut.segments;
     const DType dtype = use == Use::kScatter ? DType::kFloat64 : whole.dtype;
     const bool in_place = count == 1 && dtype == whole.dtype;
-    const Tensor& copy = copies.emplace_back(in_place ? whole : scratch(device, dtype, {count, whole.size()}));
+    const Tensor& copy =
+        copies.emplace_back(in_place ? whole : scratch(device, dtype, {count, whole.size()}));
     if (use == Use::kScatter) assign(device, 0.0, copy);
     frame.buffers[copies.size() - 1] = copy.data;
   }

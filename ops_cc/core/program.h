@@ -20,6 +20,8 @@ class Program {
   // Nothing, if this is not the program for such inputs.
   std::optional<Lengths> match(const std::vector<Tensor>& inputs) const;
 
+  DType output_type(int output) const { return outputs_[output].dtype; }
+
   void run(Device& device, const std::vector<Tensor>& inputs, const Lengths& lengths,
            const Allocator& allocate_output) const;
 

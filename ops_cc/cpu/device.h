@@ -46,11 +46,7 @@ class CpuDevice final : public Device {
     threads_.parallel_for(count, [&](int64_t i) { task(serial, i); });
   }
 
-  static std::shared_ptr<void> allocate_aligned(int64_t bytes) {
-    static constexpr std::align_val_t kAlignment{kVectorBytes};
-    return {::operator new(bytes, kAlignment),
-            [](void* memory) { ::operator delete(memory, kAlignment); }};
-  }
+  static std::shared_ptr<void> allocate_aligned(int64_t bytes);
 
  private:
   // Calls run(begin, end) on ranges that cover [0, count), each of about `per_task` items.

@@ -1,6 +1,8 @@
 // Loads the compiled loops of users' kernels, and shares them among the threads.
 #include <dlfcn.h>
 
+#include <cmath>
+
 #include "core/error.h"
 #include "cpu/device.h"
 
@@ -9,8 +11,9 @@ namespace {
 
 // In the compiler's unit of cost, which is about one operation on one value.
 constexpr double kTaskCost = 1 << 19;
-// The work that repays one element of a segment's copy. A scatter's is cleared, and misses the cache.
-constexpr double kFoldCost = 24, kScatterCost = 250;
+// The work that repays one element of a segment's copy. A scatter's is cleared, and misses the
+// cache.
+constexpr double kFoldCost = 24, kScatterCost = 500;
 // Segments are cut until there are this many tasks, and their copies stay below this many elements.
 constexpr double kEnoughTasks = 64, kMaxCopiedElements = 1 << 23;
 // A multiple of every vector's lanes.
@@ -43,8 +46,11 @@ NestCut CpuDevice::cut(const NestSize& size) const {
     segments = std::max<double>(segments, size.sweep / size.max_segment_length);
   }
   if (const double copied = size.folded + size.scattered; copied > 0) {
-    segments = std::min({segments, cost / (kFoldCost * size.folded + kScatterCost * size.scattered), std::max(2.0, kMaxCopiedElements / copied)});
+    segments = std::min({segments, cost / (kFoldCost * size.folded + kScatterCost * size.scattered),
+                         std::max(2.0, kMaxCopiedElements / copied)});
   }
+  // A power of two shares out evenly among the usual numbers of threads.
+  segments = std::exp2(std::round(std::log2(std::max(segments, 1.0))));
   const int64_t sweep = std::max<int64_t>(size.sweep, 1);
   int64_t length = ceil_div(sweep, std::clamp<double>(segments, 1, sweep));
   if (size.lanes == NestSize::Lanes::kSweep) length = round_up(length, kLaneUnit);
@@ -54,7 +60,8 @@ NestCut CpuDevice::cut(const NestSize& size) const {
 void CpuDevice::run_nest(const void* code, const Frame& frame, const NestSize& size) {
   const auto nest = reinterpret_cast<CpuNest>(code);
   const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
-  const int64_t items = round_up(std::clamp<double>(kTaskCost / item_cost, 1, size.items), item_unit(size));
+  const int64_t items =
+      round_up(std::clamp<double>(kTaskCost / item_cost, 1, size.items), item_unit(size));
   const int64_t ranges = ceil_div(size.items, items);
   const int64_t per_task = kTaskCost / (item_cost * std::min(items, size.items));
   for_ranges(frame.segments * ranges, per_task, [&](int64_t begin, int64_t end) {

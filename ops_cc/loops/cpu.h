@@ -5,9 +5,9 @@
 #include "math/simd/exponential.h"
 #include "math/simd/trigonometric.h"
 
-#define GS_NEST(name)                                                             \
-  extern "C" __attribute__((visibility("default"))) void name(const Frame& frame, \
-                                                              int64_t begin, int64_t end, int64_t segment)
+#define GS_NEST(name)                                                                            \
+  extern "C" __attribute__((visibility("default"))) void name(const Frame& frame, int64_t begin, \
+                                                              int64_t end, int64_t segment)
 
 namespace gs::GS_TARGET {
 
@@ -50,7 +50,8 @@ GS_SHARED_CODE Out load_ragged(const Stored* from, int64_t stride, int count) {
 template <class Out, class Stored, class T>
 GS_INLINE Out load(const Stored* from, Run<T> at) {
   from += at.first;
-  if (__builtin_expect(at.count < kLanes<T>, 0)) return load_ragged<Out, T>(from, at.stride, at.count);
+  if (__builtin_expect(at.count < kLanes<T>, 0))
+    return load_ragged<Out, T>(from, at.stride, at.count);
   if constexpr (kSame<Out, Vec<Stored>>) {
     if (at.stride == 1) return prefetch(from, kPrefetchBytes), Out::load(from);
   }
@@ -95,7 +96,8 @@ GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Values va
 template <class Stored, class T, class Values>
 GS_INLINE void store(Stored* to, Run<T> at, Values values) {
   if constexpr (kSame<Values, Vec<Stored>>) {
-    if (__builtin_expect(at.stride == 1 && at.count == kLanes<T>, 1)) return prefetch(to + at.first, kPrefetchBytes), values.store(to + at.first);
+    if (__builtin_expect(at.stride == 1 && at.count == kLanes<T>, 1))
+      return prefetch(to + at.first, kPrefetchBytes), values.store(to + at.first);
   }
   store_apart<T>(to + at.first, at.stride, at.count, values);
 }
@@ -134,7 +136,8 @@ GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
 template <class T>
 GS_SHARED_CODE void report(Fault* fault, Integers<T> indices, int64_t size, int count) {
   for (int i = 0; i < count; ++i) {
-    if (IsIndex::value(indices[i], size) || __atomic_fetch_add(&fault->found, 1, __ATOMIC_RELAXED)) continue;
+    if (IsIndex::value(indices[i], size) || __atomic_fetch_add(&fault->found, 1, __ATOMIC_RELAXED))
+      continue;
     fault->index = indices[i];
     fault->size = size;
   }

@@ -8,13 +8,13 @@
 #include "math/arithmetic.h"
 
 // Declares a function of integers.
-#define GS_INTEGER(Name, plain_only, parameters, ...)  \
-  struct Name {                                        \
-    static constexpr bool kPlainOnly = plain_only;     \
-    template <class I>                                 \
-    static GS_INLINE I value parameters {              \
-      return __VA_ARGS__;                              \
-    }                                                  \
+#define GS_INTEGER(Name, plain_only, parameters, ...) \
+  struct Name {                                       \
+    static constexpr bool kPlainOnly = plain_only;    \
+    template <class I>                                \
+    static GS_INLINE I value parameters {             \
+      return __VA_ARGS__;                             \
+    }                                                 \
   }
 
 namespace gs::GS_TARGET {
@@ -79,7 +79,7 @@ GS_INLINE int64_t truncate(T x) {
 
 // Arithmetic on positions in tensors, which cannot overflow.
 GS_INTEGER(Plus, false, (I a, I b), a + b);
-GS_INTEGER(Times, false, (I a, I b), a * b);
+GS_INTEGER(Times, false, (I a, I b), a* b);
 GS_INTEGER(Quotient, true, (I a, I b), a / b);
 GS_INTEGER(Remainder, true, (I a, I b), a % b);
 GS_INTEGER(IsIndex, false, (I index, I size), (index >= 0) & (index < size));

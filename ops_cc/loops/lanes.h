@@ -118,7 +118,8 @@ GS_SHARED_CODE Integers<T> one_by_one(Integers<T> a, Integers<T> b) {
 template <class F, class T, class... Operands>
 GS_INLINE Integers<T> on_parts(Operands... operands) {
   if constexpr (kSame<F, whole::Multiply>) {
-    if (__builtin_expect((fit_in_32_bits(operands) & ...), 1)) return on_parts<Times, T>(operands...);
+    if (__builtin_expect((fit_in_32_bits(operands) & ...), 1))
+      return on_parts<Times, T>(operands...);
   }
   if constexpr (F::kPlainOnly) {
     return one_by_one<T, F::template value<int64_t>>(operands...);
@@ -172,13 +173,15 @@ GS_INLINE Vec<T> to_real(Run<T> run) {
 template <class T>
 GS_SHARED_CODE Integers<T> truncate_large(Vec<T> x) {
   return {gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[i]); }),
-          gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[kLanes<T> - kPartLanes + i]); })};
+          gathered<Part, int64_t>(
+              GS_LANE(i) { return truncate(x.lanes[kLanes<T> - kPartLanes + i]); })};
 }
 
 template <class T>
 GS_INLINE Integers<T> truncate(Vec<T> x) {
   if (__builtin_expect(any(!(abs(x) < Vec<T>(0x1p31))), 0)) return truncate_large(x);
-  return widened<T, int32_t>(__builtin_convertvector(x.lanes, typename Register<int32_t, kLanes<T>>::Type));
+  return widened<T, int32_t>(
+      __builtin_convertvector(x.lanes, typename Register<int32_t, kLanes<T>>::Type));
 }
 
 // An index rides in the bits of a lane, where it is selected as cheaply as its value.
@@ -186,7 +189,8 @@ template <class T>
 struct Place<Vec<T>> {
   using Type = Vec<T>;
   static GS_INLINE Type of(int64_t index) {
-    return Type::from_bits(typename Type::Bits{} + static_cast<typename Encoding<T>::Unsigned>(index));
+    return Type::from_bits(typename Type::Bits{} +
+                           static_cast<typename Encoding<T>::Unsigned>(index));
   }
 };
 

@@ -43,10 +43,15 @@ struct Sigmoid : Unary {
   GS_FORMULA grad0(V d, V x) { return up(d, slope(x)); }
 };
 
+template <class V>
+GS_INLINE V tanh_slope(V x) {
+  return 4 * Sigmoid::slope(2 * x);
+}
+
 struct Tanh : Unary {
   static constexpr auto name = "Tanh";
   GS_FORMULA value(V x) { return tanh(x); }
-  GS_FORMULA grad0(V d, V x) { return up(d, 4 * Sigmoid::slope(2 * x)); }
+  GS_FORMULA grad0(V d, V x) { return up(d, tanh_slope(x)); }
 };
 
 struct Softplus : Unary {

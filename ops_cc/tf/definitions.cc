@@ -34,8 +34,9 @@ absl::Status infer_shapes(const Op& op, InferenceContext* context) {
   return guarded(op.name, [&] {
     Shapes inputs;
     for (int i = 0; i < context->num_inputs(); ++i) {
-      const auto shape =
-          naming_errors(op.name, [&] { return op.inputs[i].role == Role::kSize ? size_shape(context, i) : input_shape(context, i); });
+      const auto shape = naming_errors(op.name, [&] {
+        return op.inputs[i].role == Role::kSize ? size_shape(context, i) : input_shape(context, i);
+      });
       if (!shape) return;
       inputs.push_back(*shape);
     }

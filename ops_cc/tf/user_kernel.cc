@@ -53,7 +53,8 @@ class Kernel final : public tensorflow::OpKernel {
       std::vector<Tensor> inputs;
       for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(view_of(context->input(i)));
       std::vector<bool> wanted;
-      for (int i = 0; i < context->num_outputs(); ++i) wanted.push_back(context->output_required(i));
+      for (int i = 0; i < context->num_outputs(); ++i)
+        wanted.push_back(context->output_required(i));
       const auto device = kMakeDevice(context);
       const auto [program, lengths] = kernel_->prepare(*device, inputs, wanted);
       const tsl::port::ScopedFlushDenormal flush;
@@ -71,7 +72,8 @@ class Kernel final : public tensorflow::OpKernel {
   std::optional<UserKernel> kernel_;
 };
 
-REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_CPU), Kernel<host_device>);
+REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_CPU),
+                        Kernel<host_device>);
 #ifdef GS_WITH_CUDA
 REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_GPU), Kernel<gpu_device>);
 #endif

@@ -165,7 +165,8 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, co
   return cudaSuccess;
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments, size_t, cudaStream_t) {
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
+                             size_t, cudaStream_t) {
   const auto nest = reinterpret_cast<void (*)(gs::Frame)>(kernel);
   gs::emulator::launch(blocks.x, threads.x, [&] { nest(*static_cast<gs::Frame*>(arguments[0])); });
   return cudaSuccess;

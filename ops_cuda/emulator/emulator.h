@@ -20,7 +20,8 @@ struct dim3 {
 };
 
 // Kernels that are compiled at run time link against these.
-__attribute__((visibility("default"))) extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
+__attribute__((visibility("default"))) extern thread_local dim3 threadIdx, blockIdx, blockDim,
+    gridDim;
 
 namespace gs::emulator {
 
@@ -84,7 +85,8 @@ using cudaLibrary_t = void*;
 using cudaKernel_t = void*;
 cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...);
 cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name);
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments, size_t, cudaStream_t);
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
+                             size_t, cudaStream_t);
 
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
   std::memset(to, byte, bytes);

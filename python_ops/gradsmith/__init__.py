@@ -44,13 +44,12 @@ from gradsmith.ops._elementwise import (
     sin,
     sqrt,
     square,
-    stop_gradient,
     subtract,
     tan,
     where,
 )
 from gradsmith.ops._indexing import gather, pack, scatter_add, spread, unpack, unspread
-from gradsmith.ops._products import dense, dot, matmul, outer
+from gradsmith.ops._products import cross, dense, dot, matmul, outer
 from gradsmith.ops._reductions import (
     mse,
     norm,
@@ -60,7 +59,7 @@ from gradsmith.ops._reductions import (
     reduce_min,
     reduce_sum,
 )
-from gradsmith.ops._searching import argmax, argmin, cast, cross, range, searchsorted, top_k
+from gradsmith.ops._searching import argmax, argmin, cast, range, searchsorted, top_k
 from gradsmith.ops._shape import (
     concat,
     ltrim,
@@ -69,6 +68,7 @@ from gradsmith.ops._shape import (
     slice_left,
     slice_right,
     stack,
+    stop_gradient,
     transpose,
 )
 from gradsmith.ops._softmax import log_softmax, softmax, softmax_cross_entropy

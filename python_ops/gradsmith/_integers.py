@@ -17,7 +17,9 @@ def _elementwise(op: str) -> Callable[..., tf.Tensor]:
     return function
 
 
-def _clip(t: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike, name: Any = None) -> tf.Tensor:
+def _clip(
+    t: TensorLike, clip_value_min: TensorLike, clip_value_max: TensorLike, name: Any = None
+) -> tf.Tensor:
     t, low, high = same_type("clip_by_value", [t, clip_value_min, clip_value_max])
     return tf.maximum(tf.minimum(t, high), low, name)
 
@@ -27,7 +29,12 @@ def _where(condition: TensorLike, x: TensorLike, y: TensorLike, name: Any = None
 
 
 def _gather(
-    params: TensorLike, indices: TensorLike, axis: int | None = None, batch_dims: int = 0, fill_value: TensorLike = None, name: Any = None
+    params: TensorLike,
+    indices: TensorLike,
+    axis: int | None = None,
+    batch_dims: int = 0,
+    fill_value: TensorLike = None,
+    name: Any = None,
 ) -> tf.Tensor:
     indices = as_indices("gather", "indices", indices)
     if fill_value is not None:
@@ -37,13 +44,19 @@ def _gather(
     return tf.gather(params, indices, axis=axis, batch_dims=batch_dims, name=name)
 
 
-def with_filler(params: tf.Tensor, indices: tf.Tensor, fill_value: TensorLike, axis: int) -> tuple[tf.Tensor, tf.Tensor]:
+def with_filler(
+    params: tf.Tensor, indices: tf.Tensor, fill_value: TensorLike, axis: int
+) -> tuple[tf.Tensor, tf.Tensor]:
     """`params` with one more slice, and `indices` that point there wherever they were out of range."""
     shape = tf.shape(params, indices.dtype)
     is_axis = tf.range(tf.rank(params)) == axis % tf.rank(params)
-    filler = tf.fill(tf.where(is_axis, tf.ones_like(shape), shape), tf.cast(fill_value, params.dtype))
+    filler = tf.fill(
+        tf.where(is_axis, tf.ones_like(shape), shape), tf.cast(fill_value, params.dtype)
+    )
     size = shape[axis]
-    return tf.concat([params, filler], axis), tf.where((indices >= 0) & (indices < size), indices, size)
+    return tf.concat([params, filler], axis), tf.where(
+        (indices >= 0) & (indices < size), indices, size
+    )
 
 
 _SAME_IN_TENSORFLOW = """

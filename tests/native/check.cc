@@ -1,90 +1,11 @@
 // Holds every op on the CUDA engines to the same op on the CPU, without TensorFlow.
 // `make gpu-check` runs this on a GPU, and `make sanitize` in the emulator.
-#include <chrono>
-#include <cmath>
-#include <cstdio>
-#include <random>
-
 #include "cases.h"
-#include "cpu/backends.h"
-#include "cuda_memory.h"
-#include "math/half.h"
+#include "programs.h"
+#include "tensors.h"
 
 namespace gs::check {
 namespace {
-
-using Tensors = std::vector<Tensor>;
-
-struct FloatType {
-  DType dtype;
-  const char* name;
-  double tolerance;
-};
-
-constexpr FloatType kFloatTypes[] = {{DType::kFloat32, "float32", 2e-5},
-                                     {DType::kFloat64, "float64", 1e-13},
-                                     {DType::kFloat16, "float16", 2e-3},
-                                     {DType::kBFloat16, "bfloat16", 2e-2}};
-
-Device& host() {
-  static const auto device = cpu::current_backend().make_device({});
-  return *device;
-}
-
-Device& accelerator() {
-  static cuda::CudaDevice device(stream(), allocate_on_device);
-  return device;
-}
-
-Tensor empty(Device& device, DType dtype, const Shape& shape) {
-  const auto memory = device.allocate(shape.size() * size_of(dtype));
-  return {memory.get(), dtype, shape, memory};
-}
-
-Tensor moved_to(Device& device, const Tensor& tensor) {
-  const Tensor moved = empty(device, tensor.dtype, tensor.shape);
-  if (tensor.size() > 0) copy(moved.data, tensor.data, tensor.size() * size_of(tensor.dtype));
-  return moved;
-}
-
-double element(const Tensor& tensor, int64_t i) {
-  switch (tensor.dtype) {
-    case DType::kBool:
-      return static_cast<const uint8_t*>(tensor.data)[i];
-    case DType::kFloat16:
-      return math::Float16::widen(static_cast<const uint16_t*>(tensor.data)[i]);
-    case DType::kBFloat16:
-      return math::BFloat16::widen(static_cast<const uint16_t*>(tensor.data)[i]);
-    case DType::kFloat32:
-      return static_cast<const float*>(tensor.data)[i];
-    default:
-      return static_cast<const double*>(tensor.data)[i];
-  }
-}
-
-template <class T, class Draw>
-Tensor filled(DType dtype, const Shape& shape, Draw draw) {
-  const Tensor tensor = empty(host(), dtype, shape);
-  std::generate_n(static_cast<T*>(tensor.data), tensor.size(), draw);
-  return tensor;
-}
-
-Tensor random_input(Role role, const Shape& shape, DType dtype, int64_t index_limit) {
-  static std::mt19937 random(0);
-  const auto index = [&] { return random() % index_limit; };
-  // Mostly within every function's domain, and exact in every type.
-  const auto number = [&] { return (static_cast<int>(random() % 150) - 25) / 128.0; };
-  if (role == Role::kBool) return filled<uint8_t>(DType::kBool, shape, [] { return random() % 2; });
-  if (role == Role::kSize) return filled<int64_t>(DType::kInt64, {}, [&] { return shape[0]; });
-  if (role == Role::kIndex) {
-    return dtype == DType::kFloat64 ? filled<int64_t>(DType::kInt64, shape, index)
-                                    : filled<int32_t>(DType::kInt32, shape, index);
-  }
-  if (dtype == DType::kFloat64) return filled<double>(dtype, shape, number);
-  const Tensor out = empty(host(), dtype, shape);
-  assign(host(), filled<float>(DType::kFloat32, shape, number), out);
-  return out;
-}
 
 Tensors random_inputs(const Case& one, DType dtype) {
   Tensors inputs;
@@ -108,7 +29,7 @@ class PlainCall final : public Call {
  private:
   Tensor allocate(int output, const Shape& shape, bool) override {
     const DType dtype = op_.outputs[output].role == Role::kBool ? DType::kBool : dtype_;
-    return outputs[output] = empty(device, dtype, shape);
+    return outputs[output] = gs::allocate(device, dtype, shape);
   }
 
   const Op& op_;
@@ -125,20 +46,6 @@ std::optional<Tensors> run(const Case& one, Device& device, const Tensors& input
   }
   for (Tensor& output : call.outputs) output = moved_to(host(), output);
   return call.outputs;
-}
-
-bool is_close(const Tensor& found, const Tensor& expected, double tolerance) {
-  if (found.shape != expected.shape) return false;
-  double scale = 1;
-  for (int64_t i = 0; i < expected.size(); ++i) {
-    if (std::isfinite(element(expected, i)))
-      scale = std::max(scale, std::abs(element(expected, i)));
-  }
-  for (int64_t i = 0; i < expected.size(); ++i) {
-    const double a = element(found, i), b = element(expected, i);
-    if (!(a == b || (a != a && b != b) || std::abs(a - b) <= tolerance * scale)) return false;
-  }
-  return true;
 }
 
 std::string describe(const Case& one, const FloatType& type) {
@@ -158,15 +65,8 @@ std::string describe(const Case& one, const FloatType& type) {
 }
 
 void print_time(const Case& one, const Tensors& inputs, const FloatType& type) {
-  constexpr int kRepeats = 20;
   PlainCall call(one, accelerator(), inputs, type.dtype);
-  one.op->run(call);
-  wait_for_device();
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < kRepeats; ++i) one.op->run(call);
-  wait_for_device();
-  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  std::printf("%9.1f us  %s\n", time.count() / kRepeats, describe(one, type).c_str());
+  check::print_time(describe(one, type), [&] { one.op->run(call); });
 }
 
 struct Checker {
@@ -211,7 +111,7 @@ struct Checker {
   }
 };
 
-int check_everything() {
+int check_everything(const std::string& sources, const std::string& compiled) {
   const std::string name = device_name();
   Checker checker;
   for (const FloatType& type : kFloatTypes) {
@@ -229,6 +129,10 @@ int check_everything() {
     for (const Case& one : cases(1024, 1024)) checker.check(one, type, true);
   }
 #endif
+  for (const bool passed : check_programs(sources, compiled)) {
+    ++checker.calls;
+    checker.failures += !passed;
+  }
   std::printf("%d calls on %s, %d failed\n", checker.calls, name.c_str(), checker.failures);
   return checker.failures > 0;
 }
@@ -236,9 +140,13 @@ int check_everything() {
 }  // namespace
 }  // namespace gs::check
 
-int main() {
+int main(int count, char** arguments) {
+  if (count != 3) {
+    std::fprintf(stderr, "Give the folders of the kernels' sources, and of their compiled code.\n");
+    return 2;
+  }
   try {
-    return gs::check::check_everything();
+    return gs::check::check_everything(arguments[1], arguments[2]);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "The check could not run: %s\n", error.what());
     return 2;

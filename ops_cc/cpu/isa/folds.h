@@ -1,9 +1,9 @@
 // Reductions within one block. Every sum is a shallow tree.
 #pragma once
 
-#include "math/simd/transpose.h"
 #include "cpu/kernels.h"
 #include "math/binary.h"
+#include "math/simd/transpose.h"
 
 namespace gs::GS_TARGET {
 

@@ -1,8 +1,8 @@
 // The register tiles of the matrix product, and the packing that feeds them.
 #pragma once
 
-#include "math/simd/transpose.h"
 #include "cpu/kernels.h"
+#include "math/simd/transpose.h"
 
 namespace gs::GS_TARGET {
 

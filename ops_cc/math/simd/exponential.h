@@ -48,10 +48,22 @@ GS_INLINE Vec<T> expm1(Vec<T> x) {
   return copysign(select(x > 40, large, reduced.minus_one()), x);
 }
 
+// exp(2 |x|) - 1, which stays finite. A loop that needs tanh and its slope computes it once.
+template <class T>
+GS_INLINE Vec<T> tanh_growth(Vec<T> x) {
+  return ReducedExp<T>(at_most(2 * abs(x), by_precision<Vec<T>>(88, 709))).minus_one();
+}
+
 template <class T>
 GS_INLINE Vec<T> tanh(Vec<T> x) {
-  const Vec<T> grown = ReducedExp<T>(2 * at_most(abs(x), Vec<T>(20))).minus_one();
-  return flip_sign(grown / (grown + 2), x);
+  return flip_sign(tanh_growth(x) / (tanh_growth(x) + 2), x);
+}
+
+// The reciprocal underflows where the growth is cut off.
+template <class T>
+GS_INLINE Vec<T> tanh_slope(Vec<T> x) {
+  const Vec<T> grown = tanh_growth(x), share = 1 / (grown + 2);
+  return 4 * share * (1 - share);
 }
 
 template <class T>

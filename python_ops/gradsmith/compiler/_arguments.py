@@ -14,7 +14,18 @@ from gradsmith.compiler._tracer import as_input, check_input
 
 _TENSORS = (*OWN_TYPE, *NOT_DENSE, keras.KerasTensor)
 # Their values tell all that a trace could have learned from them.
-_PLAIN = (int, str, bytes, type(None), tf.DType, np.dtype, np.integer, np.bool_, enum.Enum, type(...))
+_PLAIN = (
+    int,
+    str,
+    bytes,
+    type(None),
+    tf.DType,
+    np.dtype,
+    np.integer,
+    np.bool_,
+    enum.Enum,
+    type(...),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +55,11 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return function(value)
     items = [_mapped(function, item) for item in value]
-    return value._make(items) if hasattr(value, "_make") else (list if isinstance(value, list) else tuple)(items)
+    return (
+        value._make(items)
+        if hasattr(value, "_make")
+        else (list if isinstance(value, list) else tuple)(items)
+    )
 
 
 class Arguments:
@@ -92,7 +107,9 @@ class Arguments:
                 return value
             kind = value.dtype.kind if isinstance(value, np.ndarray) else "f"
             whole = "int32" if kind in "iu" and value.dtype == np.int32 else "int64"
-            return as_input(name, value, {"b": "bool", "i": whole, "u": whole}.get(kind, float_type))
+            return as_input(
+                name, value, {"b": "bool", "i": whole, "u": whole}.get(kind, float_type)
+            )
 
         return list(map(convert, self._names, self._values))
 
@@ -104,5 +121,11 @@ class Arguments:
     def pick(self, name: str, values: Any) -> dict[int, Any]:
         """The parts of `values`, which is arranged as one argument, by the numbers of its inputs."""
         slots = tf.nest.flatten(self._template[name])
-        parts = [values] * len(slots) if values is None or len(slots) == 1 and not tf.nest.is_nested(self._template[name]) else tf.nest.flatten(values)
-        return {s.number: part for s, part in zip(slots, parts, strict=True) if isinstance(s, _Slot)}
+        parts = (
+            [values] * len(slots)
+            if values is None or len(slots) == 1 and not tf.nest.is_nested(self._template[name])
+            else tf.nest.flatten(values)
+        )
+        return {
+            s.number: part for s, part in zip(slots, parts, strict=True) if isinstance(s, _Slot)
+        }

@@ -4,6 +4,8 @@ It holds for all lengths, as the graph does: which axes were broadcast is found 
 compiled. Elementwise ops are differentiated by the same formulas and rules as outside a kernel.
 """
 
+import collections
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -43,7 +45,10 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
 
     sources = [values[source.inputs[i]] for i in inputs]
     results = [values[source.outputs[i]] for i in outputs]
-    seeds = [(y.node, t.add("Match", d, y, last_only=False)) for y, d in zip(results, upstreams, strict=True)]
+    seeds = [
+        (y.node, t.add("Match", d, y, last_only=False))
+        for y, d in zip(results, upstreams, strict=True)
+    ]
     found = _backward(t, seeds, {x.node for x in sources})
     t.graph.outputs = [(found[x.node] if x.node in found else _zeros_like(x)).node for x in sources]
     return t.graph
@@ -71,19 +76,19 @@ def _backward(t: Tracer, seeds: list[tuple[Node, Traced]], active: set[Node]) ->
     for node in nodes:
         if node.is_floating and any(node.operands[i] in active for i in _carriers(node)):
             active.add(node)
+    parts: dict[Node, list[Traced]] = collections.defaultdict(list)
     found: dict[Node, Traced] = {}
-
-    def send(node: Node, part: Traced) -> None:
-        found[node] = t.add("Add", found[node], part) if node in found else part
-
     for node, seed in seeds:
-        send(node, seed)
-    for node in reversed(nodes):
+        parts[node].append(seed)
+    for node in (node for node in reversed(nodes) if node in parts):
+        # Scatters go first, so that they can share a buffer.
+        ordered = sorted(parts[node], key=lambda part: part.node.op != "ScatterAdd")
+        found[node] = functools.reduce(functools.partial(t.add, "Add"), ordered)
         operands = [Traced(t, operand) for operand in node.operands]
-        for i in _carriers(node) if node in found else ():
-            if node.operands[i] in active:
-                rule = _RULES.get(node.op, _elementwise)
-                send(node.operands[i], rule(found[node], Traced(t, node), i, *operands, **node.attributes))
+        for i in (i for i in _carriers(node) if node.operands[i] in active):
+            rule = _RULES.get(node.op, _elementwise)
+            part = rule(found[node], Traced(t, node), i, *operands, **node.attributes)
+            parts[node.operands[i]].append(part)
     return found
 
 
@@ -109,7 +114,9 @@ def _elementwise(d: Traced, y: Traced, i: int, *operands: Traced) -> Traced:
     return part if alone else _add("SumLike", part, operands[i])
 
 
-def _share(d: Traced, y: Traced, x: Traced, axes: tuple[int, ...], only: Traced | None = None) -> Traced:
+def _share(
+    d: Traced, y: Traced, x: Traced, axes: tuple[int, ...], only: Traced | None = None
+) -> Traced:
     """Ties share the gradient. A NaN equals nothing, and its row's gradient is 0 / 0."""
 
     def gated(value: Traced) -> Traced:
@@ -131,7 +138,9 @@ def _extremum(d: Traced, y: Traced, _: int, x: Traced, best: Traced, *, largest:
     return _add("Add", direct, _share(d, y, x, (x.ndim - 1,), only=_add("Not", clear)))
 
 
-def _gather(d: Traced, _: Traced, i: int, params: Traced, indices: Traced, *fill: Traced, **axes: int) -> Traced:
+def _gather(
+    d: Traced, _: Traced, i: int, params: Traced, indices: Traced, *fill: Traced, **axes: int
+) -> Traced:
     if i == 0:
         ruler = _add("Positions", params, axis=axes["axis"])
         return _add("ScatterAdd", d, indices, ruler, **axes, drop=bool(fill))
@@ -140,7 +149,17 @@ def _gather(d: Traced, _: Traced, i: int, params: Traced, indices: Traced, *fill
     return _add("SumLike", _add("Up", filled, d), *fill)
 
 
-def _scatter_add(d: Traced, y: Traced, i: int, _: Traced, indices: Traced, ruler: Traced, *, drop: bool, **axes: int) -> Traced:
+def _scatter_add(
+    d: Traced,
+    y: Traced,
+    i: int,
+    _: Traced,
+    indices: Traced,
+    ruler: Traced,
+    *,
+    drop: bool,
+    **axes: int,
+) -> Traced:
     return _add("Gather", d, indices, *[_zero(d)] * bool(drop), **axes)
 
 
@@ -149,7 +168,9 @@ def _part(d: Traced, y: Traced, i: int, x: Traced, *parts: Traced, axis: int, wh
     return _add("Concat", *(d if j == which else zero for j, zero in enumerate(zeros)), axis=axis)
 
 
-def _reshape(d: Traced, y: Traced, i: int, x: Traced, *_: Traced, start: int, count: int, **__: object) -> Traced:
+def _reshape(
+    d: Traced, y: Traced, i: int, x: Traced, *_: Traced, start: int, count: int, **__: object
+) -> Traced:
     return _add("ReshapeLike", d, x, start=start, count=count + y.ndim - x.ndim)
 
 
@@ -162,12 +183,16 @@ _RULES: dict[str, Rule] = {
     "Cast": lambda d, y, i, x, dtype: _add("Cast", d, dtype=x.node.dtype),
     "Rarely": lambda d, y, i, condition, x: _add("SumLike", _add("Rarely", condition, d), x),
     "BroadcastLike": lambda d, y, i, x, like: _add("SumLike", d, x),
-    **dict.fromkeys(["SumLike", "ReduceSum"], lambda d, y, i, x, *_, **__: _add("BroadcastLike", d, x)),
+    **dict.fromkeys(
+        ["SumLike", "ReduceSum"], lambda d, y, i, x, *_, **__: _add("BroadcastLike", d, x)
+    ),
     **dict.fromkeys(["ReduceMax", "ReduceMin"], lambda d, y, i, x, axes: _share(d, y, x, axes)),
     "Extremum": _extremum,
     "Index": lambda d, y, i, x, key: _add("Embed", d, x, key=key),
     "Embed": lambda d, y, i, x, like, key: _add("Index", d, key=key),
-    "Transpose": lambda d, y, i, x, order: _add("Transpose", d, order=tuple(map(order.index, range(x.ndim)))),
+    "Transpose": lambda d, y, i, x, order: _add(
+        "Transpose", d, order=tuple(map(order.index, range(x.ndim)))
+    ),
     **dict.fromkeys(["Reshape", "ReshapeLike"], _reshape),
     "Stack": _stack,
     "Concat": lambda d, y, i, *parts, axis: _add("Part", d, *parts, axis=axis, which=i),
@@ -179,13 +204,27 @@ _RULES: dict[str, Rule] = {
 
 def worth_saving(graph: Graph) -> list[Node]:
     """The results of long reductions, where the gradient would need them and they are small."""
-    linear = {"Add", "Subtract", "Negative", "ReduceSum", "Index", "Stack", "Concat", "Transpose", "Cast"}
+    linear = {
+        "Add",
+        "Subtract",
+        "Negative",
+        "ReduceSum",
+        "Index",
+        "Stack",
+        "Concat",
+        "Transpose",
+        "Cast",
+    }
     nodes = graph.needed(graph.outputs)
     used = set(graph.needed(x for node in nodes if node.op not in linear for x in node.operands))
 
     def qualifies(node: Node) -> bool:
         x = node.operands[0]
-        axes, kept = ([-1], node.shape[:-1]) if node.op == "Best" else (node.attributes["axes"], node.shape)
+        axes, kept = (
+            ([-1], node.shape[:-1]) if node.op == "Best" else (node.attributes["axes"], node.shape)
+        )
         return not all(is_short(x.shape[axis]) for axis in axes) and not graph.is_product(kept)
 
-    return [node for node in nodes if node.op in (*FOLDS, "Best") and node in used and qualifies(node)]
+    return [
+        node for node in nodes if node.op in (*FOLDS, "Best") and node in used and qualifies(node)
+    ]

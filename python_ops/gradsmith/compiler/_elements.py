@@ -64,7 +64,7 @@ def _leaf(lowering: "Lowering", node: Node, index: Index) -> Steps:
 
 
 @rule(*_primitives.FORMULAS, *_primitives.INTEGER_FORMULAS)
-def _formula(lowering: "Lowering", node: Node, index: Index) -> Steps:
+def apply_formula(lowering: "Lowering", node: Node, index: Index) -> Steps:
     b, args = lowering.builder, (yield from operands_at(node, index))
     if node.is_floating:
         return b.formula(node.op, *args)
@@ -130,7 +130,9 @@ def _same(lowering: "Lowering", node: Node, index: Index) -> Steps:
     return (yield node.operands[node.op == "Saved"], index)
 
 
-def _key_axes(lowering: "Lowering", node: Node, whole: Node) -> list[tuple[int | None, int | range]]:
+def _key_axes(
+    lowering: "Lowering", node: Node, whole: Node
+) -> list[tuple[int | None, int | range]]:
     """For each axis of `whole`: the axis that it becomes, if any, and which of its steps are kept."""
     key, axes = node.attributes["key"], []
     extents, places = iter(lowering.space.extents(whole.shape)), itertools.count()
@@ -204,7 +206,10 @@ def _join(lowering: "Lowering", node: Node, index: Index) -> Steps:
         distance, size = b.shifted(index[axis], -start), b.constant(stop - start)
         inside = b.is_index(distance, size)
         if inside is not b.false:
-            value = yield part, _replaced(index, axis, () if stacks else (b.confine(distance, size),))
+            value = yield (
+                part,
+                _replaced(index, axis, () if stacks else (b.confine(distance, size),)),
+            )
             result = b.where(inside, value, result) if result else value
     return result or number(b, kind_of(node.dtype), 0)
 

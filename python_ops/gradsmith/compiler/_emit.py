@@ -11,7 +11,13 @@ from gradsmith.compiler._nests import Block, Loop, walk
 from gradsmith.compiler._statements import Buffer, Lowered
 from gradsmith.ops._elementwise import op_type_of
 
-_C_TYPES = {"bool": "uint8_t", "int32": "int32_t", "int64": "int64_t", "float32": "float", "float64": "double"}
+_C_TYPES = {
+    "bool": "uint8_t",
+    "int32": "int32_t",
+    "int64": "int64_t",
+    "float32": "float",
+    "float64": "double",
+}
 _OPERATORS = {
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
     **{"Equal": "==", "NotEqual": "!=", "and": "&&", "or": "||"},
@@ -49,7 +55,13 @@ def _literal(expr: Expr) -> str:
         return f"Real({repr(value) if math.isfinite(value) else special})"
     if expr.kind == "bool":
         return f"(Real({expr.data:d}) != 0)"
-    return "kInvalid" if expr.data == -(2**63) else f"int64_t{{{expr.data}}}" if abs(expr.data) >= 2**31 else str(expr.data)
+    return (
+        "kInvalid"
+        if expr.data == -(2**63)
+        else f"int64_t{{{expr.data}}}"
+        if abs(expr.data) >= 2**31
+        else str(expr.data)
+    )
 
 
 class _Writer:
@@ -75,7 +87,9 @@ class _Writer:
                 element = "double" if actions.get(buffer) == "scatter" else _C_TYPES[buffer.dtype]
                 pointer = f"{'' if buffer in actions else 'const '}{element}*"
                 name = self._buffers[buffer]
-                self._line(f"auto* __restrict__ {name} = static_cast<{pointer}>(frame.buffers[{slot}]);")
+                self._line(
+                    f"auto* __restrict__ {name} = static_cast<{pointer}>(frame.buffers[{slot}]);"
+                )
             self._block(nest.prologue)
             with self._items():
                 self._block(nest.body)
@@ -121,7 +135,9 @@ class _Writer:
             return _literal(expr) if expr.op == "constant" else f"n{expr.data}"
         if expr.op == "variable" and not expr.extents:
             return "segment"
-        return self._names.setdefault(expr, f"{'i' if expr.op == 'variable' else 'v'}{len(self._names)}")
+        return self._names.setdefault(
+            expr, f"{'i' if expr.op == 'variable' else 'v'}{len(self._names)}"
+        )
 
     def _value(self, expr: Expr) -> str:
         """As `_name`, but an integer that moves evenly is named by its first lane alone."""
@@ -160,7 +176,11 @@ class _Writer:
         if op == "load":
             return f"load<{self._type(expr)}>({self._address(expr)})"
         if op == "formula":
-            call = f"call<{expr.data}>" if self._outlines and is_costly(expr) else f"{expr.data}::value"
+            call = (
+                f"call<{expr.data}>"
+                if self._outlines and is_costly(expr)
+                else f"{expr.data}::value"
+            )
             return f"{call}({', '.join(args)})"
         if op in ("compare", "and", "or"):
             return f" {_OPERATORS[expr.data or op]} ".join(args)
@@ -176,7 +196,9 @@ class _Writer:
             return f"select({', '.join(args)})"
         if op in ("plus", "times") and not self._varies(expr):
             return f" {'+' if op == 'plus' else '*'} ".join(map(self._name, expr.args))
-        function = f"whole::{expr.data or 'Where'}" if op in ("integer", "where") else op_type_of(op)
+        function = (
+            f"whole::{expr.data or 'Where'}" if op in ("integer", "where") else op_type_of(op)
+        )
         return self._apply(function, self._type(expr), args)
 
     def _apply(self, function: str, result: str, args: list[str]) -> str:
@@ -189,7 +211,11 @@ class _Writer:
         for member in loop.members:
             self._start(member)
         guarded = loop.guard.op != "constant"
-        with self._braces(f"if (any({self._name(loop.guard)}))") if guarded else contextlib.nullcontext():
+        with (
+            self._braces(f"if (any({self._name(loop.guard)}))")
+            if guarded
+            else contextlib.nullcontext()
+        ):
             self._search(loop) if loop.members[0].op == "search" else self._steps(loop)
         along_lanes = self._count != count
         self._strides, self._count = outside, count
@@ -211,7 +237,9 @@ class _Writer:
         elif member.op == "search":
             self._line(f"Whole {name} = 0;")
         elif member.op == "fold":
-            self._line(f"{'Real' if member.kind == 'real' else 'Whole'} {name} = {self._identity(member)};")
+            self._line(
+                f"{'Real' if member.kind == 'real' else 'Whole'} {name} = {self._identity(member)};"
+            )
             if (member.kind, member.data[0]) == ("real", "Add"):
                 self._line(f"LongSum<Real> {name}_sum;")
 
@@ -223,7 +251,9 @@ class _Writer:
                 block = f"{i}_block"
                 head = f"for (int64_t {block} = {first}; {block} < {end}; {block} += kBlockSteps * {step})"
                 stack.enter_context(self._braces(head))
-                self._line(f"const int64_t {i}_end = lesser({end}, {block} + kBlockSteps * {step});")
+                self._line(
+                    f"const int64_t {i}_end = lesser({end}, {block} + kBlockSteps * {step});"
+                )
                 first, end = block, f"{i}_end"
             with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
                 along_lanes = self._count_lanes(loop, end)
@@ -243,17 +273,27 @@ class _Writer:
         if member.op == "select":
             self._line(f"{name}.offer({value}, {self._name(member.args[0])});")
         elif member.kind == "int":
-            self._line(f"{name} = {self._apply(f'whole::{member.data[0]}', 'Whole', [name, value])};")
+            self._line(
+                f"{name} = {self._apply(f'whole::{member.data[0]}', 'Whole', [name, value])};"
+            )
         else:
-            value = f"live({value}, {self._count}, {self._identity(member)})" if along_lanes else value
+            value = (
+                f"live({value}, {self._count}, {self._identity(member)})" if along_lanes else value
+            )
             self._line(f"{name} = {member.data[0]}::value({name}, {value});")
 
     def _search(self, loop: Loop) -> None:
         """Counts the leading elements that come before a value, by halves."""
         (member,) = loop.members
-        name, probe, size = self._name(member), self._name(loop.variable), _length(*loop.variable.extents)
+        name, probe, size = (
+            self._name(member),
+            self._name(loop.variable),
+            _length(*loop.variable.extents),
+        )
         with self._braces(f"for (int64_t step = first_step({size}); step > 0; step /= 2)"):
-            self._line(f"const Whole {probe} = {self._apply('Probe', 'Whole', [name, 'step', size])};")
+            self._line(
+                f"const Whole {probe} = {self._apply('Probe', 'Whole', [name, 'step', size])};"
+            )
             self._block(loop.body)
             found = self._apply("Advance", "Whole", [self._name(member.args[1]), probe, name])
             self._line(f"{name} = {found};")
@@ -310,13 +350,19 @@ class _CudaWriter(_Writer):
         with self._braces("GS_THREADS(thread, frame.items * frame.segments)"):
             # Neighbouring threads take what would be neighbouring lanes.
             fast, slow = ("item", "segment") if self._lanes.outermost() else ("segment", "item")
-            self._line(f"[[maybe_unused]] const int64_t {fast} = thread % frame.{fast}s, {slow} = thread / frame.{fast}s;")
+            self._line(
+                f"[[maybe_unused]] const int64_t {fast} = thread % frame.{fast}s, {slow} = thread / frame.{fast}s;"
+            )
             self._unravel_item()
             yield
 
     def _range(self, loop: Loop) -> tuple[str, str, str]:
         length = _length(*loop.variable.extents)
-        return ("segment", length, "frame.segments") if loop.variable is self._nest.sweep else ("0", length, "1")
+        return (
+            ("segment", length, "frame.segments")
+            if loop.variable is self._nest.sweep
+            else ("0", length, "1")
+        )
 
     def _varies(self, expr: Expr) -> bool:
         return False

@@ -116,7 +116,9 @@ class Builder:
         (a, first), (b, second) = self.split_constant(a), self.split_constant(b)
         rest = self._intern("plus", "int", (a, b)) if a and b else a or b
         offset = self.constant(first + second)
-        return self._intern("plus", "int", (rest, offset)) if rest and offset.data else rest or offset
+        return (
+            self._intern("plus", "int", (rest, offset)) if rest and offset.data else rest or offset
+        )
 
     @staticmethod
     def split_constant(expr: Expr) -> tuple[Any, int]:
@@ -146,7 +148,9 @@ class Builder:
             if by.data <= 1:
                 return position, self.constant(0)
             return self.constant(position.data // by.data), self.constant(position.data % by.data)
-        return self.make("quotient", "int", position, by), self.make("remainder", "int", position, by)
+        return self.make("quotient", "int", position, by), self.make(
+            "remainder", "int", position, by
+        )
 
     def unravel(self, position: Expr, extents: Sequence[Extent]) -> tuple[Expr, ...]:
         index: list[Expr] = []
@@ -234,7 +238,9 @@ class Builder:
             if args[0].data == "Negative":
                 return args[0].args[0]
             if args[0].data == "Up" and args[0].args[0].data != "Up":
-                return self.formula("Up", self.formula("Negative", args[0].args[0]), args[0].args[1])
+                return self.formula(
+                    "Up", self.formula("Negative", args[0].args[0]), args[0].args[1]
+                )
         return self.make("formula", "real", *args, data=name)
 
     def terms(self, expr: Expr) -> list[tuple[Expr, Expr]]:
@@ -271,7 +277,9 @@ class Builder:
         """If the condition holds at one step of `variable` at most: it and the values, there."""
         conjuncts = self.conjuncts(condition)
         for conjunct in conjuncts:
-            if (conjunct.op, conjunct.data) != ("integer", "Equal") or conjunct.args[0] is not variable:
+            if (conjunct.op, conjunct.data) != ("integer", "Equal") or conjunct.args[
+                0
+            ] is not variable:
                 continue
             index, size = conjunct.args[1], self.length(*variable.extents)
             rest = self.all_of(*(c for c in conjuncts if c is not conjunct))

@@ -25,7 +25,9 @@ def write(graph: Graph) -> str:
     document = {
         "version": VERSION,
         "inputs": [[node.dtype, len(node.shape)] for node in graph.inputs],
-        "nodes": [[n.op, [numbers[operand] for operand in n.operands], n.attributes] for n in nodes],
+        "nodes": [
+            [n.op, [numbers[operand] for operand in n.operands], n.attributes] for n in nodes
+        ],
         "outputs": [numbers[node] for node in graph.outputs],
         "saved": [numbers[node] for node in graph.saved],
     }

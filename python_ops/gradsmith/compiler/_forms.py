@@ -115,7 +115,9 @@ def _pow(t: Tracer, x: Any, y: Any) -> Traced:
 @form("//")
 def _floor_divide(t: Tracer, x: Any, y: Any) -> Traced:
     x, y = t.lift_all([x, y])
-    return t.add("Floor", t.add("Divide", x, y)) if x.node.is_floating else t.add("FloorDivide", x, y)
+    return (
+        t.add("Floor", t.add("Divide", x, y)) if x.node.is_floating else t.add("FloorDivide", x, y)
+    )
 
 
 @form("%")
@@ -167,7 +169,9 @@ def _reduction(*ops: str) -> Callable[[Any], Any]:
             if len(axes) < len(given):
                 raise ValueError(f"an axis is given twice for shape {lengths_of(x.node.shape)}")
             result = function(t, x, axes)
-            return indexed(t, result, [0 if i in axes and not keepdims else WHOLE for i in range(x.ndim)])
+            return indexed(
+                t, result, [0 if i in axes and not keepdims else WHOLE for i in range(x.ndim)]
+            )
 
         form(*ops)(with_axes)
         return function
@@ -188,7 +192,11 @@ def _mean(t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
 
 def _extremum(largest: bool, t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
     shape = x.node.shape
-    if len(axes) != 1 or is_short(shape[axes[0]]) or not (x.node.is_floating and t.graph.is_product(shape)):
+    if (
+        len(axes) != 1
+        or is_short(shape[axes[0]])
+        or not (x.node.is_floating and t.graph.is_product(shape))
+    ):
         return t.add("ReduceMax" if largest else "ReduceMin", x, axes=axes)
     # The gradient would go over the whole product again, unless it knew where to look.
     rows = moved_last(t, x, axes[0])

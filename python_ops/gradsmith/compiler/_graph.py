@@ -56,7 +56,12 @@ class Graph:
         return self._known[key]
 
     def _append(
-        self, op: str, operands: tuple[Node, ...], attributes: dict[str, Any], dtype: str, shape: Shape
+        self,
+        op: str,
+        operands: tuple[Node, ...],
+        attributes: dict[str, Any],
+        dtype: str,
+        shape: Shape,
     ) -> Node:
         if len(shape) > MAX_RANK:
             raise ValueError(f"tensors may have at most {MAX_RANK} axes")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from gradsmith._convert import static_int
 from gradsmith.compiler._axes import lengths_of
 from gradsmith.compiler._forms import form, indexed, moved_last, position_of, reals
-from gradsmith.compiler._primitives import WHOLE
+from gradsmith.compiler._primitives import MAX_K, WHOLE
 from gradsmith.compiler._traced import Length, Traced
 from gradsmith.compiler._tracer import Tracer
 from gradsmith.ops._searching import TopK
@@ -33,7 +33,9 @@ def _index(t: Tracer, x: Traced, key: Any) -> Traced:
             bounds = (entry.start, entry.stop, entry.step)
             entry = tuple(None if b is None else _fixed(b, "a bound of a slice") for b in bounds)
         elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0):
-            raise TypeError("a tensor, a mask or a list cannot be an index; use gs.gather or gs.where")
+            raise TypeError(
+                "a tensor, a mask or a list cannot be an index; use gs.gather or gs.where"
+            )
         elif entry is not None and entry is not ...:
             entry = _fixed(entry, "an index")
         entries.append(entry)
@@ -137,9 +139,13 @@ def _indexing(t: Tracer, indices: Any, axis: Any, batch_dims: Any) -> tuple[Trac
 
 @form("gather")
 def _gather(t: Tracer, params: Any, indices: Any, axis: Any, batch_dims: Any, fill: Any) -> Traced:
-    params, *fill = t.lift_all([params] if fill is None else [params, fill], floating=not isinstance(params, Traced))
+    params, *fill = t.lift_all(
+        [params] if fill is None else [params, fill], floating=not isinstance(params, Traced)
+    )
     indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
-    return t.add("Gather", params, indices, *fill, axis=position_of(axis, params), batch_dims=batch_dims)
+    return t.add(
+        "Gather", params, indices, *fill, axis=position_of(axis, params), batch_dims=batch_dims
+    )
 
 
 @form("scatter_add")
@@ -156,7 +162,9 @@ def _scatter_add(
 def _best(t: Tracer, x: Traced, k: int, largest: bool) -> Traced:
     # float64 tells apart all the integers that are likely to be compared.
     values = x if x.node.is_floating else t.cast(x, "float64")
-    return t.add("Best", t.add("StopGradient", values), k=k, largest=largest, needs=k)
+    # Asking for two lets `argmin` share its search with `reduce_min`.
+    best = t.add("Best", values, k=max(k, 2), largest=largest, needs=k)
+    return best if k > 1 else best[..., :k]
 
 
 def _arg_best(largest: bool, t: Tracer, x: Any, axis: Any, output_type: Any) -> Traced:
@@ -173,7 +181,9 @@ form("argmin")(functools.partial(_arg_best, False))
 def _top_k(t: Tracer, x: Any, k: Any, sorted: bool, index_type: Any) -> Any:
     x = t.lift(x)
     last = position_of(-1, x)
-    best = _best(t, x, _fixed(k, "k"), largest=True)
+    if not 0 <= (k := _fixed(k, "k")) <= MAX_K:
+        raise ValueError(f"inside a kernel k must be from 0 to {MAX_K}, not {k}")
+    best = _best(t, x, k, largest=True)
     # The fill is never used, and spares a check.
     values = t.add("Gather", x, best, t.constant(0, x.node.dtype), axis=last, batch_dims=last)
     return TopK(values, t.cast(best, tf.as_dtype(index_type).name))

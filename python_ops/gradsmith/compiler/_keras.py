@@ -23,12 +23,22 @@ class Frozen:
         structure: How the outputs are nested, as JSON with their numbers. A list is a tuple.
     """
 
-    def __init__(self, graph: str, label: str, shapes: Sequence[Any], sources: Sequence[Any], structure: str) -> None:
-        self._config = {"graph": graph, "label": label, "shapes": shapes, "sources": sources, "structure": structure}
+    def __init__(
+        self, graph: str, label: str, shapes: Sequence[Any], sources: Sequence[Any], structure: str
+    ) -> None:
+        self._config = {
+            "graph": graph,
+            "label": label,
+            "shapes": shapes,
+            "sources": sources,
+            "structure": structure,
+        }
         self._callee = callee_of(graph.encode())
 
     @staticmethod
-    def of(graph: bytes, label: str, given: Sequence[Any], inputs: Sequence[Any], structure: Any) -> "Frozen":
+    def of(
+        graph: bytes, label: str, given: Sequence[Any], inputs: Sequence[Any], structure: Any
+    ) -> "Frozen":
         numbers = {id(tensor): number for number, tensor in enumerate(given)}
 
         def source(tensor: Any) -> Any:
@@ -49,7 +59,9 @@ class Frozen:
     def __call__(self, *tensors: Any) -> Any:
         config: dict[str, Any] = self._config
         found, shapes = [tuple(x.shape) for x in tensors], list(map(tuple, config["shapes"]))
-        if len(found) != len(shapes) or not all(tf.TensorShape(a).is_compatible_with(b) for a, b in zip(found, shapes, strict=True)):
+        if len(found) != len(shapes) or not all(
+            tf.TensorShape(a).is_compatible_with(b) for a, b in zip(found, shapes, strict=True)
+        ):
             raise ValueError(f"{config['label']} was saved for the shapes {shapes}, not {found}")
 
         def fetch(source: Any, dtype: str) -> tf.Tensor:
@@ -58,7 +70,9 @@ class Frozen:
                 return tf.cast(tensors[source], dtype)
             return tf.cast(np.reshape(json.loads(source["value"]), source["shape"]), dtype)
 
-        outputs = self._callee(list(map(fetch, config["sources"], self._callee.input_types)), config["label"])
+        outputs = self._callee(
+            list(map(fetch, config["sources"], self._callee.input_types)), config["label"]
+        )
 
         def nested(part: Any) -> Any:
             if isinstance(part, dict):

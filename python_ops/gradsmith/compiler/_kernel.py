@@ -24,7 +24,8 @@ from gradsmith.compiler._tracer import OtherFloatType, Tracer
 
 _MAX_KEPT_TRACES = 256
 _LIBRARIES = tuple(
-    str(pathlib.Path(path).parent) + "/" for path in (pathlib.Path(__file__).parent, tf.__file__, np.__file__, keras.__file__)
+    str(pathlib.Path(path).parent) + "/"
+    for path in (pathlib.Path(__file__).parent, tf.__file__, np.__file__, keras.__file__)
 )
 
 
@@ -62,10 +63,16 @@ class Kernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
-        values = tf.nest.flatten([args, kwargs]) if find_symbol([*args, *kwargs.values()]) is not None else []
+        values = (
+            tf.nest.flatten([args, kwargs])
+            if find_symbol([*args, *kwargs.values()]) is not None
+            else []
+        )
         if any(isinstance(value, Symbol) for value in values):
             if self._gradient:
-                raise TypeError(f"{self._label} has a gradient of its own, so no kernel can call it")
+                raise TypeError(
+                    f"{self._label} has a gradient of its own, so no kernel can call it"
+                )
             return self.python(*args, **kwargs)
 
         if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
@@ -98,14 +105,19 @@ class Kernel:
         graph = _format.read(self._latest.callee.text, self._latest.shapes)
         if gradient:
             inputs, outputs = (
-                [i for i, node in enumerate(nodes) if node.is_floating] for nodes in (graph.inputs, graph.outputs)
+                [i for i, node in enumerate(nodes) if node.is_floating]
+                for nodes in (graph.inputs, graph.outputs)
             )
             given = [*graph.inputs, *graph.saved, *(graph.outputs[i] for i in outputs)]
             shapes = [[axis.length for axis in node.shape] for node in given]
             graph = _format.read(_format.write(_autodiff.gradient(graph, inputs, outputs)), shapes)
-        return _plan.generate(graph, [True] * len(graph.outputs + graph.saved), target == "cuda").source
+        return _plan.generate(
+            graph, [True] * len(graph.outputs + graph.saved), target == "cuda"
+        ).source
 
-    def _prepare(self, args: Any, kwargs: Any) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
+    def _prepare(
+        self, args: Any, kwargs: Any
+    ) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
         with self._naming_errors():
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
@@ -126,7 +138,9 @@ class Kernel:
             return inputs, [], trace
 
         tracer = Tracer(float_type, guessed)
-        traced = [tracer.input(*spec, weak) for spec, weak in zip(specs, arguments.weak, strict=True)]
+        traced = [
+            tracer.input(*spec, weak) for spec, weak in zip(specs, arguments.weak, strict=True)
+        ]
         bound.arguments.update(arguments.filled(traced))
         with tracer.active(), tensors_defer():
             result = self.python(*bound.args, **bound.kwargs)
@@ -152,8 +166,17 @@ class Kernel:
             yield
         except (TypeError, ValueError) as error:
             frames = traceback.extract_tb(error.__traceback__)
-            users = [f for f in frames if not f.filename.startswith((*_LIBRARIES, "<frozen")) and f.filename not in (contextlib.__file__, inspect.__file__)]
-            where = f"\n  at {users[-1].filename}, line {users[-1].lineno}: {users[-1].line}" if users else ""
+            users = [
+                f
+                for f in frames
+                if not f.filename.startswith((*_LIBRARIES, "<frozen"))
+                and f.filename not in (contextlib.__file__, inspect.__file__)
+            ]
+            where = (
+                f"\n  at {users[-1].filename}, line {users[-1].lineno}: {users[-1].line}"
+                if users
+                else ""
+            )
             error.args = (f"{self._label}: {error}{where}",)
             raise
 
@@ -164,11 +187,15 @@ class Kernel:
         outputs = list(values)
 
         def backward(*upstreams: tf.Tensor) -> list[Any]:
-            upstream, results = (tf.nest.pack_sequence_as(structure, list(x)) for x in (upstreams, outputs))
+            upstream, results = (
+                tf.nest.pack_sequence_as(structure, list(x)) for x in (upstreams, outputs)
+            )
             given = arguments.filled(inputs)
             found = self._gradient(upstream, results, *given.values())  # type: ignore[misc]
             found = list(found) if isinstance(found, list | tuple) else [found]
-            if len(found) > len(given) or any(arguments.pick(name, None) for name in list(given)[len(found) :]):
+            if len(found) > len(given) or any(
+                arguments.pick(name, None) for name in list(given)[len(found) :]
+            ):
                 raise ValueError(
                     f"the gradient of {self._label} must return {len(given)} values, one for each "
                     f"argument, not {len(found)}"
@@ -192,8 +219,14 @@ def freeze(kernel: Kernel, given: list[keras.KerasTensor], /, *args: Any, **kwar
     with tf.GradientTape() as tape:
         _, inputs, captures, trace = kernel._prepare(args, kwargs)
     if kernel._gradient or tape.watched_variables():
-        lost = "a gradient of its own" if kernel._gradient else "a variable that is not its layer's weight"
-        raise ValueError(f"{kernel._label} has {lost}, which a Keras model could not save; call it in a layer of your own")
+        lost = (
+            "a gradient of its own"
+            if kernel._gradient
+            else "a variable that is not its layer's weight"
+        )
+        raise ValueError(
+            f"{kernel._label} has {lost}, which a Keras model could not save; call it in a layer of your own"
+        )
     return Frozen.of(trace.callee.text, kernel._label, given, [*inputs, *captures], trace.structure)
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from gradsmith.compiler._axes import SHORT
 from gradsmith.compiler._expressions import ACCESSES, Builder, Expr, Extent, operands
 from gradsmith.compiler._nests import Block, Loop, Nest, walk
 
@@ -16,7 +17,18 @@ NEXT: Stride = (1, ())
 
 # Costs are in operations on one vector, with these guesses at what is known only later.
 _LANES, _STEPS = 8, 256
-_CHEAP = {"Add", "Subtract", "Multiply", "Negative", "Square", "Abs", "Up", "Both", "Maximum", "Minimum"}
+_CHEAP = {
+    "Add",
+    "Subtract",
+    "Multiply",
+    "Negative",
+    "Square",
+    "Abs",
+    "Up",
+    "Both",
+    "Maximum",
+    "Minimum",
+}
 
 
 def is_costly(expr: Expr) -> bool:
@@ -79,7 +91,9 @@ class Lanes:
         def visit(block: Block, strides: dict[Expr, Stride], times: float) -> Iterator:
             for item in block:
                 if isinstance(item, Loop):
-                    trips = min(_STEPS, math.prod(e if e >= 0 else _STEPS for e in item.variable.extents))
+                    trips = min(
+                        _STEPS, math.prod(e if e >= 0 else _STEPS for e in item.variable.extents)
+                    )
                     trips = -(-trips // _LANES) if self.runs_along(item) else trips
                     yield from ((member, None, times) for member in item.members)
                     yield from visit(item.body, self.enter(item, strides), times * trips)
@@ -106,11 +120,17 @@ class Lanes:
 
 def cost_of(expr: Expr, stride: Stride = SAME) -> int:
     if expr.op in ACCESSES:
-        far = stride is not None and stride[1]
+        far = stride is not None and (stride[1] or abs(stride[0]) > SHORT)
         return (1 if stride in (SAME, NEXT) else 30 if far else 10) + 8 * (expr.op == "accumulate")
     if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
         return 0
-    return 16 if is_costly(expr) else 8 if stride is None and expr.kind != "bool" and expr.op not in ("formula", "where") else 1
+    return (
+        16
+        if is_costly(expr)
+        else 8
+        if stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
+        else 1
+    )
 
 
 def choose(nest: Nest) -> Lanes:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
-from gradsmith.compiler._elements import RULES, Steps, kind_of, rule
+from gradsmith.compiler._elements import RULES, Steps, apply_formula, kind_of, rule
 from gradsmith.compiler._expressions import Builder, Expr, reachable
 from gradsmith.compiler._graph import Graph, Node
 from gradsmith.compiler._primitives import FOLDS
@@ -19,6 +19,8 @@ from gradsmith.compiler._statements import Buffer, Entry, Lowered, Statement, co
 
 Filling: TypeAlias = Generator[tuple[Node, Index], Expr, Any]
 
+# So many scatters may share one buffer.
+_MAX_SHARING = 256
 _IDENTITIES = {
     "real": {"Add": 0.0, "Maximum": -math.inf, "Minimum": math.inf},
     "int": {"Add": 0, "Maximum": -(2**63), "Minimum": 2**63 - 1},
@@ -57,8 +59,13 @@ class Lowering:
 
     def run(self, wanted: Sequence[bool]) -> Lowered:
         inputs = [self.buffers[node][0] for node in self.graph.inputs]
-        outputs = [*map(self._buffer_as, self.graph.outputs), *map(self.temporary, self.graph.saved)]
-        for node, buffer, is_wanted in zip(self.graph.outputs + self.graph.saved, outputs, wanted, strict=True):
+        outputs = [
+            *map(self._buffer_as, self.graph.outputs),
+            *map(self.temporary, self.graph.saved),
+        ]
+        for node, buffer, is_wanted in zip(
+            self.graph.outputs + self.graph.saved, outputs, wanted, strict=True
+        ):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
@@ -100,10 +107,14 @@ class Lowering:
 
     def read(self, node: Node, index: Index) -> Expr:
         b, kind = self.builder, kind_of(node.dtype)
-        loads = [b.make("load", kind, b.ravel(index, x.extents), data=x) for x in self.buffers[node]]
+        loads = [
+            b.make("load", kind, b.ravel(index, x.extents), data=x) for x in self.buffers[node]
+        ]
         return loads[0] if len(loads) == 1 else b.sum_of((b.true, load) for load in loads)
 
-    def check(self, node: Node, size: Expr, as_index: Callable[[Expr], Expr] = lambda x: x) -> Filling:
+    def check(
+        self, node: Node, size: Expr, as_index: Callable[[Expr], Expr] = lambda x: x
+    ) -> Filling:
         """Has every element of `node` checked, whether or not a loop comes to use it."""
         if (key := (node, size, as_index.__name__)) in self._checked:
             return
@@ -128,16 +139,21 @@ class Lowering:
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Filling:
         b = self.builder
-        flat = yield from self.flat(node)
-        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(buffer.extents)
+        while node.op in ("Reshape", "ReshapeLike"):  # Which leave each element in its place.
+            node = node.operands[0]
+        flat, shaped = (yield from self.flat(node)), self.temporary(node)
+        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(shaped.extents)
         entries = []
         for index in indices:
             value = yield node, index
             if buffer.dtype == "int32":
                 value = b.make("integer", "int", value, data="Narrow")
-            entries.append(self.entry(buffer, index, value))
+            entries.append(self.entry(shaped, index, value))
 
-        sources = {e.value.data if e.value.op == "load" and e.value.args[0] is e.offset else None for e in entries}
+        sources = {
+            e.value.data if e.value.op == "load" and e.value.args[0] is e.offset else None
+            for e in entries
+        }
         source = sources.pop() if len(sources) == 1 else None
         if (
             source
@@ -242,6 +258,7 @@ def _fold(lowering: Lowering, node: Node, index: Index) -> Steps:
         if whole and (flat := (yield from lowering.flat(x))):
             _store_fold(lowering, node, (flat[0],), [(index, flat[2])])
             return lowering.read(node, index)
+
         # One axis at a time: the short ones first, and then those that leave least behind.
         def rank(axis: int) -> tuple[bool, bool, int]:
             left = x.shape[:axis] + x.shape[axis + 1 :]
@@ -307,6 +324,8 @@ def _store_fold(lowering: Lowering, node: Node, loops: Index, values: list[Any])
 def _best(lowering: Lowering, node: Node, index: Index) -> Steps:
     b, (x,) = lowering.builder, node.operands
     k, largest = node.attributes["k"], bool(node.attributes["largest"])
+    if node.attributes["needs"]:  # Its part was played when the shapes were checked.
+        return (yield lowering.graph.add("Best", x, k=k, largest=largest, needs=0), index)
 
     def in_place(index: Index, origin: int | None = None) -> Steps:
         variable = lowering.inner_variable(x, -1, index[:-1])
@@ -329,35 +348,64 @@ def _best(lowering: Lowering, node: Node, index: Index) -> Steps:
     return lowering.read(node, index)
 
 
-@rule("ScatterAdd")
-def _scatter_add(lowering: Lowering, node: Node, index: Index) -> Steps:
+def _is_stored_scatter(lowering: Lowering, node: Node) -> bool:
+    """Not so a few updates into each row of a product, as in the gradient of a minimum."""
+    picked = lowering.space.extents(node.operands[1].shape[node.attributes["batch_dims"] :])
+    return len(lowering.space.unrolled(picked)) < len(picked) or not lowering.is_inlined(node)
+
+
+def _scatter(lowering: Lowering, node: Node, total: _Sum) -> Filling:
     b, space, (updates, indices, _) = lowering.builder, lowering.space, node.operands
     axis, batch_dims = node.attributes["axis"], node.attributes["batch_dims"]
-    picked = space.extents(indices.shape[batch_dims:])
-    after, size = axis + len(picked), lowering.length(node, axis)
+    after, size = axis + len(indices.shape) - batch_dims, lowering.length(node, axis)
     if not node.attributes["drop"]:
         yield from lowering.check(indices, size)
-    if size is b.constant(0):
-        return b.nothing
+    loops, sources = space.cover(space.extents(updates.shape))
+    for source in sources if size is not b.constant(0) else ():
+        place = yield indices, source[:batch_dims] + source[axis:after]
+        valid = b.is_index(place, size) if node.attributes["drop"] else b.true
+        target = (*source[:axis], b.confine(place, size), *source[after:])
+        for term in b.terms(b.sum_of([(valid, (yield updates, source))])):
+            total.add(loops, target, term)
 
-    # A few updates into each row of a product, as in the gradient of a minimum: one term for each.
-    loops, picks = space.cover(picked)
-    if not loops and lowering.is_inlined(node):
-        terms = []
-        for pick in picks:
-            place = yield indices, index[:batch_dims] + pick
-            value = yield updates, index[:axis] + pick + index[axis + 1 :]
-            terms.append((b.equal(index[axis], place), value))
-        return b.sum_of(terms)
 
-    if node not in lowering.buffers:
+def _scatters_in(lowering: Lowering, node: Node) -> list[Node]:
+    """The stored scatters of which a node is the sum, if it is nothing else."""
+    found, pending = [], [node]
+    while pending and len(found) + len(pending) <= _MAX_SHARING:
+        part = pending.pop()
+        if lowering.space.extents(part.shape) != lowering.space.extents(node.shape):
+            break
+        if part.op == "Add":
+            pending += part.operands
+        elif part.op == "ScatterAdd" and _is_stored_scatter(lowering, part):
+            found.append(part)
+        else:
+            break
+    else:
+        return [] if pending else found[::-1]
+    return []
+
+
+@rule("ScatterAdd", "Add")
+def _scatter_add(lowering: Lowering, node: Node, index: Index) -> Steps:
+    if node not in lowering.buffers and (scatters := _scatters_in(lowering, node)):
         total = _Sum(lowering, node)
-        loops, sources = space.cover(space.extents(updates.shape))
-        for source in sources:
-            place = yield indices, source[:batch_dims] + source[axis:after]
-            valid = b.is_index(place, size) if node.attributes["drop"] else b.true
-            target = (*source[:axis], b.confine(place, size), *source[after:])
-            for term in b.terms(b.sum_of([(valid, (yield updates, source))])):
-                total.add(loops, target, term)
+        for scatter in scatters:
+            yield from _scatter(lowering, scatter, total)
         total.finish()
-    return lowering.read(node, index)
+    if node in lowering.buffers:
+        return lowering.read(node, index)
+    if node.op == "Add":
+        return (yield from apply_formula(lowering, node, index))
+
+    b, (updates, indices, _) = lowering.builder, node.operands
+    axis, batch_dims = node.attributes["axis"], node.attributes["batch_dims"]
+    if not node.attributes["drop"]:
+        yield from lowering.check(indices, lowering.length(node, axis))
+    terms = []
+    for pick in lowering.space.cover(lowering.space.extents(indices.shape[batch_dims:]))[1]:
+        place = yield indices, index[:batch_dims] + pick
+        value = yield updates, index[:axis] + pick + index[axis + 1 :]
+        terms.append((b.equal(index[axis], place), value))
+    return b.sum_of(terms)

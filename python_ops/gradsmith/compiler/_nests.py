@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from gradsmith.compiler._axes import SHORT
 from gradsmith.compiler._expressions import LOOPS, Builder, Expr, operands, reachable
 from gradsmith.compiler._lowering import fold_term
-from gradsmith.compiler._statements import Buffer, Lowered, Statement
+from gradsmith.compiler._statements import Buffer, Entry, Lowered, Statement
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
 
@@ -55,7 +55,7 @@ def schedule(lowered: Lowered, atomic: bool) -> list[Nest]:
     """`atomic` says that threads may add to the same place, so that a scatter needs no copies."""
     nests: list[Nest] = []
     levels: dict[Buffer | None, int] = {}
-    flexible = []
+    folds, flexible = [], []
     for statement in lowered.statements:
         reads = [e.data for e in statement.expressions() if e.op == "load"]
         level = max((levels[buffer] + 1 for buffer in reads if buffer in levels), default=0)
@@ -68,7 +68,12 @@ def schedule(lowered: Lowered, atomic: bool) -> list[Nest]:
         # Nothing waits for an output or a check, so they may go wherever their loops are run.
         if statement.action == "check" or statement.buffer in lowered.outputs:
             flexible.append(nest)
+        elif statement.action == "fold":
+            folds.append(nest)
         else:
+            _join(nests, nest, flexible=False)
+    for nest in folds:
+        if not _ride_along(lowered.builder, nests, nest):
             _join(nests, nest, flexible=False)
     for nest in sorted(flexible, key=lambda nest: -nest.level):
         _join(nests, nest, flexible=True)
@@ -85,6 +90,26 @@ def _split(statement: Statement, atomic: bool) -> tuple[tuple[Expr, ...], Expr |
         grid = tuple(loop for loop in outer if loop in statement.owned)
         return grid, next(iter(outer[len(grid) :]), None)
     return outer[:-1], next(iter(outer[-1:]), None)
+
+
+def _ride_along(b: Builder, nests: list[Nest], new: Nest) -> bool:
+    """Puts a fold in a nest whose innermost loop already runs along it, if there is one."""
+    (fold,) = new.statements
+    for nest in nests:
+        fits = nest.level == new.level and len(nest.buffers | new.buffers) <= MAX_BUFFERS
+        if fits and nest.inner == (new.sweep,) and set(nest.loops) == set(new.loops):
+            entries = [
+                Entry(
+                    offset,
+                    fold_term(b, fold.formula, fold.loops[-1], (condition, value), origin=None),
+                    b.true,
+                )
+                for offset, value, condition in fold.entries
+            ]
+            nest.statements.append(Statement("store", fold.buffer, new.grid, entries))
+            nest.buffers |= new.buffers
+            return True
+    return False
 
 
 def _join(nests: list[Nest], new: Nest, flexible: bool) -> None:
@@ -120,11 +145,15 @@ def _effects(b: Builder, nest: Nest, statement: Statement, atomic: bool) -> Iter
         effect = b.make(op, "other", offset, value, segment, *loops, data=buffer)
         for depth in reversed(range(len(nest.grid), len(loops))):
             known = (c for c in b.conjuncts(condition) if c.free <= set(loops[:depth]))
-            effect = b.make("for", "other", loops[depth], effect, b.all_of(*known), data=(None, None))
+            effect = b.make(
+                "for", "other", loops[depth], effect, b.all_of(*known), data=(None, None)
+            )
         return effect
 
     if statement.action == "check":
-        yield from (under_loops("check", index, size, b.true) for index, size, _ in statement.entries)
+        yield from (
+            under_loops("check", index, size, b.true) for index, size, _ in statement.entries
+        )
         return
     # Entries for one place are added up first. Only a scatter can keep their conditions apart.
     totals: dict[tuple[Expr, Expr], list[Expr]] = {}
@@ -206,7 +235,9 @@ class _Placer:
         return block
 
 
-def walk(block: Block, around: tuple[Expr, ...] = ()) -> Iterator[tuple[Expr | Loop, tuple[Expr, ...]]]:
+def walk(
+    block: Block, around: tuple[Expr, ...] = ()
+) -> Iterator[tuple[Expr | Loop, tuple[Expr, ...]]]:
     """Every item in a block and below it, with the variables of the loops around it."""
     for item in block:
         yield item, around

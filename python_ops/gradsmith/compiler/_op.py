@@ -29,9 +29,16 @@ class Callee:
     @staticmethod
     def of(graph: Graph) -> "Callee":
         types = [node.dtype for node in graph.outputs] + list(map(graph.saved_type, graph.saved))
-        return Callee(_format.write(graph).encode(), tuple(map(tf.as_dtype, types)), len(graph.outputs), tuple(node.dtype for node in graph.inputs))
+        return Callee(
+            _format.write(graph).encode(),
+            tuple(map(tf.as_dtype, types)),
+            len(graph.outputs),
+            tuple(node.dtype for node in graph.inputs),
+        )
 
-    def __call__(self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None) -> list[tf.Tensor]:
+    def __call__(
+        self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
+    ) -> list[tf.Tensor]:
         return _run(inputs, self.types, self.text, label, name)[: self.output_count]
 
 
@@ -50,7 +57,9 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
     text, label = op.get_attr("graph"), op.get_attr("label").decode()
     count = callee_of(text).output_count
     # A saved value is only a copy. What depends on it is differentiated through its original.
-    outputs = tuple(i for i in range(count) if upstreams[i] is not None and op.outputs[i].dtype.is_floating)
+    outputs = tuple(
+        i for i in range(count) if upstreams[i] is not None and op.outputs[i].dtype.is_floating
+    )
     inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))
     gradients: dict[int, tf.Tensor] = {}
     if inputs and outputs:
@@ -63,7 +72,9 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
 
 
 @functools.lru_cache(maxsize=256)
-def _output_shapes(text: bytes, shapes: tuple[tuple[int | None, ...] | None, ...]) -> list[list[int]]:
+def _output_shapes(
+    text: bytes, shapes: tuple[tuple[int | None, ...] | None, ...]
+) -> list[list[int]]:
     graph = _format.read(text, shapes)
     outputs = graph.outputs + graph.saved
     return [[-1 if axis.length is None else axis.length for axis in x.shape] for x in outputs]
@@ -78,7 +89,9 @@ class _Compiler:
         return _output_shapes(text, tuple(known))
 
     @staticmethod
-    def compile(text: bytes, shapes: list[list[int]], wanted: list[bool], target: str) -> tuple[str, bytes]:
+    def compile(
+        text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
+    ) -> tuple[str, bytes]:
         graph, toolchain = _format.read(text, shapes), toolchain_for(target)
         if len(wanted) != len(graph.outputs + graph.saved):
             raise ValueError(f"the graph does not have {len(wanted)} outputs")

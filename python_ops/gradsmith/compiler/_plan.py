@@ -44,7 +44,11 @@ def generate(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Code:
 
     used = dict.fromkeys(buffer for nest in nests for buffer in nest.buffers)
     given = [*lowered.inputs, *lowered.outputs]
-    groups = {"in": lowered.inputs, "out": lowered.outputs, "tmp": [x for x in used if x not in given]}
+    groups = {
+        "in": lowered.inputs,
+        "out": lowered.outputs,
+        "tmp": [x for x in used if x not in given],
+    }
     names = {x: f"{prefix}{i}" for prefix, group in groups.items() for i, x in enumerate(group)}
     numbers = {buffer: number for number, buffer in enumerate(names)}
     choices = [_lanes.choose(nest) for nest in nests]
@@ -64,7 +68,9 @@ def _describe(lanes: _lanes.Lanes, numbers: dict[Buffer, int]) -> tuple[Any, ...
         return [extent for variable in variables for extent in variable.extents]
 
     loops = [(*around, i.variable) for i, around in walk(nest.body) if isinstance(i, Loop)]
-    inner = [v for v in max(loops, key=len, default=()) if v is not nest.sweep and v.data[1] != "probe"]
+    inner = [
+        v for v in max(loops, key=len, default=()) if v is not nest.sweep and v.data[1] != "probe"
+    ]
     uses = {
         s.buffer.actual: s.formula if s.action == "fold" else s.action
         for s in nest.statements

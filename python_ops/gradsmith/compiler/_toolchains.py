@@ -98,10 +98,14 @@ def _nvrtc(architecture: str) -> Toolchain:
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
         program = ctypes.c_void_p()
         words = [os.fsencode(word) for word in [*options, f"-I{INCLUDE}"]]
-        if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), None, 0, None, None):
+        if nvrtc.nvrtcCreateProgram(
+            ctypes.byref(program), source.read_bytes(), None, 0, None, None
+        ):
             raise MemoryError("NVRTC could not start")
         try:
-            if nvrtc.nvrtcCompileProgram(program, len(words), (ctypes.c_char_p * len(words))(*words)):
+            if nvrtc.nvrtcCompileProgram(
+                program, len(words), (ctypes.c_char_p * len(words))(*words)
+            ):
                 log = fetch(program, "ProgramLog").decode(errors="replace")
                 raise OSError(f"NVRTC could not compile a kernel:\n{log[:2000]}")
             output.write_bytes(fetch(program, "CUBIN"))

@@ -144,7 +144,11 @@ class Length(Symbol):
     __array_priority__ = 1000
 
     def __init__(
-        self, tracer: "Tracer", known: float | None, as_type: Callable[[str], Traced], is_whole: bool
+        self,
+        tracer: "Tracer",
+        known: float | None,
+        as_type: Callable[[str], Traced],
+        is_whole: bool,
     ) -> None:
         self.tracer, self.as_type, self.is_whole = tracer, as_type, is_whole
         self._known = known
@@ -200,14 +204,25 @@ def _on_lengths(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if isinstance(other, Traced):
         return NotImplemented
     if not isinstance(other, Length | int | float | np.number):
-        return function(*tracer.lift_all([a, b])) if tf.is_tensor(other) or isinstance(other, np.ndarray) else NotImplemented
+        return (
+            function(*tracer.lift_all([a, b]))
+            if tf.is_tensor(other) or isinstance(other, np.ndarray)
+            else NotImplemented
+        )
     if function.__name__ in _COMPARISONS:
-        if isinstance(other, Length) and length.axis and other.axis and length.axis.root is other.axis.root:
+        if (
+            isinstance(other, Length)
+            and length.axis
+            and other.axis
+            and length.axis.root is other.axis.root
+        ):
             return function(0, 0)
         return function(*(x.value() if isinstance(x, Length) else x for x in (a, b)))
 
     known = [x._known if isinstance(x, Length) else x for x in (a, b)]
-    whole = [x.is_whole if isinstance(x, Length) else isinstance(x, int | np.integer) for x in (a, b)]
+    whole = [
+        x.is_whole if isinstance(x, Length) else isinstance(x, int | np.integer) for x in (a, b)
+    ]
     is_whole = all(whole) and function not in (operator.truediv, operator.pow)
     result = None if None in known else function(*known)
 
@@ -248,7 +263,9 @@ class _Deference:
 
     @staticmethod
     def _deferring(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        return lambda self, other: NotImplemented if isinstance(other, Symbol) else method(self, other)
+        return lambda self, other: (
+            NotImplemented if isinstance(other, Symbol) else method(self, other)
+        )
 
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:

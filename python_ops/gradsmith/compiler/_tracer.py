@@ -29,7 +29,9 @@ class OtherFloatType(Exception):
 class Tracer:
     """`float_type` is for numbers that meet no tensor, and `guessed` if no argument has it."""
 
-    def __init__(self, float_type: str, guessed: bool = False, limit: float = MAX_OPERATIONS) -> None:
+    def __init__(
+        self, float_type: str, guessed: bool = False, limit: float = MAX_OPERATIONS
+    ) -> None:
         self.graph = Graph()
         self.float_type, self._guessed = float_type, guessed
         # Tensors that the function found for itself, which follow its arguments as inputs.

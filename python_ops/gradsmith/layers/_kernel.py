@@ -51,14 +51,21 @@ class Kernel(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._kernel = kernel if isinstance(kernel, _kernel.Kernel | Frozen) else _kernel.kernel(kernel)
+        self._kernel = (
+            kernel if isinstance(kernel, _kernel.Kernel | Frozen) else _kernel.kernel(kernel)
+        )
         self._arguments = lambda: dict(arguments or {})  # Out of sight of Keras's tracking.
         self._names = list(weights or {})
-        self._values = [self.add_weight(name=name, **_weight_options(value)) for name, value in (weights or {}).items()]
+        self._values = [
+            self.add_weight(name=name, **_weight_options(value))
+            for name, value in (weights or {}).items()
+        ]
         self._latest_inputs: Callable[[], list[_Spec]] | None = None
         self.built = True
 
-    def _apply(self, function: Callable[..., Any], inputs: Sequence[Any], weights: Sequence[Any]) -> Any:
+    def _apply(
+        self, function: Callable[..., Any], inputs: Sequence[Any], weights: Sequence[Any]
+    ) -> Any:
         named = {**dict(zip(self._names, weights, strict=True)), **self._arguments()}
         free = [name for name in inspect.signature(self._kernel).parameters if name not in named]
         if len(inputs) > len(free):
@@ -82,10 +89,20 @@ class Kernel(keras.layers.Layer):
 
         def freeze(open_axes: int) -> Frozen:
             inputs = [
-                keras.KerasTensor([None if axis < min(open_axes, max(len(shape) - 1, 1)) else n for axis, n in enumerate(shape)], dtype)
+                keras.KerasTensor(
+                    [
+                        None if axis < min(open_axes, max(len(shape) - 1, 1)) else n
+                        for axis, n in enumerate(shape)
+                    ],
+                    dtype,
+                )
                 for dtype, shape in self._latest_inputs()  # type: ignore[misc]
             ]
-            return self._apply(functools.partial(_kernel.freeze, self._kernel, [*inputs, *weights]), inputs, weights)
+            return self._apply(
+                functools.partial(_kernel.freeze, self._kernel, [*inputs, *weights]),
+                inputs,
+                weights,
+            )
 
         # Lengths stay open as far as the function can do without knowing them.
         for open_axes in (MAX_RANK, 1):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from gradsmith._convert import TensorLike, as_mask, floats
 from gradsmith._public import find_symbol, public, public_with, publish
 from gradsmith.ops._record import Record, Rule
+from gradsmith.ops._shape import stop_gradient
 
 
 class Unary(Protocol):
@@ -123,12 +124,6 @@ copysign: Binary = binary(
     lambda d, x, y: both(d, multiply(sign(x), copysign(1, y))),
     None,
 )
-
-
-@public
-def stop_gradient(input: TensorLike, *, name: str | None = None) -> tf.Tensor:
-    """`input`, which no gradient passes through."""
-    return tf.stop_gradient(input, name)
 
 
 def _over_squared_radius(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 from gradsmith._convert import TensorLike, floats
 from gradsmith._public import public
 from gradsmith.ops._activations import DEFAULT_LEAK
-from gradsmith.ops._elementwise import op_type_of, up
+from gradsmith.ops._elementwise import multiply, op_type_of, subtract, up
 from gradsmith.ops._record import RECORDS, Record
 from gradsmith.ops._reductions import reduce_sum
 from gradsmith.ops._softmax import log_softmax, softmax
@@ -100,6 +100,18 @@ def dot(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
 def outer(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
     """The outer product over the last axis: (..., m) and (..., n) give (..., m, n)."""
     return _OUTER.kernel(*floats("outer", a, b), name)
+
+
+@public
+def cross(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """The cross product over the last axis, which has length 3. The other axes broadcast."""
+    a, b = floats("cross", a, b)
+    if not all(x.shape[-1:].is_compatible_with([3]) for x in (a, b)):
+        raise ValueError(f"cross: shapes {a.shape} and {b.shape} must both end in 3")
+    u, v = tf.unstack(a, 3, axis=-1), tf.unstack(b, 3, axis=-1)
+    pairs = ((1, 2), (2, 0), (0, 1))
+    parts = [subtract(multiply(u[i], v[j]), multiply(u[j], v[i])) for i, j in pairs]
+    return tf.stack(parts, -1, name or "cross")
 
 
 def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Tensor]]:

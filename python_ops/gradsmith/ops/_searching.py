@@ -1,12 +1,11 @@
-"""Ops for indices and geometry. Kernels compile them; elsewhere they call TensorFlow's."""
+"""Ops that make and find indices. Kernels compile them; elsewhere they call TensorFlow's."""
 
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradsmith._convert import TensorLike, floats, same_type
+from gradsmith._convert import TensorLike, same_type
 from gradsmith._public import ACTIVE_TRACER, public
-from gradsmith.ops._elementwise import multiply, subtract
 
 
 class TopK(NamedTuple):
@@ -39,7 +38,11 @@ def range(
 
 @public
 def argmax(
-    input: TensorLike, axis: int | None = None, output_type: Any = "int64", *, name: str | None = None
+    input: TensorLike,
+    axis: int | None = None,
+    output_type: Any = "int64",
+    *,
+    name: str | None = None,
 ) -> tf.Tensor:
     """Where the largest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
     return tf.argmax(input, axis, output_type, name)
@@ -47,7 +50,11 @@ def argmax(
 
 @public
 def argmin(
-    input: TensorLike, axis: int | None = None, output_type: Any = "int64", *, name: str | None = None
+    input: TensorLike,
+    axis: int | None = None,
+    output_type: Any = "int64",
+    *,
+    name: str | None = None,
 ) -> tf.Tensor:
     """Where the smallest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
     return tf.argmin(input, axis, output_type, name)
@@ -55,7 +62,12 @@ def argmin(
 
 @public
 def top_k(
-    input: TensorLike, k: int = 1, sorted: bool = True, index_type: Any = "int32", *, name: str | None = None
+    input: TensorLike,
+    k: int = 1,
+    sorted: bool = True,
+    index_type: Any = "int32",
+    *,
+    name: str | None = None,
 ) -> TopK:
     """The `k` largest values along the last axis, and their indices. Ties go to the lower index."""
     return TopK(*tf.math.top_k(input, k, sorted, index_type, name))
@@ -76,15 +88,3 @@ def searchsorted(
         return tf.searchsorted(sequence, values, side, out_type, name)
     found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side, out_type)
     return tf.reshape(found, tf.shape(values), name)
-
-
-@public
-def cross(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor:
-    """The cross product over the last axis, which has length 3. The other axes broadcast."""
-    a, b = floats("cross", a, b)
-    if not all(x.shape[-1:].is_compatible_with([3]) for x in (a, b)):
-        raise ValueError(f"cross: shapes {a.shape} and {b.shape} must both end in 3")
-    u, v = tf.unstack(a, 3, axis=-1), tf.unstack(b, 3, axis=-1)
-    pairs = ((1, 2), (2, 0), (0, 1))
-    parts = [subtract(multiply(u[i], v[j]), multiply(u[j], v[i])) for i, j in pairs]
-    return tf.stack(parts, -1, name or "cross")

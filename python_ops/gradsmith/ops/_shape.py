@@ -32,6 +32,12 @@ def transpose(
     return tf.transpose(a, perm, conjugate, name=name or "transpose")
 
 
+@public
+def stop_gradient(input: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """`input`, which no gradient passes through."""
+    return tf.stop_gradient(input, name)
+
+
 def _parts(op: str, values: Sequence[TensorLike]) -> list[tf.Tensor]:
     parts = list(values) if isinstance(values, list | tuple) else [values]
     if not parts:

@@ -1,0 +1,83 @@
+#include "programs.h"
+
+#include <filesystem>
+#include <fstream>
+
+#include "core/program.h"
+#include "tensors.h"
+
+namespace gs::check {
+namespace {
+
+namespace fs = std::filesystem;
+
+#ifdef GS_ON_GPU
+constexpr const char* kSizes[] = {"small", "long", "large"};
+#else
+constexpr const char* kSizes[] = {"small", "long"};
+#endif
+
+// What follows "// key: " in a source.
+std::string note(const fs::path& source, const std::string& key) {
+  std::ifstream file(source);
+  const std::string prefix = "// " + key + ": ";
+  for (std::string line; std::getline(file, line);) {
+    if (line.rfind(prefix, 0) == 0) return line.substr(prefix.size());
+  }
+  throw std::runtime_error(source.string() + " has no " + key);
+}
+
+Tensors random_inputs(const std::string& description) {
+  std::istringstream numbers(description);
+  Tensors inputs;
+  for (int number, rank; numbers >> number >> rank;) {
+    Shape shape;
+    for (int64_t length; shape.rank() < rank && numbers >> length;) shape.push_back(length);
+    const auto dtype = static_cast<DType>(number);
+    inputs.push_back(
+        random_input(dtype == DType::kInt32 ? Role::kIndex : Role::kFloat, shape, dtype, 20));
+  }
+  return inputs;
+}
+
+Tensors run(const fs::path& source, const fs::path& compiled, Device& device, Tensors inputs,
+            bool timed) {
+  const Program program(device, note(source, "plan"), compiled / (source.filename() += ".bin"));
+  for (Tensor& input : inputs) input = moved_to(device, input);
+  Tensors outputs;
+  const auto once = [&] {
+    outputs.clear();
+    program.run(device, inputs, program.match(inputs).value(), [&](int output, const Shape& shape) {
+      return outputs.emplace_back(allocate(device, program.output_type(output), shape));
+    });
+  };
+  timed ? print_time("kernel " + source.stem().string(), once) : once();
+  for (Tensor& output : outputs) output = moved_to(host(), output);
+  return outputs;
+}
+
+}  // namespace
+
+std::vector<bool> check_programs(const std::string& sources, const std::string& compiled) {
+  std::vector<bool> passed;
+  for (const fs::path cuda : fs::directory_iterator(sources)) {
+    if (cuda.extension() != ".cu") continue;
+    for (const std::string size : kSizes) {
+      const Tensors inputs = random_inputs(note(cuda, size));
+      const Tensors expected =
+          run(fs::path(cuda).replace_extension(".cc"), compiled, host(), inputs, false);
+      const Tensors found = run(cuda, compiled, accelerator(), inputs, size == "large");
+      const double tolerance = kFloatTypes[inputs[0].dtype == DType::kFloat64].tolerance;
+      const auto agree = [&](const Tensor& a, const Tensor& b) {
+        return is_close(a, b, tolerance);
+      };
+      passed.push_back(
+          std::equal(found.begin(), found.end(), expected.begin(), expected.end(), agree));
+      if (!passed.back()) std::printf("FAILED kernel %s, %s\n", cuda.stem().c_str(), size.c_str());
+    }
+  }
+  if (passed.empty()) throw std::runtime_error("there are no kernels in " + sources);
+  return passed;
+}
+
+}  // namespace gs::check
