@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,57 +59,37 @@ def _atoms() -> list[np.ndarray]:
     return [x[:20_000], kept, box, np.array(1.0), np.array(1.0)]
 
 
-def _cases() -> Iterator[tuple[str, Function, Function, Callable[[], list[np.ndarray]]]]:
-    yield "field, 4096 x 4096", field, stock.field, lambda: _clouds(4096)
-    yield (
-        "field, beside a stock version tuned by hand",
-        field,
-        stock.tuned_field,
-        lambda: _clouds(4096),
-    )
-    yield (
-        "bundle adjustment, 500,000 observations",
-        residuals,
-        stock.residuals,
-        lambda: scene(500, 100_000, 500_000),
-    )
-    yield (
-        "chain of ten ops, a million elements",
-        gs.kernel(_chain(gs)),
-        _chain(tf),
-        lambda: _normal((10**6,), (10**6,)),
-    )
-    yield (
-        "chamfer, 8 x 2048 x 2048",
-        chamfer,
-        stock.chamfer,
-        lambda: _normal((8, 2048, 3), (8, 2048, 3)),
-    )
-    yield (
-        "chamfer, beside the same formula in stock ops",
-        chamfer,
-        stock.plain_chamfer,
-        lambda: _normal((8, 2048, 3), (8, 2048, 3)),
-    )
-    yield "resample, 8 x 512 x 512 x 3", resample, stock.resample, _images
-    yield "lennard-jones, 20,000 x 64", energy, stock.energy, _atoms
+def _pairs() -> list[np.ndarray]:
+    return _normal((8, 2048, 3), (8, 2048, 3))
+
+
+def _vectors() -> list[np.ndarray]:
+    return _normal((10**6,), (10**6,))
+
+
+_FIELD, _SCENE = partial(_clouds, 4096), partial(scene, 500, 100_000, 500_000)
+_CASES: dict[str, tuple[Function, Function, Callable[[], list[np.ndarray]]]] = {
+    "field, 4096 x 4096": (field, stock.field, _FIELD),
+    "field, beside a stock version tuned by hand": (field, stock.tuned_field, _FIELD),
+    "bundle adjustment, 500,000 observations": (residuals, stock.residuals, _SCENE),
+    "chain of ten ops, a million elements": (gs.kernel(_chain(gs)), _chain(tf), _vectors),
+    "chamfer, 8 x 2048 x 2048": (chamfer, stock.chamfer, _pairs),
+    "chamfer, beside the same formula in stock ops": (chamfer, stock.plain_chamfer, _pairs),
+    "resample, 8 x 512 x 512 x 3": (resample, stock.resample, _images),
+    "lennard-jones, 20,000 x 64": (energy, stock.energy, _atoms),
+}
+
+
+def _as_tensors(arrays: list[np.ndarray], dtype: tf.DType) -> list[tf.Tensor]:
+    return [tf.constant(array, dtype if array.dtype.kind == "f" else None) for array in arrays]
 
 
 def run(only: list[str]) -> None:
     print_header("Kernels", "kernel", "float32", "float64")
-    for name, ours, theirs, draw in _cases():
-        if only and name.replace(",", " ").split()[0] not in only:
-            continue
-        arrays = draw()
-        timings = [
-            compare(
-                ours,
-                theirs,
-                [tf.constant(a, dtype if a.dtype.kind == "f" else None) for a in arrays],
-            )
-            for dtype in (tf.float32, tf.float64)
-        ]
-        print_row(name, *timings)
+    for name, (ours, theirs, draw) in _CASES.items():
+        if not only or name.replace(",", " ").split()[0] in only:
+            inputs = [_as_tensors(draw(), dtype) for dtype in (tf.float32, tf.float64)]
+            print_row(name, *(compare(ours, theirs, tensors) for tensors in inputs))
 
 
 def _megabytes(field: str) -> float:
@@ -117,8 +98,9 @@ def _megabytes(field: str) -> float:
 
 
 def first_call(count: int) -> tuple[float, float]:
-    """The seconds that `field` and its gradients take, and how far the memory peaks above its start."""
+    """The seconds that `field` and its gradients take, and the megabytes that they add at most."""
     inputs = [tf.constant(array, tf.float32) for array in _clouds(count)]
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     start, before = time.perf_counter(), _megabytes("VmRSS")
     with tf.GradientTape() as tape:
         tape.watch(inputs)
@@ -129,13 +111,8 @@ def first_call(count: int) -> tuple[float, float]:
 
 
 def run_first_calls(only: list[str]) -> None:
-    print_header(
-        "The first call of field and its gradients, in a new process",
-        "N = M",
-        "cache",
-        "seconds",
-        "MB added",
-    )
+    title = "The first call of field and its gradients, in a new process"
+    print_header(title, "N = M", "cache", "seconds", "MB added")
     with tempfile.TemporaryDirectory() as cache:
         for count, state in [(4096, "empty"), (4096, "warm"), (50_000, "warm")]:
             program = f"from benchmarks.kernels import first_call; print(*first_call({count}))"

@@ -1,4 +1,4 @@
-"""Draws random kernels. Each step is tried on ordinary tensors, and kept if it makes sense there."""
+"""Draws random kernels. Each step is tried on ordinary tensors, and kept if it works there."""
 
 import numpy as np
 import tensorflow as tf

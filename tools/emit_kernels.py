@@ -22,7 +22,7 @@ def lookup(x: tf.Tensor, y: tf.Tensor, places: tf.Tensor) -> tuple[tf.Tensor, ..
     return gs.gather(y, places * 2 + 1) * x, nearest, gs.searchsorted(y, x) % 7 > 3
 
 
-# The kernel, its type, whether this is its gradient, and the inputs of that code for lengths n and m.
+# The kernel, its type, whether this is its gradient, and that code's inputs for lengths n and m.
 Inputs = Callable[[int, int], list[tuple[str, list[int]]]]
 REAL = "the kernel's type"
 CASES: dict[str, tuple[Any, str, bool, Inputs]] = {

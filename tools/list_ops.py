@@ -46,9 +46,8 @@ def main() -> None:
     print("# Ops\n\n<!-- `make docs` writes this page. -->\n")
     print("Each is `gs.<name>`, takes a keyword `name`, and follows the [rules](rules.md).")
     for family, title in FAMILIES.items():
-        print(
-            f"\n## {title}\n\n| Op | Gives | Types | Kernels | In `gs.kernel` |\n|---|---|---|---|---|"
-        )
+        print(f"\n## {title}\n")
+        print("| Op | Gives | Types | Kernels | In `gs.kernel` |\n|---|---|---|---|---|")
         for _, op in sorted(PUBLIC_OPS.items()):
             module = inspect.unwrap(op).__module__
             if module.endswith(family):

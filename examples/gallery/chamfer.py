@@ -1,4 +1,4 @@
-"""The Chamfer distance between batches of point clouds, in place of a hand-written `nn_distance`."""
+"""The Chamfer distance between batches of point clouds, in place of a CUDA `nn_distance`."""
 
 import matplotlib.pyplot as plt
 import numpy as np

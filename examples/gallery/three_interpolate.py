@@ -24,6 +24,6 @@ if __name__ == "__main__":
     pixels = np.stack(np.meshgrid(*[np.linspace(0, 1, 200)] * 2), -1).reshape(1, -1, 2)
     image = three_interpolate(pixels, known, colours).numpy().reshape(200, 200, 3)
     plt.imshow(image, extent=(0, 1, 0, 1), origin="lower")
-    plt.scatter(*known[0].T, c=colours[0], edgecolors="black")
+    plt.scatter(known[0, :, 0], known[0, :, 1], c=colours[0], edgecolors="black")
     plt.title("Colours spread from 40 points")
     plt.savefig("three_interpolate.png", dpi=60)

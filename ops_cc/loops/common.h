@@ -37,7 +37,7 @@ GS_OUTLINE V call(V first, Rest... rest) {
 
 GS_INLINE bool any(bool condition) { return condition; }
 
-// How a Selection holds an index beside each value. cpu.h has the way of vectors.
+// How a Selection holds an index beside each value. lanes.h has the way of vectors.
 template <class V>
 struct Place {
   using Type = int64_t;

@@ -47,16 +47,13 @@ def _gather(
 def with_filler(
     params: tf.Tensor, indices: tf.Tensor, fill_value: TensorLike, axis: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """`params` with one more slice, and `indices` that point there wherever they were out of range."""
+    """`params` with one more slice, and `indices` that point there if they were out of range."""
     shape = tf.shape(params, indices.dtype)
     is_axis = tf.range(tf.rank(params)) == axis % tf.rank(params)
-    filler = tf.fill(
-        tf.where(is_axis, tf.ones_like(shape), shape), tf.cast(fill_value, params.dtype)
-    )
-    size = shape[axis]
-    return tf.concat([params, filler], axis), tf.where(
-        (indices >= 0) & (indices < size), indices, size
-    )
+    slice_shape = tf.where(is_axis, tf.ones_like(shape), shape)
+    filler = tf.fill(slice_shape, tf.cast(fill_value, params.dtype))
+    in_range = (indices >= 0) & (indices < shape[axis])
+    return tf.concat([params, filler], axis), tf.where(in_range, indices, shape[axis])
 
 
 _SAME_IN_TENSORFLOW = """

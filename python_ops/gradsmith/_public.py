@@ -59,7 +59,7 @@ def find_symbol(values: Iterable[Any]) -> Any:
     return None
 
 
-def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -> Function:
+def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Function:
     """`kernel` is the raw op, where that takes the same one or two tensors as `function`."""
     signature = inspect.signature(function)
     arity = function.__code__.co_argcount if kernel else None
@@ -96,8 +96,12 @@ def public(function: Function, kernel: Callable[..., tf.Tensor] | None = None) -
     return cast(Function, op)
 
 
+def public(function: Function) -> Function:
+    return _wrapped(function, None)
+
+
 def public_with(kernel: Callable[..., tf.Tensor]) -> Callable[[Function], Function]:
-    return lambda function: public(function, kernel)
+    return lambda function: _wrapped(function, kernel)
 
 
 def publish(
@@ -106,4 +110,4 @@ def publish(
     """`public`, for a function that a factory made."""
     function.__name__ = function.__qualname__ = op
     function.__doc__ = doc
-    return public(function, kernel)
+    return _wrapped(function, kernel)

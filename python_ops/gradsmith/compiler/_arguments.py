@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable
+from types import EllipsisType
 from typing import Any
 
 import keras
@@ -14,18 +15,7 @@ from gradsmith.compiler._tracer import as_input, check_input
 
 _TENSORS = (*OWN_TYPE, *NOT_DENSE, keras.KerasTensor)
 # Their values tell all that a trace could have learned from them.
-_PLAIN = (
-    int,
-    str,
-    bytes,
-    type(None),
-    tf.DType,
-    np.dtype,
-    np.integer,
-    np.bool_,
-    enum.Enum,
-    type(...),
-)
+_PLAIN = int | str | bytes | None | EllipsisType | enum.Enum | tf.DType | np.dtype | np.generic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,11 +45,9 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return function(value)
     items = [_mapped(function, item) for item in value]
-    return (
-        value._make(items)
-        if hasattr(value, "_make")
-        else (list if isinstance(value, list) else tuple)(items)
-    )
+    if hasattr(value, "_make"):
+        return value._make(items)
+    return items if isinstance(value, list) else tuple(items)
 
 
 class Arguments:
@@ -119,13 +107,8 @@ class Arguments:
         return _mapped(lambda x: inputs[x.number] if isinstance(x, _Slot) else x, self._template)
 
     def pick(self, name: str, values: Any) -> dict[int, Any]:
-        """The parts of `values`, which is arranged as one argument, by the numbers of its inputs."""
+        """The parts of `values`, which is nested as one argument, by the numbers of its inputs."""
         slots = tf.nest.flatten(self._template[name])
-        parts = (
-            [values] * len(slots)
-            if values is None or len(slots) == 1 and not tf.nest.is_nested(self._template[name])
-            else tf.nest.flatten(values)
-        )
-        return {
-            s.number: part for s, part in zip(slots, parts, strict=True) if isinstance(s, _Slot)
-        }
+        whole = values is None or not tf.nest.is_nested(self._template[name])
+        pairs = zip(slots, [values] * len(slots) if whole else tf.nest.flatten(values), strict=True)
+        return {slot.number: part for slot, part in pairs if isinstance(slot, _Slot)}

@@ -22,6 +22,9 @@ Rule: TypeAlias = Callable[..., Traced]
 
 # Their rules are the same as their gradient formulas, and show what they share with their values.
 _BY_RULE = {"Add", "Subtract", "Negative", "Multiply", "Up", "Both", "Where", "Exp", "Sin", "Cos"}
+# Their gradients do without their operands' values.
+_MOVES = {"Index", "Stack", "Concat", "Transpose", "Cast"}
+_LINEAR = {"Add", "Subtract", "Negative", "ReduceSum", *_MOVES}
 
 
 def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
@@ -204,19 +207,8 @@ _RULES: dict[str, Rule] = {
 
 def worth_saving(graph: Graph) -> list[Node]:
     """The results of long reductions, where the gradient would need them and they are small."""
-    linear = {
-        "Add",
-        "Subtract",
-        "Negative",
-        "ReduceSum",
-        "Index",
-        "Stack",
-        "Concat",
-        "Transpose",
-        "Cast",
-    }
     nodes = graph.needed(graph.outputs)
-    used = set(graph.needed(x for node in nodes if node.op not in linear for x in node.operands))
+    used = set(graph.needed(x for node in nodes if node.op not in _LINEAR for x in node.operands))
 
     def qualifies(node: Node) -> bool:
         x = node.operands[0]

@@ -133,10 +133,10 @@ def _same(lowering: "Lowering", node: Node, index: Index) -> Steps:
 def _key_axes(
     lowering: "Lowering", node: Node, whole: Node
 ) -> list[tuple[int | None, int | range]]:
-    """For each axis of `whole`: the axis that it becomes, if any, and which of its steps are kept."""
-    key, axes = node.attributes["key"], []
+    """For each axis of `whole`: the axis that it becomes, if any, and the steps that it keeps."""
+    axes: list[tuple[int | None, int | range]] = []
     extents, places = iter(lowering.space.extents(whole.shape)), itertools.count()
-    for entry in key:
+    for entry in node.attributes["key"]:
         if isinstance(entry, int):
             axes.append((None, entry % next(extents)))
             continue
@@ -144,7 +144,7 @@ def _key_axes(
         if entry is not None:
             extent = next(extents)
             axes.append((place, -1 if entry == _primitives.WHOLE else range(extent)[slice(*entry)]))
-    return axes  # type: ignore[return-value]
+    return axes
 
 
 @rule("Index")

@@ -55,13 +55,9 @@ def _literal(expr: Expr) -> str:
         return f"Real({repr(value) if math.isfinite(value) else special})"
     if expr.kind == "bool":
         return f"(Real({expr.data:d}) != 0)"
-    return (
-        "kInvalid"
-        if expr.data == -(2**63)
-        else f"int64_t{{{expr.data}}}"
-        if abs(expr.data) >= 2**31
-        else str(expr.data)
-    )
+    if expr.data == -(2**63):
+        return "kInvalid"
+    return f"int64_t{{{expr.data}}}" if abs(expr.data) >= 2**31 else str(expr.data)
 
 
 class _Writer:
@@ -120,7 +116,7 @@ class _Writer:
 
     def _grid(self) -> list[Expr]:
         """Its variables, from the one that changes fastest."""
-        return sorted(reversed(self._nest.grid), key=lambda v: v is not self._lanes.variable)
+        return sorted(self._nest.grid, key=lambda v: v is self._lanes.variable)[::-1]
 
     def _unravel_item(self) -> None:
         rest, grid = "item", self._grid()
@@ -248,12 +244,10 @@ class _Writer:
         sums = [self._name(m) for m in loop.members if (m.kind, m.data[0]) == ("real", "Add")]
         with contextlib.ExitStack() as stack:
             if sums:
-                block = f"{i}_block"
-                head = f"for (int64_t {block} = {first}; {block} < {end}; {block} += kBlockSteps * {step})"
+                block, span = f"{i}_block", f"kBlockSteps * {step}"
+                head = f"for (int64_t {block} = {first}; {block} < {end}; {block} += {span})"
                 stack.enter_context(self._braces(head))
-                self._line(
-                    f"const int64_t {i}_end = lesser({end}, {block} + kBlockSteps * {step});"
-                )
+                self._line(f"const int64_t {i}_end = lesser({end}, {block} + {span});")
                 first, end = block, f"{i}_end"
             with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
                 along_lanes = self._count_lanes(loop, end)
@@ -350,9 +344,8 @@ class _CudaWriter(_Writer):
         with self._braces("GS_THREADS(thread, frame.items * frame.segments)"):
             # Neighbouring threads take what would be neighbouring lanes.
             fast, slow = ("item", "segment") if self._lanes.outermost() else ("segment", "item")
-            self._line(
-                f"[[maybe_unused]] const int64_t {fast} = thread % frame.{fast}s, {slow} = thread / frame.{fast}s;"
-            )
+            self._line(f"[[maybe_unused]] const int64_t {fast} = thread % frame.{fast}s;")
+            self._line(f"[[maybe_unused]] const int64_t {slow} = thread / frame.{fast}s;")
             self._unravel_item()
             yield
 

@@ -144,13 +144,12 @@ class Builder:
 
     def divided(self, position: Expr, by: Expr) -> tuple[Expr, Expr]:
         """The quotient and remainder of a position that is not negative."""
-        if by.op == "constant" and (position.op == "constant" or by.data <= 1):
-            if by.data <= 1:
-                return position, self.constant(0)
+        if by.op == "constant" and by.data <= 1:
+            return position, self.constant(0)
+        if by.op == position.op == "constant":
             return self.constant(position.data // by.data), self.constant(position.data % by.data)
-        return self.make("quotient", "int", position, by), self.make(
-            "remainder", "int", position, by
-        )
+        quotient = self.make("quotient", "int", position, by)
+        return quotient, self.make("remainder", "int", position, by)
 
     def unravel(self, position: Expr, extents: Sequence[Extent]) -> tuple[Expr, ...]:
         index: list[Expr] = []
@@ -167,9 +166,10 @@ class Builder:
             if extent == 1:
                 continue
             # Undoes `unravel`.
-            if pending and entry.op == "remainder" and entry.args[1] is self.length(extent):
-                if pending[-1][0].op == "quotient" and pending[-1][0].args == entry.args:
-                    entry, covered = entry.args[0], (*pending.pop()[1], extent)
+            is_rest = entry.op == "remainder" and entry.args[1] is self.length(extent)
+            before = pending[-1][0] if pending else None
+            if is_rest and before and (before.op, before.args) == ("quotient", entry.args):
+                entry, covered = entry.args[0], (*pending.pop()[1], extent)
             pending.append((entry, covered))
         for entry, covered in pending:
             position = self.plus(self.times(position, self.length(*covered)), entry)
@@ -277,9 +277,8 @@ class Builder:
         """If the condition holds at one step of `variable` at most: it and the values, there."""
         conjuncts = self.conjuncts(condition)
         for conjunct in conjuncts:
-            if (conjunct.op, conjunct.data) != ("integer", "Equal") or conjunct.args[
-                0
-            ] is not variable:
+            is_equation = (conjunct.op, conjunct.data) == ("integer", "Equal")
+            if not is_equation or conjunct.args[0] is not variable:
                 continue
             index, size = conjunct.args[1], self.length(*variable.extents)
             rest = self.all_of(*(c for c in conjuncts if c is not conjunct))

@@ -108,8 +108,8 @@ def _pow(t: Tracer, x: Any, y: Any) -> Traced:
         return _pow(t, _divide(t, 1, x), -y)
     if y == 1:
         return x
-    square = t.add("Square", _pow(t, x, y // 2))
-    return t.add("Multiply", square, x) if y % 2 else square
+    square = t.add("Square", _pow(t, x, int(y) // 2))
+    return t.add("Multiply", square, x) if int(y) % 2 else square
 
 
 @form("//")

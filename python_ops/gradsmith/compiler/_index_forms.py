@@ -20,7 +20,7 @@ def _fixed(value: Any, what: str) -> int:
     """A number that is compiled in."""
     if isinstance(value, Traced) or (tf.is_tensor(value) and not isinstance(value, Length)):
         raise TypeError(f"{what} must be an int or come from `.shape`, and not be a tensor")
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"{what} must be an integer, not {value!r:.60}")
     return operator.index(value)
 
@@ -32,7 +32,7 @@ def _index(t: Tracer, x: Traced, key: Any) -> Traced:
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
             entry = tuple(None if b is None else _fixed(b, "a bound of a slice") for b in bounds)
-        elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0):
+        elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0) > 0:
             raise TypeError(
                 "a tensor, a mask or a list cannot be an index; use gs.gather or gs.where"
             )
@@ -91,7 +91,7 @@ def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
         others = slice(1, None) if end == 0 else slice(-1)
         before = [axis.length for axis in axes[others]]
         known = None not in before and not any(isinstance(n, Length) for n in wanted[others])
-        return known and math.prod(before) == math.prod(wanted[others])  # type: ignore[arg-type]
+        return known and math.prod(before) == math.prod(wanted[others])
 
     start = 0
     for end in (0, -1, 0):

@@ -4,17 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import pathlib
 import traceback
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from gradsmith._public import Symbol, find_symbol
+from gradsmith._frames import users_line
+from gradsmith._public import Symbol
 from gradsmith.compiler import _autodiff, _format, _forms, _index_forms, _plan  # noqa: F401
 from gradsmith.compiler._arguments import Arguments
 from gradsmith.compiler._keras import Frozen, KernelCall
@@ -23,10 +22,6 @@ from gradsmith.compiler._traced import tensors_defer
 from gradsmith.compiler._tracer import OtherFloatType, Tracer
 
 _MAX_KEPT_TRACES = 256
-_LIBRARIES = tuple(
-    str(pathlib.Path(path).parent) + "/"
-    for path in (pathlib.Path(__file__).parent, tf.__file__, np.__file__, keras.__file__)
-)
 
 
 @dataclasses.dataclass
@@ -63,16 +58,10 @@ class Kernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
-        values = (
-            tf.nest.flatten([args, kwargs])
-            if find_symbol([*args, *kwargs.values()]) is not None
-            else []
-        )
+        values = tf.nest.flatten([args, kwargs])
         if any(isinstance(value, Symbol) for value in values):
             if self._gradient:
-                raise TypeError(
-                    f"{self._label} has a gradient of its own, so no kernel can call it"
-                )
+                raise TypeError(f"{self._label} has its own gradient, so no kernel can call it")
             return self.python(*args, **kwargs)
 
         if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
@@ -111,9 +100,8 @@ class Kernel:
             given = [*graph.inputs, *graph.saved, *(graph.outputs[i] for i in outputs)]
             shapes = [[axis.length for axis in node.shape] for node in given]
             graph = _format.read(_format.write(_autodiff.gradient(graph, inputs, outputs)), shapes)
-        return _plan.generate(
-            graph, [True] * len(graph.outputs + graph.saved), target == "cuda"
-        ).source
+        wanted = [True] * len(graph.outputs + graph.saved)
+        return _plan.generate(graph, wanted, target == "cuda").source
 
     def _prepare(
         self, args: Any, kwargs: Any
@@ -165,18 +153,7 @@ class Kernel:
         try:
             yield
         except (TypeError, ValueError) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            users = [
-                f
-                for f in frames
-                if not f.filename.startswith((*_LIBRARIES, "<frozen"))
-                and f.filename not in (contextlib.__file__, inspect.__file__)
-            ]
-            where = (
-                f"\n  at {users[-1].filename}, line {users[-1].lineno}: {users[-1].line}"
-                if users
-                else ""
-            )
+            where = users_line(traceback.extract_tb(error.__traceback__))
             error.args = (f"{self._label}: {error}{where}",)
             raise
 
@@ -193,9 +170,8 @@ class Kernel:
             given = arguments.filled(inputs)
             found = self._gradient(upstream, results, *given.values())  # type: ignore[misc]
             found = list(found) if isinstance(found, list | tuple) else [found]
-            if len(found) > len(given) or any(
-                arguments.pick(name, None) for name in list(given)[len(found) :]
-            ):
+            unanswered = list(given)[len(found) :]
+            if len(found) > len(given) or any(arguments.pick(name, None) for name in unanswered):
                 raise ValueError(
                     f"the gradient of {self._label} must return {len(given)} values, one for each "
                     f"argument, not {len(found)}"
@@ -219,13 +195,11 @@ def freeze(kernel: Kernel, given: list[keras.KerasTensor], /, *args: Any, **kwar
     with tf.GradientTape() as tape:
         _, inputs, captures, trace = kernel._prepare(args, kwargs)
     if kernel._gradient or tape.watched_variables():
-        lost = (
-            "a gradient of its own"
-            if kernel._gradient
-            else "a variable that is not its layer's weight"
-        )
+        stray = "a variable that is not its layer's weight"
+        lost = "its own gradient" if kernel._gradient else stray
         raise ValueError(
-            f"{kernel._label} has {lost}, which a Keras model could not save; call it in a layer of your own"
+            f"{kernel._label} has {lost}, which a Keras model could not save; "
+            "call it in a layer of your own"
         )
     return Frozen.of(trace.callee.text, kernel._label, given, [*inputs, *captures], trace.structure)
 

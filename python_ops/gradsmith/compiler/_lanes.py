@@ -17,18 +17,8 @@ NEXT: Stride = (1, ())
 
 # Costs are in operations on one vector, with these guesses at what is known only later.
 _LANES, _STEPS = 8, 256
-_CHEAP = {
-    "Add",
-    "Subtract",
-    "Multiply",
-    "Negative",
-    "Square",
-    "Abs",
-    "Up",
-    "Both",
-    "Maximum",
-    "Minimum",
-}
+_PRODUCTS = {"Multiply", "Square", "Up", "Both"}
+_CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", *_PRODUCTS}
 
 
 def is_costly(expr: Expr) -> bool:
@@ -124,13 +114,10 @@ def cost_of(expr: Expr, stride: Stride = SAME) -> int:
         return (1 if stride in (SAME, NEXT) else 30 if far else 10) + 8 * (expr.op == "accumulate")
     if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
         return 0
-    return (
-        16
-        if is_costly(expr)
-        else 8
-        if stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
-        else 1
-    )
+    if is_costly(expr):
+        return 16
+    lane_by_lane = stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
+    return 8 if lane_by_lane else 1
 
 
 def choose(nest: Nest) -> Lanes:

@@ -278,7 +278,7 @@ def _fold(lowering: Lowering, node: Node, index: Index) -> Steps:
         parts = []
         for condition, term in b.terms(value if formula == "Add" else b.dense(value)):
             if solved := b.solve(condition, variable, [term]):
-                parts.append((solved[0], *solved[1]))
+                parts.append((solved[0], solved[1][0]))
             else:
                 loop = fold_term(b, formula, variable, (condition, term), origin=origin)
                 parts.append((b.true, loop))
@@ -300,10 +300,10 @@ def _fold(lowering: Lowering, node: Node, index: Index) -> Steps:
         return lowering.read(node, index)
 
     loops, indices = lowering.space.cover(lowering.space.extents(node.shape))
-    variable, values = lowering.space.variable(extents[axis], loops), []
+    variable, terms = lowering.space.variable(extents[axis], loops), []
     for kept in indices:
-        values.append((kept, (yield along(kept, variable))))
-    _store_fold(lowering, node, (*loops, variable), values)
+        terms.append((kept, (yield along(kept, variable))))
+    _store_fold(lowering, node, (*loops, variable), terms)
     return lowering.read(node, index)
 
 
@@ -371,7 +371,8 @@ def _scatter(lowering: Lowering, node: Node, total: _Sum) -> Filling:
 
 def _scatters_in(lowering: Lowering, node: Node) -> list[Node]:
     """The stored scatters of which a node is the sum, if it is nothing else."""
-    found, pending = [], [node]
+    found: list[Node] = []
+    pending = [node]
     while pending and len(found) + len(pending) <= _MAX_SHARING:
         part = pending.pop()
         if lowering.space.extents(part.shape) != lowering.space.extents(node.shape):

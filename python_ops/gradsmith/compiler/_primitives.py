@@ -30,7 +30,7 @@ MAX_K = 64
 
 Type: TypeAlias = tuple[str, Shape]
 # For each axis: None makes a new one, an int picks, and (start, stop, step) slices.
-Key: TypeAlias = tuple[None | int | tuple[int | None, int | None, int | None], ...]
+Key: TypeAlias = tuple[int | tuple[int | None, int | None, int | None] | None, ...]
 WHOLE = (None, None, None)
 
 RULES: dict[str, Callable[..., Type]] = {}
@@ -284,9 +284,10 @@ def _indexed(shape: Shape, key: Key) -> Shape:
                 _whole(bound or 0, "a bound of a slice", -MAX_LENGTH)
             steps = range(length or 0)[slice(*entry)]
             result.append(Axis(None if length is None else len(steps), fixed=True))
-        elif _whole(entry, "an index", -MAX_LENGTH) not in range(-(length or 0), length or 0):
-            if length is not None:
-                raise ValueError(f"index {entry} is out of range for an axis of length {length}")
+            continue
+        index = _whole(entry, "an index", -MAX_LENGTH)
+        if length is not None and not -length <= index < length:
+            raise ValueError(f"index {index} is out of range for an axis of length {length}")
     return tuple(result)
 
 

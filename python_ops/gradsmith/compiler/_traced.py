@@ -18,14 +18,19 @@ from gradsmith.compiler._space import MAX_LISTED
 if TYPE_CHECKING:
     from gradsmith.compiler._tracer import Tracer
 
-_ARITHMETIC = {
-    **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "pow"},
-    **{"floordiv": "//", "mod": "%", "matmul": "matmul", "and": "&", "or": "|", "xor": "^"},
-}
-_COMPARISONS = {
-    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
-    **{"eq": "equal", "ne": "not_equal"},
-}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_OPERATORS = (*_ARITHMETIC, *_COMPARISONS, "matmul", "and", "or", "xor")
+
+_Operator = Callable[[Any, Any], Any]
+
+
+def _operator(op: str) -> _Operator:
+    return lambda self, other: self.tracer.call(op, self, other)
+
+
+def _both_ways(op: str) -> tuple[_Operator, _Operator]:
+    return _operator(op), lambda self, other: self.tracer.call(op, other, self)
 
 
 class TracedShape(tuple):
@@ -77,9 +82,25 @@ class Traced(Symbol):
     def __iter__(self) -> Iterator["Traced"]:
         if len(self) > MAX_LISTED:
             raise ValueError(
-                f"cannot unpack or loop over an axis of length {len(self)}; the limit is {MAX_LISTED}"
+                f"cannot unpack or loop over an axis of length {len(self)}; "
+                f"the limit is {MAX_LISTED}"
             )
         return (self[i] for i in range(len(self)))
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("//")
+    __mod__, __rmod__ = _both_ways("%")
+    __pow__, __rpow__ = _both_ways("pow")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __and__, __rand__ = _both_ways("&")
+    __or__, __ror__ = _both_ways("|")
+    __xor__, __rxor__ = _both_ways("^")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
 
     def __neg__(self) -> "Traced":
         return self.tracer.call("negative", self)
@@ -116,22 +137,6 @@ class Traced(Symbol):
         )
 
     __array__ = __tf_tensor__ = _refuse_conversion
-
-    if TYPE_CHECKING:  # Set below.
-
-        def __getattr__(self, name: str) -> Any: ...
-
-
-def _operator(op: str, reflected: bool = False) -> Callable[[Traced, Any], Traced]:
-    if reflected:
-        return lambda self, other: self.tracer.call(op, other, self)
-    return lambda self, other: self.tracer.call(op, self, other)
-
-
-for _name, _op in (_ARITHMETIC | _COMPARISONS).items():
-    setattr(Traced, f"__{_name}__", _operator(_op))
-for _name, _op in _ARITHMETIC.items():
-    setattr(Traced, f"__r{_name}__", _operator(_op, reflected=True))
 
 
 class Length(Symbol):
@@ -201,21 +206,13 @@ class Length(Symbol):
 def _on_lengths(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     length = a if isinstance(a, Length) else b
     tracer, other = length.tracer, b if length is a else a
-    if isinstance(other, Traced):
-        return NotImplemented
+    if tf.is_tensor(other) or isinstance(other, np.ndarray):
+        return function(*tracer.lift_all([a, b]))
     if not isinstance(other, Length | int | float | np.number):
-        return (
-            function(*tracer.lift_all([a, b]))
-            if tf.is_tensor(other) or isinstance(other, np.ndarray)
-            else NotImplemented
-        )
+        return NotImplemented
     if function.__name__ in _COMPARISONS:
-        if (
-            isinstance(other, Length)
-            and length.axis
-            and other.axis
-            and length.axis.root is other.axis.root
-        ):
+        axes = [length.axis, other.axis if isinstance(other, Length) else None]
+        if axes[0] and axes[1] and axes[0].root is axes[1].root:
             return function(0, 0)
         return function(*(x.value() if isinstance(x, Length) else x for x in (a, b)))
 
@@ -244,7 +241,7 @@ def _length_operator(name: str, reflected: bool = False) -> Callable[[Length, An
 
 for _name in _COMPARISONS:
     setattr(Length, f"__{_name}__", _length_operator(_name))
-for _name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod"):
+for _name in _ARITHMETIC:
     setattr(Length, f"__{_name}__", _length_operator(_name))
     setattr(Length, f"__r{_name}__", _length_operator(_name, reflected=True))
 
@@ -272,7 +269,7 @@ class _Deference:
         with self._lock:
             self._tracers += 1
             for owner in (tf.Tensor, tf.Variable, keras.Variable) if self._tracers == 1 else ():
-                for name in (f"__{name}__" for name in _ARITHMETIC | _COMPARISONS):
+                for name in (f"__{name}__" for name in _OPERATORS):
                     self._replaced.append((owner, name, vars(owner).get(name)))
                     setattr(owner, name, self._deferring(getattr(owner, name)))
         try:

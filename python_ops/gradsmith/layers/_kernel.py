@@ -31,6 +31,12 @@ def _weight_options(value: Any) -> dict[str, Any]:
     return {"shape": np.shape(value), "initializer": lambda shape, dtype: np.asarray(value, dtype)}
 
 
+def _opened(shape: tuple[int | None, ...], count: int) -> tuple[int | None, ...]:
+    """With its first lengths unknown. The last stays, unless it is the only one."""
+    count = min(count, len(shape), max(len(shape) - 1, 1))
+    return (None,) * count + shape[count:]
+
+
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Kernel(keras.layers.Layer):
     """A kernel as a layer with trainable weights. It loads from `.keras` without its source.
@@ -81,28 +87,19 @@ class Kernel(keras.layers.Layer):
         return self._apply(self._kernel, tensors, self._values)
 
     def _frozen(self) -> Frozen:
-        if isinstance(self._kernel, Frozen):
-            return self._kernel
+        kernel = self._kernel
+        if isinstance(kernel, Frozen):
+            return kernel
         if not self._latest_inputs:
             raise ValueError(f"the layer {self.name} must be called before it is saved")
         weights = [keras.KerasTensor(w.shape, self.compute_dtype) for w in self._values]
 
+        specs = self._latest_inputs()
+
         def freeze(open_axes: int) -> Frozen:
-            inputs = [
-                keras.KerasTensor(
-                    [
-                        None if axis < min(open_axes, max(len(shape) - 1, 1)) else n
-                        for axis, n in enumerate(shape)
-                    ],
-                    dtype,
-                )
-                for dtype, shape in self._latest_inputs()  # type: ignore[misc]
-            ]
-            return self._apply(
-                functools.partial(_kernel.freeze, self._kernel, [*inputs, *weights]),
-                inputs,
-                weights,
-            )
+            inputs = [keras.KerasTensor(_opened(shape, open_axes), dtype) for dtype, shape in specs]
+            frozen = functools.partial(_kernel.freeze, kernel, [*inputs, *weights])
+            return self._apply(frozen, inputs, weights)
 
         # Lengths stay open as far as the function can do without knowing them.
         for open_axes in (MAX_RANK, 1):

@@ -44,7 +44,7 @@ def argmax(
     *,
     name: str | None = None,
 ) -> tf.Tensor:
-    """Where the largest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
+    """Where the largest value lies along `axis` (0 by default). Ties go to the lower index."""
     return tf.argmax(input, axis, output_type, name)
 
 
@@ -56,7 +56,7 @@ def argmin(
     *,
     name: str | None = None,
 ) -> tf.Tensor:
-    """Where the smallest value lies along `axis`, which is 0 by default. Ties go to the lower index."""
+    """Where the smallest value lies along `axis` (0 by default). Ties go to the lower index."""
     return tf.argmin(input, axis, output_type, name)
 
 

@@ -22,7 +22,8 @@ GS_NEST(nest0) {
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t segment = thread % frame.segments, item = thread / frame.segments;
+    [[maybe_unused]] const int64_t segment = thread % frame.segments;
+    [[maybe_unused]] const int64_t item = thread / frame.segments;
     for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
       const Real v1 = load<Real>(in0, i0);
       const int64_t v2 = i0 * 2;
@@ -68,7 +69,8 @@ GS_NEST(nest1) {
   auto* __restrict__ tmp0 = static_cast<const int64_t*>(frame.buffers[0]);
   auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[1]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t segment = thread % frame.segments, item = thread / frame.segments;
+    [[maybe_unused]] const int64_t segment = thread % frame.segments;
+    [[maybe_unused]] const int64_t item = thread / frame.segments;
     for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
       const int64_t v1 = i0 * 2;
       const int64_t v2 = load<int64_t>(tmp0, v1);

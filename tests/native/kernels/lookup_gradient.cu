@@ -22,7 +22,8 @@ GS_NEST(nest0) {
   auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[4]);
   auto* __restrict__ out0 = static_cast<float*>(frame.buffers[5]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t segment = thread % frame.segments, item = thread / frame.segments;
+    [[maybe_unused]] const int64_t segment = thread % frame.segments;
+    [[maybe_unused]] const int64_t item = thread / frame.segments;
     for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
       const Real v1 = load<Real>(in3, i0);
       const int64_t v2 = load<int64_t>(in2, i0);

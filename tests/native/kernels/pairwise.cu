@@ -19,7 +19,8 @@ GS_NEST(nest0) {
   auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[1]);
   auto* __restrict__ out1 = static_cast<float*>(frame.buffers[2]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t item = thread % frame.items, segment = thread / frame.items;
+    [[maybe_unused]] const int64_t item = thread % frame.items;
+    [[maybe_unused]] const int64_t segment = thread / frame.items;
     const int64_t i0 = item;
     const Real v1 = load<Real>(in0, i0);
     const int64_t v2 = segment * n0;
@@ -44,7 +45,8 @@ GS_NEST(nest1) {
   auto* __restrict__ out1 = static_cast<const float*>(frame.buffers[2]);
   auto* __restrict__ out2 = static_cast<float*>(frame.buffers[3]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t item = thread % frame.items, segment = thread / frame.items;
+    [[maybe_unused]] const int64_t item = thread % frame.items;
+    [[maybe_unused]] const int64_t segment = thread / frame.items;
     const int64_t i0 = item;
     const Real v1 = load<Real>(in0, i0);
     const Real v2 = load<Real>(out1, i0);
@@ -78,7 +80,8 @@ GS_NEST(nest2) {
   auto* __restrict__ out2 = static_cast<const float*>(frame.buffers[1]);
   auto* __restrict__ out0 = static_cast<float*>(frame.buffers[2]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t segment = thread % frame.segments, item = thread / frame.segments;
+    [[maybe_unused]] const int64_t segment = thread % frame.segments;
+    [[maybe_unused]] const int64_t item = thread / frame.segments;
     for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
       const Real v1 = load<Real>(out1, i0);
       const Real v2 = FiniteOrZero::value(v1);

@@ -22,7 +22,8 @@ GS_NEST(nest0) {
   auto* __restrict__ in2 = static_cast<const double*>(frame.buffers[4]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[5]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t item = thread % frame.items, segment = thread / frame.items;
+    [[maybe_unused]] const int64_t item = thread % frame.items;
+    [[maybe_unused]] const int64_t segment = thread / frame.items;
     const int64_t i0 = item;
     const Real v1 = load<Real>(in4, i0);
     const Real v2 = load<Real>(in3, i0);
@@ -66,7 +67,8 @@ GS_NEST(nest1) {
   auto* __restrict__ in2 = static_cast<const double*>(frame.buffers[4]);
   auto* __restrict__ out1 = static_cast<double*>(frame.buffers[5]);
   GS_THREADS(thread, frame.items * frame.segments) {
-    [[maybe_unused]] const int64_t item = thread % frame.items, segment = thread / frame.items;
+    [[maybe_unused]] const int64_t item = thread % frame.items;
+    [[maybe_unused]] const int64_t segment = thread / frame.items;
     const int64_t i0 = item;
     const Real v1 = load<Real>(in1, i0);
     const int64_t v2 = segment * n1;
