@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -75,6 +76,9 @@ class Traced(Symbol):
         return self.tracer.call("indexing", self, key)
 
     def __len__(self) -> int:
+        # Inside a list, TensorFlow takes this for one more list, and tries to read its numbers.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("tensorflow."):
+            self._refuse_conversion()
         if not self.ndim:
             raise TypeError("a scalar has no length")
         return operator.index(self.shape[0])

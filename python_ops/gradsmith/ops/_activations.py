@@ -15,6 +15,7 @@ from gradsmith.ops._elementwise import (
     erf,
     gaussian,
     less_equal,
+    maximum,
     minimum,
     multiply,
     negative,
@@ -61,7 +62,7 @@ def _gelu_tanh_rule(d: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
     return up(d, _gated_slope(add(linear, cubic), add(linear, multiply(3, cubic))))
 
 
-_RELU = elementwise("Relu", tf.nn.relu, lambda d, x: both(d, sign(relu(x))))
+_RELU = elementwise("Relu", tf.nn.relu, lambda d, x: both(d, sign(maximum(x, 0))))
 _LEAKY_RELU = elementwise(
     "LeakyRelu",
     lambda x, alpha: tf.where(x > 0, x, alpha * x),
