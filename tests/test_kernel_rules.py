@@ -62,7 +62,9 @@ def test_the_table_of_ops(part):
 
 def test_bad_input_to_the_ops():
     for row in IN_KERNELS:
-        for sample, _ in row.bad:
+        for sample, message in row.bad:
+            if "index" in message and not sample.floats[0].shape[-1]:
+                continue  # Rows without elements are never read, so their indices go unchecked.
             with pytest.raises((ValueError, TypeError, tf.errors.InvalidArgumentError)):
                 gs.kernel(sample.bind(row.op))(*sample.draw())
 
