@@ -119,12 +119,11 @@ if(GRADSMITH_SANITIZE)
 endif()
 
 # The adapter that tf.load_op_library loads.
-add_library(gradsmith_ops MODULE ops_cc/tf/definitions.cc ops_cc/tf/kernels.cc
-  ops_cc/tf/user_kernel.cc)
-target_include_directories(gradsmith_ops SYSTEM PRIVATE ${TENSORFLOW_INCLUDE})
-target_compile_definitions(gradsmith_ops PRIVATE NDEBUG $<$<BOOL:${cuda_version}>:GS_WITH_CUDA>)
-target_compile_options(gradsmith_ops PRIVATE ${TENSORFLOW_COMPILE_FLAGS} -fvisibility=hidden)
-target_link_libraries(gradsmith_ops PRIVATE gradsmith_core ${TENSORFLOW_LINK_FLAGS})
+file(GLOB adapter_sources CONFIGURE_DEPENDS ops_cc/xla/*.cc ops_cc/tf/*.cc)
+add_library(gradsmith_ops MODULE ${adapter_sources})
+target_compile_definitions(gradsmith_ops PRIVATE $<$<BOOL:${cuda_version}>:GS_WITH_CUDA>)
+target_compile_options(gradsmith_ops PRIVATE ${ADAPTER_COMPILE_FLAGS})
+target_link_libraries(gradsmith_ops PRIVATE gradsmith_core ${ADAPTER_LINK_FLAGS})
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -136,12 +135,13 @@ target_compile_definitions(_native PRIVATE
   GS_CUDA_VERSION="${cuda_version}"
   GS_CUDA_ARCHITECTURES="${cuda_architectures}")
 
-# The headers that users' kernels are compiled against.
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/ops_cc
-  ops_cc/math/*.h ops_cc/loops/*.h)
-foreach(header ${headers})
-  configure_file(ops_cc/${header} ${GRADSMITH_PACKAGE_DIR}/include/${header} COPYONLY)
+# What is compiled on users' machines: their kernels, and the adapter for another TensorFlow.
+file(GLOB_RECURSE shipped CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/ops_cc
+  ops_cc/*.h ops_cc/tf/*.cc ops_cc/xla/*.cc)
+foreach(file ${shipped})
+  configure_file(ops_cc/${file} ${GRADSMITH_PACKAGE_DIR}/include/${file} COPYONLY)
 endforeach()
+configure_file(ops_cuda/cuda_device.h ${GRADSMITH_PACKAGE_DIR}/include COPYONLY)
 
 set_target_properties(gradsmith_core gradsmith_ops _native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${GRADSMITH_PACKAGE_DIR})

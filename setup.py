@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -19,12 +20,12 @@ ROOT = pathlib.Path(__file__).parent.resolve()
 def tensorflow_settings() -> dict[str, str]:
     import tensorflow as tf  # Slow, and not needed for metadata.
 
-    flags = [flag for flag in tf.sysconfig.get_compile_flags() if not flag.startswith("-I")]
+    # By its path, because the package cannot be imported before it is built.
+    flags = runpy.run_path(str(ROOT / "python_ops/gradsmith/_adapter_flags.py"))
     return {
         "TENSORFLOW_VERSION": tf.__version__,
-        "TENSORFLOW_INCLUDE": tf.sysconfig.get_include(),
-        "TENSORFLOW_COMPILE_FLAGS": ";".join(flags),
-        "TENSORFLOW_LINK_FLAGS": ";".join(tf.sysconfig.get_link_flags()),
+        "ADAPTER_COMPILE_FLAGS": ";".join(flags["compile_flags"]()),
+        "ADAPTER_LINK_FLAGS": ";".join(flags["link_flags"]()),
     }
 
 

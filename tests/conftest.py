@@ -6,8 +6,7 @@ import hypothesis
 import pytest
 from support import ROOT
 
-from gradsmith import _native
-from gradsmith.compiler import _toolchains
+from gradsmith import _native, _toolchains
 
 EMULATOR = ROOT / "build/native/libgradsmith_emulator.so"
 ctypes.CDLL(str(EMULATOR))

@@ -29,6 +29,23 @@ def assert_close(found, expected, tolerance, what=""):
     )
 
 
+def random_like(tensor, seed=1):
+    """Values that every type holds exactly."""
+    steps = np.random.default_rng(seed).integers(16, 64, tensor.shape)
+    signs = np.random.default_rng(seed + 1).choice([-1, 1], tensor.shape)
+    return tf.cast(steps / 64 * signs, tensor.dtype)
+
+
+def together(cases):
+    """Many (function, inputs) as one function, and all its inputs."""
+
+    def function(*inputs):
+        remaining = iter(inputs)
+        return tuple(f(*(next(remaining) for _ in own)) for f, own in cases)
+
+    return function, [tensor for _, own in cases for tensor in own]
+
+
 def gradients(function, inputs, upstream=None):
     with tf.GradientTape() as tape:
         tape.watch(inputs)
@@ -65,3 +82,10 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def op_types(concrete_function):
+    """Those of the functions that it calls too."""
+    graph = concrete_function.graph.as_graph_def()
+    called = (node for function in graph.library.function for node in function.node_def)
+    return {node.op for node in [*graph.node, *called]}

@@ -42,6 +42,10 @@ class Sample:
         """Whether finite differences can afford it."""
         return 0 < sum(np.prod(spec.shape) for spec in self.floats) <= 40
 
+    @property
+    def rank(self):
+        return max(len(spec.shape) for spec in self.floats)
+
     def draw(self, dtype=tf.float64):
         random = np.random.default_rng(0)
         arrays = [random.uniform(spec.low, spec.high, spec.shape) for spec in self.floats]
@@ -52,13 +56,10 @@ class Sample:
 
         def bound(*floats):
             remaining = iter(floats)
+            given = (next(remaining) if isinstance(arg, Floats) else arg for arg in self.args)
             args = [
-                next(remaining)
-                if isinstance(arg, Floats)
-                else convert(arg)
-                if isinstance(arg, np.ndarray)
-                else arg
-                for arg in self.args
+                convert(new) if isinstance(old, np.ndarray) else new
+                for old, new in zip(self.args, given, strict=True)
             ]
             return function(*args, **self.kwargs)
 

@@ -11,56 +11,16 @@ import numpy as np
 import pytest
 import scipy.special
 import tensorflow as tf
+from recipes import RECIPES, tensors
 from support import ROOT, assert_close, gradients
 
 import gradsmith as gs
 from benchmarks import stock
-from benchmarks.kernels import field
-from examples.bundle_adjustment import residuals, scene
+from examples.bundle_adjustment import residuals
 from examples.fit_formula import fit
-from examples.gallery.bias_act import bias_act
-from examples.gallery.chamfer import chamfer
-from examples.gallery.lennard_jones import crystal, energy
-from examples.gallery.resample import resample
-from examples.gallery.sinkhorn import sinkhorn_step
-from examples.gallery.spline_layer import spline
-from examples.gallery.three_interpolate import three_interpolate
-from gradsmith.compiler import _cache, _toolchains
+from gradsmith import _cache, _toolchains
 
-random = np.random.default_rng(0)
-
-
-def normal(*shapes):
-    return [random.normal(size=shape) for shape in shapes]
-
-
-def atoms():
-    x, neighbours, box = crystal(2, 5, 1.2)
-    assert (neighbours < 0).any()
-    return [x, neighbours, box * 1.01, np.array(0.8), np.array(1.1)]
-
-
-def observations():
-    arrays = scene(2, 3, 5)
-    return [*arrays[:2], *normal((5,), (5, 2)), *arrays[4:]]
-
-
-RECIPES = {
-    chamfer: normal((2, 3, 3), (2, 4, 3)),
-    three_interpolate: normal((2, 2, 3), (2, 4, 3), (2, 4, 2)),
-    resample: [*normal((2, 2, 3, 2)), random.uniform(-1.4, 3.4, (2, 2, 4, 2))],
-    bias_act: [*normal((4, 3), (3,)), "silu", np.array(1.4), np.array(0.9)],
-    spline: [random.uniform(-1.2, 1.2, (5, 2)), *normal((2, 6, 2))],
-    energy: atoms(),
-    sinkhorn_step: [*normal((3, 2), (4, 2), (4,)), np.array(0.7)],
-    residuals: observations(),
-    field: normal((3, 3), (4, 3), (4,)),
-}
 every_recipe = pytest.mark.parametrize("kernel", RECIPES, ids=lambda kernel: kernel.__name__)
-
-
-def tensors(kernel):
-    return [x if isinstance(x, str) else tf.constant(x) for x in RECIPES[kernel]]
 
 
 @every_recipe

@@ -12,7 +12,8 @@ from support import TOLERANCE, TYPES, assert_close, gradients
 
 import gradsmith as gs
 from benchmarks.kernels import field
-from gradsmith.compiler import _cache, _tracer
+from gradsmith import _cache
+from gradsmith.compiler import _tracer
 
 random = np.random.default_rng(0)
 c = tf.constant

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import TOLERANCE, as_float64, assert_close, derivative, forward_derivative, gradients
+from support import (
+    TOLERANCE,
+    as_float64,
+    assert_close,
+    derivative,
+    forward_derivative,
+    gradients,
+    together,
+)
 from table import TABLE
 
 import gradsmith as gs
@@ -19,14 +27,9 @@ def expect(found, expected, rtol=1e-5):
     np.testing.assert_allclose(as_float64(found), expected, rtol=rtol)
 
 
-def together(cases):
-    """Many functions, each with its own inputs, as one kernel: (function, flat inputs)."""
-
-    def function(*inputs):
-        remaining = iter(inputs)
-        return tuple(f(*(next(remaining) for _ in own)) for f, own in cases)
-
-    return gs.kernel(function), [tensor for _, own in cases for tensor in own]
+def as_one_kernel(cases):
+    function, inputs = together(cases)
+    return gs.kernel(function), inputs
 
 
 @pytest.mark.parametrize(
@@ -42,7 +45,7 @@ def test_the_table_of_ops(part):
         samples = [(row, row.samples[number]) for row in rows if number < len(row.samples)]
         if not samples:
             continue
-        kernel, inputs = together([(s.bind(row.op), s.draw()) for row, s in samples])
+        kernel, inputs = as_one_kernel([(s.bind(row.op), s.draw()) for row, s in samples])
         for (row, _), found, expected in zip(
             samples, kernel(*inputs), kernel.python(*inputs), strict=True
         ):
@@ -100,7 +103,7 @@ def test_first_derivatives():
             [[0, 0], [1, 1]],
         ),
     ]
-    kernel, inputs = together([(f, [c(x)]) for f, x, _ in cases])
+    kernel, inputs = as_one_kernel([(f, [c(x)]) for f, x, _ in cases])
     for number, (found, case) in enumerate(zip(gradients(kernel, inputs), cases, strict=True)):
         np.testing.assert_allclose(found, case[2], rtol=1e-5, err_msg=f"case {number}")
     expect(derivative(gs.kernel(lambda x: gs.gelu(x, True)))(c(300, tf.float16)), 1)
@@ -144,7 +147,7 @@ def test_values():
         ),
         (lambda x: x @ tf.ones((2, 0, 2)), np.ones((2, 1, 0)), np.zeros((2, 1, 2))),
     ]
-    kernel, inputs = together([(f, [c(x, tf.float32)]) for f, x, _ in cases])
+    kernel, inputs = as_one_kernel([(f, [c(x, tf.float32)]) for f, x, _ in cases])
     for number, (found, case) in enumerate(zip(kernel(*inputs), cases, strict=True)):
         np.testing.assert_allclose(found, case[2], rtol=1e-5, err_msg=f"case {number}")
     assert gs.kernel(lambda x: gs.leaky_relu(x, 0.2))(c(-1, tf.float64)).numpy() == -0.2

@@ -16,8 +16,9 @@ from support import assert_close, gradients, run_python
 
 import gradsmith as gs
 from benchmarks.kernels import field
+from gradsmith import _cache, _toolchains
 from gradsmith._library import raw_op
-from gradsmith.compiler import _cache, _format, _plan, _toolchains
+from gradsmith.compiler import _format, _plan
 
 X = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32)
 

@@ -4,13 +4,12 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import TOLERANCE, TYPES, as_float64, assert_close, gradients
+from support import TOLERANCE, TYPES, as_float64, assert_close, gradients, random_like
 from table import TABLE
 
 import gradsmith as gs
 from gradsmith import _selftest
 from gradsmith._public import PUBLIC_OPS
-from gradsmith.gradients._companions import apply_rules
 from gradsmith.ops._record import RECORDS
 
 
@@ -27,14 +26,6 @@ def small_samples(row):
     samples = [sample for sample in row.samples if sample.is_small]
     assert samples
     return samples
-
-
-def random_like(tensor, seed=1):
-    """Values that every type holds exactly."""
-    steps = np.random.default_rng(seed).integers(16, 64, tensor.shape)
-    return tf.cast(
-        steps / 64 * np.random.default_rng(seed + 1).choice([-1, 1], tensor.shape), tensor.dtype
-    )
 
 
 def inner(first, second):
@@ -226,7 +217,7 @@ def test_gradient_kernels_follow_their_rules(record):
         upstream = random_like(outputs[0])
         saved = outputs[: record.saved_outputs]
         found = record.gradient_kernel(upstream, *inputs, *saved, **attributes)
-        expected = apply_rules(record, range(len(found)), upstream, inputs, attributes)
+        expected = record.by_rules(range(len(found)), [upstream, *inputs], attributes)
         for kernel, rule in zip(found, expected, strict=True):
             assert_close(kernel, rule, 1e-13)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from random_kernels import draw
-from support import gradients
+from support import assert_close, gradients, together
 
 import gradsmith as gs
 
@@ -13,13 +13,9 @@ KERNELS_A_BATCH, STEPS = 4, 7
 
 def batch(number):
     """Several kernels as one, which compiles faster."""
-    drawn = [draw(number * KERNELS_A_BATCH + i, STEPS) for i in range(KERNELS_A_BATCH)]
-
-    def function(*inputs):
-        remaining = iter(inputs)
-        return tuple(f(*(next(remaining) for _ in own)) for f, own in drawn)
-
-    return gs.kernel(function), [tensor for _, own in drawn for tensor in own]
+    seeds = range(number * KERNELS_A_BATCH, (number + 1) * KERNELS_A_BATCH)
+    function, inputs = together([draw(seed, STEPS) for seed in seeds])
+    return gs.kernel(function), inputs
 
 
 def two_orders(function, inputs):
@@ -48,3 +44,27 @@ def test_random_kernels(number, device):
         np.testing.assert_allclose(
             found, expected, 0, tolerance, err_msg=f"result {i}", strict=True
         )
+
+
+@pytest.mark.parametrize(
+    "number", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 40))]
+)
+def test_random_kernels_vectorise_and_export(number):
+    kernel, inputs = batch(number)
+    stacked = [i for i in range(len(inputs)) if (i + number) % 3]
+    items = [[x * (1 - k / 8) if i in stacked else x for i, x in enumerate(inputs)] for k in (0, 1)]
+
+    def results(function, *x):
+        return [*function(*x), *map(tf.convert_to_tensor, gradients(function, list(x)))]
+
+    def of_item(own):
+        return results(kernel, *(own.get(i, x) for i, x in enumerate(inputs)))
+
+    batches = {i: tf.stack([item[i] for item in items]) for i in stacked}
+    mapped = tf.vectorized_map(of_item, batches, fallback_to_while_loop=False)
+    for k, item in enumerate(items):
+        with gs.portable():
+            replayed = results(kernel, *item)
+        for i, expected in enumerate(results(kernel.python, *item)):
+            assert_close(1 + mapped[i][k], 1 + expected, 1e-10)
+            assert_close(1 + replayed[i], 1 + expected, 1e-6)

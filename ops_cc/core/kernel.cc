@@ -16,6 +16,12 @@ std::shared_ptr<const Compiler>& compiler_slot() {
   return *slot;
 }
 
+std::shared_ptr<const Compiler> required_compiler() {
+  const auto compiler = current_compiler();
+  if (!compiler) throw Unavailable("a kernel runs only in a process that has imported gradsmith");
+  return compiler;
+}
+
 }  // namespace
 
 void set_compiler(std::shared_ptr<const Compiler> compiler) {
@@ -40,6 +46,13 @@ UserKernel::UserKernel(const std::string& graph) {
   if (is_new) programs_->graph = &entry->first;
 }
 
+Shapes UserKernel::output_shapes(const std::string& graph,
+                                 const std::vector<std::optional<Shape>>& inputs, size_t count) {
+  const Shapes shapes = required_compiler()->output_shapes(graph, inputs);
+  if (shapes.size() != count) reject("the graph has ", shapes.size(), " outputs, not ", count);
+  return shapes;
+}
+
 std::pair<const Program&, Program::Lengths> UserKernel::prepare(
     Device& device, const std::vector<Tensor>& inputs, const std::vector<bool>& wanted) const {
   const std::pair key(device.target(), wanted);
@@ -55,9 +68,8 @@ std::pair<const Program&, Program::Lengths> UserKernel::prepare(
   const Program* program = find();
   if (!program) {
     // No lock is held here, because the compiler waits for Python's.
-    const auto compiler = current_compiler();
-    if (!compiler) throw Unavailable("a kernel runs only in a process that has imported gradsmith");
-    const auto [plan, path] = compiler->compile(*programs_->graph, inputs, wanted, key.first);
+    const auto [plan, path] =
+        required_compiler()->compile(*programs_->graph, inputs, wanted, key.first);
     Program fresh(device, plan, path);
     {
       const std::lock_guard lock(programs_->mutex);

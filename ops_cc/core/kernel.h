@@ -31,6 +31,10 @@ class UserKernel {
   // Equal graphs share their programs.
   explicit UserKernel(const std::string& graph);
 
+  // Rejects a graph that does not have `count` outputs.
+  static Shapes output_shapes(const std::string& graph,
+                              const std::vector<std::optional<Shape>>& inputs, size_t count);
+
   // The program for these inputs, and their lengths. It gives the shape (0,) to an output that is
   // not `wanted`.
   std::pair<const Program&, Program::Lengths> prepare(Device& device,

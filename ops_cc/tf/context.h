@@ -54,6 +54,20 @@ inline tensorflow::TensorShape to_tensor_shape(const Shape& shape) {
   return result;
 }
 
+// `create` takes a constructor's context, and gives a new OpKernel.
+template <class Maker>
+void register_kernel(tensorflow::KernelDefBuilder& definition, Maker create) {
+  struct Factory final : tensorflow::kernel_factory::OpKernelFactory {
+    explicit Factory(Maker create) : create(create) {}
+    tensorflow::OpKernel* Create(tensorflow::OpKernelConstruction* context) override {
+      return create(context);
+    }
+    Maker create;
+  };
+  tensorflow::kernel_factory::OpKernelRegistrar(definition.Build(), "Gradsmith",
+                                                std::make_unique<Factory>(create));
+}
+
 using DeviceFactory = std::unique_ptr<Device> (*)(OpKernelContext*);
 
 inline std::unique_ptr<Device> host_device(OpKernelContext* context) {

@@ -8,6 +8,7 @@
 namespace gs::tf {
 
 inline std::string type_name(const Op& op) { return "Gradsmith" + op.name; }
+inline constexpr char kKernelTypeName[] = "GradsmithKernel";
 
 // `Context` is a shape function's or a kernel constructor's.
 template <class Context>

@@ -65,17 +65,6 @@ class Kernel final : public tensorflow::OpKernel {
   Attributes attributes_;
 };
 
-struct Factory final : tensorflow::kernel_factory::OpKernelFactory {
-  Factory(const Op& op, DeviceFactory make_device) : op(op), make_device(make_device) {}
-
-  tensorflow::OpKernel* Create(tensorflow::OpKernelConstruction* context) override {
-    return new Kernel(context, op, make_device);
-  }
-
-  const Op& op;
-  const DeviceFactory make_device;
-};
-
 bool register_kernels(const char* device_type, DeviceFactory make_device) {
   for (const Op& op : all_ops()) {
     tensorflow::KernelDefBuilder builder(type_name(op).c_str());
@@ -83,8 +72,9 @@ bool register_kernels(const char* device_type, DeviceFactory make_device) {
     for (const Port& input : op.inputs) {
       if (input.role == Role::kSize) builder.HostMemory(input.name.c_str());
     }
-    tensorflow::kernel_factory::OpKernelRegistrar(builder.Build(), type_name(op),
-                                                  std::make_unique<Factory>(op, make_device));
+    register_kernel(builder, [&op, make_device](auto* context) {
+      return new Kernel(context, op, make_device);
+    });
   }
   return true;
 }

@@ -12,22 +12,17 @@ absl::Status infer_shapes(InferenceContext* context) {
   TF_RETURN_IF_ERROR(context->GetAttr("graph", &graph));
   TF_RETURN_IF_ERROR(context->GetAttr("label", &label));
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
-  const auto compiler = current_compiler();
-  if (!compiler) return absl::OkStatus();
+  if (!current_compiler()) return absl::OkStatus();
   return guarded(label, [&] {
     naming_errors(label, [&] {
       std::vector<std::optional<Shape>> inputs;
       for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(input_shape(context, i));
-      const Shapes shapes = compiler->output_shapes(graph, inputs);
-      if (static_cast<int>(shapes.size()) != context->num_outputs()) {
-        reject("the graph has ", shapes.size(), " outputs, not ", context->num_outputs());
-      }
-      set_output_shapes(context, shapes);
+      set_output_shapes(context, UserKernel::output_shapes(graph, inputs, context->num_outputs()));
     });
   });
 }
 
-REGISTER_OP("GradsmithKernel")
+REGISTER_OP(kKernelTypeName)
     .Input("inputs: Tin")
     .Output("outputs: Tout")
     .Attr("Tin: list({bool, int32, int64, half, bfloat16, float, double}) >= 0")

@@ -1,9 +1,12 @@
 """Fast, exact TensorFlow ops with C++ and CUDA kernels, differentiable to any order."""
 
+from gradsmith import _vectorising as _vectorising
 from gradsmith import gradients as gradients
 from gradsmith import layers, losses
+from gradsmith._debugging import detect_anomaly, on_gradient
 from gradsmith._gradient_check import check_gradients
 from gradsmith._library import library_path
+from gradsmith._portable import portable
 from gradsmith.compiler._kernel import kernel
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from gradsmith.ops._elementwise import (
@@ -94,6 +97,7 @@ __all__ = [
     "cross",
     "cube",
     "dense",
+    "detect_anomaly",
     "divide",
     "dot",
     "equal",
@@ -126,8 +130,10 @@ __all__ = [
     "negative",
     "norm",
     "not_equal",
+    "on_gradient",
     "outer",
     "pack",
+    "portable",
     "pow",
     "range",
     "reduce_logsumexp",

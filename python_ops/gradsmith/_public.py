@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradsmith._convert import NotFloating
 from gradsmith._integers import ON_INTEGERS
+from gradsmith._patches import MODES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -60,15 +61,17 @@ def find_symbol(values: Iterable[Any]) -> Any:
 
 
 def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Function:
-    """`kernel` is the raw op, where that takes the same one or two tensors as `function`."""
+    """`kernel` is the record's, where that takes the same one or two tensors as `function`."""
     signature = inspect.signature(function)
+    kernel = kernel and kernel.__wrapped__  # type: ignore[attr-defined]
     arity = function.__code__.co_argcount if kernel else None
 
     @functools.wraps(function)
     def op(*args: Any, **kwargs: Any) -> Any:
         # Even reading a tensor's type is a large part of a small eager call, so the raw op is
         # left to check it. If it refuses, the long way finds the words.
-        if len(args) == arity and type(args[0]) is type(args[-1]) is _EagerTensor and not kwargs:
+        plain = len(args) == arity and not kwargs and not MODES.get()
+        if plain and type(args[0]) is type(args[-1]) is _EagerTensor:
             try:
                 return kernel(*args)  # type: ignore[misc]
             except (TypeError, ValueError, tf.errors.OpError):

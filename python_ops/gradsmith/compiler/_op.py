@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from gradsmith import _native
+from gradsmith import _cache, _native
 from gradsmith._library import PREFIX, raw_op
-from gradsmith.compiler import _autodiff, _cache, _format, _plan
+from gradsmith._portable import is_portable
+from gradsmith._toolchains import toolchain_for
+from gradsmith.compiler import _autodiff, _format, _plan
 from gradsmith.compiler._graph import Graph
-from gradsmith.compiler._toolchains import toolchain_for
+from gradsmith.compiler._replay import replay
 from gradsmith.gradients._operation import is_wanted
 
 _run = raw_op("Kernel")
@@ -39,7 +41,14 @@ class Callee:
     def __call__(
         self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
     ) -> list[tf.Tensor]:
-        return _run(inputs, self.types, self.text, label, name)[: self.output_count]
+        if is_portable():
+            return replay(_format.read(self.text, [x.shape.as_list() for x in inputs]), inputs)
+        return self.with_saved(inputs, label, name)[: self.output_count]
+
+    def with_saved(
+        self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
+    ) -> list[tf.Tensor]:
+        return _run(inputs, self.types, self.text, label, name)
 
 
 @functools.lru_cache(maxsize=256)
@@ -66,7 +75,9 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
         saved = map(tf.stop_gradient, op.outputs[count:])
         seeds = [tf.convert_to_tensor(upstreams[i]) for i in outputs]
         label = label if label.startswith("the gradient") else f"the gradient of {label}"
-        found = _gradient_callee(text, inputs, outputs)([*op.inputs, *saved, *seeds], label)
+        found = _gradient_callee(text, inputs, outputs).with_saved(
+            [*op.inputs, *saved, *seeds], label
+        )
         gradients = dict(zip(inputs, found, strict=True))
     return [gradients.get(i) for i in range(len(op.inputs))]
 

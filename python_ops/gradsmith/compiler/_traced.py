@@ -1,9 +1,7 @@
 """What stands for a tensor, and for the length of its axis, inside a kernel."""
 
-import contextlib
 import operator
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from gradsmith._patches import Patches
 from gradsmith._public import Symbol
 from gradsmith.compiler._axes import Axis, is_short, lengths_of
 from gradsmith.compiler._graph import Node
@@ -250,40 +249,16 @@ for _name in _ARITHMETIC:
     setattr(Length, f"__r{_name}__", _length_operator(_name, reflected=True))
 
 
-class _Deference:
-    """While any kernel is traced, `tensor * traced` and the like are left to the traced value.
-
-    The operators of tensors and variables would raise an error, where Python expects
-    `NotImplemented`. For every other operand they do what they always did.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._tracers = 0
-        self._replaced: list[tuple[type, str, Any]] = []
-
-    @staticmethod
-    def _deferring(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        return lambda self, other: (
-            NotImplemented if isinstance(other, Symbol) else method(self, other)
-        )
-
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self._lock:
-            self._tracers += 1
-            for owner in (tf.Tensor, tf.Variable, keras.Variable) if self._tracers == 1 else ():
-                for name in (f"__{name}__" for name in _OPERATORS):
-                    self._replaced.append((owner, name, vars(owner).get(name)))
-                    setattr(owner, name, self._deferring(getattr(owner, name)))
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._tracers -= 1
-                while self._replaced and not self._tracers:
-                    owner, name, original = self._replaced.pop()
-                    setattr(owner, name, original) if original else delattr(owner, name)
+def _deferring(method: _Operator) -> _Operator:
+    return lambda self, other: NotImplemented if isinstance(other, Symbol) else method(self, other)
 
 
-tensors_defer = _Deference()
+# While any kernel is traced, `tensor * traced` and the like are left to the traced value. Those
+# operators would raise an error, where Python expects `NotImplemented`.
+tensors_defer = Patches(
+    *(
+        (owner, f"__{name}__", _deferring)
+        for owner in (tf.Tensor, tf.Variable, keras.Variable)
+        for name in _OPERATORS
+    )
+)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradsmith._library import PREFIX
 from gradsmith.gradients._operation import attributes_of, is_wanted
 from gradsmith.ops._elementwise import add
-from gradsmith.ops._record import RECORDS, Record, broadcast_like, sum_like
+from gradsmith.ops._record import RECORDS, Record, broadcast_like
 
 Gradients = list[tf.Tensor | None]
 
@@ -48,26 +48,6 @@ def _gradient(record: Record, op: tf.Operation, upstream: tf.Tensor, *_: tf.Tens
             if output not in skip:
                 gradients[position] = results[output]
     return gradients
-
-
-def apply_rules(
-    record: Record,
-    outputs: list[int],
-    upstream: tf.Tensor,
-    inputs: list[tf.Tensor],
-    attributes: dict[str, Any],
-) -> list[tf.Tensor]:
-    """These outputs of the gradient kernel, computed by differentiable ops instead."""
-    if record.first_step:
-        upstream = record.first_step(upstream, *inputs, **attributes)
-    likes = [inputs[position] for position in _float_positions(inputs)]
-    results = []
-    for output in outputs:
-        rule, like = record.rules[output], likes[output]
-        results.append(
-            sum_like(rule(upstream, *inputs, **attributes), like) if rule else tf.zeros_like(like)
-        )
-    return results
 
 
 def _gradient_of_gradient(record: Record, op: tf.Operation, *upstreams: tf.Tensor) -> Gradients:
@@ -121,16 +101,12 @@ def _differentiate_rules(
     wanted: list[int],
     attributes: dict[str, Any],
 ) -> Gradients:
-    def widen(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
-
     # A tensor may be passed twice, and each use has a gradient of its own.
     tensors = [tf.raw_ops.Identity(input=tensor) for tensor in tensors]
     sources = [tensors[position] for position in wanted]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(sources)
-        upstream, *inputs = map(widen, tensors)
-        results = apply_rules(record, list(seeds), upstream, inputs, attributes)
+        results = record.by_rules(list(seeds), tensors, attributes)
     # A tape records nothing while TensorFlow traces a step of forward mode, always in a graph.
     differentiate = tape.gradient if tf.executing_eagerly() else tf.gradients
-    return differentiate(results, sources, [widen(seed) for seed in seeds.values()])
+    return differentiate(results, sources, list(seeds.values()))

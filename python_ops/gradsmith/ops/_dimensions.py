@@ -1,6 +1,7 @@
 """Shapes and checks for the ops that are put together in Python, and have no native shape rule."""
 
 import contextlib
+import itertools
 from typing import Any
 
 import tensorflow as tf
@@ -56,5 +57,7 @@ def require(
     if not pending:
         return contextlib.nullcontext()
     shown = [tf.shape(d) if s else d for d, s in zip(details, shaped, strict=True)]
-    text = tf.strings.format(message, shown, summarize=-1)
-    return tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(pending), [text])])
+    # In pieces, because XLA cannot format strings.
+    pieces = itertools.chain(*itertools.zip_longest(message.split("{}"), shown, fillvalue=""))
+    check = tf.raw_ops.Assert(condition=tf.reduce_all(pending), data=list(pieces), summarize=32)
+    return tf.control_dependencies([check])

@@ -125,10 +125,6 @@ def scatter_add(
     )
 
 
-def _positions(mask: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.reshape(mask, [-1]))[:, 0]
-
-
 def _mask_rank(op: str, mask: tf.Tensor) -> int:
     if not mask.shape.rank:
         raise ValueError(f"{op}: the mask needs a known rank of 1 or more, not shape {mask.shape}")
@@ -152,7 +148,7 @@ def pack(x: TensorLike, mask: TensorLike, axis: int = 0, *, name: str | None = N
     with require(fits, "pack: a mask of shape {} does not fit shape {} at axis {}", mask, x, axis):
         if rank > 1:
             x = _replace_axes(x, axis, axis + rank, [tf.size(mask, tf.int64)])
-        return gather(x, _positions(mask), axis=axis, name=name)
+        return gather(x, tf.where(tf.reshape(mask, [-1]))[:, 0], axis=axis, name=name)
 
 
 @public
@@ -161,11 +157,17 @@ def unpack(x: TensorLike, mask: TensorLike, axis: int = 0, *, name: str | None =
     (x,), mask = floats("unpack", x), as_mask("unpack", "mask", mask)
     dims = [dimension(mask, i) for i in range(_mask_rank("unpack", mask))]
     axis = resolve_axis("unpack", axis, x)
-    positions = _positions(mask)
-    count = dimension(positions, 0)
+    chosen = tf.cast(tf.reshape(mask, [-1]), tf.int64)
+    count, slices, size = tf.reduce_sum(chosen), dimension(x, axis), tf.size(mask, tf.int64)
+    count = int(count) if tf.executing_eagerly() else count
     message = "unpack: the mask selects {} slices, which does not fit shape {} at axis {}"
-    with require([count == dimension(x, axis)], message, count, x, axis):
-        flat = scatter_add(x, positions, tf.size(mask, tf.int64), axis=axis, name=name)
+    with require([count == slices], message, count, x, axis):
+        # No shape here depends on the mask, so XLA takes it. That drops the check above, and
+        # leaves the refusal to the scatter.
+        ranks = tf.cumsum(chosen) * chosen - 1
+        positions = tf.math.unsorted_segment_sum(tf.range(size), ranks, slices)
+        positions = tf.where(count == slices, positions, -1)
+        flat = scatter_add(x, positions, size, axis=axis, name=name)
     return _replace_axes(flat, axis, axis + 1, dims)
 
 

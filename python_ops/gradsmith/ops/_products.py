@@ -7,7 +7,7 @@ import tensorflow as tf
 from gradsmith._convert import TensorLike, floats
 from gradsmith._public import public
 from gradsmith.ops._activations import DEFAULT_LEAK
-from gradsmith.ops._elementwise import multiply, op_type_of, subtract, up
+from gradsmith.ops._elementwise import add, multiply, op_type_of, subtract, up
 from gradsmith.ops._record import RECORDS, Record
 from gradsmith.ops._reductions import reduce_sum
 from gradsmith.ops._softmax import log_softmax, softmax
@@ -119,12 +119,20 @@ def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Ten
     return RECORDS[op_type_of(activation)], floats(activation, z, *parameters)
 
 
-def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> tf.Tensor:
+def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> list[tf.Tensor]:
     z = tf.tensordot(x, w, 1) + b
+    if activation == "linear":
+        return [z]
+    record, inputs = _activation_call(activation, z)
+    return [record.stock(*inputs)]
+
+
+def dense_in_steps(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> tf.Tensor:
+    z = add(tf.squeeze(matmul(_row(x), w), -2), b)
     if activation == "linear":
         return z
     record, inputs = _activation_call(activation, z)
-    return record.stock(*inputs)
+    return record.kernel(*inputs)
 
 
 def _through_activation(

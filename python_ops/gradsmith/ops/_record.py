@@ -1,17 +1,28 @@
 """What Python knows of a native op."""
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gradsmith._library import raw_op
+from gradsmith._portable import is_portable
 
 # rule(upstream, *inputs, **attributes): the gradient of one input, before any sum over the axes
 # along which that input was broadcast.
 Rule = Callable[..., tf.Tensor]
 
 RECORDS: dict[str, "Record"] = {}
+
+
+def _reals(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype.is_floating]
+
+
+def _widened(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
 
 
 class Record:
@@ -45,10 +56,45 @@ class Record:
         self.attributes = attributes
         self.elementwise = elementwise
         self.saved_outputs = saved_outputs
-        self.kernel = raw_op(op_type)
+        self.kernel = self._native_unless_portable(raw_op(op_type))
         if rules:
             self._gradient_kernel = raw_op(op_type + "Grad")
         RECORDS[op_type] = self
+
+    def _native_unless_portable(self, raw: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(raw)
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            if not is_portable():
+                return raw(*args, **kwargs)
+            bound = inspect.signature(raw).bind(*args, **kwargs)
+            bound.apply_defaults()
+            name = bound.arguments.pop("name")
+            attributes = {key: bound.arguments.pop(key) for key in self.attributes}
+            with tf.name_scope(name or self.op_type):
+                return self._in_stock_ops(list(bound.arguments.values()), attributes)
+
+        return kernel
+
+    def _in_stock_ops(self, inputs: list[tf.Tensor], attributes: dict[str, Any]) -> Any:
+        dtype = _reals(inputs)[0].dtype
+        results = self.stock(*map(_widened, inputs), **attributes)
+        return tf.nest.map_structure(lambda y: tf.cast(y, dtype) if _reals([y]) else y, results)
+
+    def by_rules(
+        self, outputs: Sequence[int], tensors: Sequence[tf.Tensor], attributes: dict[str, Any]
+    ) -> list[tf.Tensor]:
+        """These outputs of the gradient kernel, from the upstream gradient and the op's inputs."""
+        upstream, *inputs = map(_widened, tensors)
+        if self.first_step:
+            upstream = self.first_step(upstream, *inputs, **attributes)
+
+        def gradient(rule: Rule | None, like: tf.Tensor) -> tf.Tensor:
+            if rule is None:
+                return tf.zeros_like(like)
+            return sum_like(rule(upstream, *inputs, **attributes), like)
+
+        likes = _reals(inputs)
+        return [tf.cast(gradient(self.rules[i], likes[i]), tensors[0].dtype) for i in outputs]
 
     def gradient_kernel(self, *tensors: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
         attributes.setdefault("skip", [])

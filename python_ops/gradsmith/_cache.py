@@ -11,7 +11,7 @@ import pathlib
 import tempfile
 
 import gradsmith
-from gradsmith.compiler._toolchains import INCLUDE, Toolchain
+from gradsmith._toolchains import INCLUDE, Toolchain
 
 
 def _digest(*parts: bytes) -> str:
@@ -37,7 +37,7 @@ def folder() -> pathlib.Path:
         if path.stat().st_mode & 0o077:
             path.chmod(0o700)
     except OSError as error:
-        message = f"cannot keep compiled kernels ({error}); name another folder in GRADSMITH_CACHE"
+        message = f"cannot keep compiled code ({error}); name another folder in GRADSMITH_CACHE"
         raise OSError(message) from None
     return path
 

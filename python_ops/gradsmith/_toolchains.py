@@ -40,30 +40,33 @@ def toolchain_for(target: str) -> Toolchain:
     return host([f"-DGS_TARGET={target}", *(INCLUDE / f"{target}.flags").read_text().split()])
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for name, *arguments in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if path := shutil.which(name):
             return [path, *arguments]
+    missing = f"CXX={chosen[0]} was not" if chosen else "none was"
     raise FileNotFoundError(
-        f"a kernel needs a C++17 compiler, and {f'CXX={chosen[0]}' if chosen else 'none'} was "
-        f"{'not ' * bool(chosen)}found. Install g++ (`apt install g++`, `dnf install gcc-c++` or "
-        "`conda install cxx-compiler`), or name a compiler in the variable CXX"
+        f"a C++17 compiler is needed, and {missing} found. Install g++ (`apt install g++`, "
+        "`dnf install gcc-c++` or `conda install cxx-compiler`), or name a compiler in CXX"
     )
 
 
+def run_compiler(command: Sequence[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise OSError(f"{command[0]} failed:\n{result.stderr[:2000]}")
+
+
 def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
-    compiler = _find_compiler()
+    compiler = find_compiler()
     # As in CMakeLists.txt, formulas say for themselves where they fuse a product and a sum.
     options = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     options += ["-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", *flags]
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
         level = "-O2" if source.stat().st_size < _LONG_SOURCE_BYTES else "-O1"
-        command = [*compiler, level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            raise OSError(f"{compiler[0]} could not compile a kernel:\n{result.stderr[:2000]}")
+        run_compiler([*compiler, level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)])
 
     # Its file tells one version from another, and much sooner than running it would.
     program = pathlib.Path(compiler[0]).resolve()
