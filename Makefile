@@ -10,7 +10,7 @@ PY := $(VENV)/bin/python
 KERNELS := tests/native/kernels
 NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
-.PHONY: demo build test test-full lint format bench sanitize gpu-check docs clean
+.PHONY: demo build test test-full test-versions lint format bench sanitize gpu-check docs clean
 
 demo: build
 	$(PY) main.py
@@ -30,6 +30,9 @@ test: build
 
 test-full: build
 	$(PY) -m pytest --quiet --numprocesses 2 -m '' --hypothesis-profile full
+
+test-versions: $(VENV)/.ready
+	$(PY) tools/check_versions.py
 
 lint: $(VENV)/.ready
 	$(PY) -m ruff check

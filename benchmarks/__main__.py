@@ -6,12 +6,14 @@ import re
 
 import tensorflow as tf
 
-from benchmarks import dense, kernels, ops
+from benchmarks import dense, kernels, ops, startup, xla
 from gradsmith import _native
 
 SUITES = {
     "kernels": kernels.run,
-    "first": kernels.run_first_calls,
+    "first": startup.run_first_calls,
+    "xla": xla.run,
+    "import": startup.run_import,
     "dense": dense.run,
     "ops": ops.run,
     "eager": ops.run_eager,

@@ -1,12 +1,5 @@
-"""Kernels written in Python: their speed, their memory and the time to their first result."""
+"""Kernels written in Python, beside the same work in stock ops."""
 
-import os
-import pathlib
-import re
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,7 +35,7 @@ def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     return [random.normal(size=shape) for shape in shapes]
 
 
-def _clouds(count: int) -> list[np.ndarray]:
+def clouds(count: int) -> list[np.ndarray]:
     return _normal((count, 3), (count, 3), (count,))
 
 
@@ -67,7 +60,7 @@ def _vectors() -> list[np.ndarray]:
     return _normal((10**6,), (10**6,))
 
 
-_FIELD, _SCENE = partial(_clouds, 4096), partial(scene, 500, 100_000, 500_000)
+_FIELD, _SCENE = partial(clouds, 4096), partial(scene, 500, 100_000, 500_000)
 _CASES: dict[str, tuple[Function, Function, Callable[[], list[np.ndarray]]]] = {
     "field, 4096 x 4096": (field, stock.field, _FIELD),
     "field, beside a stock version tuned by hand": (field, stock.tuned_field, _FIELD),
@@ -90,33 +83,3 @@ def run(only: list[str]) -> None:
         if not only or name.replace(",", " ").split()[0] in only:
             inputs = [_as_tensors(draw(), dtype) for dtype in (tf.float32, tf.float64)]
             print_row(name, *(compare(ours, theirs, tensors) for tensors in inputs))
-
-
-def _megabytes(field: str) -> float:
-    status = pathlib.Path("/proc/self/status").read_text()
-    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024 / 1e6
-
-
-def first_call(count: int) -> tuple[float, float]:
-    """The seconds that `field` and its gradients take, and the megabytes that they add at most."""
-    inputs = [tf.constant(array, tf.float32) for array in _clouds(count)]
-    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    start, before = time.perf_counter(), _megabytes("VmRSS")
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        value = field(*inputs)
-    tape.gradient(value, inputs)
-    seconds = time.perf_counter() - start
-    return seconds, _megabytes("VmHWM") - before
-
-
-def run_first_calls(only: list[str]) -> None:
-    title = "The first call of field and its gradients, in a new process"
-    print_header(title, "N = M", "cache", "seconds", "MB added")
-    with tempfile.TemporaryDirectory() as cache:
-        for count, state in [(4096, "empty"), (4096, "warm"), (50_000, "warm")]:
-            program = f"from benchmarks.kernels import first_call; print(*first_call({count}))"
-            environment = {**os.environ, "GRADSMITH_CACHE": cache, "CUDA_VISIBLE_DEVICES": ""}
-            printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
-            seconds, megabytes = map(float, printed.split())
-            print_row(count, state, f"{seconds:.2f}", f"{megabytes:.0f}")

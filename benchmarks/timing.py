@@ -48,7 +48,7 @@ def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
 
 @dataclass
 class Timing:
-    rounds: np.ndarray  # Ours, graph mode and XLA.
+    rounds: np.ndarray  # Ours, and then the paths that it is held against.
 
     @property
     def speedup(self) -> float:
@@ -60,34 +60,40 @@ class Timing:
         return f"{self.speedup:.2f}x ({times})"
 
 
-def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
-    """Times the value and all gradients of both functions, once their results agree.
+def with_gradients(
+    function: Function, inputs: list[tf.Tensor], jit_compile: bool
+) -> Callable[[], list[tf.Tensor]]:
+    """A call of one `tf.function` for the results, and the gradients of the first of them."""
 
-    Of several results, the first is differentiated.
-    """
-    value = tf.nest.flatten(ours(*inputs))[0]
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def step(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            value, *others = tf.nest.flatten(function(*inputs))
+        gradients = tape.gradient(value, sources, upstream, "zero")
+        return [value, *others, *map(tf.convert_to_tensor, gradients)]
+
+    value = tf.function(function, autograph=False).get_concrete_function(*inputs).outputs[0]
     # An argument, so that no compiler can fold it away.
     upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
+    concrete = step.get_concrete_function(upstream, *inputs)
+    return lambda: concrete(upstream, *inputs)
 
-    def compiled(function: Function, jit_compile: bool) -> Callable[[], list[tf.Tensor]]:
-        @tf.function(jit_compile=jit_compile, autograph=False)
-        def step(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-            sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
-            with tf.GradientTape() as tape:
-                tape.watch(sources)
-                value, *others = tf.nest.flatten(function(*inputs))
-            gradients = tape.gradient(value, sources, upstream, "zero")
-            return [value, *others, *map(tf.convert_to_tensor, gradients)]
 
-        concrete = step.get_concrete_function(upstream, *inputs)
-        return lambda: concrete(upstream, *inputs)
+def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
+    """Times the value and all gradients of both functions, once their results agree."""
+    paths = [(ours, False), (stock, False), (stock, True)]
+    return time_agreeing([with_gradients(function, inputs, jit) for function, jit in paths])
 
-    calls = [compiled(ours, False), compiled(stock, False), compiled(stock, True)]
+
+def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
+    """The first is ours."""
     results = [call() for call in calls]
     for others in results[1:]:
         for found, expected in zip(results[0], others, strict=True):
             error = np.linalg.norm(found - expected)
-            if not error <= _AGREEMENT[value.dtype] * np.linalg.norm(expected):
+            if not error <= _AGREEMENT[results[0][0].dtype] * np.linalg.norm(expected):
                 raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
     del results
     return Timing(interleaved(calls))

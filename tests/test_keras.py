@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import run_python
+from support import op_types, run_python
 
 import gradsmith as gs
 from gradsmith.ops._products import ACTIVATIONS
@@ -22,9 +22,8 @@ def twins(*args, shape=X.shape, **kwargs):
     return layers
 
 
-def op_types(function, x=X):
-    graph = tf.function(function).get_concrete_function(tf.constant(x)).graph
-    return {op.type for op in graph.get_operations()}
+def traced_types(function, x=X):
+    return op_types(tf.function(function).get_concrete_function(tf.constant(x)))
 
 
 def assert_same(found, expected, tolerance=2e-5):
@@ -48,7 +47,7 @@ def test_dense_matches_keras(activation, use_bias):
 @pytest.mark.parametrize("activation", ["relu", "gelu", "swish", gs.tanh])
 def test_dense_is_one_kernel(activation):
     plumbing = {"Placeholder", "ReadVariableOp", "Identity", "NoOp"}
-    assert op_types(twins(3, activation)[0]) - plumbing == {"GradsmithDense"}
+    assert traced_types(twins(3, activation)[0]) - plumbing == {"GradsmithDense"}
 
 
 def test_dense_has_the_same_config():
@@ -109,7 +108,7 @@ def test_cross_entropies_get_the_logits(layers, name, loss):
 @pytest.mark.parametrize("name", [*ACTIVATIONS, "elu"])
 def test_activation_matches_keras(name):
     assert_same(gs.layers.Activation(name)(X), keras.layers.Activation(name)(X))
-    ran_ours = any(op.startswith("Gradsmith") for op in op_types(gs.layers.Activation(name)))
+    ran_ours = any(op.startswith("Gradsmith") for op in traced_types(gs.layers.Activation(name)))
     assert ran_ours == (name not in ("linear", "elu"))
 
 

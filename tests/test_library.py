@@ -34,10 +34,33 @@ def test_raw_ops_have_their_gradients():
     assert gradients(lambda x: ops.GradsmithSquare(a=x), [tf.constant(3.0)]) == [6]
 
 
-def test_another_tensorflow_is_refused_by_both_versions():
-    program = "import tensorflow as tf; tf.__version__ = '2.99.0'; import gradsmith"
-    message = run_python("-c", program, check=False).stderr.splitlines()[-1]
-    assert re.match(rf"ImportError: .*{tf.__version__}.*2\.99\.0", message)
+ANOTHER_TENSORFLOW = """
+import tensorflow as tf
+tf.__version__ = "2.99.0"
+import gradsmith as gs
+print(tf.function(gs.square, jit_compile=True)(tf.constant(3.0)).numpy(), gs.library_path())
+"""
+
+
+def test_another_tensorflow_gets_an_adapter_once(tmp_path):
+    first = run_python("-c", ANOTHER_TENSORFLOW, GRADSMITH_CACHE=str(tmp_path))
+    assert first.stdout.startswith(f"9.0 {tmp_path}")
+    assert re.search(rf"{tf.__version__}\. Adapting it to 2\.99\.0", first.stderr)
+    second = run_python("-c", ANOTHER_TENSORFLOW, GRADSMITH_CACHE=str(tmp_path), CXX="missing")
+    assert (second.stdout, "Adapting" in second.stderr) == (first.stdout, False)
+
+
+@pytest.mark.parametrize("compiler, cause", [("missing", "apt install g"), ("false", "failed")])
+def test_a_failed_adaptation_names_both_versions_and_the_cure(tmp_path, compiler, cause):
+    settings = {"GRADSMITH_CACHE": str(tmp_path), "CXX": compiler}
+    message = run_python("-c", ANOTHER_TENSORFLOW, check=False, **settings).stderr
+    assert re.search(rf"ImportError: .*2\.99\.0.*tensorflow=={tf.__version__}.*{cause}", message)
+
+
+def test_importing_prints_nothing():
+    program = "import os, tensorflow; os.write(2, b'<start>'); import gradsmith"
+    result = run_python("-W", "default", "-c", program, TF_CPP_MIN_LOG_LEVEL="0")
+    assert result.stdout + result.stderr.partition("<start>")[2] == ""
 
 
 def test_info_shows_the_forced_instruction_set():

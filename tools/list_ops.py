@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gradsmith._convert import FLOAT_TYPES
+from gradsmith._integers import ON_INTEGERS
 from gradsmith._public import PUBLIC_OPS
 from gradsmith.compiler._tracer import FORMS
 from gradsmith.ops import _searching, _shape
@@ -32,6 +33,8 @@ def row(op: Callable[..., Any], module: str) -> str:
     types, kernels = ", ".join(dtype.name for dtype in FLOAT_TYPES), "CPU, CUDA"
     if module in (_shape.__name__, _searching.__name__):
         types, kernels = "any", "TensorFlow's"
+    if op.__name__ in ON_INTEGERS:
+        kernels += "; TensorFlow's for integers"
     cells = [
         f"`{signature(op)}`",
         " ".join((op.__doc__ or "").split()),

@@ -33,10 +33,15 @@ void Op::run(Call& call) const {
       }
     }
     call.shapes_ = shape_rule(shapes, call.attributes);
+    // The other axes of an empty result may be too long for any scratch memory.
+    const auto is_empty = [](const Shape& shape) { return shape.size() == 0; };
+    const auto is_index = [](const Port& port) { return port.role == Role::kIndex; };
+    const bool idle = std::all_of(call.shapes_.begin(), call.shapes_.end(), is_empty) &&
+                      std::none_of(inputs.begin(), inputs.end(), is_index);
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (is_skipped(call.attributes, i)) call.output(i);
+      if (idle || is_skipped(call.attributes, i)) call.output(i);
     }
-    kernel(call);
+    if (!idle) kernel(call);
   });
 }
 

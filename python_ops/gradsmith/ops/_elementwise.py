@@ -203,7 +203,7 @@ erf: Unary = unary(
 
 _CLIP = elementwise(
     "ClipByValue",
-    tf.clip_by_value,
+    lambda x, low, high: tf.maximum(tf.minimum(x, high), low),
     lambda d, x, low, high: where(less(x, low) | greater(x, high), 0, d),
     lambda d, x, low, high: where(less(x, low) | less(high, low), d, 0),
     lambda d, x, low, high: where(greater(x, high) & greater_equal(high, low), d, 0),

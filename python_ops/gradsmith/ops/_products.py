@@ -120,7 +120,8 @@ def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Ten
 
 
 def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> list[tf.Tensor]:
-    z = tf.tensordot(x, w, 1) + b
+    # oneDNN ends the process on a fused product over an empty axis.
+    z = (tf.reduce_sum(_column(x) * w, -2) if w.shape[0] == 0 else tf.tensordot(x, w, 1)) + b
     if activation == "linear":
         return [z]
     record, inputs = _activation_call(activation, z)
