@@ -36,10 +36,11 @@ def test_an_export_runs_without_gradsmith_and_in_litert(model, tmp_path):
     program = """
 import sys, numpy as np
 from ai_edge_litert.interpreter import Interpreter
-x, serve = np.load("x.npy"), Interpreter("model.tflite").get_signature_runner("serve")
+x, serve = np.load("x.npy"), Interpreter("model.tflite").get_signature_runner("serving_default")
 np.save("lite.npy", *serve(**dict.fromkeys(serve.get_input_details(), x)).values())
 import tensorflow as tf
-np.save("found.npy", tf.saved_model.load("portable").serve(x))
+loaded = tf.saved_model.load("portable")
+np.save("found.npy", loaded.serve(x))
 assert "gradsmith" not in sys.modules
 """
     run_python("-c", program, cwd=tmp_path)

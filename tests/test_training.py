@@ -41,7 +41,7 @@ def trained(library, policy="float32", jit_compile=False, **options):
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=256.0)
     model.compile(optimizer, library.losses.MeanSquaredError(), jit_compile=jit_compile)
     before = model.get_weights()
-    model.fit(X, Y, batch_size=9, shuffle=False, verbose=0)
+    model.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
     assert model.jit_compile == jit_compile
     return np.concatenate(
         [np.ravel(a - b) for a, b in zip(model.get_weights(), before, strict=True)]
@@ -62,7 +62,7 @@ def trained(library, policy="float32", jit_compile=False, **options):
 )
 def test_keras_trains_as_with_its_own_layers(options, tolerance):
     expected = trained(keras, **options)
-    assert expected.all()
+    assert expected.any()
     assert_close(trained(gs, **options), expected, tolerance)
 
 

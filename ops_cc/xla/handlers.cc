@@ -141,8 +141,8 @@ ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
   return handle<kRun>(make_device, operands, results, attributes);
 }
 
-#define GS_XLA_HANDLER(symbol, target, platform, function, contexts)                       \
-  XLA_FFI_DEFINE_HANDLER(symbol, function,                                                 \
+#define GS_XLA_HANDLER(symbol, target, platform, function, contexts)                         \
+  XLA_FFI_DEFINE_HANDLER(symbol, function,                                                   \
                          ffi::Ffi::Bind() contexts.RemainingArgs().RemainingRets().Attrs()); \
   XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), target, platform, symbol)
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import contextvars
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
 from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.util import tf_stack
 
 from gradsmith._convert import TensorLike, floats
 from gradsmith._frames import users_line
@@ -67,7 +66,10 @@ def _after(asserts: list[tf.Operation], values: Sequence[Any]) -> list[Any]:
 
 
 def _name_of(op_type: str, attribute: Callable[[str], Any]) -> str:
-    return tf.compat.as_text(attribute("label")) if op_type == PREFIX + "Kernel" else op_type
+    if op_type != PREFIX + "Kernel":
+        return op_type
+    label = attribute("label")
+    return tf.compat.as_text(getattr(label, "s", label))  # A graph gives a protocol buffer.
 
 
 def _lines_of(tensor: tf.Tensor) -> dict[str, str]:
@@ -76,12 +78,11 @@ def _lines_of(tensor: tf.Tensor) -> dict[str, str]:
 
 
 def _current_line() -> str:
-    frames = traceback.StackSummary.extract(traceback.walk_stack(sys._getframe()))
-    return users_line(reversed(frames))
+    return users_line(tf_stack.extract_stack())  # Which sees through AutoGraph's rewriting.
 
 
 def _after_op(
-    op_type: Any, inputs: Any, attrs: tuple[Any, ...], outputs: Any, **_: Any
+    op_type: Any, inputs: Any, attrs: tuple[Any, ...], outputs: Any, *_: Any, **__: Any
 ) -> list[Any] | None:
     op_type = tf.compat.as_text(op_type)
     made = _reals(outputs[:1] if op_type.startswith(_WITH_SCRATCH) else outputs)

@@ -1,5 +1,6 @@
 """Finds the user's own line in a stack."""
 
+import linecache
 import os
 import sysconfig
 import traceback
@@ -13,15 +14,16 @@ _PACKAGES = [os.path.dirname(__file__), *tf.__path__, *keras.__path__, *np.__pat
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-def _is_users(filename: str) -> bool:
-    if os.path.dirname(filename) == _STANDARD_LIBRARY:
+def _is_users(frame: traceback.FrameSummary) -> bool:
+    is_raw_op = frame.filename == "<string>" and frame.name.startswith("gradsmith_")
+    if is_raw_op or os.path.dirname(frame.filename) == _STANDARD_LIBRARY:
         return False
-    return not filename.startswith(("<frozen", *(folder + os.sep for folder in _PACKAGES)))
+    return not frame.filename.startswith(("<frozen", *(folder + os.sep for folder in _PACKAGES)))
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    """The innermost one, as a line to put below a message."""
-    for frame in reversed(list(frames)):
-        if _is_users(frame.filename):
-            return f"\n  at {frame.filename}, line {frame.lineno}: {frame.line}"
+    """The innermost one, as words to put after a message."""
+    for frame in filter(_is_users, reversed(list(frames))):
+        code = linecache.getline(frame.filename, frame.lineno or 0).strip()
+        return f" (at {frame.filename}, line {frame.lineno}: {code})"
     return ""

@@ -85,7 +85,7 @@ def _sum_like(record: Record, call: Call) -> tf.Tensor:
 
 def _dense(record: Record, call: Call, activation: str) -> list[tf.Tensor]:
     if any(given.is_stacked for given in call.inputs[1:]):
-        (result,) = _in_other_ops(call, lambda *inputs: [dense_in_steps(*inputs, activation)])
+        (result,) = _in_other_ops(call, lambda x, w, b: [dense_in_steps(x, w, b, activation)])
     else:
         result, _ = record.kernel(*_tensors(call), activation)
     # Only the gradient kernel would read the second output, and here the rules take its place.

@@ -36,15 +36,15 @@ WHOLE = (None, None, None)
 RULES: dict[str, Callable[..., Type]] = {}
 
 # The formulas of ops_cc/math that a graph may apply, with their numbers of operands.
-FORMULAS = {
+FORMULAS: dict[str, int] = {
     **{name: len(r.rules) for name, r in RECORDS.items() if r.elementwise and r.rules},
     "FiniteOrZero": 1,
     "NormScale": 1,
 }
 del FORMULAS["Where"]
-COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual")
+COMPARISONS: tuple[str, ...] = ("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual")
 # The functions of loops/integers.h.
-INTEGER_FORMULAS = {
+INTEGER_FORMULAS: dict[str, int] = {
     **dict.fromkeys(["Negative", "Abs", "Sign", "Square"], 1),
     **dict.fromkeys(["Add", "Subtract", "Multiply", "Maximum", "Minimum"], 2),
     **dict.fromkeys(["FloorDivide", "FloorModulo"], 2),
