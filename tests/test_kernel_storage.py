@@ -252,7 +252,7 @@ def test_the_cache_builds_once_and_mends_damage(cache, monkeypatch):
         path.write_bytes(damage)
         assert compiled("code").read_bytes() == b"code"
     others = {compiled("other code"), compiled("code", "another compiler")}
-    monkeypatch.setattr(gs, "__version__", "99")
+    monkeypatch.setattr("gradsmith._version.__version__", "99")
     assert len({path, compiled("code"), *others}) == 4
     assert len(list(path.parent.iterdir())) == 4
 

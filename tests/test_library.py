@@ -79,6 +79,7 @@ def test_check_passes():
 
 
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(_selftest, "RECORDS", {"Sin": RECORDS["Sin"]})
     monkeypatch.setattr(RECORDS["Sin"], "kernel", RECORDS["Tanh"].kernel)
     assert not _selftest.run()
     assert "FAILED Sin" in capsys.readouterr().out

@@ -7,6 +7,7 @@ from gradsmith._debugging import detect_anomaly, on_gradient
 from gradsmith._gradient_check import check_gradients
 from gradsmith._library import library_path
 from gradsmith._portable import portable
+from gradsmith._version import __version__ as __version__
 from gradsmith.compiler._kernel import kernel
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from gradsmith.ops._elementwise import (
@@ -75,8 +76,6 @@ from gradsmith.ops._shape import (
     transpose,
 )
 from gradsmith.ops._softmax import log_softmax, softmax, softmax_cross_entropy
-
-__version__ = "0.1.0"
 
 __all__ = [
     "abs",

@@ -10,7 +10,7 @@ import os
 import pathlib
 import tempfile
 
-import gradsmith
+from gradsmith import _version
 from gradsmith._toolchains import INCLUDE, Toolchain
 
 
@@ -43,7 +43,7 @@ def folder() -> pathlib.Path:
 
 
 def compiled(source: str, toolchain: Toolchain) -> pathlib.Path:
-    facts = (source, toolchain.identity, gradsmith.__version__)
+    facts = (source, toolchain.identity, _version.__version__)
     key, home = _digest(*(os.fsencode(fact) for fact in facts), _headers()), folder()
 
     def proper_name(path: pathlib.Path) -> pathlib.Path:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import tensorflow as tf
 
 from gradsmith import _native
 from gradsmith._convert import FLOAT_TYPES
+from gradsmith.compiler._kernel import kernel
 from gradsmith.ops._products import FUSED_ACTIVATIONS
 from gradsmith.ops._record import RECORDS, Record
+from gradsmith.ops._reductions import reduce_logsumexp
 
 # Relative to the largest element. Some of TensorFlow's float64 ops hold float32 constants.
 _TOLERANCE = {tf.float16: 4e-3, tf.bfloat16: 3e-2, tf.float32: 2e-5, tf.float64: 1e-6}
@@ -68,35 +71,56 @@ def draw(specs: list[Any], dtype: tf.DType) -> list[tf.Tensor]:
 
 
 def _value_and_gradients(
-    function: Callable[..., Any], inputs: list[tf.Tensor], attributes: dict[str, Any]
+    function: Callable[..., Any], inputs: list[tf.Tensor], xla: bool = False
 ) -> list[np.ndarray]:
-    sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        value = tf.nest.flatten(function(*inputs, **attributes))[0]
-    results = [value]
-    if value.dtype.is_floating:
-        results += tape.gradient(
-            value, sources, _sample(tuple(value.shape), 3, value.dtype), "zero"
-        )
-    return [tf.convert_to_tensor(result).numpy().astype(np.float64) for result in results]
+    shape = tuple(tf.nest.flatten(function(*inputs))[0].shape)
+
+    def compute(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
+        sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            value = tf.nest.flatten(function(*inputs))[0]
+        if not value.dtype.is_floating:
+            return [value]
+        upstream = _sample(shape, 3, value.dtype)
+        return [value, *tape.gradient(value, sources, upstream, "zero")]
+
+    compiled = tf.function(compute, jit_compile=True, autograph=False) if xla else compute
+    return [tf.convert_to_tensor(y).numpy().astype(np.float64) for y in compiled(inputs)]
 
 
-def _failures(record: Record, device: str) -> Iterator[str]:
-    for specs, attributes in calls_of(record):
+def _failures(
+    name: str, ours: Callable[..., Any], stock: Callable[..., Any], calls: list[Call], device: str
+) -> Iterator[str]:
+    for specs, attributes in calls:
         with tf.device("CPU:0"):
-            inputs = draw(specs, tf.float64)
-            expected = _value_and_gradients(record.stock, inputs, attributes)
-        for dtype in FLOAT_TYPES:
+            expected = _value_and_gradients(partial(stock, **attributes), draw(specs, tf.float64))
+        for dtype, xla in [*((dtype, False) for dtype in FLOAT_TYPES), (tf.float32, True)]:
             with tf.device(device):
-                inputs = draw(specs, dtype)
-                found = _value_and_gradients(record.kernel, inputs, attributes)
-            for i, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-                error = np.abs(ours - theirs).max() / (np.abs(theirs).max() or 1)
+                found = _value_and_gradients(partial(ours, **attributes), draw(specs, dtype), xla)
+            for i, (result, wanted) in enumerate(zip(found, expected, strict=True)):
+                error = np.abs(result - wanted).max() / (np.abs(wanted).max() or 1)
                 if not error <= _TOLERANCE[dtype]:
                     what = f"gradient {i - 1}" if i else "value"
-                    call = f"{record.op_type} {attributes or ''} {dtype.name}"
+                    call = f"{name} {attributes or ''} {dtype.name}{' under XLA' * xla}"
                     yield f"{call}: {what} is off by {error:.2g}"
+
+
+def _pairwise(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return reduce_logsumexp(x[:, None] * y, axis=1)
+
+
+def _check_compiler(device: str) -> bool:
+    calls: list[Call] = [([(_ROWS,), (_COLUMNS,)], {})]
+    try:
+        failures = list(_failures("kernel", kernel(_pairwise), _pairwise, calls, device))
+    except tf.errors.FailedPreconditionError as error:  # The ops need no compiler.
+        print(f"{device}: gs.kernel was not checked: {error.message}")
+        return True
+    for line in failures:
+        print("FAILED", line)
+    print(f"{device}: gs.kernel is {'wrong' if failures else 'right'}")
+    return not failures
 
 
 def run() -> bool:
@@ -106,10 +130,13 @@ def run() -> bool:
         devices += [device.name for device in tf.config.list_logical_devices("GPU")]
     passed = True
     for device in devices:
-        failures = [list(_failures(record, device)) for record in RECORDS.values()]
+        failures = [
+            list(_failures(name, record.kernel, record.stock, calls_of(record), device))
+            for name, record in RECORDS.items()
+        ]
         for line in (line for lines in failures for line in lines):
             print("FAILED", line)
         good = sum(not lines for lines in failures)
-        print(f"{device}: {good} of {len(RECORDS)} ops are right, with their gradients, in 4 types")
-        passed &= good == len(RECORDS)
+        print(f"{device}: {good} of {len(RECORDS)} ops are right: gradients, 4 types and XLA too")
+        passed &= _check_compiler(device) and good == len(RECORDS)
     return passed
