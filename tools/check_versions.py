@@ -9,6 +9,9 @@ import venv
 
 ROOT = pathlib.Path(__file__).parents[1]
 TENSORFLOWS = ["tensorflow==2.20.*", "tensorflow==2.21.*", "tensorflow==2.22.*", "tensorflow-cpu"]
+# What leans on TensorFlow's private parts, and the packages that those tests need.
+TESTS = [f"{ROOT}/tests/test_{name}.py" for name in ("debugging", "portable", "stored", "xla")]
+TOOLS = ["ai-edge-litert", "matplotlib", "pytest", "scipy"]
 
 
 def passes(wheel: pathlib.Path, tensorflow: str) -> bool:
@@ -16,9 +19,10 @@ def passes(wheel: pathlib.Path, tensorflow: str) -> bool:
         venv.create(folder, with_pip=True)
         environment = {**os.environ, "GRADSMITH_CACHE": f"{folder}/cache"}
         commands = [
-            ["pip", "install", "--quiet", tensorflow],
+            ["pip", "install", "--quiet", tensorflow, *TOOLS],
             ["pip", "install", "--quiet", "--no-deps", str(wheel)],
             ["gradsmith", "check"],
+            ["pytest", "--quiet", "--noconftest", "--disable-warnings", *TESTS],
         ]
         python = [f"{folder}/bin/python", "-m"]
         runs = (subprocess.run(python + words, cwd=folder, env=environment) for words in commands)
