@@ -18,6 +18,7 @@ class CudaDevice final : public Device {
   void map(const MapJob& job) override;
   void reduce(const ReduceJob& job) override;
   void multiply(const ProductJob& job) override;
+  void run_network(const NetworkJob& job) override;
   void gather(const IndexJob& job, const void* fill) override;
   void scatter_add(const IndexJob& job) override;
   std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;

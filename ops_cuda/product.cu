@@ -1,7 +1,7 @@
 // The matrix product. A block computes a square of c through slabs of a and b in shared memory,
 // and each of its threads keeps a smaller square in registers.
+#include "activations.cuh"
 #include "cuda_device.h"
-#include "launch.cuh"
 
 namespace gs::cuda {
 namespace {
@@ -25,15 +25,6 @@ struct Slab {
     }
   }
 };
-
-template <class F>
-constexpr int kNumber = static_cast<int>(kFormula<F>);
-
-template <class T, class... F>
-__device__ __attribute__((noinline)) T activate(int activation, T z, math::List<F...>) {
-  static_cast<void>(((activation == kNumber<F> && (z = F::value(z), true)) || ...));
-  return z;
-}
 
 template <class T>
 __global__ void product_kernel(const __grid_constant__ ProductJob job, int64_t row_tiles,
@@ -91,7 +82,7 @@ __global__ void product_kernel(const __grid_constant__ ProductJob job, int64_t r
         if (job.c != job.activated) static_cast<T*>(job.c)[offset] = z;
         if (job.activated) {
           static_cast<T*>(job.activated)[offset] =
-              activate(static_cast<int>(job.activation), z, math::FusedActivations{});
+              activate(job.activation, z);
         }
       }
     }

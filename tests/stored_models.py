@@ -48,7 +48,8 @@ def every_op_type(x):
 def keras_model(x):
     inputs = keras.Input(batch_shape=x.shape)
     hidden = gs.layers.Activation("gelu")(gs.layers.Dense(3, "tanh")(inputs))
-    hidden = keras.layers.Dense(3, gs.silu)(hidden)
+    hidden = keras.layers.Dense(3, gs.silu)(gs.layers.MLP([4, 3], "relu")(hidden))
+    hidden = gs.accelerate(keras.Sequential([keras.layers.Dense(3), keras.layers.ReLU()]))(hidden)
     results = [gs.layers.Kernel(neighbours, {"centres": (4, 3)})(hidden), neighbours(inputs, x[:2])]
     flat = gs.reshape(inputs, [-1])
     for row in TABLE:

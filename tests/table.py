@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -78,10 +79,12 @@ class Row:
     silences_zero: bool = True
     # For ops that take their tensors as one list.
     listed: bool = False
+    # For ops that take them in some other arrangement.
+    adapt: Callable = lambda op: op
 
     @property
     def op(self):
-        op = getattr(gs, self.name)
+        op = self.adapt(getattr(gs, self.name))
         return (lambda *parts, **kwargs: op(list(parts), **kwargs)) if self.listed else op
 
     def expected(self, sample, floats):
@@ -198,6 +201,22 @@ def dense(a, w, b=0, activation=None):
 def dense_sample(rows, inputs, outputs, activation):
     weights = x(inputs, outputs, domain=(-(inputs**-0.5), inputs**-0.5))
     return Sample(x(rows, inputs), weights, x(outputs), activation=activation)
+
+
+def mlp(a, weights, biases, activation, output_activation=None):
+    for w, b in zip(weights[:-1], biases, strict=False):
+        a = dense(a, w, b, activation)
+    return dense(a, weights[-1], biases[-1], output_activation)
+
+
+def by_layers(function):
+    """`function`, on an input and then each layer's weights and bias."""
+    return lambda a, *parts, **kwargs: function(a, list(parts[::2]), list(parts[1::2]), **kwargs)
+
+
+def mlp_sample(rows, widths, activation, **kwargs):
+    layers = [dense_sample(1, m, n, None).args[1:] for m, n in itertools.pairwise(widths)]
+    return Sample(x(*rows, widths[0]), *itertools.chain(*layers), activation=activation, **kwargs)
 
 
 def matmul(a, b, transpose_a=False, transpose_b=False):
@@ -389,6 +408,32 @@ TABLE = [
             (Sample(x(2, 3), x(3, 5), activation="rely"), "'rely'"),
         ],
         silences_zero=False,
+    ),
+    Row(
+        "mlp",
+        by_layers(mlp),
+        [
+            mlp_sample([2], [2, 3, 2, 1], "tanh"),
+            *(mlp_sample([67], [5, 29, 17, 3], activation) for activation in ACTIVATIONS),
+            mlp_sample([], [1, 2, 2], "gelu", output_activation="sigmoid"),
+            mlp_sample([2, 1], [2, 1, 2], "relu", output_activation="softmax"),
+            mlp_sample([0], [2, 2, 1], "silu"),
+            mlp_sample([2], [2, 0, 1], "silu"),
+            mlp_sample([601], [20, 20, 21, 64, 1], "tanh"),
+            mlp_sample([9], [130, 128, 128, 128, 128, 128, 128, 7, 129, 2], "silu"),
+            mlp_sample([3], [2] * 36, "softplus"),
+        ],
+        [
+            (
+                Sample(x(2, 3), x(3, 4), x(4), x(5, 1), x(1), activation="tanh"),
+                r"layer 1 .*\(5, 1\)",
+            ),
+            (Sample(x(2, 3), x(3, 4), x(5), activation="tanh"), r"bias of shape \(5,\)"),
+            (Sample(x(2, 3), x(3, 4), activation="tanh"), "got 0 for 1"),
+            (mlp_sample([2], [2, 2, 2], "rely"), "'rely'"),
+        ],
+        silences_zero=False,
+        adapt=by_layers,
     ),
     Row(
         "matmul",

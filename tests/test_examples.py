@@ -2,7 +2,9 @@ import runpy
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, run_python
+
+from examples.burgers import exact
 
 
 def run(name):
@@ -41,3 +43,35 @@ def test_hessian(capsys):
     printed = capsys.readouterr().out
     assert "[[802.0, -400.0], [-400.0, 200.0]]" in printed
     assert "[2.0, 0.0]" in printed
+
+
+def last_figure(name, *arguments, folder):
+    printed = run_python(ROOT / f"examples/{name}.py", *arguments, cwd=folder).stdout
+    assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    label, figure = printed.splitlines()[-1].split(": ")
+    return label, float(figure.rstrip("%"))
+
+
+def test_mnist(data, tmp_path):
+    label, percent = last_figure("mnist", "--data", data / "mnist.npz", folder=tmp_path)
+    assert label == "test accuracy" and percent >= 96
+
+
+def test_mnist_names_a_bad_file(tmp_path):
+    np.savez(tmp_path / "other.npz", x_train=np.zeros(3))
+    result = run_python("examples/mnist.py", "--data", tmp_path / "other.npz", check=False)
+    assert "other.npz: 'y_train is not" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, bound",
+    [(["--points", 500, "--steps", 300], 0.4), pytest.param([], 1e-2, marks=pytest.mark.full)],
+)
+def test_burgers(arguments, bound, tmp_path):
+    assert last_figure("burgers", *arguments, folder=tmp_path)[1] < bound
+
+
+def test_the_exact_solution_of_burgers():
+    """Basdevant and others (1986) give the steepest slope, and its time."""
+    slope = exact(np.array(1e-6), np.array(1.6037 / np.pi)) / 1e-6
+    assert slope == pytest.approx(-152.00516, abs=1e-3)

@@ -16,6 +16,7 @@ FAMILIES = {
     "_softmax": "Softmax",
     "_reductions": "Reductions",
     "_products": "Products",
+    "_network": "Networks",
     "_indexing": "Indexing",
     "_shape": "Shape",
     "_searching": "Types, ranges and searches",

@@ -139,6 +139,9 @@ PYBIND11_MODULE(_native, module) {
   module.attr("compiler") = GS_COMPILER;
   module.attr("cuda_version") = GS_CUDA_VERSION;
   module.attr("cuda_architectures") = GS_CUDA_ARCHITECTURES;
+  module.attr("max_network_layers") = kMaxNetworkLayers;
+  module.attr("max_network_width") = kMaxNetworkWidth;
+  module.attr("max_network_features") = kMaxNetworkFeatures;
 
   module.def("backends", [] {
     py::dict runs_here;

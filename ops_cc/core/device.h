@@ -104,6 +104,33 @@ struct ProductJob {
   void* activated = nullptr;
 };
 
+// A network must fit in the cache, and one row of it in a GPU's shared memory.
+inline constexpr int kMaxNetworkLayers = 32, kMaxNetworkWidth = 128, kMaxNetworkFeatures = 768;
+
+// Dense layers with an activation between each and the next. It fills `y` or, if it has an
+// `upstream` gradient, those of `dx` and `shares` that are not null. No extent is 0.
+struct NetworkJob {
+  DType dtype;  // float32 or float64
+  int layers;
+  int widths[kMaxNetworkLayers + 1];
+  Formula activation;
+  Formula chain;  // The product of an upstream gradient and the activation's slope.
+  int64_t rows, segments, segment_rows;
+  const void* x;
+  const void* parameters;  // Each layer's weights, and then its bias.
+  void* y = nullptr;
+  const void* upstream = nullptr;
+  void* dx = nullptr;
+  void* shares = nullptr;  // Each segment's part of the gradient of the parameters.
+
+  int64_t parameters_of(int layer) const { return (widths[layer] + 1) * widths[layer + 1]; }
+  int64_t parameter_count() const {
+    int64_t count = 0;
+    for (int layer = 0; layer < layers; ++layer) count += parameters_of(layer);
+    return count;
+  }
+};
+
 // Pairs picks[b, o, j, :] with table[b, o, indices[b, j], :].
 struct IndexJob {
   int64_t batches, outer, size, count, inner;
@@ -146,6 +173,7 @@ class Device {
   virtual void map(const MapJob& job) = 0;
   virtual void reduce(const ReduceJob& job) = 0;
   virtual void multiply(const ProductJob& job) = 0;
+  virtual void run_network(const NetworkJob& job) = 0;
 
   // Fills picks; an index out of range gives *fill, which may be null if there is no such index.
   virtual void gather(const IndexJob& job, const void* fill) = 0;

@@ -48,6 +48,9 @@ struct Kernels {
   // By Formula: out[i] = formula(value i of each input).
   void (*const* formulas)(const Stream<T>* inputs, T* out, int64_t count);
 
+  // By Formula, for FusedActivations: replaces whole vectors of values by their results.
+  void (*const* with_slopes)(T* values, T* slopes, int64_t count);
+
   // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
   void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);
 

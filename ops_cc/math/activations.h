@@ -54,6 +54,19 @@ struct Tanh : Unary {
   GS_FORMULA grad0(V d, V x) { return up(d, tanh_slope(x)); }
 };
 
+// The next derivatives of tanh, as ops, so that the higher orders of a network take few passes.
+struct TanhCurve : Unary {
+  static constexpr auto name = "TanhCurve";
+  GS_FORMULA value(V x) { return -2 * tanh(x) * tanh_slope(x); }
+  GS_FORMULA grad0(V d, V x) { return up(d, tanh_slope(x) * (4 - 6 * tanh_slope(x))); }
+};
+
+struct TanhSlope : Unary {
+  static constexpr auto name = "TanhSlope";
+  GS_FORMULA value(V x) { return tanh_slope(x); }
+  GS_FORMULA grad0(V d, V x) { return up(d, TanhCurve::value(x)); }
+};
+
 struct Softplus : Unary {
   static constexpr auto name = "Softplus";
   GS_FORMULA value(V x) { return at_least(x, V(0)) + log1p(exp(-abs(x))); }
@@ -119,7 +132,7 @@ struct Gelu : Unary {
   }
 };
 
-using ActivationOps = List<Relu, LeakyRelu, Sigmoid, Tanh, Softplus, Silu, Swish, GeluTanh, Gelu>;
+using ActivationOps = List<Relu, LeakyRelu, Sigmoid, Tanh, TanhSlope, TanhCurve, Softplus, Silu, Swish, GeluTanh, Gelu>;
 
 // What a matrix product can apply to its result on the way out.
 using FusedActivations = List<Relu, DefaultLeakyRelu, Sigmoid, Tanh, Softplus, Silu, Gelu>;

@@ -3,6 +3,7 @@
 from gradsmith import _vectorising as _vectorising
 from gradsmith import gradients as gradients
 from gradsmith import layers, losses
+from gradsmith._accelerate import accelerate
 from gradsmith._debugging import detect_anomaly, on_gradient
 from gradsmith._gradient_check import check_gradients
 from gradsmith._library import library_path
@@ -53,6 +54,7 @@ from gradsmith.ops._elementwise import (
     where,
 )
 from gradsmith.ops._indexing import gather, pack, scatter_add, spread, unpack, unspread
+from gradsmith.ops._network import mlp
 from gradsmith.ops._products import cross, dense, dot, matmul, outer
 from gradsmith.ops._reductions import (
     mse,
@@ -79,6 +81,7 @@ from gradsmith.ops._softmax import log_softmax, softmax, softmax_cross_entropy
 
 __all__ = [
     "abs",
+    "accelerate",
     "acos",
     "add",
     "argmax",
@@ -124,6 +127,7 @@ __all__ = [
     "matmul",
     "maximum",
     "minimum",
+    "mlp",
     "mse",
     "multiply",
     "negative",

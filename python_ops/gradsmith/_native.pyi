@@ -6,6 +6,9 @@ tensorflow_version: str
 compiler: str
 cuda_version: str
 cuda_architectures: str
+max_network_layers: int
+max_network_width: int
+max_network_features: int
 
 def backends() -> dict[str, bool]: ...
 def current_backend() -> str: ...

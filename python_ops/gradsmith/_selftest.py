@@ -50,6 +50,10 @@ def calls_of(record: Record) -> list[Call]:
             ([(_ROWS, 3), (3, _COLUMNS), (_COLUMNS,)], {"activation": name})
             for name in FUSED_ACTIVATIONS
         ],
+        "Mlp": [
+            ([(_ROWS, 2), (30,)], {"widths": [2, 3, 4, 1], "activation": name})
+            for name in FUSED_ACTIVATIONS
+        ],
         "Gather": [
             ([_MATRIX, _INDICES, ()], {**indexing, "fill": False, "sparse_gradient": False})
         ],

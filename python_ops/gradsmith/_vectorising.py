@@ -13,6 +13,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 from gradsmith._library import PREFIX
 from gradsmith.compiler import _batching
 from gradsmith.gradients._operation import attributes_of
+from gradsmith.ops._network import mlp_in_steps
 from gradsmith.ops._products import dense_in_steps
 from gradsmith.ops._record import RECORDS, Record
 
@@ -92,6 +93,12 @@ def _dense(record: Record, call: Call, activation: str) -> list[tf.Tensor]:
     return [result, _unused(call) if call.output(1).shape == [0] else result]
 
 
+def _mlp(record: Record, call: Call, **attributes: Any) -> Any:
+    if call.input(1).is_stacked:
+        return _in_other_ops(call, lambda *inputs: [mlp_in_steps(*inputs, **attributes)])
+    return record.kernel(*_tensors(call), **attributes)
+
+
 def _batch_axes(axis: int, batch_dims: int) -> dict[str, int]:
     return {"axis": _shifted(axis), "batch_dims": _shifted(batch_dims)}
 
@@ -126,6 +133,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["SoftmaxCrossEntropy", "SparseSoftmaxCrossEntropy"], _row_by_row),
     "SumLike": _sum_like,
     "Dense": _dense,
+    "Mlp": _mlp,
     "Gather": _gather,
     "ScatterAdd": _scatter_add,
 }

@@ -1,5 +1,5 @@
 // Products of matrices and vectors, and the dense layer.
-#include "core/op.h"
+#include "core/ops/activations.h"
 
 namespace gs {
 namespace {
@@ -98,37 +98,6 @@ Shapes outer_views(const Shape& result, const Shape& a, const Shape& b) {
   return {result, a + Shape{1}, b.before(-1) + Shape{1, b[-1]}};
 }
 
-struct Activation {
-  const char* name;
-  Formula value, gradient;
-  // False where the result has the slope of the preactivation, which then need not be kept.
-  bool needs_preactivation;
-};
-
-template <class F>
-constexpr Activation fused(const char* name, bool needs_preactivation = true) {
-  static_assert(position<F>(FusedActivations{}) >= 0);
-  return {name, kFormula<F>, kFormula<Gradient<F, 0>>, needs_preactivation};
-}
-
-const Activation& activation_of(const Attributes& attributes) {
-  static constexpr Activation kActivations[] = {
-      {"linear", kIdentity, kIdentity, false},
-      fused<Relu>("relu", false),
-      fused<DefaultLeakyRelu>("leaky_relu", false),
-      fused<Sigmoid>("sigmoid"),
-      fused<Tanh>("tanh"),
-      fused<Softplus>("softplus"),
-      fused<Silu>("silu"),
-      fused<Gelu>("gelu"),
-  };
-  const auto& name = attributes.get<std::string>("activation");
-  for (const Activation& activation : kActivations) {
-    if (name == activation.name) return activation;
-  }
-  reject("there is no activation '", name, "'");
-}
-
 // The second output is for the gradient kernel alone.
 Shapes dense_shape(const Shapes& inputs, const Attributes& attributes) {
   const Shape &x = inputs[0], &w = inputs[1], &b = inputs[2];
@@ -138,7 +107,7 @@ Shapes dense_shape(const Shapes& inputs, const Attributes& attributes) {
   }
   if (!compatible(b, w.from(1))) reject("b of shape ", b, " does not fit w of shape ", w);
   const Shape y = x.before(-1) + merge(b, w.from(1));
-  return {y, activation_of(attributes).needs_preactivation ? y : Shape{0}};
+  return {y, activation_of(attributes).is_piecewise ? Shape{0} : y};
 }
 
 Tensor as_matrix(const Tensor& tensor) {
@@ -150,7 +119,7 @@ void dense(Call& call) {
   Epilogue epilogue{call.inputs[2], activation.value, std::nullopt};
   if (call.wants(1)) {
     const Tensor reserve = call.output(1);
-    if (activation.needs_preactivation) epilogue.preactivation = as_matrix(reserve);
+    if (!activation.is_piecewise) epilogue.preactivation = as_matrix(reserve);
   }
   multiply(call.device, {as_matrix(call.inputs[0])}, {call.inputs[1]}, as_matrix(call.output(0)),
            epilogue);
@@ -162,7 +131,7 @@ void dense_gradient(Call& call) {
   const Activation& activation = activation_of(call.attributes);
   const Tensor d = as_matrix(call.inputs[0]), x = as_matrix(call.inputs[1]);
   const Tensor w = promoted(call.device, call.inputs[2]);
-  const Tensor z = as_matrix(call.inputs[activation.needs_preactivation ? 5 : 4]);
+  const Tensor z = as_matrix(call.inputs[activation.is_piecewise ? 4 : 5]);
   const int64_t rows = x.shape[0], in = w.shape[0], out = w.shape[1];
   // Threads share a few tiles badly, and do better on the products of a single one.
   const int64_t min_rows = std::max<int64_t>(128, 4 * std::min(in, out));

@@ -24,6 +24,7 @@ constexpr cpu::Kernels<T> kernels() {
       kLanes<T>,
       kTileVectors,
       FormulaTable<T, Formulas>::spans,
+      FormulaTable<T, Formulas>::with_slopes,
       {Folder<T, Add>::fold, Folder<T, Maximum>::fold, Folder<T, Minimum>::fold},
       expand<T>,
       pack_panel<T>,

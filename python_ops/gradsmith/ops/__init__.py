@@ -5,6 +5,7 @@ from gradsmith.ops import (  # noqa: F401
     _activations,
     _elementwise,
     _indexing,
+    _network,
     _products,
     _reductions,
     _searching,

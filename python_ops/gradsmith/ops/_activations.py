@@ -14,6 +14,7 @@ from gradsmith.ops._elementwise import (
     elementwise,
     erf,
     gaussian,
+    internal,
     less_equal,
     maximum,
     minimum,
@@ -21,6 +22,7 @@ from gradsmith.ops._elementwise import (
     negative,
     sign,
     square,
+    subtract,
     unary,
     up,
     where,
@@ -81,12 +83,25 @@ _SWISH = elementwise(
 _GELU = elementwise("Gelu", tf.nn.gelu, _gelu_rule)
 _GELU_TANH = elementwise("GeluTanh", lambda x: tf.nn.gelu(x, approximate=True), _gelu_tanh_rule)
 
-tanh: Unary = unary(
-    "tanh",
-    "The hyperbolic tangent.",
-    tf.tanh,
-    lambda d, x: up(d, multiply(4, _sigmoid_slope(add(x, x)))),
+
+def _tanh_slope(x: tf.Tensor) -> tf.Tensor:
+    return internal(_TANH_SLOPE, "tanh_slope", x)
+
+
+def _tanh_curve_rule(d: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    slope = _tanh_slope(x)
+    return up(d, multiply(slope, subtract(4, multiply(6, slope))))
+
+
+_TANH_CURVE = elementwise(
+    "TanhCurve", lambda x: -2 * tf.tanh(x) / tf.cosh(x) ** 2, _tanh_curve_rule
 )
+_TANH_SLOPE = elementwise(
+    "TanhSlope",
+    lambda x: tf.cosh(x) ** -2,
+    lambda d, x: up(d, internal(_TANH_CURVE, "tanh_curve", x)),
+)
+tanh: Unary = unary("tanh", "The hyperbolic tangent.", tf.tanh, lambda d, x: up(d, _tanh_slope(x)))
 
 
 @public_with(_RELU.kernel)

@@ -61,19 +61,22 @@ _BOTH = elementwise(
 )
 
 
-def _product(record: Record, op: str, a: TensorLike, b: TensorLike) -> tf.Tensor:
-    symbol = find_symbol((a, b))
-    return record.kernel(*floats(op, a, b)) if symbol is None else symbol.tracer.call(op, a, b)
+def internal(record: Record, op: str, *values: TensorLike) -> tf.Tensor:
+    """Calls an op that only rules use, on tensors or inside a kernel."""
+    symbol = find_symbol(values)
+    return (
+        record.kernel(*floats(op, *values)) if symbol is None else symbol.tracer.call(op, *values)
+    )
 
 
 def up(a: TensorLike, b: TensorLike) -> tf.Tensor:
     """`a * b`, but 0 wherever `a` is 0."""
-    return _product(_UP, "up", a, b)
+    return internal(_UP, "up", a, b)
 
 
 def both(a: TensorLike, b: TensorLike) -> tf.Tensor:
     """`a * b`, but 0 wherever either is 0."""
-    return _product(_BOTH, "both", a, b)
+    return internal(_BOTH, "both", a, b)
 
 
 add: Binary = binary("add", "`x + y`.", tf.add, lambda d, x, y: d, lambda d, x, y: d)

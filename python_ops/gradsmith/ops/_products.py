@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from gradsmith._convert import TensorLike, floats
-from gradsmith._public import public
+from gradsmith._public import PUBLIC_OPS, public
 from gradsmith.ops._activations import DEFAULT_LEAK
 from gradsmith.ops._elementwise import add, multiply, op_type_of, subtract, up
 from gradsmith.ops._record import RECORDS, Record
@@ -114,9 +114,30 @@ def cross(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor
     return tf.stack(parts, -1, name or "cross")
 
 
+def activation_named(op: str, name: str | None) -> str:
+    """One of ACTIVATIONS."""
+    activation = {None: "linear", "swish": "silu"}.get(name, name)
+    if activation is None or activation not in ACTIVATIONS:
+        names = ", ".join(ACTIVATIONS)
+        raise ValueError(f"{op}: there is no activation {name!r}; choose from {names}")
+    return activation
+
+
 def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Tensor]]:
     parameters = [DEFAULT_LEAK] if activation == "leaky_relu" else []
     return RECORDS[op_type_of(activation)], floats(activation, z, *parameters)
+
+
+def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
+    return z if activation == "linear" else PUBLIC_OPS[activation](z)
+
+
+def through_activation(d: tf.Tensor, z: tf.Tensor, activation: str) -> tf.Tensor:
+    """The gradient of `z`, from that of its activation."""
+    if activation == "linear":
+        return d
+    record, inputs = _activation_call(activation, z)
+    return record.gradient_kernel(d, *inputs, skip=list(range(1, len(inputs))))[0]
 
 
 def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> list[tf.Tensor]:
@@ -129,36 +150,33 @@ def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> l
 
 
 def dense_in_steps(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> tf.Tensor:
-    z = add(tf.squeeze(matmul(_row(x), w), -2), b)
-    if activation == "linear":
-        return z
-    record, inputs = _activation_call(activation, z)
-    return record.kernel(*inputs)
+    return activate(add(tf.squeeze(matmul(_row(x), w), -2), b), activation)
 
 
-def _through_activation(
+def _to_preactivation(
     d: tf.Tensor, x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str
 ) -> tf.Tensor:
-    if activation == "linear":
-        return d
-    record, inputs = _activation_call(activation, dense(x, w, b))
-    return record.gradient_kernel(d, *inputs, skip=list(range(1, len(inputs))))[0]
+    return d if activation == "linear" else through_activation(d, dense(x, w, b), activation)
 
 
-def _as_matrix(x: tf.Tensor) -> tf.Tensor:
+def as_matrix(x: tf.Tensor) -> tf.Tensor:
     if x.shape.rank == 2:
         return x
     shape = tf.shape(x, tf.int64)
     return tf.reshape(x, [tf.reduce_prod(shape[:-1]), shape[-1]])
 
 
+def no_bias(w: tf.Tensor) -> tf.Tensor:
+    return tf.zeros(w.shape[-1:] if w.shape.is_fully_defined() else tf.shape(w)[-1:], w.dtype)
+
+
 _DENSE = Record(
     "Dense",
     _stock_dense,
     lambda dz, x, w, b, activation: dense(dz, tf.transpose(w)),
-    lambda dz, x, w, b, activation: matmul(_as_matrix(x), _as_matrix(dz), transpose_a=True),
+    lambda dz, x, w, b, activation: matmul(as_matrix(x), as_matrix(dz), transpose_a=True),
     lambda dz, x, w, b, activation: dz,
-    first_step=_through_activation,
+    first_step=_to_preactivation,
     attributes=["activation"],
     saved_outputs=2,
 )
@@ -178,13 +196,10 @@ def dense(
     `activation` is None, "linear", "relu", "leaky_relu", "sigmoid", "tanh", "gelu", "silu" (or
     "swish") or "softplus". "softmax" and "log_softmax" run as a second kernel.
     """
-    activation = {None: "linear", "swish": "silu"}.get(activation, activation)
+    activation = activation_named("dense", activation)
     if activation in _ROW_ACTIVATIONS:
         return _ROW_ACTIVATIONS[activation](dense(x, w, b), name=name)
-    if activation not in FUSED_ACTIVATIONS:
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(f"dense: there is no activation {activation!r}; choose from {names}")
     if b is None:
         x, w = floats("dense", x, w)
-        b = tf.zeros(w.shape[-1:] if w.shape.is_fully_defined() else tf.shape(w)[-1:], w.dtype)
+        b = no_bias(w)
     return _DENSE.kernel(*floats("dense", x, w, b), activation, name)[0]

@@ -1,0 +1,77 @@
+"""Whole networks: the fused op, and the training of the two examples."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import gradsmith as gs
+from benchmarks.timing import Timing, compare, interleaved, print_header, print_row, time_agreeing
+from examples import burgers, mnist
+
+# The rows, and the widths from the input to the output.
+SIZES = [
+    (4096, [64] * 5),
+    (4001, [61, 67, 63, 59, 65]),
+    (8192, [20] * 9),
+    (8009, [19, 23] * 4 + [19]),
+]
+TYPES = (tf.float32, tf.float64)
+
+
+def _stock_mlp(x: tf.Tensor, weights: Any, biases: Any, activation: str) -> tf.Tensor:
+    for w, b in zip(weights[:-1], biases, strict=False):
+        x = getattr(tf.nn, activation)(tf.nn.bias_add(tf.matmul(x, w), b))
+    return tf.nn.bias_add(tf.matmul(x, weights[-1]), biases[-1])
+
+
+def _time_mlp(rows: int, widths: list[int], activation: str, dtype: tf.DType) -> Timing:
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(rows, widths[0]))]
+    for m, n in itertools.pairwise(widths):
+        arrays += [random.normal(0, m**-0.5, (m, n)), random.normal(0, 0.1, n)]
+
+    def flat(mlp: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
+        return lambda x, *parts: mlp(x, parts[::2], parts[1::2], activation)
+
+    return compare(flat(gs.mlp), flat(_stock_mlp), [tf.constant(a, dtype) for a in arrays])
+
+
+def _time_burgers(dtype: tf.DType) -> Timing:
+    points, parameters = burgers.draw_points(10_000, dtype), burgers.first_parameters(dtype)
+
+    def step(mlp: Callable[..., tf.Tensor], jit_compile: bool) -> Callable[[], list[tf.Tensor]]:
+        function = tf.function(burgers.loss_and_gradient, jit_compile=jit_compile, autograph=False)
+        return lambda: function(parameters, points, mlp)
+
+    return time_agreeing([step(gs.mlp, False), step(_stock_mlp, False), step(_stock_mlp, True)])
+
+
+def _time_mnist() -> Timing:
+    """On noise of MNIST's size, which takes as long and needs no download."""
+    random = np.random.default_rng(0)
+    x, y = random.random((60_000, 784), np.float32), random.integers(10, size=60_000)
+
+    def epoch(library: Any, loss: Any, jit_compile: bool) -> Callable[[], Any]:
+        model = mnist.network(library)
+        model.compile(mnist.optimizer(), loss, metrics=["accuracy"], jit_compile=jit_compile)
+        return lambda: model.fit(x, y, batch_size=64, verbose=0)
+
+    stock = keras.losses.SparseCategoricalCrossentropy()
+    ours = epoch(gs, gs.losses.SoftmaxCrossEntropy(), False)
+    return Timing(interleaved([ours, epoch(keras, stock, False), epoch(keras, stock, True)]))
+
+
+def run(only: list[str]) -> None:
+    print_header("Networks", "work", "float32", "float64")
+    if not only or "mlp" in only:
+        for (rows, widths), activation in itertools.product(SIZES, ["tanh", "relu"]):
+            name = f"mlp, {rows} rows, {len(widths) - 1} layers of {max(widths)}, {activation}"
+            print_row(name, *(_time_mlp(rows, widths, activation, dtype) for dtype in TYPES))
+    if not only or "burgers" in only:
+        print_row("a step of Burgers, 10,000 points", *map(_time_burgers, TYPES))
+    if not only or "mnist" in only:
+        print_row("an epoch of MNIST in model.fit, batch 64", _time_mnist(), "")

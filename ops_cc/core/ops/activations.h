@@ -1,0 +1,39 @@
+// The activations that Dense and Mlp can fuse, by the names in their attribute.
+#pragma once
+
+#include "core/op.h"
+
+namespace gs {
+
+struct Activation {
+  const char* name;
+  Formula value, gradient;
+  // Made of straight pieces. The result then has the slope of the preactivation.
+  bool is_piecewise;
+
+  template <class F>
+  static constexpr Activation of(const char* name, bool is_piecewise = false) {
+    static_assert(math::position<F>(math::FusedActivations{}) >= 0);
+    return {name, kFormula<F>, kFormula<math::Gradient<F, 0>>, is_piecewise};
+  }
+};
+
+inline const Activation& activation_of(const Attributes& attributes) {
+  static constexpr Activation kActivations[] = {
+      {"linear", kIdentity, kIdentity, true},
+      Activation::of<math::Relu>("relu", true),
+      Activation::of<math::DefaultLeakyRelu>("leaky_relu", true),
+      Activation::of<math::Sigmoid>("sigmoid"),
+      Activation::of<math::Tanh>("tanh"),
+      Activation::of<math::Softplus>("softplus"),
+      Activation::of<math::Silu>("silu"),
+      Activation::of<math::Gelu>("gelu"),
+  };
+  const auto& name = attributes.get<std::string>("activation");
+  for (const Activation& activation : kActivations) {
+    if (name == activation.name) return activation;
+  }
+  reject("there is no activation '", name, "'");
+}
+
+}  // namespace gs

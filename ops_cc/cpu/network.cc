@@ -1,0 +1,156 @@
+// A narrow network. A block of rows goes through all its layers, and back, while it is in cache.
+//
+// Inside a block the rows run along the lanes, so that no width leaves a vector part empty. Each
+// layer's inputs end in a feature of ones, which makes its bias one more row of its weights.
+#include "cpu/blocks.h"
+#include "cpu/device.h"
+
+namespace gs::cpu {
+namespace {
+
+template <class T>
+class Network {
+ public:
+  Network(const Kernels<T>& kernels, const NetworkJob& job) : kernels_(kernels), job_(job) {
+    int64_t features = 0, parameters = 0;
+    for (int i = 0; i <= job.layers; ++i) features += job.widths[i] + 1;
+    memory_ = CpuDevice::allocate_aligned((2 * features + kMaxNetworkWidth) * kRows * sizeof(T));
+    spare_ = static_cast<T*>(memory_.get());
+    T* next = spare_ + kMaxNetworkWidth * kRows;
+    for (int i = 0; i <= job.layers; ++i) {
+      const int64_t width = job.widths[i];
+      stages_[i] = {width, parameters, next, next + (width + 1) * kRows};
+      next += 2 * (width + 1) * kRows;
+      if (i < job.layers) parameters += job.parameters_of(i);
+    }
+  }
+
+  void run(int64_t segment) {
+    const int64_t begin = segment * job_.segment_rows;
+    const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
+    for (first_ = begin; first_ < end; first_ += kRows) {
+      rows_ = std::min(kRows, end - first_);
+      stride_ = round_up(rows_, kernels_.lanes);
+      forward();
+      if (job_.upstream) backward(segment, /*adds=*/first_ > begin);
+    }
+  }
+
+ private:
+  static constexpr int64_t kRows = kMaxTileVectors * kVectorBytes / sizeof(T);
+
+  // The features between two layers. Their slopes are replaced by their gradients on the way back.
+  struct Stage {
+    int64_t width, parameters_offset;
+    T *values, *slopes;
+  };
+
+  struct Left {
+    const T* values;
+    int64_t row_stride, depth_stride;
+  };
+
+  const T* weights_after(const Stage& stage) const {
+    return static_cast<const T*>(job_.parameters) + stage.parameters_offset;
+  }
+
+  void forward() {
+    read(job_.x, stages_[0].width, stages_[0].values);
+    for (int i = 0; i < job_.layers; ++i) {
+      const Stage &in = stages_[i], &out = stages_[i + 1];
+      const bool is_last = i + 1 == job_.layers;
+      std::fill_n(in.values + in.width * stride_, stride_, T(1));
+      if (is_last && job_.upstream) return;
+      multiply({weights_after(in), 1, out.width}, in.values, out.width, in.width + 1, stride_,
+               out.values);
+      is_last ? write(out.values, out.width, job_.y) : activate(out);
+    }
+  }
+
+  void activate(const Stage& stage) const {
+    const int64_t count = stage.width * stride_;
+    const Stream<T> input{stage.values, false, 0};
+    if (job_.activation == kIdentity) return;
+    if (!job_.upstream) return apply(kernels_, job_.activation, &input, stage.values, count);
+    kernels_.with_slopes[static_cast<int>(job_.activation)](stage.values, stage.slopes, count);
+  }
+
+  void backward(int64_t segment, bool adds) {
+    read(job_.upstream, stages_[job_.layers].width, stages_[job_.layers].slopes);
+    for (int i = job_.layers - 1; i >= 0; --i) {
+      const Stage &in = stages_[i], &out = stages_[i + 1];
+      if (job_.shares) {
+        T* share = static_cast<T*>(job_.shares) + segment * job_.parameter_count();
+        multiply({in.values, stride_, 1}, by_rows(out.slopes, out.width), in.width + 1, rows_,
+                 out.width, share + in.parameters_offset, adds);
+      }
+      if (i == 0 && !job_.dx) return;
+      const bool is_linear = i == 0 || job_.activation == kIdentity;
+      multiply({weights_after(in), out.width, 1}, out.slopes, in.width, out.width, stride_,
+               is_linear ? in.slopes : spare_);
+      const Stream<T> factors[] = {{spare_, false, 0}, {in.slopes, false, 0}};
+      if (!is_linear) apply(kernels_, job_.chain, factors, in.slopes, in.width * stride_);
+    }
+    write(stages_[0].slopes, stages_[0].width, job_.dx);
+  }
+
+  // c (m x n) = a (m x depth) times b, whose rows are padded to whole vectors. The tiles are of
+  // nearly equal sizes, since a small one at the end would run slowly.
+  void multiply(Left a, const T* b, int64_t m, int64_t depth, int64_t n, T* c,
+                bool adds = false) const {
+    const int lanes = kernels_.lanes;
+    Tile<T> tile{depth, nullptr, a.row_stride, a.depth_stride, nullptr, round_up(n, lanes),
+                 nullptr, n, nullptr, n, 0};
+    const auto next_size = [](int left, int most) { return (left - 1) / ((left - 1) / most + 1) + 1; };
+    for (int column = 0, vectors; column < n; column += vectors * lanes) {
+      vectors = next_size((tile.b_stride - column) / lanes, kernels_.tile_vectors);
+      tile.b = b + column;
+      tile.last_lanes = std::min<int>(lanes, n - column - (vectors - 1) * lanes);
+      for (int row = 0, rows; row < m; row += rows) {
+        rows = next_size(m - row, kTileRows);
+        tile.a = a.values + row * a.row_stride;
+        tile.c = c + row * n + column;
+        tile.base = adds ? tile.c : nullptr;
+        kernels_.tiles[rows - 1][vectors - 1](tile);
+      }
+    }
+  }
+
+  // Features turned back into rows, each padded to whole vectors.
+  const T* by_rows(const T* features, int64_t width) const {
+    kernels_.pack_panel(features, rows_, 1, width, stride_, round_up(width, kernels_.lanes), spare_);
+    return spare_;
+  }
+
+  void read(const void* matrix, int64_t width, T* features) const {
+    const T* block = static_cast<const T*>(matrix) + first_ * width;
+    kernels_.pack_panel(block, width, 1, rows_, width, stride_, features);
+  }
+
+  void write(const T* features, int64_t width, void* matrix) const {
+    T* block = static_cast<T*>(matrix) + first_ * width;
+    const T* rows = by_rows(features, width);
+    const int64_t padded = round_up(width, kernels_.lanes);
+    for (int64_t i = 0; i < rows_; ++i) std::copy_n(rows + i * padded, width, block + i * width);
+  }
+
+  const Kernels<T>& kernels_;
+  const NetworkJob& job_;
+  std::shared_ptr<void> memory_;
+  Stage stages_[kMaxNetworkLayers + 1];
+  T* spare_;
+  // The block at hand.
+  int64_t first_ = 0, rows_ = 0, stride_ = 0;
+};
+
+}  // namespace
+
+void CpuDevice::run_network(const NetworkJob& job) {
+  with_compute_type(job.dtype, [&](auto zero) {
+    threads_.parallel_for(job.segments, [&](int64_t segment) {
+      Network(kernels_for<decltype(zero)>(variant_), job).run(segment);
+    });
+  });
+}
+
+}  // namespace gs::cpu

@@ -1,0 +1,133 @@
+"""`gradsmith.accelerate`."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src.models import Functional
+
+from gradsmith.layers._fused import FUSIBLE, Fused, obstacle
+
+# Not their subclasses, which may compute or train in ways of their own.
+_GRAPHS = (keras.Sequential, Functional)
+
+
+def accelerate(model: keras.Model, *, verbose: bool = False) -> keras.Model:
+    """A model that shares the weights of this one, and runs on Gradsmith's ops wherever they fit.
+
+    Runs of Dense and activation layers become one layer each, named as the last of the run. Other
+    layers are shared as they are. A compiled model gives a compiled one, with the same optimizer.
+
+    Args:
+        model: A Sequential or Functional model, which may hold others.
+        verbose: Whether to print what was replaced, and why a candidate was not.
+    """
+    if type(model) not in _GRAPHS:
+        raise TypeError(
+            f"accelerate takes a Sequential or Functional model, not a {type(model).__name__}. "
+            "Accelerate the models inside it, or build it of gs.layers"
+        )
+    rebuilder = _Rebuilder(model)
+    result = rebuilder.replacement([model])
+    if model.compiled:
+        _compile_like(model, result)
+    if verbose:
+        print("\n".join(rebuilder.report) or "There is no Dense or activation layer to replace")
+    return result
+
+
+def _compile_like(model: keras.Model, result: keras.Model) -> None:
+    optimizer = model.optimizer
+    # A file pairs an optimizer's state with the weights by their order.
+    orders = [list(map(id, each.trainable_variables)) for each in (model, result)]
+    if optimizer and optimizer.built and orders[0] != orders[1]:
+        optimizer = optimizer.from_config(optimizer.get_config())
+    result.compile(**{**model._compile_config.config, "optimizer": optimizer})
+
+
+def _nodes(model: Functional) -> list[Any]:
+    """The calls of its layers, from the inputs on."""
+    by_depth = sorted(model._nodes_by_depth.items(), reverse=True)
+    return [node for _, nodes in by_depth for node in nodes if not node.is_input]
+
+
+def _callees(model: keras.Model) -> list[Any]:
+    return model.layers if type(model) is keras.Sequential else [n.operation for n in _nodes(model)]
+
+
+def _all_callees(model: keras.Model) -> Iterator[Any]:
+    for callee in _callees(model):
+        yield callee
+        if type(callee) in _GRAPHS:
+            yield from _all_callees(callee)
+
+
+class _Rebuilder:
+    def __init__(self, model: keras.Model) -> None:
+        self.report: list[str] = []
+        self._replacements: dict[int, Any] = {}
+        models = {id(m): m for m in [model, *_all_callees(model)] if type(m) in _GRAPHS}
+        self._uses = collections.Counter(id(c) for m in models.values() for c in _callees(m))
+
+    def _continues(self, before: Any, layer: Any) -> bool:
+        """A layer that is called twice stays alone, so that it is still one layer."""
+        return (
+            all(isinstance(one, FUSIBLE) and not obstacle(one) for one in (before, layer))
+            and self._uses[id(before)] == self._uses[id(layer)] == 1
+            and before.dtype_policy == layer.dtype_policy
+        )
+
+    def replacement(self, run: Sequence[Any]) -> Any:
+        if id(run[-1]) not in self._replacements:
+            self._replacements[id(run[-1])] = self._replace(run)
+        return self._replacements[id(run[-1])]
+
+    def _replace(self, run: Sequence[Any]) -> Any:
+        last = run[-1]
+        if type(last) in _GRAPHS:
+            is_sequence = type(last) is keras.Sequential
+            model = self._sequential(last) if is_sequence else self._functional(last)
+            model._trainable = last.trainable  # The setter would override each shared layer's own.
+            return model
+        if not isinstance(last, FUSIBLE):
+            return last
+        if reason := obstacle(last):
+            self.report.append(f"kept {last.name}: {reason}")
+            return last
+        self.report.append(f"replaced {', '.join(layer.name for layer in run)}")
+        return Fused(run, name=last.name, dtype=last.dtype_policy)
+
+    def _sequential(self, model: keras.Sequential) -> keras.Sequential:
+        runs: list[list[Any]] = []
+        for layer in model.layers:
+            if not (runs and self._continues(runs[-1][-1], layer)):
+                runs.append([])
+            runs[-1].append(layer)
+        inputs = [x for x in model._layers[:1] if isinstance(x, keras.layers.InputLayer)]
+        return keras.Sequential([*inputs, *map(self.replacement, runs)], name=model.name)
+
+    def _functional(self, model: Functional) -> Functional:
+        nodes = _nodes(model)
+        read = [*model.outputs, *(tensor for node in nodes for tensor in node.input_tensors)]
+        readers = collections.Counter(map(id, read))
+        # By the id of its result: the nodes of each run that nothing has continued so far.
+        runs: dict[int, list[Any]] = {}
+        for node in nodes:
+            given = id(node.input_tensors[0]) if len(node.input_tensors) == 1 else 0
+            joins = given in runs and readers[given] == 1
+            joins = joins and self._continues(runs[given][-1].operation, node.operation)
+            runs[id(node.outputs[0])] = [*(runs.pop(given) if joins else []), node]
+
+        tensors = {id(tensor): tensor for tensor in model.inputs}
+        for run in runs.values():
+            operation = self.replacement([node.operation for node in run])
+            args, kwargs = run[0].arguments.fill_in(tensors)
+            if isinstance(operation, Fused):
+                args, kwargs = [tensors[id(run[0].input_tensors[0])]], {}
+            outputs = keras.tree.flatten(operation(*args, **kwargs))
+            tensors.update(zip(map(id, run[-1].outputs), outputs, strict=True))
+        outputs = keras.tree.map_structure(
+            lambda tensor: tensors[id(tensor)], model._outputs_struct
+        )
+        return keras.Model(model._inputs_struct, outputs, name=model.name)

@@ -1,0 +1,150 @@
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gradsmith._public import KERAS_PACKAGE
+from gradsmith.layers._activation import Activation, name_of
+from gradsmith.layers._dense import Dense
+from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
+from gradsmith.ops._network import mlp
+from gradsmith.ops._products import activate
+
+_DENSE = (keras.layers.Dense, Dense)
+FUSIBLE = (*_DENSE, keras.layers.Activation, Activation, keras.layers.ReLU, keras.layers.LeakyReLU)
+
+# A name that `mlp` takes, or an op to run after it.
+_Activation = str | Callable[[tf.Tensor], tf.Tensor]
+
+
+def _activation_of(layer: keras.Layer) -> _Activation | None:
+    if isinstance(layer, keras.layers.ReLU):
+        plain = (layer.max_value, layer.negative_slope, layer.threshold) == (None, 0, 0)
+        return "relu" if plain else None
+    if isinstance(layer, keras.layers.LeakyReLU):
+        slope = float(layer.negative_slope)
+        return "leaky_relu" if slope == DEFAULT_LEAK else functools.partial(leaky_relu, alpha=slope)
+    return name_of(layer.activation)
+
+
+def obstacle(layer: keras.Layer) -> str | None:
+    """Why our ops could not match this layer, of one of the FUSIBLE classes, exactly."""
+    if type(layer) not in FUSIBLE:
+        return "it is a subclass"
+    if layer.quantization_mode:
+        return "it is quantised"
+    if layer.activity_regularizer:
+        return "it has an activity regularizer"
+    return None if _activation_of(layer) else "Gradsmith lacks its activation"
+
+
+def _steps(layers: Sequence[keras.Layer]) -> list[tuple[list[keras.Layer], list[Any]]]:
+    """Each is the dense layers of one call of `mlp`, and the activation after each of them."""
+    pairs: list[list[Any]] = []
+    for layer in layers:
+        if not isinstance(layer, _DENSE) and pairs and pairs[-1][1] == "linear":
+            pairs[-1][1] = _activation_of(layer)
+        else:
+            pairs.append([layer if isinstance(layer, _DENSE) else None, _activation_of(layer)])
+    steps: list[tuple[list[keras.Layer], list[Any]]] = []
+    for dense, activation in pairs:
+        run, between = steps[-1] if steps else ([], [])
+        if not (dense and run and isinstance(between[0], str) and len(set(between)) == 1):
+            steps.append(([], []))
+        steps[-1][0].extend(filter(None, [dense]))
+        steps[-1][1].append(activation)
+    return steps
+
+
+@keras.saving.register_keras_serializable(KERAS_PACKAGE)
+class Fused(keras.layers.Layer):
+    """Dense and activation layers in a row, which keep their weights, computed by `mlp`.
+
+    If one of them cannot be matched, as after quantisation, they run one by one.
+    """
+
+    def __init__(self, layers: Sequence[keras.Layer], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.layers = list(layers)
+        self.supports_masking = True
+
+    def build(self, input_shape: Any) -> None:
+        for layer in self.layers:
+            if not layer.built:
+                layer.build(input_shape)
+            input_shape = layer.compute_output_shape(input_shape)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        for layer in self.layers:
+            input_shape = layer.compute_output_shape(input_shape)
+        return input_shape
+
+    def call(self, inputs: Any) -> Any:
+        x = inputs
+        if (
+            not isinstance(x, tf.Tensor)
+            or not x.dtype.is_floating
+            or any(map(obstacle, self.layers))
+        ):
+            return functools.reduce(lambda x, layer: layer(x), self.layers, x)
+        for run, activations in _steps(self.layers):
+            last = activations[-1]
+            if run:
+                names = [name if isinstance(name, str) else None for name in (activations[0], last)]
+                x = mlp(x, [layer.kernel for layer in run], [layer.bias for layer in run], *names)
+            if callable(last) or not run:
+                x = last(x) if callable(last) else activate(x, last)
+        return x
+
+    def get_config(self) -> dict[str, Any]:
+        layers = list(map(keras.saving.serialize_keras_object, self.layers))
+        return {**super().get_config(), "layers": layers}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Fused":
+        layers = list(map(keras.saving.deserialize_keras_object, config["layers"]))
+        return cls(**{**config, "layers": layers})
+
+
+@keras.saving.register_keras_serializable(KERAS_PACKAGE)
+class MLP(Fused):
+    """Dense layers in one kernel. `layers` holds them, each with its `kernel` and `bias`.
+
+    Args:
+        units: The width of each layer, the last one too.
+        activation: For all layers but the last.
+        output_activation: For the last.
+        **kwargs: Those of any layer, and `Dense`'s `use_bias`, `kernel_*` and `bias_*`.
+    """
+
+    def __init__(
+        self, units: Sequence[int], activation: Any, output_activation: Any = None, **kwargs: Any
+    ) -> None:
+        if not isinstance(units, list | tuple) or not units:
+            raise ValueError(f"MLP: units must list the width of each layer, and not be {units!r}")
+        options = {key: kwargs.pop(key) for key in list(kwargs) if _is_for_dense(key)}
+        super().__init__([], **kwargs)
+        self._activation = keras.activations.get(activation)
+        activations = [*[activation] * (len(units) - 1), output_activation]
+        shared = {**options, "dtype": self.dtype_policy, "trainable": self.trainable}
+        self.layers = [Dense(*own, **shared) for own in zip(units, activations, strict=True)]
+
+    def get_config(self) -> dict[str, Any]:
+        last = self.layers[-1].get_config()
+        return {
+            **keras.layers.Layer.get_config(self),
+            **{key: value for key, value in last.items() if _is_for_dense(key)},
+            "units": [layer.units for layer in self.layers],
+            "activation": keras.activations.serialize(self._activation),
+            "output_activation": last["activation"],
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "MLP":
+        return cls(**config)
+
+
+def _is_for_dense(option: str) -> bool:
+    return option.startswith(("use_bias", "kernel_", "bias_"))
