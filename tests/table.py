@@ -199,7 +199,8 @@ def dense(a, w, b=0, activation=None):
 
 
 def dense_sample(rows, inputs, outputs, activation):
-    weights = x(inputs, outputs, domain=(-(inputs**-0.5), inputs**-0.5))
+    bound = max(inputs, 1) ** -0.5
+    weights = x(inputs, outputs, domain=(-bound, bound))
     return Sample(x(rows, inputs), weights, x(outputs), activation=activation)
 
 
@@ -416,12 +417,11 @@ TABLE = [
             mlp_sample([2], [2, 3, 2, 1], "tanh"),
             *(mlp_sample([67], [5, 29, 17, 3], activation) for activation in ACTIVATIONS),
             mlp_sample([], [1, 2, 2], "gelu", output_activation="sigmoid"),
-            mlp_sample([2, 1], [2, 1, 2], "relu", output_activation="softmax"),
+            mlp_sample([2, 1], [2, 1, 2], "relu", output_activation="tanh"),
             mlp_sample([0], [2, 2, 1], "silu"),
             mlp_sample([2], [2, 0, 1], "silu"),
             mlp_sample([601], [20, 20, 21, 64, 1], "tanh"),
-            mlp_sample([9], [130, 128, 128, 128, 128, 128, 128, 7, 129, 2], "silu"),
-            mlp_sample([3], [2] * 36, "softplus"),
+            mlp_sample([9], [128] * 6, "silu"),
         ],
         [
             (

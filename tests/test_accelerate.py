@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, run_python
+from support import assert_close, gradients, run_python
+from table import by_layers, mlp_sample
 
 import gradsmith as gs
 
@@ -208,6 +209,24 @@ def test_the_mlp_layer(activation, ops, tmp_path):
     assert_close(sum(loaded.losses), sum(twin.losses), 1e-5)
     with pytest.raises(ValueError, match="units must list"):
         gs.layers.MLP(5, "relu")
+
+
+@pytest.mark.parametrize(
+    "widths, ops", [([130, *[128] * 7, 7, 129, 2], "Dense Mlp Tanh Mlp Tanh Dense Dense"), ([2] * 36, "Mlp Tanh Mlp")]
+)
+def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, device):
+    sample = mlp_sample([9], widths, "tanh")
+    inputs, fused = sample.draw(), sample.bind(by_layers(gs.mlp))
+
+    def layer_by_layer(x, *parts):
+        for w, b in zip(parts[:-2:2], parts[1::2], strict=False):
+            x = gs.dense(x, w, b, "tanh")
+        return gs.dense(x, *parts[-2:])
+
+    assert our_ops(lambda x: fused(x, *inputs[1:]), inputs[0]) == ops.split()
+    found, expected = ([f(*inputs), *gradients(f, inputs)] for f in (fused, layer_by_layer))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-13)
 
 
 def test_the_gradient_of_many_rows_does_not_drift(instruction_set):

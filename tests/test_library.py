@@ -45,7 +45,7 @@ print(tf.function(gs.square, jit_compile=True)(tf.constant(3.0)).numpy(), gs.lib
 def test_another_tensorflow_gets_an_adapter_once(tmp_path):
     first = run_python("-c", ANOTHER_TENSORFLOW, GRADSMITH_CACHE=str(tmp_path))
     assert first.stdout.startswith(f"9.0 {tmp_path}")
-    assert re.search(rf"{tf.__version__}\. Adapting it to 2\.99\.0", first.stderr)
+    assert re.search(rf"{tf.__version__}\. Adapting it to .* 2\.99\.0", first.stderr)
     second = run_python("-c", ANOTHER_TENSORFLOW, GRADSMITH_CACHE=str(tmp_path), CXX="missing")
     assert (second.stdout, "Adapting" in second.stderr) == (first.stdout, False)
 

@@ -4,7 +4,10 @@
 #include "xla/custom_call.h"
 #include "xla/ffi/api/ffi.h"
 
-extern "C" const XLA_FFI_Api* XLA_FFI_GetApi();
+// Its header is XLA's own, and clashes with the public one.
+namespace xla::ffi {
+const XLA_FFI_Api* GetXlaFfiApi();
+}
 
 namespace gs::xla {
 namespace {
@@ -144,7 +147,7 @@ ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
 #define GS_XLA_HANDLER(symbol, target, platform, function, contexts)                         \
   XLA_FFI_DEFINE_HANDLER(symbol, function,                                                   \
                          ffi::Ffi::Bind() contexts.RemainingArgs().RemainingRets().Attrs()); \
-  XLA_FFI_REGISTER_HANDLER(XLA_FFI_GetApi(), target, platform, symbol)
+  XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), target, platform, symbol)
 
 GS_XLA_HANDLER(kHostOp, kOpTarget, "Host", on_host<run_op>, .Ctx<ffi::ThreadPool>());
 GS_XLA_HANDLER(kHostKernel, kKernelTarget, "Host", on_host<run_kernel>, .Ctx<ffi::ThreadPool>());

@@ -29,8 +29,8 @@ def rebuilt() -> pathlib.Path:
     def build(_: pathlib.Path, output: pathlib.Path) -> None:
         compiler = find_compiler()
         print(
-            f"Gradsmith was built for TensorFlow {_native.tensorflow_version}. Adapting it to "
-            f"{tf.__version__}, which takes a minute or two, once.",
+            f"Gradsmith was built for TensorFlow {_native.tensorflow_version}. Adapting it to the "
+            f"build of {tf.__version__} that is installed, which takes a minute or two, once.",
             file=sys.stderr,
         )
 

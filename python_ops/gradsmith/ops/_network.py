@@ -154,5 +154,5 @@ def mlp(
             if len(run) == 1:
                 x = dense(x, *run[0], after)
             else:
-                x = activate(_MLP.kernel(x, _packed(run), _widths(run), hidden), after)
+                x = activate(_MLP.kernel(x, _packed(run), hidden, _widths(run)), after)
         return sigmoid(x) if output == "sigmoid" else x

@@ -142,7 +142,7 @@ def through_activation(d: tf.Tensor, z: tf.Tensor, activation: str) -> tf.Tensor
 
 def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> list[tf.Tensor]:
     # oneDNN ends the process on a fused product over an empty axis.
-    z = (tf.reduce_sum(_column(x) * w, -2) if w.shape[0] == 0 else tf.tensordot(x, w, 1)) + b
+    z = (tf.reduce_sum(_column(x) * w, -2) if 0 in w.shape else tf.tensordot(x, w, 1)) + b
     if activation == "linear":
         return [z]
     record, inputs = _activation_call(activation, z)
