@@ -39,11 +39,17 @@ def solution(parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp) -
 def loss_and_gradient(
     parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp
 ) -> list[tf.Tensor]:
-    u = solution(parameters, points, mlp)
-    u_x, u_t = tf.unstack(tf.gradients(u, points)[0], axis=1)
-    u_xx = tf.gradients(u_x, points)[0][:, 0]
-    loss = tf.reduce_mean(tf.square(u_t + u * u_x - NU * u_xx))
-    return [loss, *tf.gradients(loss, parameters)]
+    with tf.GradientTape() as training:
+        training.watch(parameters)
+        with tf.GradientTape() as second:
+            second.watch(points)
+            with tf.GradientTape() as first:
+                first.watch(points)
+                u = solution(parameters, points, mlp)
+            u_x, u_t = tf.unstack(first.gradient(u, points), axis=1)
+        u_xx = second.gradient(u_x, points)[:, 0]
+        loss = tf.reduce_mean(tf.square(u_t + u * u_x - NU * u_xx))
+    return [loss, training.gradient(loss, parameters)]
 
 
 def draw_points(count: int, dtype: tf.DType) -> tf.Tensor:

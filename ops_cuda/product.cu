@@ -81,8 +81,7 @@ __global__ void product_kernel(const __grid_constant__ ProductJob job, int64_t r
         const T z = job.bias ? sums[i][j] + static_cast<const T*>(job.bias)[c] : sums[i][j];
         if (job.c != job.activated) static_cast<T*>(job.c)[offset] = z;
         if (job.activated) {
-          static_cast<T*>(job.activated)[offset] =
-              activate(job.activation, z);
+          static_cast<T*>(job.activated)[offset] = activate(job.activation, z);
         }
       }
     }

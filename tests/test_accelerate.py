@@ -1,5 +1,7 @@
 """`gs.accelerate` and `gs.layers.MLP`. The table of ops has `gs.mlp`."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -212,7 +214,11 @@ def test_the_mlp_layer(activation, ops, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "widths, ops", [([130, *[128] * 7, 7, 129, 2], "Dense Mlp Tanh Mlp Tanh Dense Dense"), ([2] * 36, "Mlp Tanh Mlp")]
+    "widths, ops",
+    [
+        ([130, *[128] * 7, 7, 129, 2], "Dense Mlp Tanh Mlp Tanh Dense Dense"),
+        ([2] * 36, "Mlp Tanh Mlp"),
+    ],
 )
 def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, device):
     sample = mlp_sample([9], widths, "tanh")
@@ -227,6 +233,33 @@ def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, de
     found, expected = ([f(*inputs), *gradients(f, inputs)] for f in (fused, layer_by_layer))
     for ours, theirs in zip(found, expected, strict=True):
         assert_close(ours, theirs, 1e-13)
+
+
+@pytest.mark.parametrize("in_a_graph", [False, True])
+def test_derivatives_by_the_input_to_the_fourth_order(in_a_graph, device):
+    sample = mlp_sample([3, 101], [2, 20, 17, 2], "tanh")
+    inputs = sample.draw()
+
+    def orders(mlp):
+        def slopes(function):
+            if in_a_graph:
+                return lambda *given: tf.gradients(tf.sin(function(*given)), given[0])[0]
+            return lambda x, *rest: gradients(lambda x: tf.sin(function(x, *rest)), [x])[0]
+
+        second = slopes(slopes(sample.bind(by_layers(mlp))))
+        return lambda *given: [
+            *gradients(second, list(given)),
+            *gradients(slopes(second), list(given)),
+        ]
+
+    def stock(x, weights, biases, activation):
+        for w, b in zip(weights[:-1], biases, strict=False):
+            x = tf.tanh(x @ w + b)
+        return x @ weights[-1] + biases[-1]
+
+    wrap = functools.partial(tf.function, autograph=False) if in_a_graph else lambda f: f
+    for found, expected in zip(*(wrap(orders(f))(*inputs) for f in (gs.mlp, stock)), strict=True):
+        assert_close(found, expected, 1e-11)
 
 
 def test_the_gradient_of_many_rows_does_not_drift(instruction_set):

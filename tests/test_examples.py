@@ -2,9 +2,10 @@ import runpy
 
 import numpy as np
 import pytest
-from support import ROOT, run_python
+import tensorflow as tf
+from support import ROOT, op_types, run_python
 
-from examples.burgers import exact
+from examples.burgers import draw_points, exact, first_parameters, loss_and_gradient
 
 
 def run(name):
@@ -69,6 +70,12 @@ def test_mnist_names_a_bad_file(tmp_path):
 )
 def test_burgers(arguments, bound, tmp_path):
     assert last_figure("burgers", *arguments, folder=tmp_path)[1] < bound
+
+
+def test_all_of_a_burgers_step_stays_fused():
+    inputs = first_parameters(tf.float32), draw_points(5, tf.float32)
+    types = op_types(tf.function(loss_and_gradient).get_concrete_function(*inputs))
+    assert {name for name in types if "Gradsmith" in name} == {"GradsmithMlp", "GradsmithMlpGrad"}
 
 
 def test_the_exact_solution_of_burgers():

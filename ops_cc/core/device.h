@@ -115,6 +115,8 @@ struct NetworkJob {
   int widths[kMaxNetworkLayers + 1];
   Formula activation;
   Formula chain;  // The product of an upstream gradient and the activation's slope.
+  // More than one for jets of tanh (see math/jets.h). Each matrix holds one part after another.
+  int parts = 1;
   int64_t rows, segments, segment_rows;
   const void* x;
   const void* parameters;  // Each layer's weights, and then its bias.

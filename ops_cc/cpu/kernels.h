@@ -41,6 +41,13 @@ struct Tile {
   int last_lanes;  // The columns in the last vector.
 };
 
+// The z and y of math/jets.h, in whole vectors. `values` brings z, and `saved` keeps it.
+template <class T>
+struct Jets {
+  T *values, *saved;
+  int64_t count, distance;  // In each part, and from one part to the next.
+};
+
 template <class T>
 struct Kernels {
   int lanes, tile_vectors;
@@ -50,6 +57,9 @@ struct Kernels {
 
   // By Formula, for FusedActivations: replaces whole vectors of values by their results.
   void (*const* with_slopes)(T* values, T* slopes, int64_t count);
+
+  // By whether there are four parts: TanhJet's value or, given an upstream gradient, its gradient.
+  void (*jets[2])(const Jets<T>&, const T* upstream);
 
   // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
   void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);

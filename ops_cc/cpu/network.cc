@@ -12,9 +12,10 @@ template <class T>
 class Network {
  public:
   Network(const Kernels<T>& kernels, const NetworkJob& job) : kernels_(kernels), job_(job) {
-    int64_t features = 0, parameters = 0;
-    for (int i = 0; i <= job.layers; ++i) features += job.widths[i] + 1;
-    memory_ = CpuDevice::allocate_aligned((2 * features + kMaxNetworkWidth) * kRows * sizeof(T));
+    int64_t features = kMaxNetworkWidth, parameters = 0;
+    for (int i = 0; i <= job.layers; ++i) features += 2 * (job.widths[i] + 1);
+    part_size_ = features * kRows;
+    memory_ = CpuDevice::allocate_aligned(job.parts * part_size_ * sizeof(T));
     spare_ = static_cast<T*>(memory_.get());
     T* next = spare_ + kMaxNetworkWidth * kRows;
     for (int i = 0; i <= job.layers; ++i) {
@@ -54,42 +55,66 @@ class Network {
     return static_cast<const T*>(job_.parameters) + stage.parameters_offset;
   }
 
+  // Calls visit(its number, its offset in memory) for each part of a jet.
+  template <class Visit>
+  void for_parts(const Visit& visit) const {
+    for (int part = 0; part < job_.parts; ++part) visit(part, part * part_size_);
+  }
+
   void forward() {
     read(job_.x, stages_[0].width, stages_[0].values);
     for (int i = 0; i < job_.layers; ++i) {
       const Stage &in = stages_[i], &out = stages_[i + 1];
       const bool is_last = i + 1 == job_.layers;
-      std::fill_n(in.values + in.width * stride_, stride_, T(1));
-      if (is_last && job_.upstream) return;
-      multiply({weights_after(in), 1, out.width}, in.values, out.width, in.width + 1, stride_,
-               out.values);
-      is_last ? write(out.values, out.width, job_.y) : activate(out);
+      for_parts([&](int part, int64_t at) {
+        std::fill_n(in.values + at + in.width * stride_, stride_, T(part == 0));
+        if (is_last && job_.upstream) return;
+        multiply({weights_after(in), 1, out.width}, in.values + at, out.width, in.width + 1,
+                 stride_, out.values + at);
+      });
+      if (!is_last) activate(out);
     }
+    if (job_.y) write(stages_[job_.layers].values, stages_[job_.layers].width, job_.y);
+  }
+
+  void on_jets(const Stage& stage, const T* upstream) const {
+    const Jets<T> jets{stage.values, stage.slopes, stage.width * stride_, part_size_};
+    kernels_.jets[job_.parts == 4](jets, upstream);
   }
 
   void activate(const Stage& stage) const {
     const int64_t count = stage.width * stride_;
     const Stream<T> input{stage.values, false, 0};
     if (job_.activation == kIdentity) return;
+    if (job_.parts > 1) return on_jets(stage, nullptr);
     if (!job_.upstream) return apply(kernels_, job_.activation, &input, stage.values, count);
     kernels_.with_slopes[static_cast<int>(job_.activation)](stage.values, stage.slopes, count);
   }
 
+  void through_activation(const Stage& stage, const T* upstream) const {
+    if (job_.parts > 1) return on_jets(stage, upstream);
+    const Stream<T> factors[] = {{upstream, false, 0}, {stage.slopes, false, 0}};
+    apply(kernels_, job_.chain, factors, stage.slopes, stage.width * stride_);
+  }
+
   void backward(int64_t segment, bool adds) {
+    T* const share =
+        static_cast<T*>(job_.shares) + (job_.shares ? segment * job_.parameter_count() : 0);
     read(job_.upstream, stages_[job_.layers].width, stages_[job_.layers].slopes);
     for (int i = job_.layers - 1; i >= 0; --i) {
       const Stage &in = stages_[i], &out = stages_[i + 1];
-      if (job_.shares) {
-        T* share = static_cast<T*>(job_.shares) + segment * job_.parameter_count();
-        multiply({in.values, stride_, 1}, by_rows(out.slopes, out.width), in.width + 1, rows_,
-                 out.width, share + in.parameters_offset, adds);
-      }
+      for_parts([&](int part, int64_t at) {
+        if (!share) return;
+        multiply({in.values + at, stride_, 1}, by_rows(out.slopes + at, out.width), in.width + 1,
+                 rows_, out.width, share + in.parameters_offset, adds || part > 0);
+      });
       if (i == 0 && !job_.dx) return;
       const bool is_linear = i == 0 || job_.activation == kIdentity;
-      multiply({weights_after(in), out.width, 1}, out.slopes, in.width, out.width, stride_,
-               is_linear ? in.slopes : spare_);
-      const Stream<T> factors[] = {{spare_, false, 0}, {in.slopes, false, 0}};
-      if (!is_linear) apply(kernels_, job_.chain, factors, in.slopes, in.width * stride_);
+      for_parts([&](int, int64_t at) {
+        multiply({weights_after(in), out.width, 1}, out.slopes + at, in.width, out.width, stride_,
+                 (is_linear ? in.slopes : spare_) + at);
+      });
+      if (!is_linear) through_activation(in, spare_);
     }
     write(stages_[0].slopes, stages_[0].width, job_.dx);
   }
@@ -99,9 +124,20 @@ class Network {
   void multiply(Left a, const T* b, int64_t m, int64_t depth, int64_t n, T* c,
                 bool adds = false) const {
     const int lanes = kernels_.lanes;
-    Tile<T> tile{depth, nullptr, a.row_stride, a.depth_stride, nullptr, round_up(n, lanes),
-                 nullptr, n, nullptr, n, 0};
-    const auto next_size = [](int left, int most) { return (left - 1) / ((left - 1) / most + 1) + 1; };
+    Tile<T> tile{depth,
+                 nullptr,
+                 a.row_stride,
+                 a.depth_stride,
+                 nullptr,
+                 round_up(n, lanes),
+                 nullptr,
+                 n,
+                 nullptr,
+                 n,
+                 0};
+    const auto next_size = [](int left, int most) {
+      return (left - 1) / ((left - 1) / most + 1) + 1;
+    };
     for (int column = 0, vectors; column < n; column += vectors * lanes) {
       vectors = next_size((tile.b_stride - column) / lanes, kernels_.tile_vectors);
       tile.b = b + column;
@@ -118,20 +154,25 @@ class Network {
 
   // Features turned back into rows, each padded to whole vectors.
   const T* by_rows(const T* features, int64_t width) const {
-    kernels_.pack_panel(features, rows_, 1, width, stride_, round_up(width, kernels_.lanes), spare_);
+    kernels_.pack_panel(features, rows_, 1, width, stride_, round_up(width, kernels_.lanes),
+                        spare_);
     return spare_;
   }
 
   void read(const void* matrix, int64_t width, T* features) const {
-    const T* block = static_cast<const T*>(matrix) + first_ * width;
-    kernels_.pack_panel(block, width, 1, rows_, width, stride_, features);
+    for_parts([&](int part, int64_t at) {
+      const T* block = static_cast<const T*>(matrix) + (part * job_.rows + first_) * width;
+      kernels_.pack_panel(block, width, 1, rows_, width, stride_, features + at);
+    });
   }
 
   void write(const T* features, int64_t width, void* matrix) const {
-    T* block = static_cast<T*>(matrix) + first_ * width;
-    const T* rows = by_rows(features, width);
-    const int64_t padded = round_up(width, kernels_.lanes);
-    for (int64_t i = 0; i < rows_; ++i) std::copy_n(rows + i * padded, width, block + i * width);
+    for_parts([&](int part, int64_t at) {
+      T* block = static_cast<T*>(matrix) + (part * job_.rows + first_) * width;
+      const T* rows = by_rows(features + at, width);
+      const int64_t padded = round_up(width, kernels_.lanes);
+      for (int64_t i = 0; i < rows_; ++i) std::copy_n(rows + i * padded, width, block + i * width);
+    });
   }
 
   const Kernels<T>& kernels_;
@@ -139,6 +180,7 @@ class Network {
   std::shared_ptr<void> memory_;
   Stage stages_[kMaxNetworkLayers + 1];
   T* spare_;
+  int64_t part_size_;
   // The block at hand.
   int64_t first_ = 0, rows_ = 0, stride_ = 0;
 };

@@ -57,8 +57,10 @@ struct Tanh : Unary {
 // The next derivatives of tanh, as ops, so that the higher orders of a network take few passes.
 struct TanhCurve : Unary {
   static constexpr auto name = "TanhCurve";
-  GS_FORMULA value(V x) { return -2 * tanh(x) * tanh_slope(x); }
-  GS_FORMULA grad0(V d, V x) { return up(d, tanh_slope(x) * (4 - 6 * tanh_slope(x))); }
+  GS_FORMULA of(V y, V slope) { return -2 * y * slope; }
+  GS_FORMULA slope_of(V slope) { return slope * (4 - 6 * slope); }
+  GS_FORMULA value(V x) { return of(tanh(x), tanh_slope(x)); }
+  GS_FORMULA grad0(V d, V x) { return up(d, slope_of(tanh_slope(x))); }
 };
 
 struct TanhSlope : Unary {
@@ -132,7 +134,8 @@ struct Gelu : Unary {
   }
 };
 
-using ActivationOps = List<Relu, LeakyRelu, Sigmoid, Tanh, TanhSlope, TanhCurve, Softplus, Silu, Swish, GeluTanh, Gelu>;
+using ActivationOps = List<Relu, LeakyRelu, Sigmoid, Tanh, TanhSlope, TanhCurve, Softplus, Silu,
+                           Swish, GeluTanh, Gelu>;
 
 // What a matrix product can apply to its result on the way out.
 using FusedActivations = List<Relu, DefaultLeakyRelu, Sigmoid, Tanh, Softplus, Silu, Gelu>;

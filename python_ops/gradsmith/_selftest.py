@@ -51,8 +51,12 @@ def calls_of(record: Record) -> list[Call]:
             for name in FUSED_ACTIVATIONS
         ],
         "Mlp": [
-            ([(_ROWS, 2), (30,)], {"widths": [2, 3, 4, 1], "activation": name})
-            for name in FUSED_ACTIVATIONS
+            ([(2 * _ROWS, 2), (30,)], {"widths": [2, 3, 4, 1], "activation": name, "parts": parts})
+            for name, parts in [
+                *((name, 1) for name in FUSED_ACTIVATIONS),
+                ("tanh", 2),
+                ("tanh", 4),
+            ]
         ],
         "Gather": [
             ([_MATRIX, _INDICES, ()], {**indexing, "fill": False, "sparse_gradient": False})

@@ -94,8 +94,8 @@ def _dense(record: Record, call: Call, activation: str) -> list[tf.Tensor]:
 
 
 def _mlp(record: Record, call: Call, **attributes: Any) -> Any:
-    if call.input(1).is_stacked:
-        return _in_other_ops(call, lambda *inputs: [mlp_in_steps(*inputs, **attributes)])
+    if call.input(1).is_stacked or attributes["parts"] > 1:
+        return _in_other_ops(call, lambda x, packed: [mlp_in_steps(x, packed, **attributes)])
     return record.kernel(*_tensors(call), **attributes)
 
 

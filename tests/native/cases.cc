@@ -34,12 +34,16 @@ std::vector<Case> cases_of(const Op& op, int64_t rows, int64_t columns) {
     return all;
   }
   if (name == "Mlp") {
-    const auto network = [&](const Integers& widths, const std::string& activation) {
+    const auto network = [&](const Integers& widths, const std::string& activation,
+                             int64_t parts = 1) {
       int64_t count = 0;
       for (size_t i = 1; i < widths.size(); ++i) count += (widths[i - 1] + 1) * widths[i];
-      return call({{rows, widths[0]}, {count}}, {{"widths", widths}, {"activation", activation}});
+      return call({{parts * rows, widths[0]}, {count}},
+                  {{"widths", widths}, {"activation", activation}, {"parts", parts}});
     };
-    return {network({3, 20, 17, 1}, "tanh"), network({1, 128, 9}, "gelu"), network({5, 2, 4}, "linear")};
+    return {network({2, 7, 5, 1}, "tanh", 2), network({2, 7, 5, 1}, "tanh", 4),
+            network({3, 20, 17, 1}, "tanh"), network({1, 128, 9}, "gelu"),
+            network({5, 2, 4}, "linear")};
   }
   if (name == "Gather") {
     return {call({matrix, {rows}, {}}, {}, rows),

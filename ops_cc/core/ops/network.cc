@@ -1,4 +1,7 @@
 // Mlp: a run of narrow dense layers, with one activation between each and the next.
+//
+// With several `parts`, x holds the jets of math/jets.h, one part after another. Those give the
+// second and third derivatives by x.
 #include <numeric>
 
 #include "core/ops/activations.h"
@@ -22,6 +25,11 @@ NetworkJob layout_of(const Attributes& attributes) {
   std::copy(widths.begin(), widths.end(), job.widths);
   job.activation = activation.value;
   job.chain = activation.is_piecewise ? kFormula<math::Both> : kFormula<math::Up>;
+  const int64_t parts = attributes.get<int64_t>("parts");
+  if (parts != 1 && ((parts != 2 && parts != 4) || job.activation != kFormula<math::Tanh>)) {
+    reject("parts must be 1 or, with tanh, 2 or 4, not ", parts);
+  }
+  job.parts = parts;
   return job;
 }
 
@@ -30,6 +38,9 @@ Shapes network_shape(const Shapes& inputs, const Attributes& attributes) {
   const NetworkJob job = layout_of(attributes);
   if (x.rank() == 0 || !compatible(x[-1], job.widths[0])) {
     reject("x of shape ", x, " does not fit a first layer of ", job.widths[0], " inputs");
+  }
+  if (job.parts > 1 && (x.rank() != 2 || (x[0] != kUnknown && x[0] % job.parts != 0))) {
+    reject("x of shape ", x, " is no matrix of ", job.parts, " equal parts");
   }
   if (const Shape expected{job.parameter_count()}; !compatible(parameters, expected)) {
     reject("parameters must have shape ", expected, ", not ", parameters);
@@ -42,7 +53,7 @@ NetworkJob job_for(const Call& call, const Tensor& x, const Tensor& parameters) 
   job.dtype = x.dtype;
   job.x = x.data;
   job.parameters = parameters.data;
-  job.rows = x.shape.before(-1).size();
+  job.rows = x.shape.before(-1).size() / job.parts;
   // Enough segments to keep the device busy, and none so long that its sums would drift. They
   // depend on the shape alone, and so does the result.
   const int64_t shortest = call.device.prefers_tiles() ? 256 : 32;
@@ -82,12 +93,13 @@ void network_gradient(Call& call) {
 }  // namespace
 
 void add_network_ops(std::vector<Op>& ops) {
-  ops.push_back({"Mlp",
-                 {"x", "parameters"},
-                 {"result"},
-                 {{"widths", Integers{}}, {"activation", std::string("linear")}},
-                 network_shape,
-                 network});
+  ops.push_back(
+      {"Mlp",
+       {"x", "parameters"},
+       {"result"},
+       {{"widths", Integers{}}, {"activation", std::string("linear")}, {"parts", int64_t{1}}},
+       network_shape,
+       network});
   ops.push_back(gradient_of(ops.back(), network_gradient));
 }
 

@@ -37,29 +37,12 @@ void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
   }
 }
 
-// The compiler shares what the two formulas have in common.
-template <class T, class F>
-void apply_with_slopes(T* values, T* slopes, int64_t count) {
-  for (int64_t at = 0; at < count; at += kLanes<T>) {
-    const Vec<T> z = Vec<T>::load(values + at);
-    F::value(z).store(values + at);
-    F::grad0(Vec<T>(1), z).store(slopes + at);
-  }
-}
-
-template <class T, class F>
-constexpr auto with_slopes_if_fused() -> void (*)(T*, T*, int64_t) {
-  if constexpr (position<F>(FusedActivations{}) >= 0) return apply_with_slopes<T, F>;
-  return nullptr;
-}
-
 template <class T, class Members>
 struct FormulaTable;
 
 template <class T, class... F>
 struct FormulaTable<T, List<F...>> {
   static constexpr void (*spans[])(const cpu::Stream<T>*, T*, int64_t) = {apply<T, F>...};
-  static constexpr void (*with_slopes[])(T*, T*, int64_t) = {with_slopes_if_fused<T, F>()...};
 };
 
 template <class T>

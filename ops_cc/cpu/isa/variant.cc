@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with GS_TARGET set to its name.
 #include "cpu/isa/folds.h"
+#include "cpu/isa/networks.h"
 #include "cpu/isa/spans.h"
 #include "cpu/isa/tiles.h"
 
@@ -24,7 +25,8 @@ constexpr cpu::Kernels<T> kernels() {
       kLanes<T>,
       kTileVectors,
       FormulaTable<T, Formulas>::spans,
-      FormulaTable<T, Formulas>::with_slopes,
+      SlopeTable<T, Formulas>::spans,
+      {apply_to_jets<T, 2>, apply_to_jets<T, 4>},
       {Folder<T, Add>::fold, Folder<T, Maximum>::fold, Folder<T, Minimum>::fold},
       expand<T>,
       pack_panel<T>,

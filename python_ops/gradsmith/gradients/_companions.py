@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradsmith._library import PREFIX
 from gradsmith.gradients._operation import attributes_of, is_wanted
 from gradsmith.ops._elementwise import add
-from gradsmith.ops._record import RECORDS, Record, broadcast_like
+from gradsmith.ops._record import RECORDS, Record, broadcast_like, differentiate
 
 Gradients = list[tf.Tensor | None]
 
@@ -58,6 +58,8 @@ def _gradient_of_gradient(record: Record, op: tf.Operation, *upstreams: tf.Tenso
         for output, seed in enumerate(upstreams)
         if seed is not None and output not in op.get_attr("skip") and record.rules[output]
     }
+    # One stays in any case, so that a gradient of zeros does not become None.
+    seeds = {output: seed for output, seed in seeds.items() if not _is_filler(seed)} or seeds
     wanted = [position for position in range(count) if is_wanted(op, position)]
     gradients: Gradients = [None] * len(op.inputs)
     if not seeds:
@@ -67,7 +69,7 @@ def _gradient_of_gradient(record: Record, op: tf.Operation, *upstreams: tf.Tenso
         wanted.remove(0)
         gradients[0] = _transpose_elementwise(record, seeds, tensors[0], tensors[1:])
     if wanted:
-        found = _differentiate_rules(record, seeds, tensors, wanted, attributes_of(op, record))
+        found = _differentiate_kernel(record, seeds, tensors, wanted, attributes_of(op, record))
         for position, gradient in zip(wanted, found, strict=True):
             gradients[position] = gradient
     return gradients
@@ -94,19 +96,23 @@ def _transpose_elementwise(
     return functools.reduce(add, terms)
 
 
-def _differentiate_rules(
+def _differentiate_kernel(
     record: Record,
     seeds: dict[int, tf.Tensor],
     tensors: list[tf.Tensor],
     wanted: list[int],
     attributes: dict[str, Any],
 ) -> Gradients:
-    # A tensor may be passed twice, and each use has a gradient of its own.
-    tensors = [tf.raw_ops.Identity(input=tensor) for tensor in tensors]
-    sources = [tensors[position] for position in wanted]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(sources)
-        results = record.by_rules(list(seeds), tensors, attributes)
-    # A tape records nothing while TensorFlow traces a step of forward mode, always in a graph.
-    differentiate = tape.gradient if tf.executing_eagerly() else tf.gradients
-    return differentiate(results, sources, list(seeds.values()))
+    def rules(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        return record.by_rules(list(seeds), tensors, attributes)
+
+    found = record.shortcut and record.shortcut(seeds, tensors, wanted, **attributes)
+    return found or differentiate(rules, tensors, wanted, list(seeds.values()))
+
+
+def _is_filler(seed: Any) -> bool:
+    """Whether these are the zeros that a graph supplies for an output that nothing has used."""
+    if not tf.is_symbolic_tensor(seed) or seed.op.type not in ("ZerosLike", "Const", "Fill"):
+        return False
+    value = tf.get_static_value(seed.op.inputs[1] if seed.op.type == "Fill" else seed)
+    return seed.op.type == "ZerosLike" or (value is not None and not value.any())

@@ -84,12 +84,16 @@ _GELU = elementwise("Gelu", tf.nn.gelu, _gelu_rule)
 _GELU_TANH = elementwise("GeluTanh", lambda x: tf.nn.gelu(x, approximate=True), _gelu_tanh_rule)
 
 
-def _tanh_slope(x: tf.Tensor) -> tf.Tensor:
+def tanh_slope(x: tf.Tensor) -> tf.Tensor:
     return internal(_TANH_SLOPE, "tanh_slope", x)
 
 
+def tanh_curve(x: tf.Tensor) -> tf.Tensor:
+    return internal(_TANH_CURVE, "tanh_curve", x)
+
+
 def _tanh_curve_rule(d: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    slope = _tanh_slope(x)
+    slope = tanh_slope(x)
     return up(d, multiply(slope, subtract(4, multiply(6, slope))))
 
 
@@ -99,9 +103,9 @@ _TANH_CURVE = elementwise(
 _TANH_SLOPE = elementwise(
     "TanhSlope",
     lambda x: tf.cosh(x) ** -2,
-    lambda d, x: up(d, internal(_TANH_CURVE, "tanh_curve", x)),
+    lambda d, x: up(d, tanh_curve(x)),
 )
-tanh: Unary = unary("tanh", "The hyperbolic tangent.", tf.tanh, lambda d, x: up(d, _tanh_slope(x)))
+tanh: Unary = unary("tanh", "The hyperbolic tangent.", tf.tanh, lambda d, x: up(d, tanh_slope(x)))
 
 
 @public_with(_RELU.kernel)

@@ -1,27 +1,26 @@
 """A whole network of dense layers in one kernel."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gradsmith import _native
 from gradsmith._convert import TensorLike, floats
+from gradsmith._portable import portable
 from gradsmith._public import public
-from gradsmith.ops._activations import sigmoid
+from gradsmith.ops._activations import sigmoid, tanh, tanh_curve, tanh_slope
+from gradsmith.ops._elementwise import add, multiply
 from gradsmith.ops._products import (
     FUSED_ACTIVATIONS,
     activate,
     activation_named,
     as_matrix,
     dense,
-    matmul,
     no_bias,
-    through_activation,
 )
-from gradsmith.ops._record import RECORDS, Record
-from gradsmith.ops._reductions import reduce_sum
+from gradsmith.ops._record import Record, differentiate
 
 Layer = tuple[tf.Tensor, tf.Tensor]
 
@@ -36,50 +35,73 @@ def _unpacked(parameters: tf.Tensor, widths: Sequence[int]) -> list[Layer]:
     return list(zip(map(tf.reshape, parts[::2], shapes), parts[1::2], strict=True))
 
 
-def _layer_by_layer(layer: Callable[..., Sequence[tf.Tensor]]) -> Callable[..., tf.Tensor]:
-    def network(x: tf.Tensor, parameters: tf.Tensor, widths: list[int], activation: str) -> Any:
-        *hidden, last = _unpacked(parameters, widths)
-        for w, b in hidden:
-            x = layer(x, w, b, activation)[0]
-        return layer(x, *last, "linear")[0]
-
-    return network
-
-
-mlp_in_steps = _layer_by_layer(RECORDS["Dense"].kernel)
+def _tanh_of_jets(parts: list[tf.Tensor]) -> list[tf.Tensor]:
+    """As in ops_cc/math/jets.h."""
+    z, slope = parts[0], tanh_slope(parts[0])
+    results = [tanh(z), *(multiply(slope, part) for part in parts[1:])]
+    if len(parts) == 4:
+        results[3] = add(results[3], multiply(multiply(tanh_curve(z), parts[1]), parts[2]))
+    return results
 
 
-def _backward(
-    d: tf.Tensor, x: tf.Tensor, parameters: tf.Tensor, widths: list[int], activation: str
-) -> list[tuple[tf.Tensor, tf.Tensor, tf.Tensor]]:
-    """For each layer: its input, its weights, and the gradient of what it gives the activation."""
-    layers, inputs, sums = _unpacked(parameters, widths), [x], []
-    for w, b in layers[:-1]:
-        sums.append(dense(inputs[-1], w, b))
-        inputs.append(activate(sums[-1], activation))
-    slopes = [d]
-    for (w, _), z in zip(layers[:0:-1], sums[::-1], strict=True):
-        slopes.append(through_activation(dense(slopes[-1], tf.transpose(w)), z, activation))
-    return list(zip(inputs, (w for w, _ in layers), slopes[::-1], strict=True))
+def mlp_in_steps(
+    x: tf.Tensor, parameters: tf.Tensor, widths: list[int], activation: str, parts: int
+) -> tf.Tensor:
+    layers, jets = _unpacked(parameters, widths), tf.split(x, parts) if parts > 1 else [x]
+    for i, (w, b) in enumerate(layers, 1):
+        jets = [dense(jets[0], w, b), *(dense(part, w) for part in jets[1:])]
+        if i < len(layers):
+            jets = _tanh_of_jets(jets) if parts > 1 else [activate(jets[0], activation)]
+    return tf.concat(jets, 0)
 
 
-def _input_rule(steps: Any, *_: tf.Tensor, **__: Any) -> tf.Tensor:
-    w, d = steps[0][1:]
-    return dense(d, tf.transpose(w))
+def _stock_mlp(*inputs: tf.Tensor, **attributes: Any) -> tf.Tensor:
+    with portable():
+        return mlp_in_steps(*inputs, **attributes)
 
 
-def _parameters_rule(steps: Any, *_: tf.Tensor, **__: Any) -> tf.Tensor:
-    matrices = [(as_matrix(x), as_matrix(d)) for x, _, d in steps]
-    return _packed([(matmul(x, d, transpose_a=True), reduce_sum(d, 0)) for x, d in matrices])
+def _both_gradients(d: tf.Tensor, *inputs: tf.Tensor, **attributes: Any) -> list[tf.Tensor | None]:
+    return differentiate(lambda *x: [mlp_in_steps(*x, **attributes)], inputs, [0, 1], [d])
 
 
-_MLP = Record(
+def _by_jets(
+    seeds: dict[int, tf.Tensor],
+    tensors: list[tf.Tensor],
+    wanted: list[int],
+    widths: list[int],
+    activation: str,
+    parts: int,
+) -> list[tf.Tensor] | None:
+    """The gradient of x, times its own upstream gradient v, is d times the derivative along v. That
+    derivative is the second half of the network's result on a jet of twice as many parts."""
+    if list(seeds) != [0] or activation != "tanh" or parts == 4:
+        return None
+    d, x, parameters = tensors
+    attributes = {"widths": widths, "activation": activation, "parts": 2 * parts}
+    jets = tf.concat([as_matrix(x), as_matrix(seeds[0])], 0)
+
+    def half(which: int, matrix: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.split(matrix, 2)[which], tf.shape(like, tf.int64))
+
+    found = {}
+    if 0 in wanted:
+        found[0] = half(1, _MLP.kernel(jets, parameters, **attributes), d)
+    if wanted != [0]:
+        upstream = tf.concat([tf.zeros_like(as_matrix(d)), as_matrix(d)], 0)
+        skip = [output for output in (0, 1) if output + 1 not in wanted]
+        dx, found[2] = _MLP.gradient_kernel(upstream, jets, parameters, skip=skip, **attributes)
+        found[1] = half(0, dx, x) if 1 in wanted else None
+    return [found[position] for position in wanted]
+
+
+_MLP: Record = Record(
     "Mlp",
-    _layer_by_layer(RECORDS["Dense"].stock),
-    _input_rule,
-    _parameters_rule,
-    first_step=_backward,
-    attributes=["widths", "activation"],
+    _stock_mlp,
+    lambda both, *_, **__: both[0],
+    lambda both, *_, **__: both[1],
+    first_step=_both_gradients,
+    shortcut=_by_jets,
+    attributes=["widths", "activation", "parts"],
 )
 
 
@@ -154,5 +176,5 @@ def mlp(
             if len(run) == 1:
                 x = dense(x, *run[0], after)
             else:
-                x = activate(_MLP.kernel(x, _packed(run), hidden, _widths(run)), after)
+                x = activate(_MLP.kernel(x, _packed(run), hidden, widths=_widths(run)), after)
         return sigmoid(x) if output == "sigmoid" else x

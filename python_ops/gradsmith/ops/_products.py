@@ -132,14 +132,6 @@ def activate(z: tf.Tensor, activation: str) -> tf.Tensor:
     return z if activation == "linear" else PUBLIC_OPS[activation](z)
 
 
-def through_activation(d: tf.Tensor, z: tf.Tensor, activation: str) -> tf.Tensor:
-    """The gradient of `z`, from that of its activation."""
-    if activation == "linear":
-        return d
-    record, inputs = _activation_call(activation, z)
-    return record.gradient_kernel(d, *inputs, skip=list(range(1, len(inputs))))[0]
-
-
 def _stock_dense(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) -> list[tf.Tensor]:
     # oneDNN ends the process on a fused product over an empty axis.
     z = (tf.reduce_sum(_column(x) * w, -2) if 0 in w.shape else tf.tensordot(x, w, 1)) + b
@@ -156,7 +148,10 @@ def dense_in_steps(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str) ->
 def _to_preactivation(
     d: tf.Tensor, x: tf.Tensor, w: tf.Tensor, b: tf.Tensor, activation: str
 ) -> tf.Tensor:
-    return d if activation == "linear" else through_activation(d, dense(x, w, b), activation)
+    if activation == "linear":
+        return d
+    record, inputs = _activation_call(activation, dense(x, w, b))
+    return record.gradient_kernel(d, *inputs, skip=list(range(1, len(inputs))))[0]
 
 
 def as_matrix(x: tf.Tensor) -> tf.Tensor:

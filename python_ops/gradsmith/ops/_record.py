@@ -25,6 +25,23 @@ def _widened(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
 
 
+def differentiate(
+    function: Callable[..., list[tf.Tensor]],
+    tensors: Sequence[tf.Tensor],
+    wanted: Sequence[int],
+    upstreams: list[tf.Tensor],
+) -> list[tf.Tensor | None]:
+    """The gradients of `function(*tensors)` at the wanted positions, inside a gradient function."""
+    # A tensor may be passed twice, and each use has a gradient of its own.
+    tensors = [tf.raw_ops.Identity(input=tensor) for tensor in tensors]
+    sources = [tensors[position] for position in wanted]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(sources)
+        results = function(*tensors)
+    # A tape records nothing while TensorFlow traces a step of forward mode, always in a graph.
+    return (tape.gradient if tf.executing_eagerly() else tf.gradients)(results, sources, upstreams)
+
+
 class Record:
     """A native op and, if it has `rules`, its companion gradient kernel.
 
@@ -34,6 +51,9 @@ class Record:
         rules: What the gradient kernel computes for each floating-point input, in our ops, or
             None for 0. Differentiating these gives the higher orders.
         first_step: A part that the rules share. They get its result as their upstream gradient.
+        shortcut: A faster way than the rules to the gradients of the gradient kernel's inputs. It
+            takes (upstream gradients by output, the inputs, the positions wanted, **attributes),
+            and gives None where it does not apply.
         attributes: The names of the attributes, which the gradient kernel takes too.
         elementwise: Whether it applies one formula to inputs that broadcast.
         saved_outputs: How many of the op's outputs the gradient kernel takes after its inputs.
@@ -45,6 +65,7 @@ class Record:
         stock: Callable[..., tf.Tensor],
         *rules: Rule | None,
         first_step: Rule | None = None,
+        shortcut: Callable[..., list[tf.Tensor] | None] | None = None,
         attributes: Sequence[str] = (),
         elementwise: bool = False,
         saved_outputs: int = 0,
@@ -53,6 +74,7 @@ class Record:
         self.stock = stock
         self.rules = rules
         self.first_step = first_step
+        self.shortcut = shortcut
         self.attributes = attributes
         self.elementwise = elementwise
         self.saved_outputs = saved_outputs
