@@ -6,7 +6,7 @@ import re
 
 import tensorflow as tf
 
-from benchmarks import dense, kernels, networks, ops, startup, xla
+from benchmarks import chart, dense, kernels, networks, ops, startup, xla
 from gradsmith import _native
 
 SUITES = {
@@ -44,6 +44,8 @@ def main() -> None:
     for name, run in SUITES.items():
         if arguments.suite in (None, name):
             run(arguments.only)
+    if arguments.suite is None:
+        chart.draw(machine)
 
 
 if __name__ == "__main__":

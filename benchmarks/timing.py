@@ -99,7 +99,12 @@ def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
     return Timing(interleaved(calls))
 
 
+# All the rows so far, for the chart.
+PRINTED: list[tuple[object, ...]] = []
+
+
 def print_row(*cells: object) -> None:
+    PRINTED.append(cells)
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

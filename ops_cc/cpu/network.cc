@@ -8,6 +8,13 @@
 namespace gs::cpu {
 namespace {
 
+// Calls visit(first, size) on parts of nearly equal sizes: a small tile at the end would be slow.
+template <class Visit>
+void for_even_parts(int count, int most, const Visit& visit) {
+  const int parts = (count + most - 1) / most, size = count / parts, larger = count % parts;
+  for (int i = 0; i < parts; ++i) visit(i * size + std::min(i, larger), size + (i < larger));
+}
+
 template <class T>
 class Network {
  public:
@@ -31,7 +38,7 @@ class Network {
     const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
     for (first_ = begin; first_ < end; first_ += kRows) {
       rows_ = std::min(kRows, end - first_);
-      stride_ = round_up(rows_, kernels_.lanes);
+      if (stride_ != padded(rows_)) set_stride(padded(rows_));
       forward();
       if (job_.upstream) backward(segment, /*adds=*/first_ > begin);
     }
@@ -61,20 +68,27 @@ class Network {
     for (int part = 0; part < job_.parts; ++part) visit(part, part * part_size_);
   }
 
+  // A jet's further parts are derivatives, which the bias does not enter.
+  void set_stride(int64_t stride) {
+    stride_ = stride;
+    for (int i = 0; i < job_.layers; ++i) {
+      T* const ones = stages_[i].values + stages_[i].width * stride;
+      for_parts([&](int part, int64_t at) { std::fill_n(ones + at, stride, T(part == 0)); });
+    }
+  }
+
   void forward() {
     read(job_.x, stages_[0].width, stages_[0].values);
     for (int i = 0; i < job_.layers; ++i) {
       const Stage &in = stages_[i], &out = stages_[i + 1];
       const bool is_last = i + 1 == job_.layers;
-      for_parts([&](int part, int64_t at) {
-        std::fill_n(in.values + at + in.width * stride_, stride_, T(part == 0));
-        if (is_last && job_.upstream) return;
+      if (is_last && job_.upstream) return;
+      for_parts([&](int, int64_t at) {
         multiply({weights_after(in), 1, out.width}, in.values + at, out.width, in.width + 1,
                  stride_, out.values + at);
       });
-      if (!is_last) activate(out);
+      is_last ? write(out.values, out.width, job_.y) : activate(out);
     }
-    if (job_.y) write(stages_[job_.layers].values, stages_[job_.layers].width, job_.y);
   }
 
   void on_jets(const Stage& stage, const T* upstream) const {
@@ -119,43 +133,33 @@ class Network {
     write(stages_[0].slopes, stages_[0].width, job_.dx);
   }
 
-  // c (m x n) = a (m x depth) times b, whose rows are padded to whole vectors. The tiles are of
-  // nearly equal sizes, since a small one at the end would run slowly.
+  // c (m x n) = a (m x depth) times b, whose rows are padded to whole vectors.
   void multiply(Left a, const T* b, int64_t m, int64_t depth, int64_t n, T* c,
                 bool adds = false) const {
     const int lanes = kernels_.lanes;
-    Tile<T> tile{depth,
-                 nullptr,
-                 a.row_stride,
-                 a.depth_stride,
-                 nullptr,
-                 round_up(n, lanes),
-                 nullptr,
-                 n,
-                 nullptr,
-                 n,
-                 0};
-    const auto next_size = [](int left, int most) {
-      return (left - 1) / ((left - 1) / most + 1) + 1;
-    };
-    for (int column = 0, vectors; column < n; column += vectors * lanes) {
-      vectors = next_size((tile.b_stride - column) / lanes, kernels_.tile_vectors);
-      tile.b = b + column;
-      tile.last_lanes = std::min<int>(lanes, n - column - (vectors - 1) * lanes);
-      for (int row = 0, rows; row < m; row += rows) {
-        rows = next_size(m - row, kTileRows);
+    Tile<T> tile;
+    tile.depth = depth;
+    tile.a_row_stride = a.row_stride;
+    tile.a_depth_stride = a.depth_stride;
+    tile.b_stride = padded(n);
+    tile.c_stride = tile.base_stride = n;
+    for_even_parts(tile.b_stride / lanes, kernels_.tile_vectors, [&](int vector, int vectors) {
+      tile.b = b + vector * lanes;
+      tile.last_lanes = std::min<int>(lanes, n - (vector + vectors - 1) * lanes);
+      for_even_parts(m, kTileRows, [&](int row, int rows) {
         tile.a = a.values + row * a.row_stride;
-        tile.c = c + row * n + column;
+        tile.c = c + row * n + vector * lanes;
         tile.base = adds ? tile.c : nullptr;
         kernels_.tiles[rows - 1][vectors - 1](tile);
-      }
-    }
+      });
+    });
   }
+
+  int64_t padded(int64_t count) const { return (count + kernels_.lanes - 1) & -kernels_.lanes; }
 
   // Features turned back into rows, each padded to whole vectors.
   const T* by_rows(const T* features, int64_t width) const {
-    kernels_.pack_panel(features, rows_, 1, width, stride_, round_up(width, kernels_.lanes),
-                        spare_);
+    kernels_.pack_panel(features, rows_, 1, width, stride_, padded(width), spare_);
     return spare_;
   }
 
@@ -170,8 +174,8 @@ class Network {
     for_parts([&](int part, int64_t at) {
       T* block = static_cast<T*>(matrix) + (part * job_.rows + first_) * width;
       const T* rows = by_rows(features + at, width);
-      const int64_t padded = round_up(width, kernels_.lanes);
-      for (int64_t i = 0; i < rows_; ++i) std::copy_n(rows + i * padded, width, block + i * width);
+      for (int64_t i = 0; i < rows_; ++i)
+        std::copy_n(rows + i * padded(width), width, block + i * width);
     });
   }
 
