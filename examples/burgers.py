@@ -17,13 +17,14 @@ import tensorflow as tf
 import gradsmith as gs
 
 NU = 0.01 / np.pi
+GAIN = 5 / 3  # With less, the signal would fade through eight layers of tanh.
 SHAPES = list(itertools.pairwise([2, *[20] * 8, 1]))
 
 
 def first_parameters(dtype: tf.DType) -> tf.Tensor:
     """All weights and biases in one vector, as L-BFGS wants them."""
     random = np.random.default_rng(0)
-    parts = [[random.normal(0, (2 / (m + n)) ** 0.5, m * n), np.zeros(n)] for m, n in SHAPES]
+    parts = [[random.normal(0, GAIN * (2 / (m + n)) ** 0.5, m * n), np.zeros(n)] for m, n in SHAPES]
     return tf.constant(np.concatenate(list(itertools.chain(*parts))), dtype)
 
 
@@ -37,7 +38,7 @@ def solution(parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp) -
 
 
 def loss_and_gradient(
-    parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp
+    parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp, nu: float = NU
 ) -> list[tf.Tensor]:
     with tf.GradientTape() as training:
         training.watch(parameters)
@@ -48,14 +49,14 @@ def loss_and_gradient(
                 u = solution(parameters, points, mlp)
             u_x, u_t = tf.unstack(first.gradient(u, points), axis=1)
         u_xx = second.gradient(u_x, points)[:, 0]
-        loss = tf.reduce_mean(tf.square(u_t + u * u_x - NU * u_xx))
+        loss = tf.reduce_mean(tf.square(u_t + u * u_x - nu * u_xx))
     return [loss, training.gradient(loss, parameters)]
 
 
 def draw_points(count: int, dtype: tf.DType) -> tf.Tensor:
     """Denser toward x = 0, where the shock forms."""
     s, t = np.random.default_rng(1).uniform([-1, 0], 1, (count, 2)).T
-    return tf.constant(np.c_[s * (0.15 + 0.85 * s * s), t], dtype)
+    return tf.constant(np.c_[s * (0.4 + 0.6 * s * s), t], dtype)
 
 
 def exact(x: np.ndarray, t: np.ndarray) -> np.ndarray:
@@ -67,21 +68,23 @@ def exact(x: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 
 def train(count: int, steps: int) -> np.ndarray:
+    """The shock is let in gradually: the first stages have more viscosity."""
     points, traced = draw_points(count, tf.float64), tf.function(loss_and_gradient)
-    step = itertools.count(1)
+    parameters, step = first_parameters(tf.float64).numpy(), itertools.count(1)
+
+    def evaluate(parameters: np.ndarray, nu: float) -> list[np.ndarray]:
+        return [x.numpy() for x in traced(tf.constant(parameters), points, nu=nu)]
 
     def show(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         if (done := next(step)) % 200 == 0:
             print(f"step {done} of {steps}: loss {intermediate_result.fun:.2e}", flush=True)
 
-    return scipy.optimize.minimize(
-        lambda parameters: [x.numpy() for x in traced(tf.constant(parameters), points)],
-        first_parameters(tf.float64).numpy(),
-        method="L-BFGS-B",
-        jac=True,
-        callback=show,
-        options={"maxiter": steps, "maxfun": 2 * steps + 50, "maxcor": 50, "ftol": 0, "gtol": 0},
-    ).x
+    for nu, share in [(10 * NU, 1 / 6), (3 * NU, 1 / 6), (NU, 2 / 3)]:
+        options = {"maxiter": round(share * steps), "maxcor": 50, "ftol": 0, "gtol": 0}
+        parameters = scipy.optimize.minimize(
+            evaluate, parameters, nu, "L-BFGS-B", jac=True, callback=show, options=options
+        ).x
+    return parameters
 
 
 def plot(x: np.ndarray, t: np.ndarray, found: np.ndarray, truth: np.ndarray, path: str) -> None:
@@ -100,7 +103,7 @@ def plot(x: np.ndarray, t: np.ndarray, found: np.ndarray, truth: np.ndarray, pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=4000, help="default: 4000")
-    parser.add_argument("--steps", type=int, default=2000, help="of L-BFGS (default: 2000)")
+    parser.add_argument("--steps", type=int, default=2400, help="of L-BFGS (default: 2400)")
     arguments = parser.parse_args()
     if min(arguments.points, arguments.steps) < 1:
         parser.error("--points and --steps must be 1 or more")
