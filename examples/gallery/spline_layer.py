@@ -26,7 +26,7 @@ if __name__ == "__main__":
     x = np.linspace(-1, 1, 256)[:, None]
     y = np.sin(9 * x) * np.exp(-2 * x * x)
     model = keras.Sequential([gs.layers.Kernel(spline, weights={"control": (1, 24, 1)})])
-    model.compile(keras.optimizers.Adam(0.03), gs.losses.MeanSquaredError(), jit_compile=False)
+    model.compile(keras.optimizers.Adam(0.03), gs.losses.MeanSquaredError())
     loss = model.fit(x, y, epochs=40, verbose=0).history["loss"][-1]
     plt.plot(x[::4], y[::4], ".", x, model(x))
     plt.title(f"24 control points; the squared error is {loss:.1e}")
