@@ -63,6 +63,28 @@ def test_importing_prints_nothing():
     assert result.stdout + result.stderr.partition("<start>")[2] == ""
 
 
+def test_autograph_has_nothing_to_warn_of(tmp_path):
+    program = """
+import keras, tensorflow as tf, gradsmith as gs
+own = gs.layers.Kernel(lambda x, k: x * k, {"k": 2.0})
+layers = [gs.layers.MLP([3, 2], "tanh"), own, gs.layers.Activation("gelu"), gs.layers.Dense(2)]
+model = keras.Sequential([keras.Input((2,)), *layers])
+model.compile("sgd", gs.losses.SoftmaxCrossEntropy())
+model.fit(tf.ones((2, 2)), tf.ones(2), verbose=0)
+def function(x):
+    with gs.detect_anomaly(), gs.portable():
+        x = gs.sin(x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = gs.on_gradient(model(x), abs)
+        y += gs.losses.MeanSquaredError()(x, y) + gs.losses.SoftmaxCrossEntropy()(x, y)
+    return tape.jacobian(y, x)
+tf.function(function, autograph=True)(tf.ones((2, 2)))
+"""
+    (script := tmp_path / "script.py").write_text(program)
+    assert "AutoGraph" not in run_python(script).stderr
+
+
 def test_info_shows_the_forced_instruction_set():
     facts = run_python("-m", "gradsmith", "info", GRADSMITH_ISA="Baseline").stdout
     assert re.search(r"instruction set: +baseline", facts)

@@ -148,6 +148,7 @@ def detect_anomaly() -> Iterator[None]:
         yield
 
 
+@tf.autograph.experimental.do_not_convert
 def on_gradient(
     x: TensorLike, hook: Callable[[tf.Tensor], TensorLike], *, name: str | None = None
 ) -> tf.Tensor:

@@ -36,6 +36,7 @@ def _unused(call: Call) -> tf.Tensor:
 def _in_other_ops(call: Call, function: Callable[..., list[tf.Tensor]]) -> list[tf.Tensor]:
     """Vectorises what the op does for one item, so that work that all items share is done once."""
 
+    @tf.autograph.experimental.do_not_convert
     def item(i: tf.Tensor) -> list[tf.Tensor]:
         return function(*(tf.gather(x.t, i) if x.is_stacked else x.t for x in call.inputs))
 

@@ -48,6 +48,7 @@ class SoftmaxCrossEntropy(keras.losses.Loss):
     ) -> None:
         super().__init__(name=name, reduction=reduction, dtype=dtype)
 
+    @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
         # Before Keras casts y_pred to the type of the loss, which would lose both attributes.
         logits = tf.cast(getattr(y_pred, "_keras_logits", y_pred), self.dtype)

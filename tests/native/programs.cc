@@ -60,7 +60,8 @@ Tensors run(const fs::path& source, const fs::path& compiled, Device& device, Te
 
 std::vector<bool> check_programs(const std::string& sources, const std::string& compiled) {
   std::vector<bool> passed;
-  for (const fs::path cuda : fs::directory_iterator(sources)) {
+  for (const auto& entry : fs::directory_iterator(sources)) {
+    const fs::path& cuda = entry.path();
     if (cuda.extension() != ".cu") continue;
     for (const std::string size : kSizes) {
       const Tensors inputs = random_inputs(note(cuda, size));
