@@ -1,97 +1,25 @@
 """The table of ops. Each row drives every kind of test in test_ops.py."""
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 import scipy.special
 import scipy.stats
-import tensorflow as tf
-from support import as_float64
-
-import gradsmith as gs
-
-
-@dataclasses.dataclass
-class Floats:
-    """Stands for a floating-point input of random values."""
-
-    shape: tuple
-    low: float = -2.0
-    high: float = 2.0
-
-
-def x(*shape, domain=(-2.0, 2.0)):
-    return Floats(shape, *domain)
-
-
-class Sample:
-    """The arguments of one call. Arrays are passed as tensors, and the rest as it is."""
-
-    def __init__(self, *args, **kwargs):
-        self.args, self.kwargs = args, kwargs
-        self.floats = [arg for arg in args if isinstance(arg, Floats)]
-
-    def __repr__(self):
-        shown = [getattr(arg, "shape", arg) for arg in self.args]
-        return f"Sample({shown}, {self.kwargs})"
-
-    @property
-    def is_small(self):
-        """Whether finite differences can afford it."""
-        return 0 < sum(np.prod(spec.shape) for spec in self.floats) <= 40
-
-    @property
-    def rank(self):
-        return max(len(spec.shape) for spec in self.floats)
-
-    def draw(self, dtype=tf.float64):
-        random = np.random.default_rng(0)
-        arrays = [random.uniform(spec.low, spec.high, spec.shape) for spec in self.floats]
-        return [tf.cast(array, dtype) for array in arrays]
-
-    def bind(self, function, convert=tf.constant):
-        """`function`, as a function of the floating-point inputs alone."""
-
-        def bound(*floats):
-            remaining = iter(floats)
-            given = (next(remaining) if isinstance(arg, Floats) else arg for arg in self.args)
-            args = [
-                convert(new) if isinstance(old, np.ndarray) else new
-                for old, new in zip(self.args, given, strict=True)
-            ]
-            return function(*args, **self.kwargs)
-
-        return bound
-
-
-@dataclasses.dataclass
-class Row:
-    name: str
-    reference: Callable
-    samples: list[Sample]
-    # Calls that must fail, each with a pattern of its message.
-    bad: list[tuple[Sample, str]] = dataclasses.field(default_factory=list)
-    differentiable: bool = True
-    # Whether an upstream gradient of 0 gives 0, whatever the inputs.
-    silences_zero: bool = True
-    # For ops that take their tensors as one list.
-    listed: bool = False
-    # For ops that take them in some other arrangement.
-    adapt: Callable = lambda op: op
-
-    @property
-    def op(self):
-        op = self.adapt(getattr(gs, self.name))
-        return (lambda *parts, **kwargs: op(list(parts), **kwargs)) if self.listed else op
-
-    def expected(self, sample, floats):
-        arrays = [as_float64(value) for value in floats]
-        with np.errstate(all="ignore"):
-            return np.asarray(sample.bind(self.reference, np.asarray)(*arrays))
-
+from references import (
+    ACTIVATIONS,
+    cross_entropy,
+    dense,
+    gather,
+    gelu,
+    matmul,
+    mlp,
+    scatter_add,
+    spread,
+    unpack,
+    unspread,
+)
+from rows import Row, Sample, x
 
 ANY, POSITIVE, UNIT = (-2.0, 2.0), (0.3, 3.0), (-0.9, 0.9)
 UNARY_SHAPES = [(5,), (), (0, 3), (37, 29), (70_001,)]
@@ -176,38 +104,10 @@ def softmax(name, reference):
     return Row(name, lambda a, axis=-1: reference(a, axis) if a.size else a, samples, bad)
 
 
-def gelu(a, approximate=False):
-    if approximate:
-        return a / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (a + 0.044715 * a**3)))
-    return a * scipy.special.ndtr(a)
-
-
-ACTIVATIONS = {
-    None: lambda a: a,
-    "relu": lambda a: np.maximum(a, 0),
-    "leaky_relu": lambda a, alpha=0.2: np.where(a > 0, a, alpha * a),
-    "sigmoid": scipy.special.expit,
-    "tanh": np.tanh,
-    "gelu": gelu,
-    "silu": lambda a, beta=1: a * scipy.special.expit(beta * a),
-    "softplus": lambda a: np.logaddexp(a, 0),
-}
-
-
-def dense(a, w, b=0, activation=None):
-    return ACTIVATIONS[activation](a @ w + b)
-
-
 def dense_sample(rows, inputs, outputs, activation):
     bound = max(inputs, 1) ** -0.5
     weights = x(inputs, outputs, domain=(-bound, bound))
     return Sample(x(rows, inputs), weights, x(outputs), activation=activation)
-
-
-def mlp(a, weights, biases, activation, output_activation=None):
-    for w, b in zip(weights[:-1], biases, strict=False):
-        a = dense(a, w, b, activation)
-    return dense(a, weights[-1], biases[-1], output_activation)
 
 
 def by_layers(function):
@@ -218,57 +118,6 @@ def by_layers(function):
 def mlp_sample(rows, widths, activation, **kwargs):
     layers = [dense_sample(1, m, n, None).args[1:] for m, n in itertools.pairwise(widths)]
     return Sample(x(*rows, widths[0]), *itertools.chain(*layers), activation=activation, **kwargs)
-
-
-def matmul(a, b, transpose_a=False, transpose_b=False):
-    return (a.swapaxes(-1, -2) if transpose_a else a) @ (b.swapaxes(-1, -2) if transpose_b else b)
-
-
-def cross_entropy(labels, logits):
-    weights = np.eye(logits.shape[-1])[labels] if labels.dtype.kind == "i" else labels
-    return (
-        -(weights * scipy.special.log_softmax(logits, -1)).sum(-1)
-        if logits.size
-        else logits.sum(-1)
-    )
-
-
-def gather(params, indices, axis=None, batch_dims=0, fill_value=np.nan):
-    axis = batch_dims if axis is None else axis % params.ndim
-    if batch_dims:
-        pairs = zip(params, indices, strict=True)
-        return np.stack([gather(p, i, axis - 1, batch_dims - 1, fill_value) for p, i in pairs])
-    size, widths = params.shape[axis], [(0, int(i == axis)) for i in range(params.ndim)]
-    padded = np.pad(params, widths, constant_values=fill_value)
-    return np.take(padded, np.where((indices >= 0) & (indices < size), indices, size), axis)
-
-
-def scatter_add(updates, indices, size, axis=None, batch_dims=0, drop=False):
-    after = indices.ndim - batch_dims
-    axis = batch_dims if axis is None else axis % (updates.ndim - after + 1)
-    shape = (*updates.shape[:axis], size, *updates.shape[axis + after :])
-    count = int(np.prod(shape))
-    places = gather(np.arange(count).reshape(shape), indices, axis, batch_dims, count)
-    return np.bincount(places.ravel(), updates.ravel(), count + 1)[:-1].reshape(shape)
-
-
-def unpack(a, mask, axis=0):
-    result = np.zeros(a.shape[:axis] + mask.shape + a.shape[axis + 1 :])
-    result[(slice(None),) * axis + (mask,)] = a
-    return result
-
-
-def spread(a, axis, copies, index=None):
-    return np.repeat(
-        np.expand_dims(a, axis) if index is None else a.take([index], axis), copies, axis
-    )
-
-
-def unspread(a, axis, index=None, size=None):
-    if index is None:
-        return a.sum(axis)
-    size = size or a.shape[axis]
-    return scatter_add(a.sum(axis, keepdims=True), np.array([index % size]), size, axis)
 
 
 def cut(name, kept):

@@ -8,8 +8,9 @@ import tensorflow as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
+from rows import Sample, x
 from support import assert_close, gradients
-from table import TABLE, Sample, x
+from table import TABLE
 from tensorflow.python.framework import op_def_registry
 
 import gradsmith as gs

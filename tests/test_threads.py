@@ -9,7 +9,8 @@ from support import gradients, run_python
 
 
 def digests():
-    from table import TABLE, Sample, dense_sample, integers, x
+    from rows import Sample, x
+    from table import TABLE, dense_sample, integers
 
     from gradsmith import _native
 
