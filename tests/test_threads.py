@@ -8,6 +8,20 @@ import tensorflow as tf
 from support import gradients, run_python
 
 
+def digest_of_a_kernel():
+    """Its sums are cut in segments, and its gradient scatters."""
+    import gradsmith as gs
+
+    @gs.kernel
+    def total(x, places):
+        return gs.reduce_sum(gs.sin(gs.gather(x, places) * x[:, None]))
+
+    x = tf.random.stateless_normal([5_001], (0, 0))
+    places = tf.random.stateless_uniform([5_001, 301], (0, 1), 0, 5_001, tf.int32)
+    tensors = [total(x, places), *gradients(lambda x: total(x, places), [x])]
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
 def digests():
     from rows import Sample, x
     from table import TABLE, dense_sample, integers
@@ -23,7 +37,7 @@ def digests():
         "softmax": [Sample(x(701, 503)), Sample(x(3, 200_001))],
         "scatter_add": [Sample(x(2_001, 301), integers(50, 2_001), 50)],
     }
-    found = {}
+    found = {"kernel": digest_of_a_kernel()}
     for backend in (name for name, runs in _native.backends().items() if runs):
         _native.use_backend(backend)
         for row in TABLE:
