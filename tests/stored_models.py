@@ -65,6 +65,7 @@ def keras_model(x):
     means = [gs.reduce_mean(gs.square(gs.cast(y, "float32"))) for y in results]
     model = keras.Model(inputs, [gs.stack(means), hidden])
     model.compile("adam", [gs.losses.MeanSquaredError(), gs.losses.SoftmaxCrossEntropy()])
+    model.optimizer.build(model.trainable_weights)
     return model
 
 

@@ -158,8 +158,8 @@ def unpack(x: TensorLike, mask: TensorLike, axis: int = 0, *, name: str | None =
     dims = [dimension(mask, i) for i in range(_mask_rank("unpack", mask))]
     axis = resolve_axis("unpack", axis, x)
     chosen = tf.cast(tf.reshape(mask, [-1]), tf.int64)
-    count, slices, size = tf.reduce_sum(chosen), dimension(x, axis), tf.size(mask, tf.int64)
-    count = int(count) if tf.executing_eagerly() else count
+    known, slices, size = tf.get_static_value(mask), dimension(x, axis), tf.size(mask, tf.int64)
+    count = tf.reduce_sum(chosen) if known is None else int(known.sum())
     message = "unpack: the mask selects {} slices, which does not fit shape {} at axis {}"
     with require([count == slices], message, count, x, axis):
         # No shape here depends on the mask, so XLA takes it. That drops the check above, and
