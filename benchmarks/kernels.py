@@ -64,6 +64,7 @@ _FIELD, _SCENE = partial(clouds, 4096), partial(scene, 500, 100_000, 500_000)
 _CASES: dict[str, tuple[Function, Function, Callable[[], list[np.ndarray]]]] = {
     "field, 4096 x 4096": (field, stock.field, _FIELD),
     "field, beside a stock version tuned by hand": (field, stock.tuned_field, _FIELD),
+    "field, beside another formula of matrix products": (field, stock.field_by_products, _FIELD),
     "bundle adjustment, 500,000 observations": (residuals, stock.residuals, _SCENE),
     "chain of ten ops, a million elements": (gs.kernel(_chain(gs)), _chain(tf), _vectors),
     "chamfer, 8 x 2048 x 2048": (chamfer, stock.chamfer, _pairs),

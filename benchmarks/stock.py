@@ -21,6 +21,12 @@ def tuned_field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.exp(-_squared_distances(x, y)) * w, axis=1)
 
 
+def field_by_products(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    """Another formula for the same values, which loses digits far from the origin."""
+    closeness = 2 * tf.matmul(x, y, transpose_b=True) - tf.reduce_sum(y * y, 1)
+    return tf.linalg.matvec(tf.exp(closeness - tf.reduce_sum(x * x, 1, keepdims=True)), w)
+
+
 def residuals(
     cameras: tf.Tensor,
     points: tf.Tensor,

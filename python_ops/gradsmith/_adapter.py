@@ -13,7 +13,7 @@ import tensorflow as tf
 from gradsmith import _adapter_flags, _cache, _native
 from gradsmith._toolchains import INCLUDE, Toolchain, find_compiler, run_compiler
 
-# Each takes about 2 GB.
+# TensorFlow's headers make each compiler take much memory.
 _MAX_COMPILERS = 3
 
 

@@ -73,7 +73,7 @@ void network(Call& call) {
   finish(device, y, out);
 }
 
-// It computes the layers again, which costs less than writing them to memory and reading them back.
+// It computes the layers again, so that the forward op need store none.
 void network_gradient(Call& call) {
   Device& device = call.device;
   const Tensor d = promoted(device, call.inputs[0]), x = promoted(device, call.inputs[1]);
