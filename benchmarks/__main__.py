@@ -6,11 +6,12 @@ import re
 
 import tensorflow as tf
 
-from benchmarks import chart, dense, kernels, networks, ops, startup, xla
+from benchmarks import chart, cuda_kernels, dense, kernels, networks, ops, startup, xla
 from gradsmith import _native
 
 SUITES = {
     "kernels": kernels.run,
+    "cuda": cuda_kernels.run,
     "networks": networks.run,
     "first": startup.run_first_calls,
     "xla": xla.run,

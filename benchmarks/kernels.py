@@ -39,7 +39,7 @@ def clouds(count: int) -> list[np.ndarray]:
     return _normal((count, 3), (count, 3), (count,))
 
 
-def _images() -> list[np.ndarray]:
+def turned_images() -> list[np.ndarray]:
     """Each is turned, and a little larger than its frame."""
     images, (y, x) = _normal((8, 512, 512, 3))[0], np.mgrid[-256:256, -256:256]
     turned = (x + 1j * y) * 1.05 * np.exp(1j * np.linspace(-0.5, 0.5, 8))[:, None, None]
@@ -69,12 +69,12 @@ _CASES: dict[str, tuple[Function, Function, Callable[[], list[np.ndarray]]]] = {
     "chain of ten ops, a million elements": (gs.kernel(_chain(gs)), _chain(tf), _vectors),
     "chamfer, 8 x 2048 x 2048": (chamfer, stock.chamfer, _pairs),
     "chamfer, beside the same formula in stock ops": (chamfer, stock.plain_chamfer, _pairs),
-    "resample, 8 x 512 x 512 x 3": (resample, stock.resample, _images),
+    "resample, 8 x 512 x 512 x 3": (resample, stock.resample, turned_images),
     "lennard-jones, 20,000 x 64": (energy, stock.energy, _atoms),
 }
 
 
-def _as_tensors(arrays: list[np.ndarray], dtype: tf.DType) -> list[tf.Tensor]:
+def as_tensors(arrays: list[np.ndarray], dtype: tf.DType) -> list[tf.Tensor]:
     return [tf.constant(array, dtype if array.dtype.kind == "f" else None) for array in arrays]
 
 
@@ -82,5 +82,5 @@ def run(only: list[str]) -> None:
     print_header("Kernels", "kernel", "float32", "float64")
     for name, (ours, theirs, draw) in _CASES.items():
         if not only or name.replace(",", " ").split()[0] in only:
-            inputs = [_as_tensors(draw(), dtype) for dtype in (tf.float32, tf.float64)]
+            inputs = [as_tensors(draw(), dtype) for dtype in (tf.float32, tf.float64)]
             print_row(name, *(compare(ours, theirs, tensors) for tensors in inputs))

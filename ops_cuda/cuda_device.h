@@ -5,7 +5,7 @@
 
 namespace gs::cuda {
 
-// Issues every job on one stream. Only find_out_of_range and read wait, and only for that stream.
+// Issues every job on one stream. Those that give a result wait, and only for that stream.
 class CudaDevice final : public Device {
  public:
   // Device memory that is ordered on the same stream.
@@ -22,12 +22,14 @@ class CudaDevice final : public Device {
   void gather(const IndexJob& job, const void* fill) override;
   void scatter_add(const IndexJob& job) override;
   std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;
+  void fill(void* to, const void* from, int64_t bytes) override;
   void read(const void* from, int64_t bytes, void* to) override;
 
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
   void run_nest(const void* code, const Frame& frame, const NestSize& size) override;
+  Mishap run_grid(const void* code, const LaunchJob& job) override;
 
  private:
   void* stream_;

@@ -41,7 +41,7 @@ void launch_blocks(void (*kernel)(Parameters...), int64_t blocks, void* stream,
   kernel<<<grid, kThreads, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
 #else
   static_cast<void>(stream);
-  emulator::launch(grid, kThreads, [&] { kernel(arguments...); });
+  emulator::launch({grid}, {kThreads}, [&] { kernel(arguments...); });
 #endif
   check(cudaGetLastError(), "launch a kernel");
 }

@@ -11,7 +11,7 @@ from gradsmith import _native, _toolchains
 EMULATOR = ROOT / "build/native/libgradsmith_emulator.so"
 ctypes.CDLL(str(EMULATOR))
 _toolchains.EXTRA["emulator"] = _toolchains.host(
-    ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
+    ["-fwrapv", "-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
 os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
 

@@ -111,10 +111,9 @@ void offer_compiler(py::object object) {
     std::vector<std::optional<Integers>> given;
     for (const auto& shape : inputs)
       given.push_back(shape ? std::optional(lengths_of(*shape)) : std::nullopt);
-    Shapes shapes;
-    for (const Integers& lengths :
-         call<std::vector<Integers>>(handle, "output_shapes", graph, given)) {
-      shapes.push_back(Shape::of(lengths));
+    OpenShapes shapes;
+    for (const auto& lengths : call<decltype(given)>(handle, "output_shapes", graph, given)) {
+      shapes.push_back(lengths ? std::optional(Shape::of(*lengths)) : std::nullopt);
     }
     return shapes;
   };

@@ -8,6 +8,7 @@
 #include "core/formula.h"
 #include "core/tensor.h"
 #include "loops/frame.h"
+#include "loops/launch.h"
 
 namespace gs {
 
@@ -165,6 +166,20 @@ struct NestCut {
   int64_t segments, segment_length, scatter_copies;
 };
 
+// All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
+struct LaunchJob {
+  // A buffer that several blocks add to, on the CPU.
+  struct Sum {
+    int buffer;
+    DType dtype;
+    bool is_also_used;
+  };
+
+  Launch launch;
+  bool has_barriers, has_loops, is_serial;
+  std::vector<Sum> sums;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -186,6 +201,8 @@ class Device {
 
   // Copies to the host, once the jobs so far are done.
   virtual void read(const void* from, int64_t bytes, void* to) = 0;
+  // Copies within the device, or clears if `from` is null.
+  virtual void fill(void* to, const void* from, int64_t bytes) = 0;
 
   // Compiled nests: what to compile them for, and how to load, cut and run them. Code stays loaded.
   using Symbols = std::function<const void*(const std::string& name)>;
@@ -193,6 +210,8 @@ class Device {
   virtual Symbols load(const std::string& path) = 0;
   virtual NestCut cut(const NestSize& size) const = 0;
   virtual void run_nest(const void* code, const Frame& frame, const NestSize& size) = 0;
+  // Runs a grid that is not empty, and waits to learn how it went.
+  virtual Mishap run_grid(const void* code, const LaunchJob& job) = 0;
 
   // True only if all these values, of a compute type, are within the bounds. A device that would
   // have to wait to find out says no, and its caller takes the careful way.

@@ -34,7 +34,9 @@ struct UserKernel::Programs {
   const std::string* graph;
   std::mutex mutex;
   // By target and wanted outputs.
-  std::map<std::pair<std::string, std::vector<bool>>, std::deque<Program>> compiled;
+  using Key = std::pair<std::string, std::vector<bool>>;
+  std::map<Key, std::deque<Program>> compiled;
+  std::map<Key, std::unique_ptr<const Launcher>> launchers;
 };
 
 UserKernel::UserKernel(const std::string& graph) {
@@ -46,38 +48,46 @@ UserKernel::UserKernel(const std::string& graph) {
   if (is_new) programs_->graph = &entry->first;
 }
 
-Shapes UserKernel::output_shapes(const std::string& graph,
-                                 const std::vector<std::optional<Shape>>& inputs, size_t count) {
-  const Shapes shapes = required_compiler()->output_shapes(graph, inputs);
+OpenShapes UserKernel::output_shapes(const std::string& graph, const OpenShapes& inputs, size_t count) {
+  const OpenShapes shapes = required_compiler()->output_shapes(graph, inputs);
   if (shapes.size() != count) reject("the graph has ", shapes.size(), " outputs, not ", count);
   return shapes;
 }
 
-std::pair<const Program&, Program::Lengths> UserKernel::prepare(
-    Device& device, const std::vector<Tensor>& inputs, const std::vector<bool>& wanted) const {
+UserKernel::Run UserKernel::prepare(Device& device, const std::vector<Tensor>& inputs,
+                                    const std::vector<bool>& wanted) const {
   const std::pair key(device.target(), wanted);
-  std::optional<Program::Lengths> lengths;
-  const auto find = [&]() -> const Program* {
+  const auto find = [&]() -> Run {
     const std::lock_guard lock(programs_->mutex);
+    if (const Launcher* launcher = programs_->launchers[key].get()) {
+      return [&, launcher](const auto& allocate) { launcher->run(device, inputs, allocate); };
+    }
     for (const Program& program : programs_->compiled[key]) {
-      if ((lengths = program.match(inputs))) return &program;
+      const auto lengths = program.match(inputs);
+      if (!lengths) continue;
+      return [&, lengths](const auto& allocate) {
+        program.run(device, inputs, *lengths,
+                    [&](int output, const Shape& shape) { return allocate(output, shape, -1); });
+      };
     }
     return nullptr;
   };
+  if (Run run = find()) return run;
 
-  const Program* program = find();
-  if (!program) {
-    // No lock is held here, because the compiler waits for Python's.
-    const auto [plan, path] =
-        required_compiler()->compile(*programs_->graph, inputs, wanted, key.first);
+  // No lock is held here, because the compiler waits for Python's.
+  const auto [plan, path] =
+      required_compiler()->compile(*programs_->graph, inputs, wanted, key.first);
+  if (Launcher::understands(plan)) {
+    auto fresh = std::make_unique<const Launcher>(device, plan, path);
+    const std::lock_guard lock(programs_->mutex);
+    if (auto& launcher = programs_->launchers[key]; !launcher) launcher = std::move(fresh);
+  } else {
     Program fresh(device, plan, path);
-    {
-      const std::lock_guard lock(programs_->mutex);
-      programs_->compiled[key].push_back(std::move(fresh));
-    }
-    if (!(program = find())) reject("the inputs do not have the types that the graph states");
+    const std::lock_guard lock(programs_->mutex);
+    programs_->compiled[key].push_back(std::move(fresh));
   }
-  return {*program, std::move(*lengths)};
+  if (Run run = find()) return run;
+  reject("the inputs do not have the types that the graph states");
 }
 
 }  // namespace gs

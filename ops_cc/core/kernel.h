@@ -1,12 +1,17 @@
-// A user's kernel: a graph of primitives, which runs as native code that is compiled on demand.
+// A user's kernel: a graph of primitives or the loops of CUDA source, both called its graph here. It
+// runs as native code that is compiled on demand.
 #pragma once
 
 #include <memory>
 #include <string>
 
+#include "core/launcher.h"
 #include "core/program.h"
 
 namespace gs {
+
+// Each is missing where not even the rank is known.
+using OpenShapes = std::vector<std::optional<Shape>>;
 
 // The compiler is written in Python, and offers itself when the package is imported. It reads the
 // graph, which may come from any model file, and throws InvalidArgument unless that is sound.
@@ -15,8 +20,7 @@ struct Compiler {
     std::string plan, path;
   };
 
-  std::function<Shapes(const std::string& graph, const std::vector<std::optional<Shape>>& inputs)>
-      output_shapes;
+  std::function<OpenShapes(const std::string& graph, const OpenShapes& inputs)> output_shapes;
   std::function<Code(const std::string& graph, const std::vector<Tensor>& inputs,
                      const std::vector<bool>& wanted, const std::string& target)>
       compile;
@@ -32,14 +36,13 @@ class UserKernel {
   explicit UserKernel(const std::string& graph);
 
   // Rejects a graph that does not have `count` outputs.
-  static Shapes output_shapes(const std::string& graph,
-                              const std::vector<std::optional<Shape>>& inputs, size_t count);
+  static OpenShapes output_shapes(const std::string& graph, const OpenShapes& inputs, size_t count);
 
-  // The program for these inputs, and their lengths. It gives the shape (0,) to an output that is
-  // not `wanted`.
-  std::pair<const Program&, Program::Lengths> prepare(Device& device,
-                                                      const std::vector<Tensor>& inputs,
-                                                      const std::vector<bool>& wanted) const;
+  // Finds the code for these inputs, and gives what runs it on them. An output that is not `wanted`
+  // gets the shape (0,).
+  using Run = std::function<void(const Launcher::Allocator& allocate_output)>;
+  Run prepare(Device& device, const std::vector<Tensor>& inputs,
+              const std::vector<bool>& wanted) const;
 
  private:
   struct Programs;

@@ -1,38 +1,11 @@
 #include "core/program.h"
 
-#include <sstream>
-
 #include "core/error.h"
 #include "core/ops/indexing.h"
+#include "core/plan.h"
 
 namespace gs {
 namespace {
-
-class Reader {
- public:
-  explicit Reader(const std::string& text) : stream_(text) {}
-
-  template <class T = int64_t>
-  T next() {
-    int64_t value;
-    if (!(stream_ >> value)) throw std::logic_error("the plan of a kernel is cut short");
-    return static_cast<T>(value);
-  }
-
-  template <class Read>
-  auto list(const Read& read) {
-    std::vector<decltype(read())> items;
-    for (int64_t count = next(); count > 0; --count) items.push_back(read());
-    return items;
-  }
-
-  std::vector<int64_t> numbers() {
-    return list([&] { return next(); });
-  }
-
- private:
-  std::istringstream stream_;
-};
 
 bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
@@ -51,7 +24,7 @@ void report(const Fault& fault) {
 }  // namespace
 
 Program::Program(Device& device, const std::string& plan, const std::string& code_path) {
-  Reader reader(plan);
+  PlanReader reader(plan);
   bounds_ = reader.list([&] { return Bounds{reader.next(), reader.next()}; });
   for (auto* buffers : {&inputs_, &outputs_, &temporaries_}) {
     *buffers = reader.list([&] { return Buffer{reader.next<DType>(), reader.numbers()}; });

@@ -24,12 +24,14 @@ class CpuDevice final : public Device {
   void gather(const IndexJob& job, const void* fill) override;
   void scatter_add(const IndexJob& job) override;
   std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;
+  void fill(void* to, const void* from, int64_t bytes) override;
   void read(const void* from, int64_t bytes, void* to) override { std::memcpy(to, from, bytes); }
 
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
   void run_nest(const void* code, const Frame& frame, const NestSize& size) override;
+  Mishap run_grid(const void* code, const LaunchJob& job) override;
 
   bool surely_within(const Tensor& values, double low, double high) const override {
     bool within = true;

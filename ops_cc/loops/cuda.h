@@ -3,13 +3,7 @@
 
 #include "loops/common.h"
 
-#ifdef __CUDACC__
-#define GS_EXPORT extern "C"
-#else
-#define GS_EXPORT extern "C" __attribute__((visibility("default")))  // For the emulator.
-#endif
-
-#define GS_NEST(name) GS_EXPORT __global__ void name(const __grid_constant__ Frame frame)
+#define GS_NEST(name) GS_ENTRY(name, Frame, frame)
 
 #define GS_THREADS(thread, count)                                                         \
   for (int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; thread < (count); \

@@ -9,6 +9,15 @@ using uint8_t = unsigned char;
 #include <stdint.h>
 #endif
 
+// Opens a CUDA kernel that is found by name. The emulator passes its one argument by address.
+#ifdef __CUDACC__
+#define GS_ENTRY(name, Type, argument) \
+  extern "C" __global__ void name(const __grid_constant__ Type argument)
+#else
+#define GS_ENTRY(name, Type, argument) \
+  extern "C" __attribute__((visibility("default"))) void name(const Type& argument)
+#endif
+
 namespace gs {
 
 // An index that a nest found out of range. `found` is 0 until then.

@@ -40,7 +40,8 @@ absl::Status infer_shapes(const Op& op, InferenceContext* context) {
       if (!shape) return;
       inputs.push_back(*shape);
     }
-    set_output_shapes(context, op.output_shapes(inputs, attributes));
+    const Shapes shapes = op.output_shapes(inputs, attributes);
+    for (size_t i = 0; i < shapes.size(); ++i) set_output_shape(context, i, shapes[i]);
   });
 }
 
@@ -77,12 +78,10 @@ std::optional<Shape> input_shape(InferenceContext* context, int input) {
   return shape;
 }
 
-void set_output_shapes(InferenceContext* context, const Shapes& shapes) {
-  for (size_t output = 0; output < shapes.size(); ++output) {
-    std::vector<tensorflow::shape_inference::DimensionHandle> dims;
-    for (int64_t dim : shapes[output]) dims.push_back(context->MakeDim(dim));
-    context->set_output(output, context->MakeShape(dims));
-  }
+void set_output_shape(InferenceContext* context, int output, const Shape& shape) {
+  std::vector<tensorflow::shape_inference::DimensionHandle> dims;
+  for (int64_t dim : shape) dims.push_back(context->MakeDim(dim));
+  context->set_output(output, context->MakeShape(dims));
 }
 
 }  // namespace gs::tf

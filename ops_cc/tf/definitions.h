@@ -44,6 +44,6 @@ using tensorflow::shape_inference::InferenceContext;
 
 // Nothing, if not even the rank is known.
 std::optional<Shape> input_shape(InferenceContext* context, int input);
-void set_output_shapes(InferenceContext* context, const Shapes& shapes);
+void set_output_shape(InferenceContext* context, int output, const Shape& shape);
 
 }  // namespace gs::tf

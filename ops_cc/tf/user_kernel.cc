@@ -15,9 +15,12 @@ absl::Status infer_shapes(InferenceContext* context) {
   if (!current_compiler()) return absl::OkStatus();
   return guarded(label, [&] {
     naming_errors(label, [&] {
-      std::vector<std::optional<Shape>> inputs;
+      OpenShapes inputs;
       for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(input_shape(context, i));
-      set_output_shapes(context, UserKernel::output_shapes(graph, inputs, context->num_outputs()));
+      const OpenShapes shapes = UserKernel::output_shapes(graph, inputs, context->num_outputs());
+      for (size_t i = 0; i < shapes.size(); ++i) {
+        if (shapes[i]) set_output_shape(context, i, *shapes[i]);
+      }
     });
   });
 }
@@ -51,11 +54,12 @@ class Kernel final : public tensorflow::OpKernel {
       for (int i = 0; i < context->num_outputs(); ++i)
         wanted.push_back(context->output_required(i));
       const auto device = kMakeDevice(context);
-      const auto [program, lengths] = kernel_->prepare(*device, inputs, wanted);
+      const auto launch = kernel_->prepare(*device, inputs, wanted);
       const tsl::port::ScopedFlushDenormal flush;
-      program.run(*device, inputs, lengths, [&](int output, const Shape& shape) {
+      launch([&](int output, const Shape& shape, int reusable) {
         tensorflow::Tensor* tensor;
-        throw_if_error(context->allocate_output(output, to_tensor_shape(shape), &tensor));
+        throw_if_error(context->forward_input_or_allocate_output(
+            {&reusable, reusable >= 0}, output, to_tensor_shape(shape), &tensor));
         return view_of(*tensor);
       });
     };

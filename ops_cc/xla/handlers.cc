@@ -114,10 +114,8 @@ void run_kernel(Device& device, const ffi::Dictionary& given, const Tensors& ope
                 const Tensors& results) {
   naming_errors(attribute<std::string>(given, "label"), [&] {
     const UserKernel kernel(attribute<std::string>(given, "graph"));
-    const auto [program, lengths] =
-        kernel.prepare(device, operands, std::vector<bool>(results.size(), true));
-    program.run(device, operands, lengths,
-                [&](int output, const Shape& shape) { return result_of(results, output, shape); });
+    const auto launch = kernel.prepare(device, operands, std::vector<bool>(results.size(), true));
+    launch([&](int output, const Shape& shape, int) { return result_of(results, output, shape); });
   });
 }
 

@@ -119,9 +119,13 @@ class KernelLowering final : public tensorflow::XlaOpKernel {
   void Compile(XlaOpKernelContext* context) override {
     const auto lower = [&] {
       CustomCall call(context, {{"graph", graph_}, {"label", label_}});
-      std::vector<std::optional<Shape>> shapes;
+      OpenShapes shapes;
       for (int i = 0; i < context->num_inputs(); ++i) shapes.push_back(call.add_operand(i));
-      call.emit(kKernelTarget, UserKernel::output_shapes(graph_, shapes, context->num_outputs()));
+      Shapes results;
+      for (const auto& shape : UserKernel::output_shapes(graph_, shapes, context->num_outputs())) {
+        results.push_back(shape.value());
+      }
+      call.emit(kKernelTarget, results);
     };
     OP_REQUIRES_OK(context, tf::guarded(label_, [&] { naming_errors(label_, lower); }));
   }

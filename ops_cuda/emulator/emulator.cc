@@ -7,9 +7,10 @@
 #include <map>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
-#include "loops/frame.h"
+#include "loops/launch.h"
 
 thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -20,7 +21,7 @@ thread_local bool reversed = false;
 namespace {
 
 constexpr unsigned kWarpSize = 32;
-constexpr size_t kStackBytes = 64 * 1024;
+constexpr size_t kStackBytes = 256 * 1024;
 
 // Not swapcontext: AddressSanitizer intercepts that, and then clears a whole stack at each switch.
 __attribute__((noinline)) void switch_context(ucontext_t& from, const ucontext_t& to) {
@@ -29,6 +30,15 @@ __attribute__((noinline)) void switch_context(ucontext_t& from, const ucontext_t
   if (resumed) return;
   resumed = true;
   setcontext(&to);
+}
+
+Extent extent_of(dim3 size) { return {size.x, size.y, size.z}; }
+
+// The place of the block or thread that runs at this turn.
+dim3 place_at(int64_t turn, dim3 size) {
+  const Extent extent = extent_of(size);
+  const Extent place = extent.place(reversed ? extent.size() - 1 - turn : turn);
+  return {place.x, place.y, place.z};
 }
 
 struct Fiber {
@@ -44,26 +54,34 @@ struct Warp {
 
 class Block {
  public:
-  explicit Block(const std::function<void()>& kernel)
-      : kernel_(kernel), warps_((blockDim.x + kWarpSize - 1) / kWarpSize) {}
+  Block(const std::function<void()>& kernel, size_t shared_bytes)
+      : dynamic_shared(shared_bytes, '\xff'), kernel_(kernel), threads_(extent_of(blockDim).size()), warps_((threads_ + kWarpSize - 1) / kWarpSize) {}
 
   static thread_local Block* current;
+  std::vector<char> dynamic_shared;
 
   void run() {
     current = this;
     // Woken threads go first, so that one warp gets as far ahead of the others as it may.
-    while (started_ < blockDim.x || !ready_.empty()) {
+    while (started_ < threads_ || !ready_.empty()) {
       if (ready_.empty()) ready_.push_back(new_fiber());
       running_ = ready_.front();
       ready_.pop_front();
       switch_context(scheduler_, running_->context);
       // Threads that have returned do not hold up a barrier.
-      if (at_barrier_.size() + finished_ == blockDim.x) wake(at_barrier_);
+      if (at_barrier_.size() + finished_ == threads_) {
+ verdict_ = std::exchange(any_vote_, false);
+ wake(at_barrier_);
+}
     }
-    if (finished_ < blockDim.x) throw std::runtime_error("emulated threads are deadlocked");
+    if (finished_ < threads_) throw std::runtime_error("emulated threads are deadlocked");
   }
 
-  void sync() { wait_in(at_barrier_); }
+  bool sync(bool vote) {
+ any_vote_ |= vote;
+ wait_in(at_barrier_);
+ return verdict_;
+}
 
   uint64_t exchange(uint64_t value, unsigned lane) {
     Warp& warp = warps_[threadIdx.x / kWarpSize];
@@ -86,9 +104,8 @@ class Block {
   // A fiber takes one thread after another, so a kernel that never waits needs only one.
   static void run_threads() {
     Block& block = *current;
-    while (block.started_ < blockDim.x) {
-      const unsigned turn = block.started_++;
-      threadIdx = {reversed ? blockDim.x - 1 - turn : turn, 0, 0};
+    while (block.started_ < block.threads_) {
+      threadIdx = place_at(block.started_++, blockDim);
       block.kernel_();
       ++block.finished_;
     }
@@ -118,6 +135,8 @@ class Block {
   }
 
   const std::function<void()>& kernel_;
+  const unsigned threads_;
+  bool any_vote_ = false, verdict_ = false;
   ucontext_t scheduler_;
   Fiber* running_ = nullptr;
   unsigned started_ = 0, finished_ = 0, fibers_ = 0;
@@ -131,13 +150,14 @@ thread_local Block* Block::current = nullptr;
 
 }  // namespace
 
-void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
-  if (blocks == 0 || threads == 0) throw std::runtime_error("invalid launch configuration");
-  gridDim = {blocks};
-  blockDim = {threads};
-  for (unsigned turn = 0; turn < blocks; ++turn) {
-    blockIdx = {reversed ? blocks - 1 - turn : turn, 0, 0};
-    Block(kernel).run();
+void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel, size_t shared_bytes) {
+  const int64_t count = extent_of(blocks).size();
+  if (count * extent_of(threads).size() == 0) throw std::runtime_error("invalid launch configuration");
+  gridDim = blocks;
+  blockDim = threads;
+  for (int64_t turn = 0; turn < count; ++turn) {
+    blockIdx = place_at(turn, blocks);
+    Block(kernel, shared_bytes).run();
   }
 }
 
@@ -147,11 +167,13 @@ std::shared_ptr<void> allocate(int64_t bytes) {
   return memory;
 }
 
-void sync_block() { Block::current->sync(); }
+bool sync_block(bool vote) { return Block::current->sync(vote); }
 
 uint64_t exchange(uint64_t value, unsigned lane) { return Block::current->exchange(value, lane); }
 
 void* shared_memory(int key, size_t bytes) { return Block::current->shared_memory(key, bytes); }
+
+char* dynamic_shared_memory() { return Block::current->dynamic_shared.data(); }
 
 }  // namespace gs::emulator
 
@@ -166,8 +188,8 @@ cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, co
 }
 
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
-                             size_t, cudaStream_t) {
-  const auto nest = reinterpret_cast<void (*)(gs::Frame)>(kernel);
-  gs::emulator::launch(blocks.x, threads.x, [&] { nest(*static_cast<gs::Frame*>(arguments[0])); });
+                             size_t shared_bytes, cudaStream_t) {
+  const auto entry = reinterpret_cast<void (*)(const void*)>(kernel);
+  gs::emulator::launch(blocks, threads, [&] { entry(arguments[0]); }, shared_bytes);
   return cudaSuccess;
 }

@@ -14,14 +14,14 @@
 #define __global__
 #define __device__
 #define __grid_constant__
+#define GS_EMULATOR_API __attribute__((visibility("default")))
 
 struct dim3 {
   unsigned x = 1, y = 1, z = 1;
 };
 
-// Kernels that are compiled at run time link against these.
-__attribute__((visibility("default"))) extern thread_local dim3 threadIdx, blockIdx, blockDim,
-    gridDim;
+// Kernels that are compiled at run time link against what has this mark.
+GS_EMULATOR_API extern thread_local dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace gs::emulator {
 
@@ -29,15 +29,18 @@ namespace gs::emulator {
 extern thread_local bool reversed;
 
 // Throws if the threads of a block wait for each other for ever.
-void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+GS_EMULATOR_API void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel,
+ size_t shared_bytes = 0);
 
 // Device memory, filled with NaN so that a read before a write shows.
 std::shared_ptr<void> allocate(int64_t bytes);
 
-void sync_block();
+// Whether any thread of the block came with a true vote.
+GS_EMULATOR_API bool sync_block(bool vote);
 // Each thread of a whole warp offers a value, and takes the one that `lane` offered.
 uint64_t exchange(uint64_t value, unsigned lane);
 void* shared_memory(int key, size_t bytes);
+GS_EMULATOR_API char* dynamic_shared_memory();
 
 template <class T>
 T& shared(int key) {
@@ -46,7 +49,8 @@ T& shared(int key) {
 
 }  // namespace gs::emulator
 
-inline void __syncthreads() { gs::emulator::sync_block(); }
+inline void __syncthreads() { gs::emulator::sync_block(false); }
+inline int __syncthreads_or(int vote) { return gs::emulator::sync_block(vote); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int distance) {
@@ -73,14 +77,16 @@ T atomicMin(T* address, T value) {
 }
 
 enum cudaError_t { cudaSuccess };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = void*;
 
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
-// Compiled code is a shared library here, whose kernels each take a Frame.
+// Compiled code is a shared library here, whose kernels each take one argument by address.
 using cudaLibrary_t = void*;
 using cudaKernel_t = void*;
 cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...);

@@ -10,6 +10,7 @@ from gradsmith._library import library_path
 from gradsmith._portable import portable
 from gradsmith._version import __version__ as __version__
 from gradsmith.compiler._kernel import kernel
+from gradsmith.compiler.cuda._kernel import cuda_kernel
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
 from gradsmith.ops._elementwise import (
     abs,
@@ -98,6 +99,7 @@ __all__ = [
     "cos",
     "cross",
     "cube",
+    "cuda_kernel",
     "dense",
     "detect_anomaly",
     "divide",

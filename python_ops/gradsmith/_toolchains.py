@@ -32,12 +32,13 @@ class Toolchain:
 EXTRA: dict[str, Toolchain] = {}
 
 
-def toolchain_for(target: str) -> Toolchain:
+def toolchain_for(target: str, cpu_flags: Sequence[str] = ()) -> Toolchain:
     if target in EXTRA:
         return EXTRA[target]
     if target.startswith("sm_"):
         return _nvrtc(target)
-    return host([f"-DGS_TARGET={target}", *(INCLUDE / f"{target}.flags").read_text().split()])
+    instruction_set = (INCLUDE / f"{target}.flags").read_text().split()
+    return host([f"-DGS_TARGET={target}", *instruction_set, *cpu_flags])
 
 
 def find_compiler() -> list[str]:

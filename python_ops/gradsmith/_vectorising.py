@@ -12,6 +12,7 @@ from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
 from gradsmith._library import PREFIX
 from gradsmith.compiler import _batching
+from gradsmith.compiler.loops._call import is_call
 from gradsmith.gradients._operation import attributes_of
 from gradsmith.ops._network import mlp_in_steps
 from gradsmith.ops._products import dense_in_steps
@@ -160,6 +161,8 @@ for _record in RECORDS.values():
 
 @pfor.RegisterPFor(PREFIX + "Kernel")
 def _kernel(call: Call) -> list[Any]:
+    if is_call(call.get_attr("graph")):
+        raise pfor.ConversionNotImplementedError("a CUDA kernel takes one item of a batch at a time")
     stacked = tuple(given.is_stacked for given in call.inputs)
     callee, outputs_stacked = _batching.batched(call.get_attr("graph"), stacked)
     outputs = callee.with_saved(_tensors(call), call.get_attr("label").decode())

@@ -1,4 +1,4 @@
-"""The op that carries a graph: how it is called, differentiated and compiled."""
+"""The op that carries a graph, or the loops of a CUDA kernel: how it is called, differentiated and compiled."""
 
 import atexit
 import dataclasses
@@ -14,6 +14,8 @@ from gradsmith._toolchains import toolchain_for
 from gradsmith.compiler import _autodiff, _format, _plan
 from gradsmith.compiler._graph import Graph
 from gradsmith.compiler._replay import replay
+from gradsmith.compiler.loops import _call as _loops
+from gradsmith.compiler.loops import _plan as _loops_plan
 from gradsmith.gradients._operation import is_wanted
 
 _run = raw_op("Kernel")
@@ -42,6 +44,8 @@ class Callee:
         self, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
     ) -> list[tf.Tensor]:
         if is_portable():
+            if _loops.is_call(self.text):
+                raise ValueError(f"portable: {label} is CUDA source, which has no form in stock ops")
             return replay(_format.read(self.text, [x.shape.as_list() for x in inputs]), inputs)
         return self.with_saved(inputs, label, name)[: self.output_count]
 
@@ -53,12 +57,44 @@ class Callee:
 
 @functools.lru_cache(maxsize=256)
 def callee_of(text: bytes) -> Callee:
-    return Callee.of(_format.read(text))
+    if not _loops.is_call(text):
+        return Callee.of(_format.read(text))
+    call = _loops.read(text)
+    names = tuple(type.name for type in call.input_types)
+    return Callee(text, tuple(tf.as_dtype(names[i]) for i in call.outputs), len(call.outputs), names)
 
 
 @functools.lru_cache(maxsize=256)
 def _gradient_callee(text: bytes, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Callee:
+    if _loops.is_call(text):
+        return callee_of(_loops.read(text).gradient(inputs, outputs).write())
     return Callee.of(_autodiff.gradient(_format.read(text), inputs, outputs))
+
+
+@functools.lru_cache(maxsize=256)
+def _tangent_callee(text: bytes, outputs: tuple[int, ...]) -> tuple[Callee, list[int]]:
+    call = _loops.read(text)
+    tangent, moved = call.tangent([call.sources[i] for i in outputs])
+    return callee_of(tangent.write()), moved
+
+
+def _by_tangent(
+    text: bytes, label: str, tensors: list[tf.Tensor], inputs: Sequence[int], seeds: dict[int, tf.Tensor]
+) -> dict[int, tf.Tensor]:
+    """The gradients of these inputs of a CUDA kernel's gradient, as `loops/_call.py` derives them."""
+    call = _loops.read(text)
+    count = len(call.program.parameters)
+    callee, moved = _tangent_callee(text, tuple(seeds))
+    along = {call.sources[i]: seed for i, seed in seeds.items()}
+    tangents = [along[i] if i in along else tf.zeros_like(tensors[i]) for i in moved]
+    arguments, upstreams = [*tensors[:count], *tangents, tensors[count]], tensors[count + 1 :]
+    gradients: dict[int, tf.Tensor] = {}
+    if sources := tuple(i for i in inputs if i < count):
+        gradient = _gradient_callee(callee.text, sources, tuple(range(len(upstreams))))
+        gradients.update(zip(sources, gradient([*arguments, *upstreams], label), strict=True))
+    if len(sources) < len(inputs):
+        gradients.update(enumerate(callee(arguments, label), count + 1))
+    return gradients
 
 
 @tf.RegisterGradient(PREFIX + "Kernel")
@@ -75,10 +111,13 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
         saved = map(tf.stop_gradient, op.outputs[count:])
         seeds = [tf.convert_to_tensor(upstreams[i]) for i in outputs]
         label = label if label.startswith("the gradient") else f"the gradient of {label}"
-        found = _gradient_callee(text, inputs, outputs).with_saved(
-            [*op.inputs, *saved, *seeds], label
-        )
-        gradients = dict(zip(inputs, found, strict=True))
+        if _loops.is_call(text) and _loops.read(text).sources:
+            by_output = dict(zip(outputs, seeds, strict=True))
+            gradients = _by_tangent(text, label, list(op.inputs), inputs, by_output)
+        else:
+            callee = _gradient_callee(text, inputs, outputs)
+            found = callee.with_saved([*op.inputs, *saved, *seeds], label)
+            gradients = dict(zip(inputs, found, strict=True))
     return [gradients.get(i) for i in range(len(op.inputs))]
 
 
@@ -95,18 +134,24 @@ class _Compiler:
     """What the op calls, from any thread (see core/kernel.h). An unknown length is -1."""
 
     @staticmethod
-    def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int]]:
+    def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int] | None]:
+        if _loops.is_call(text):
+            return _loops.read(text).output_shapes(shapes)
         known = (None if s is None else tuple(None if n < 0 else n for n in s) for s in shapes)
-        return _output_shapes(text, tuple(known))
+        return list(_output_shapes(text, tuple(known)))
 
     @staticmethod
     def compile(
         text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
     ) -> tuple[str, bytes]:
-        graph, toolchain = _format.read(text, shapes), toolchain_for(target)
-        if len(wanted) != len(graph.outputs + graph.saved):
+        if len(wanted) != len(callee_of(text).types):
             raise ValueError(f"the graph does not have {len(wanted)} outputs")
-        code = _plan.generate(graph, wanted, toolchain.is_cuda)
+        if _loops.is_call(text):
+            toolchain = toolchain_for(target, _loops_plan.FLAGS)
+            code = _loops_plan.generate(_loops.read(text), wanted, toolchain.is_cuda)
+        else:
+            toolchain = toolchain_for(target)
+            code = _plan.generate(_format.read(text, shapes), wanted, toolchain.is_cuda)
         return code.plan, bytes(_cache.compiled(code.body, toolchain))
 
 

@@ -58,7 +58,7 @@ def generate(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Code:
         any(statement.action == "check" for statement in lowered.statements),
         [_describe(lanes, numbers) for lanes in choices],
     )
-    return Code(" ".join(map(str, _flattened(plan))), emit(lowered, choices, names, cuda))
+    return Code(" ".join(map(str, flattened(plan))), emit(lowered, choices, names, cuda))
 
 
 def _describe(lanes: _lanes.Lanes, numbers: dict[Buffer, int]) -> tuple[Any, ...]:
@@ -87,11 +87,11 @@ def _describe(lanes: _lanes.Lanes, numbers: dict[Buffer, int]) -> tuple[Any, ...
     )
 
 
-def _flattened(value: Any) -> Iterator[int]:
+def flattened(value: Any) -> Iterator[int]:
     if isinstance(value, int):
         yield int(value)
         return
     if isinstance(value, list):
         yield len(value)
     for item in value:
-        yield from _flattened(item)
+        yield from flattened(item)

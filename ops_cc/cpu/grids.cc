@@ -1,0 +1,154 @@
+// Shares the blocks of a user's CUDA kernel among the threads.
+//
+// Blocks are cut into tasks by the size of the launch alone. A task collects its atomic sums in pages
+// of its own, and tasks add those to the arrays in order. So no result depends on the threads.
+#include <atomic>
+#include <deque>
+#include <thread>
+
+#include "cpu/device.h"
+
+namespace gs::cpu {
+namespace {
+
+constexpr int64_t kMaxTasks = 64;
+// About as many threads as repay the cost of a task, if they have no loops.
+constexpr int64_t kTaskThreads = 4096;
+
+class TaskSums : public Pages {
+ public:
+  TaskSums(const LaunchJob::Sum& sum, const Launch& launch)
+      : sum_(sum),
+        data_(launch.buffers[sum.buffer]),
+        size_(launch.sizes[sum.buffer]),
+        table_(ceil_div(size_, kLength)) {
+    table = table_.data();
+    open = [](Pages& pages, int64_t number) { return static_cast<TaskSums&>(pages).opened(number); };
+  }
+
+  // Adds them to the array, and starts afresh.
+  void hand_in() {
+    if (sum_.dtype >= DType::kFloat32) {
+      with_compute_type(sum_.dtype, [&](auto zero) { add_pages<decltype(zero), double>(); });
+    } else if (sum_.dtype == DType::kInt32) {
+      add_pages<uint32_t, uint64_t>();
+    } else {
+      add_pages<uint64_t, uint64_t>();
+    }
+    for (int64_t number : numbers_) table_[number] = nullptr;
+    numbers_.clear();
+  }
+
+ private:
+  struct alignas(kVectorBytes) Page {
+    char bytes[kLength * sizeof(double)];
+  };
+
+  void* opened(int64_t number) {
+    if (numbers_.size() == pool_.size()) pool_.emplace_back();
+    Page& page = pool_[numbers_.size()] = {};
+    numbers_.push_back(number);
+    return table_[number] = &page;
+  }
+
+  template <class T, class Sum>
+  void add_pages() const {
+    for (int64_t number : numbers_) {
+      T* __restrict to = static_cast<T*>(data_) + number * kLength;
+      const Sum* __restrict sums = static_cast<const Sum*>(table_[number]);
+      const int64_t length = std::min<int64_t>(kLength, size_ - number * kLength);
+      if (length == kLength && !sum_.is_also_used) {
+        for (int i = 0; i < kLength; ++i) to[i] += sums[i];
+        continue;
+      }
+      // Another task may be storing to an element that this one has left alone.
+      for (int i = 0; i < length; ++i) {
+        if (sums[i] != 0) to[i] += sums[i];
+      }
+    }
+  }
+
+  LaunchJob::Sum sum_;
+  void* data_;
+  int64_t size_;
+  std::vector<void*> table_;
+  std::vector<int64_t> numbers_;
+  std::deque<Page> pool_;
+};
+
+// The memory that one thread runs its tasks in.
+class Worker {
+ public:
+  explicit Worker(const LaunchJob& job) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
+    const int64_t tapes = job.has_barriers ? launch_.block.size() : 1;
+    tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(TapeSlot));
+    shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
+    for (const auto& sum : job.sums) pages_[sum.buffer] = &sums_.emplace_back(sum, launch_);
+    launch_.tape = static_cast<TapeSlot*>(tape_.get());
+    launch_.shared = static_cast<char*>(shared_.get());
+    launch_.pages = pages_.data();
+  }
+
+  void run(CpuKernel kernel, int64_t first_block, int64_t end_block, Mishap& mishap) {
+    launch_.first_block = first_block;
+    launch_.end_block = end_block;
+    launch_.mishap = &mishap;
+    kernel(launch_);
+  }
+
+  void hand_in() {
+    for (TaskSums& sums : sums_) sums.hand_in();
+  }
+
+ private:
+  Launch launch_;
+  std::shared_ptr<void> tape_, shared_;
+  std::deque<TaskSums> sums_;
+  std::vector<Pages*> pages_;
+};
+
+}  // namespace
+
+Mishap CpuDevice::run_grid(const void* code, const LaunchJob& job) {
+  const int64_t blocks = job.launch.grid.size();
+  const int64_t least = job.has_loops ? 1 : ceil_div(kTaskThreads, job.launch.block.size());
+  const int64_t per_task = job.is_serial ? blocks : std::max(least, ceil_div(blocks, kMaxTasks));
+  const int64_t tasks = ceil_div(blocks, per_task);
+  std::vector<Mishap> mishaps(tasks);
+  std::atomic<int64_t> taken = 0, handed_in = 0;
+  std::atomic<bool> has_failed = false;
+
+  // Tasks are taken in order, so the one that another waits for is always under way.
+  const auto work = [&] {
+    std::optional<Worker> worker;
+    for (int64_t task; !has_failed && (task = taken++) < tasks; ++handed_in) {
+      if (!worker) worker.emplace(job);
+      worker->run(reinterpret_cast<CpuKernel>(code), task * per_task,
+                  std::min(blocks, (task + 1) * per_task), mishaps[task]);
+      if (mishaps[task].found) has_failed = true;
+      while (!job.sums.empty() && handed_in < task && !has_failed) std::this_thread::yield();
+      if (!has_failed) worker->hand_in();
+    }
+  };
+  threads_.parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
+    try {
+      work();
+    } catch (...) {
+      has_failed = true;
+      throw;
+    }
+  });
+  const auto first = std::find_if(mishaps.begin(), mishaps.end(), [](auto& m) { return m.found; });
+  return first == mishaps.end() ? Mishap{} : *first;
+}
+
+void CpuDevice::fill(void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  for_ranges(bytes, 8 * kTaskElements, [&](int64_t begin, int64_t end) {
+    char* const start = static_cast<char*>(to) + begin;
+    from ? std::memcpy(start, static_cast<const char*>(from) + begin, end - begin)
+         : std::memset(start, 0, end - begin);
+  });
+}
+
+}  // namespace gs::cpu

@@ -1,0 +1,78 @@
+// What the code for a user's CUDA kernel is called with, on either device. NVRTC reads this too.
+#pragma once
+
+#include "loops/frame.h"
+
+#ifdef __CUDACC__
+#define GS_THREAD_INLINE __host__ __device__ __forceinline__
+#else
+#define GS_THREAD_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace gs {
+
+// The size of a grid or a block, or a place in one.
+struct Extent {
+  unsigned x, y, z;
+
+  GS_THREAD_INLINE int64_t size() const { return int64_t{x} * y * z; }
+  GS_THREAD_INLINE Extent place(int64_t number) const {
+    return {unsigned(number % x), unsigned(number / x % y), unsigned(number / x / y)};
+  }
+};
+
+// What stopped a thread. `found` is 0 until then.
+struct Mishap {
+  enum Kind : int64_t { kOverrun, kUnmet, kTapeFull, kRace };
+
+  // Sites are numbered by the compiler. Only a race tells the block and the thread.
+  struct Access {
+    int64_t site, block, thread;
+  };
+
+  unsigned long long found;
+  Kind kind;
+  int64_t index, size;
+  Access access, earlier;
+};
+
+// Holds any one value of a tape.
+union TapeSlot {
+  double real;
+  int64_t whole;
+};
+
+// On the CPU: what one task has added to an array so far, in pages that it opens as it goes. They
+// hold double or int64_t.
+struct Pages {
+  static constexpr int kShift = 7, kLength = 1 << kShift;
+
+  void** table;
+  void* (*open)(Pages& pages, int64_t number);
+};
+
+struct Launch {
+  // As many as keep this within the 4 kB of a CUDA kernel's parameters.
+  static constexpr int kMaxBuffers = 240;
+  // Each shared array starts at a multiple of this.
+  static constexpr int kSharedAlignment = 16;
+
+  Extent grid, block;
+  // What the user asked for, and what all shared arrays take together.
+  int64_t shared_bytes, shared_size;
+  // The blocks to run now, numbered along x first.
+  int64_t first_block, end_block;
+  // Slots for each thread that is under way at one time.
+  int64_t tape_size;
+  TapeSlot* tape;
+  Mishap* mishap;
+  // Only the CPU has these two. The second is by buffer.
+  char* shared;
+  Pages* const* pages;
+  int64_t sizes[kMaxBuffers];
+  void* buffers[kMaxBuffers];
+};
+
+using CpuKernel = void (*)(const Launch& launch);
+
+}  // namespace gs

@@ -1,0 +1,69 @@
+// Blocks, threads and memory, as the code for a user's CUDA kernel has them on a GPU.
+//
+// A large grid may take several launches, which share one tape. So the real grid is a flat piece of
+// the user's, and the kernel hides gridDim and blockIdx behind variables of its own.
+#pragma once
+
+#include "loops/threads.h"
+
+#define GS_KERNEL(launch) GS_ENTRY(kernel, Launch, launch)
+
+namespace gs::threads {
+
+__device__ inline void fail(const Launch& launch, Mishap::Kind kind, int64_t site, int64_t index,
+                            int64_t size) {
+  Mishap& mishap = *launch.mishap;
+  if (atomicAdd(&mishap.found, 1ull) != 0) return;
+  mishap.kind = kind;
+  mishap.index = index;
+  mishap.size = size;
+  mishap.access.site = site;
+}
+
+__device__ inline int64_t own_thread() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+__device__ inline Extent own_block(const Launch& launch) {
+  const int64_t number = launch.first_block + blockIdx.x;
+  const bool is_flat = launch.grid.y == 1 && launch.grid.z == 1;
+  return is_flat ? Extent{unsigned(number), 0, 0} : launch.grid.place(number);
+}
+
+__device__ inline Tape own_tape(const Launch& launch) {
+  const int64_t threads = launch.block.size();
+  return Tape(launch, blockIdx.x * threads + own_thread(), gridDim.x * threads);
+}
+
+struct SharedMemory : Carver {
+  const Launch& launch;
+
+  __device__ explicit SharedMemory(const Launch& launch) : Carver(start()), launch(launch) {}
+
+  __device__ void clear() const {
+    int* const words = reinterpret_cast<int*>(start());
+    const int64_t count = launch.shared_size / sizeof(int);
+    for (int64_t i = own_thread(); i < count; i += launch.block.size()) words[i] = 0;
+    __syncthreads();
+  }
+
+  __device__ static char* start() {
+#ifdef __CUDACC__
+    extern __shared__ __align__(Launch::kSharedAlignment) char memory[];
+    return memory;
+#else
+    return emulator::dynamic_shared_memory();
+#endif
+  }
+};
+
+template <class T, class Value>
+__device__ void add_atomically(T* to, Value value) {
+  if constexpr (!kIsReal<T> && sizeof(T) == 8) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
+  } else if (value != 0) {
+    atomicAdd(to, static_cast<T>(value));
+  }
+}
+
+}  // namespace gs::threads

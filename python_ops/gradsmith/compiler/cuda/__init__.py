@@ -1,0 +1,1 @@
+"""Reads CUDA source, and turns one kernel of it into loops."""

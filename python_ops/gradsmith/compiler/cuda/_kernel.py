@@ -1,0 +1,247 @@
+"""`gradsmith.cuda_kernel`."""
+
+import contextlib
+import dataclasses
+import inspect
+import keyword
+import os
+import pathlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._public import Symbol
+from gradsmith.compiler._keras import Frozen, KernelCall
+from gradsmith.compiler._op import Callee, callee_of
+from gradsmith.compiler.cuda._arguments import Arguments, launch_sizes
+from gradsmith.compiler.loops import _call
+from gradsmith.compiler.loops._expressions import FALSE, TRUE, Variable
+from gradsmith.compiler.loops._kernel import Kernel
+from gradsmith.compiler.loops._names import Names
+from gradsmith.compiler.loops._operators import C_TYPES, DOUBLE, FLOAT
+from gradsmith.compiler.loops._plain import plain_source
+from gradsmith.compiler.loops._plan import generate
+from gradsmith.compiler.loops._simplify import simplified
+from gradsmith.compiler.loops._statements import Array, Assign, Program, rewritten
+
+_KEYWORDS = {"grid": inspect.Parameter.empty, "block": inspect.Parameter.empty, "shared_bytes": 0}
+_IDENTIFIER = re.compile(r"[^\W\d]\w*")
+# The name of a type or a constant, or a number. Nothing in it can end the list of arguments.
+_TEMPLATE_ARGUMENT = re.compile(r"[\w:*\- ]+(<[\w:*,\- ]*>)?")
+
+
+class CudaKernel:
+    """One `__global__` function as a TensorFlow op, with gradients of every order.
+
+    A call takes the arguments in the order of the C parameters, with None for a null pointer. Then
+    come `grid` and `block`, each one to three sizes, and `shared_bytes`. It changes no argument, and
+    returns the final values of the arrays that the kernel writes.
+    """
+
+    autograph_info__ = None
+
+    def __init__(self, lowered: Any, outputs: str | Iterable[str] | None) -> None:
+        self.__name__ = lowered.name
+        self._program: Program = lowered.program
+        self._is_given: dict[Array, Variable] = lowered.is_given
+        self._outputs = _chosen(lowered.written, outputs)
+        self._callees: dict[Any, Callee] = {}
+        self._latest: Callee | None = None
+
+        taken = {*keyword.kwlist, *_KEYWORDS, "name"}
+        names = Names(spell=lambda name: name + "_" * (name in taken))
+        parameter = inspect.Parameter
+        self.__signature__ = inspect.Signature(
+            [parameter(names[x], parameter.POSITIONAL_OR_KEYWORD) for x in self._program.parameters]
+            + [parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=v) for k, v in _KEYWORDS.items()]
+        )
+
+    def __deepcopy__(self, memo: Any) -> "CudaKernel":
+        return self
+
+    def __call__(self, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        values = [*args, *kwargs.values()]
+        if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
+            return KernelCall(self._freeze(symbolic, *args, **kwargs).get_config(), name)(*symbolic)
+        arguments, inputs, callee = self._prepare(args, kwargs)
+        self._latest = callee
+        results = iter(callee(_cast(inputs, callee), self.__name__, name))
+        outputs = [
+            tf.cast(next(results), arguments.tensors[x].dtype) if x in arguments.tensors else None
+            for x in self._outputs
+        ]
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+    def check_races(self, *args: Any, **kwargs: Any) -> None:
+        """Runs a call on the CPU, watching every access to memory that the kernel writes.
+
+        Raises:
+            tf.errors.InvalidArgumentError: If two threads touch one element with no barrier between
+                them, unless both only read it, or both use atomicAdd. It names both accesses.
+        """
+        with tf.init_scope(), tf.device("CPU"):
+            _, inputs, callee = self._prepare(args, kwargs, check_races=True)
+            callee([tf.stop_gradient(x) for x in _cast(inputs, callee)], self.__name__)
+
+    def source(self, target: str = "cpu", gradient: bool = False) -> str:
+        """The "cpu" or "cuda" code for the latest call, or for its derived gradient.
+
+        The CUDA stands alone. It is what a GPU runs, but without the checks of each access.
+        """
+        if target not in ("cpu", "cuda"):
+            raise ValueError(f"source: the target must be 'cpu' or 'cuda', not {target!r}")
+        if self._latest is None:
+            raise ValueError(f"source: {self.__name__} has not been called yet")
+        call = _call.read(self._latest.text)
+        if gradient:
+            reals = [i for i, x in enumerate(call.program.parameters) if x.type.kind == "f"]
+            outputs = [i for i, position in enumerate(call.results) if position in reals]
+            if not outputs:
+                raise ValueError(f"source: {self.__name__} gives no real numbers, so no gradient")
+            call = call.gradient(reals, outputs)
+        wanted = [True] * len(call.outputs)
+        if target == "cpu":
+            return generate(call, wanted, cuda=False).body
+        return plain_source(Kernel.of(call, wanted), self.__name__)
+
+    def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
+        """The call with these arguments, as a function of those that are `given`."""
+        with tf.GradientTape() as tape:
+            arguments, inputs, callee = self._prepare(args, kwargs)
+        if tape.watched_variables():
+            raise ValueError(
+                f"{self.__name__} has a variable that is not its layer's weight, which a Keras model "
+                "could not save; call it in a layer of your own"
+            )
+        outputs = [None for x in self._outputs if x in arguments.tensors]
+        structure = tuple(outputs) if len(outputs) > 1 else None
+        return Frozen.of(callee.text, self.__name__, given, inputs, structure)
+
+    def _prepare(
+        self, args: Any, kwargs: Any, check_races: bool = False
+    ) -> tuple[Arguments, list[Any], Callee]:
+        with _naming_errors(self.__name__):
+            bound = self.__signature__.bind(*args, **kwargs)
+            bound.apply_defaults()
+            *values, grid, block, shared_bytes = bound.args
+            if any(isinstance(value, Symbol) for value in values):
+                raise TypeError("a CUDA kernel cannot be called inside a gs.kernel")
+            arguments = Arguments.of(self.__name__, self._program.parameters, values)
+            sizes, flat = launch_sizes(grid, block, shared_bytes)
+            if not any(x in arguments.tensors for x in self._outputs):
+                raise ValueError("every pointer that it returns is None")
+        key = (tuple(arguments.tensors), arguments.is_wide, flat, check_races)
+        if key not in self._callees:
+            self._callees[key] = self._specialized(*key)
+        return arguments, [*arguments.tensors.values(), sizes], self._callees[key]
+
+    def _specialized(
+        self, given: Sequence[Variable | Array], is_wide: bool, flat: Sequence[bool], check_races: bool
+    ) -> Callee:
+        # A null pointer is an array of no elements, so that any access through it is an overrun.
+        nulls = {x: Array(x.name, x.type, "local", 0) for x in self._is_given if x not in given}
+
+        def without_nulls(statement: Any) -> list[Any]:
+            fields = {x: getattr(statement, x, None) for x in ("array", "source")}
+            changed = {field: nulls[array] for field, array in fields.items() if array in nulls}
+            return [dataclasses.replace(statement, **changed)]
+
+        facts = [Assign(flag, FALSE if x in nulls else TRUE) for x, flag in self._is_given.items()]
+        body = facts + rewritten(self._program.body, without_nulls)
+        program = Program(given, simplified(body, [], keep_accesses=True))
+        results = [given.index(x) for x in self._outputs if x in given]
+        call = _call.Call(program, flat, results, check_races=check_races)
+        return callee_of(call.write({FLOAT: DOUBLE} if is_wide else {}))
+
+
+def _cast(inputs: Sequence[tf.Tensor], callee: Callee) -> list[tf.Tensor]:
+    pairs = zip(inputs, callee.input_types, strict=True)
+    return [x if x.dtype == dtype else tf.cast(x, dtype) for x, dtype in pairs]
+
+
+@contextlib.contextmanager
+def _naming_errors(label: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        error.args = (f"{label}: {error}",)
+        raise
+
+
+def _chosen(written: Sequence[Array], outputs: str | Iterable[str] | None) -> list[Array]:
+    if outputs is None:
+        return list(written)
+    by_name = {array.name: array for array in written}
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    if not names or len(set(names)) < len(names) or not set(names) <= by_name.keys():
+        raise ValueError(
+            f"outputs must name some of the pointers that the kernel writes, {list(by_name)}, and "
+            f"each once, not {names}"
+        )
+    return [by_name[name] for name in names]
+
+
+def _spelled(value: Any) -> str:
+    """A template's argument or a macro's value, in C++."""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, str | int | float | np.number):
+        return str(value)
+    with contextlib.suppress(TypeError, KeyError):
+        return C_TYPES[np.dtype(tf.as_dtype(value).as_numpy_dtype)]
+    raise TypeError(f"{value!r:.60} is no number, text, or type of a scalar")
+
+
+def _checked(pattern: re.Pattern[str], text: Any, what: str) -> str:
+    if not isinstance(text, str) or not pattern.fullmatch(text):
+        raise ValueError(f"{text!r:.60} is not {what}")
+    return text
+
+
+def cuda_kernel(
+    source: str | os.PathLike[str],
+    *,
+    entry: str | None = None,
+    template_args: Sequence[Any] = (),
+    defines: Mapping[str, Any] | None = None,
+    outputs: str | Iterable[str] | None = None,
+) -> CudaKernel:
+    """Makes an op of a CUDA kernel, and derives its gradients. It runs on the CPU too.
+
+    Args:
+        source: CUDA source, or the `pathlib.Path` of a file. Host code in it is passed over.
+        entry: The name of the kernel, if there are several.
+        template_args: For a template: numbers, names of C++ types, or dtypes.
+        defines: Macros, by name. None as a value defines one as 1.
+        outputs: The pointers whose final values a call returns. The default is all that it writes.
+
+    Raises:
+        ValueError: For anything that is not supported, with its line and column.
+    """
+    # Only here, so that no other program waits for libclang to load.
+    from gradsmith.compiler.cuda._lowering import lowered
+    from gradsmith.compiler.cuda._source import MAX_BYTES, Source
+
+    with _naming_errors("cuda_kernel"):
+        if isinstance(source, str):
+            file, text = "<source>.cu", source.encode(errors="replace")
+        elif isinstance(source, os.PathLike):
+            with open(file := str(pathlib.Path(source).absolute()), "rb") as stream:
+                text = stream.read(MAX_BYTES + 1)
+        else:
+            raise TypeError(f"the source must be text or a pathlib.Path, not {source!r:.60}")
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"the source may have at most {MAX_BYTES:,} bytes")
+        listed = template_args if isinstance(template_args, list | tuple) else [template_args]
+        arguments = [_checked(_TEMPLATE_ARGUMENT, _spelled(x), "a template argument") for x in listed]
+        macros = {
+            _checked(_IDENTIFIER, name, "the name of a macro"): _checked(
+                re.compile(r"[^\r\n\0]*"), _spelled(1 if value is None else value), "one line"
+            )
+            for name, value in (defines or {}).items()
+        }
+        return CudaKernel(lowered(*Source(file, text, macros).kernel(entry, arguments)), outputs)

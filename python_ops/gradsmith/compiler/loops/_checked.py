@@ -1,0 +1,153 @@
+"""The code that the op runs, which checks every access. Its support is in ops_cc/loops/threads.h."""
+
+from gradsmith.compiler.loops._expressions import Apply, Constant, Expression, Variable
+from gradsmith.compiler.loops._kernel import Kernel
+from gradsmith.compiler.loops._names import Names
+from gradsmith.compiler.loops._operators import (
+    C_TYPES,
+    DOUBLE,
+    LONG,
+    Type,
+    storage_type,
+)
+from gradsmith.compiler.loops._statements import (
+    Accumulate,
+    Array,
+    Load,
+    Push,
+    Require,
+    Store,
+    holds,
+    reads_of,
+)
+from gradsmith.compiler.loops._writer import Printed, Writer, in_ascii
+
+_VERBS = {Load: "reads", Store: "writes", Accumulate: "adds to"}
+
+
+def _harmless(name: str) -> str:
+    """A name may come from any file. In this form it is no keyword, macro or name of ours."""
+    return f"v_{in_ascii(name)}"
+
+
+class Checked(Writer):
+    """What the CPU's code and the GPU's have in common."""
+
+    header: str
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel, Names(spell=_harmless))
+        used = {*kernel.arrays, *reads_of(kernel.body)}
+        self.bindings = [x for x in kernel.bindings if x.value in used or x.output is not None]
+        # What to say of a mishap at each site, by its number. See Launcher::report.
+        self.sites: dict[str, int] = {}
+        self._sizes: dict[Array, str] = {}
+
+    def source(self) -> str:
+        with self.braces("GS_KERNEL(launch)"):
+            self._unpack()
+            self.run()
+        opening = [f'#include "{self.header}"\n', "namespace gs::threads {\n"]
+        return "\n".join([*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"])
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    def buffer_type(self, x: Variable | Array) -> Type:
+        return storage_type(x.type, isinstance(x, Variable))
+
+    def site(self, text: str) -> int:
+        return self.sites.setdefault(text, len(self.sites))
+
+    def size(self, array: Array) -> str:
+        return self._sizes.get(array.primal or array, str(array.length))
+
+    def bind(self, array: Array, number: int) -> None:
+        type = "const " * (array not in self.kernel.written) + C_TYPES[self.buffer_type(array)]
+        self.line(f"auto* const {self.name(array)} = buffer<{type}>(launch, {number});")
+
+    def _measure(self, array: Array, length: str) -> None:
+        """An array and its gradient share a size, so that the compiler can merge their checks."""
+        if (array := array.primal or array) not in self._sizes:
+            self._sizes[array] = f"size{len(self._sizes)}"
+            self.line(f"const int64_t {self._sizes[array]} = {length};")
+
+    def _unpack(self) -> None:
+        for number, binding in enumerate(self.bindings):
+            x = binding.value
+            if isinstance(x, Array):
+                self.bind(x, number)
+                self._measure(x, f"launch.sizes[{number}]")
+                continue
+            given = f"*buffer<const {C_TYPES[self.buffer_type(x)]}>(launch, {number})"
+            self.line(f"const {C_TYPES[x.type]} {self.name(x)} = {given};")
+            if x.type.kind in "iu" and x.type != LONG:
+                site = self.site(f"the argument {x.name} is {{index}}, which is no {C_TYPES[x.type]}")
+                self.line(f"GS_REQUIRE((int64_t){self.name(x)} == {given}, {site}, {given});")
+        self.declare_constants()
+        if shared := self.kernel.arrays_in("shared"):
+            self.line("SharedMemory shared(launch);")
+        for array in shared:
+            if array.unit:
+                self._measure(array, f"launch.shared_bytes / {array.unit}")
+            type, size = C_TYPES[array.type], self.size(array)
+            self.line(f"auto* const {self.name(array)} = shared.take<{type}>({size});")
+
+    def printed(self, x: Expression) -> Printed:
+        if isinstance(x, Apply) and x.type.kind in "iu":
+            last = x.operands[-1]
+            if x.op == "cast" and last.type.kind == "f":
+                return self.call(f"truncated<{C_TYPES[x.type]}>", x)
+            if x.op in ("divide", "remainder") and not (isinstance(last, Constant) and last.value > 0):
+                return self.call(f"safe_{x.op}<{C_TYPES[x.type]}>", x)
+        return super().printed(x)
+
+    def check(self, s: Load | Store | Accumulate, array: Array) -> int:
+        """Gives the number of the site."""
+        named = array.primal or array
+        site = self.site(f"{s.site} {_VERBS[type(s)]} {named.name}[{{index}}]")
+        self.line(f"GS_CHECK({self.index(s.index)}, {self.size(array)}, {site});")
+        return site
+
+    def load(self, s: Load) -> str:
+        self.check(s, s.source)
+        return super().load(s)
+
+    def store(self, s: Store) -> None:
+        self.check(s, s.array)
+        super().store(s)
+
+    def accumulate(self, s: Accumulate) -> None:
+        self.check(s, s.array)
+        self.add(s)
+
+    def add(self, s: Accumulate) -> None:
+        super().accumulate(s)
+
+    def require(self, s: Require) -> None:
+        self.line(f"GS_REQUIRE({self.text(s.condition)}, {self.site(s.complaint)}, 0);")
+
+    def push(self, s: Push) -> None:
+        self.line(f"GS_PUSH({C_TYPES[s.value.type]}, {self.text(s.value)});")
+
+
+class OnGpu(Checked):
+    header = "loops/threads_cuda.h"
+
+    def buffer_type(self, x: Variable | Array) -> Type:
+        """A million small atomic sums would drown in the rounding of a float."""
+        is_widened = x.type.kind == "f" and x in self.kernel.only_summed
+        return DOUBLE if is_widened else super().buffer_type(x)
+
+    def run(self) -> None:
+        if self.kernel.arrays_in("shared"):
+            self.line("shared.clear();")
+        if holds(self.kernel.body, Push):
+            self.line("Tape tape = own_tape(launch);")
+        self.line("const Extent gridDim = launch.grid, blockIdx = own_block(launch);")
+        self.thread()
+
+    def add(self, s: Accumulate) -> None:
+        if not s.atomic or s.array.space == "local":
+            return super().add(s)
+        self.line(f"add_atomically(&{self.element(s.array, s.index)}, {self.text(s.value)});")
