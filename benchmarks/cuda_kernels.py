@@ -19,7 +19,10 @@ _TYPES = (tf.float32, tf.float64)
 def _stencil() -> tuple[Function, list[tuple[int, ...]]]:
     kernel, side = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="stencil"), 2048
     launch = {"grid": (side // 32, side // 8), "block": (32, 8)}
-    return lambda u, rate: kernel(u, tf.zeros_like(u), rate, side, side, **launch), [(side, side), ()]
+    return lambda u, rate: kernel(u, tf.zeros_like(u), rate, side, side, **launch), [
+        (side, side),
+        (),
+    ]
 
 
 def _product() -> tuple[Function, list[tuple[int, ...]]]:
@@ -63,7 +66,9 @@ def run(only: list[str]) -> None:
         print_header("CUDA source", "kernel", "float32", "float64")
         timings = (compare(warp, stock.resample, as_tensors(turned_images(), x)) for x in _TYPES)
         print_row("warp, 8 x 512 x 512 x 3", *timings)
-    print_header("A gradient's cost (milliseconds: gradient / forward)", "kernel", "float32", "float64")
+    print_header(
+        "A gradient's cost (milliseconds: gradient / forward)", "kernel", "float32", "float64"
+    )
     cases = {
         "stencil, 2048 x 2048": _stencil,
         "product, 512 x 512 x 512 in tiles of 16": _product,

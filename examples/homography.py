@@ -43,7 +43,9 @@ def picture() -> tf.Tensor:
     return tf.constant(((colours + board[..., None]) * fade[..., None]).clip(0, 1), tf.float32)
 
 
-def recover(image: tf.Tensor, target: tf.Tensor, steps: int = 400) -> tuple[np.ndarray, list[float]]:
+def recover(
+    image: tf.Tensor, target: tf.Tensor, steps: int = 400
+) -> tuple[np.ndarray, list[float]]:
     entries = tf.Variable([1.0, 0, 0, 0, 1, 0, 0, 0])
     optimizer = tf.keras.optimizers.Adam(tf.keras.optimizers.schedules.CosineDecay(0.02, steps))
 

@@ -21,12 +21,12 @@ Mishap CudaDevice::run_grid(const void* code, const LaunchJob& job) {
     reject("a block needs ", launch.shared_size, " bytes of shared memory, which this GPU lacks");
   }
   const int64_t blocks = launch.grid.size();
-  const int64_t tape_bytes = launch.block.size() * launch.tape_size * sizeof(TapeSlot);
+  const int64_t tape_bytes = launch.block.size() * launch.tape_size * sizeof(*launch.tape);
   const int64_t at_once = std::clamp<int64_t>(kMaxTapeBytes / std::max<int64_t>(tape_bytes, 1), 1,
                                               std::min(blocks, kMaxBlocks));
   const auto tape = allocate(at_once * tape_bytes), mishap = allocate(sizeof(Mishap));
   fill(mishap.get(), nullptr, sizeof(Mishap));
-  launch.tape = static_cast<TapeSlot*>(tape.get());
+  launch.tape = static_cast<long long*>(tape.get());
   launch.mishap = static_cast<Mishap*>(mishap.get());
 
   const dim3 threads{launch.block.x, launch.block.y, launch.block.z};

@@ -189,4 +189,6 @@ def warp(images, points, out, *sizes):
         return scipy.ndimage.map_coordinates(channel, at.T[::-1], order=1, mode="grid-constant")
 
     pairs = zip(images, points, strict=True)
-    return np.array([np.transpose([sampled(c, at) for c in np.moveaxis(x, 2, 0)]) for x, at in pairs])
+    return np.array(
+        [np.transpose([sampled(c, at) for c in np.moveaxis(x, 2, 0)]) for x, at in pairs]
+    )

@@ -48,7 +48,8 @@ UserKernel::UserKernel(const std::string& graph) {
   if (is_new) programs_->graph = &entry->first;
 }
 
-OpenShapes UserKernel::output_shapes(const std::string& graph, const OpenShapes& inputs, size_t count) {
+OpenShapes UserKernel::output_shapes(const std::string& graph, const OpenShapes& inputs,
+                                     size_t count) {
   const OpenShapes shapes = required_compiler()->output_shapes(graph, inputs);
   if (shapes.size() != count) reject("the graph has ", shapes.size(), " outputs, not ", count);
   return shapes;

@@ -1,5 +1,5 @@
-// A user's kernel: a graph of primitives or the loops of CUDA source, both called its graph here. It
-// runs as native code that is compiled on demand.
+// A user's kernel: a graph of primitives or the loops of CUDA source, both called its graph here.
+// It runs as native code that is compiled on demand.
 #pragma once
 
 #include <memory>

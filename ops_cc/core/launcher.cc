@@ -132,11 +132,12 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
     const bool is_output = buffer.output >= 0 && outputs[buffer.output].dtype == buffer.dtype;
     const int i = tensors.size();
     tensors.push_back(is_borrowed(buffer) ? inputs[buffer.source]
-                      : is_output         ? outputs[buffer.output]
+                      : is_output ? outputs[buffer.output]
                                   : allocate(device, buffer.dtype, inputs[buffer.like].shape));
     launch.buffers[i] = tensors[i].data;
     launch.sizes[i] = tensors[i].size();
-    if (buffer.use >= Use::kSummed) job.sums.push_back({i, buffer.dtype, buffer.use > Use::kSummed});
+    if (buffer.use >= Use::kSummed)
+      job.sums.push_back({i, buffer.dtype, buffer.use > Use::kSummed});
   }
 
   for (launch.tape_size = has_tape_ ? tape_size_.load() : 0;; tape_size_ = launch.tape_size) {
@@ -145,7 +146,8 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
     }
     const Mishap mishap = launch.grid.size() > 0 ? device.run_grid(code_, job) : Mishap{};
     if (!mishap.found) break;
-    if (mishap.kind != Mishap::kTapeFull || launch.tape_size == kMaxTapeSize) report(mishap, launch);
+    if (mishap.kind != Mishap::kTapeFull || launch.tape_size == kMaxTapeSize)
+      report(mishap, launch);
     launch.tape_size = std::min(launch.tape_size * kTapeGrowth, kMaxTapeSize);
   }
   for (size_t i = 0; i < buffers_.size(); ++i) {

@@ -1,7 +1,8 @@
 // Shares the blocks of a user's CUDA kernel among the threads.
 //
-// Blocks are cut into tasks by the size of the launch alone. A task collects its atomic sums in pages
-// of its own, and tasks add those to the arrays in order. So no result depends on the threads.
+// Blocks are cut into tasks by the size of the launch alone. A task collects its atomic sums in
+// pages of its own, and tasks add those to the arrays in order. So no result depends on the
+// threads.
 #include <atomic>
 #include <deque>
 #include <thread>
@@ -23,7 +24,9 @@ class TaskSums : public Pages {
         size_(launch.sizes[sum.buffer]),
         table_(ceil_div(size_, kLength)) {
     table = table_.data();
-    open = [](Pages& pages, int64_t number) { return static_cast<TaskSums&>(pages).opened(number); };
+    open = [](Pages& pages, int64_t number) {
+      return static_cast<TaskSums&>(pages).opened(number);
+    };
   }
 
   // Adds them to the array, and starts afresh.
@@ -31,9 +34,9 @@ class TaskSums : public Pages {
     if (sum_.dtype >= DType::kFloat32) {
       with_compute_type(sum_.dtype, [&](auto zero) { add_pages<decltype(zero), double>(); });
     } else if (sum_.dtype == DType::kInt32) {
-      add_pages<uint32_t, uint64_t>();
+      add_pages<unsigned, unsigned long long>();
     } else {
-      add_pages<uint64_t, uint64_t>();
+      add_pages<unsigned long long, unsigned long long>();
     }
     for (int64_t number : numbers_) table_[number] = nullptr;
     numbers_.clear();
@@ -80,11 +83,11 @@ class TaskSums : public Pages {
 class Worker {
  public:
   explicit Worker(const LaunchJob& job) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
-    const int64_t tapes = job.has_barriers ? launch_.block.size() : 1;
-    tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(TapeSlot));
+    const int64_t tapes = round_up(job.has_barriers ? launch_.block.size() : 1, Launch::kMaxGang);
+    tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(*launch_.tape));
     shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
     for (const auto& sum : job.sums) pages_[sum.buffer] = &sums_.emplace_back(sum, launch_);
-    launch_.tape = static_cast<TapeSlot*>(tape_.get());
+    launch_.tape = static_cast<long long*>(tape_.get());
     launch_.shared = static_cast<char*>(shared_.get());
     launch_.pages = pages_.data();
   }

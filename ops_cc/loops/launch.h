@@ -36,16 +36,10 @@ struct Mishap {
   Access access, earlier;
 };
 
-// Holds any one value of a tape.
-union TapeSlot {
-  double real;
-  int64_t whole;
-};
-
 // On the CPU: what one task has added to an array so far, in pages that it opens as it goes. They
-// hold double or int64_t.
+// hold double or long long.
 struct Pages {
-  static constexpr int kShift = 7, kLength = 1 << kShift;
+  static constexpr int kShift = 8, kLength = 1 << kShift;
 
   void** table;
   void* (*open)(Pages& pages, int64_t number);
@@ -54,6 +48,8 @@ struct Pages {
 struct Launch {
   // As many as keep this within the 4 kB of a CUDA kernel's parameters.
   static constexpr int kMaxBuffers = 240;
+  // The CPU runs up to this many threads at one time, even if a block has no barriers.
+  static constexpr int kMaxGang = 16;
   // Each shared array starts at a multiple of this.
   static constexpr int kSharedAlignment = 16;
 
@@ -64,7 +60,7 @@ struct Launch {
   int64_t first_block, end_block;
   // Slots for each thread that is under way at one time.
   int64_t tape_size;
-  TapeSlot* tape;
+  long long* tape;
   Mishap* mishap;
   // Only the CPU has these two. The second is by buffer.
   char* shared;

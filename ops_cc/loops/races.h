@@ -1,5 +1,5 @@
-// Finds two threads that touch one element with no barrier between them, unless both only read it or
-// both only add to it. Blocks run one after another, and no barrier stands between two of them.
+// Finds two threads that touch one element with no barrier between them, unless both only read it
+// or both only add to it. Blocks run one after another, and no barrier stands between two of them.
 #pragma once
 
 #include <initializer_list>
@@ -20,11 +20,16 @@ struct Clock {
 
 class History {
  public:
-  History(const Launch& launch, const Clock& clock, int64_t length, bool is_shared)
-      : launch_(launch), clock_(clock), is_shared_(is_shared), touches_(length) {}
+  History(const Clock& clock, int64_t length, bool is_shared)
+      : clock_(clock), length_(length), is_shared_(is_shared), touches_(length) {}
 
-  // Notes an access, or reports the mishap.
-  __attribute__((noinline)) bool races(Way way, int64_t index, unsigned thread, unsigned site) {
+  __attribute__((noinline)) void note(Way way, Gang<long long> index, int gang, Visit visit) {
+    check(index, length_, visit);
+    GS_ACTIVE_LANES(lane, visit.active) note(way, index[lane], gang * kGang + lane, visit.site);
+  }
+
+ private:
+  void note(Way way, int64_t index, unsigned thread, unsigned site) {
     auto& touches = touches_[index];
     for (const Way earlier : {kWrite, kRead, kAdd}) {
       const Touch& touch = touches[earlier];
@@ -32,11 +37,12 @@ class History {
       const bool is_own = touch.block == clock_.block && touch.first.thread == thread;
       const Visitor other = is_own ? touch.second : touch.first;
       if (is_own && other.thread == thread) continue;
-      *launch_.mishap = {1,     Mishap::kRace,
-                         index, 0,
-                         {site, clock_.block, thread},
-                         {other.site, touch.block, other.thread}};
-      return true;
+      throw Mishap{1,
+                   Mishap::kRace,
+                   index,
+                   0,
+                   {site, clock_.block, thread},
+                   {other.site, touch.block, other.thread}};
     }
     Touch& touch = touches[way];
     const Visitor self{site, thread};
@@ -45,10 +51,8 @@ class History {
     } else if (touch.block == clock_.block && touch.first.thread != thread) {
       touch.second = self;
     }
-    return false;
   }
 
- private:
   struct Visitor {
     unsigned site : 22, thread : 10;
   };
@@ -64,8 +68,8 @@ class History {
     return touch.time == clock_.now || (is_another_blocks && !is_shared_);
   }
 
-  const Launch& launch_;
   const Clock& clock_;
+  int64_t length_;
   bool is_shared_;
   Storage<Touch[3]> touches_;
 };

@@ -10,14 +10,6 @@
 
 #include "loops/launch.h"
 
-// Each ends the thread at a mishap, which the device's `fail` records.
-#define GS_UNLESS(condition, ...) \
-  if (__builtin_expect(!(condition), 0)) return fail(launch, __VA_ARGS__)
-#define GS_CHECK(index, size, site) \
-  GS_UNLESS(is_within(index, size), Mishap::kOverrun, site, index, size)
-#define GS_REQUIRE(condition, site, value) GS_UNLESS(condition, Mishap::kUnmet, site, value, 0)
-#define GS_PUSH(Type, value) GS_UNLESS(tape.push<Type>(value), Mishap::kTapeFull, 0, 0, 0)
-
 namespace gs::threads {
 
 template <class T>
@@ -49,35 +41,6 @@ class Carver {
   char* next_;
 };
 
-// The tapes of all threads are interleaved, so that neighbours push to neighbouring slots.
-struct Tape {
-  TapeSlot* slots;
-  int64_t stride, end, top;
-
-  GS_THREAD_INLINE Tape(const Launch& launch, int64_t thread, int64_t threads, int64_t top = 0)
-      : slots(launch.tape + thread), stride(threads), end(launch.tape_size * threads), top(top) {}
-
-  template <class T>
-  GS_THREAD_INLINE bool push(T value) {
-    if (top == end) return false;
-    if constexpr (kIsReal<T>) {
-      slots[top].real = value;
-    } else {
-      slots[top].whole = value;
-    }
-    top += stride;
-    return true;
-  }
-
-  // Only a kernel with a race can take another way back, and so pop more than it pushed.
-  template <class T>
-  GS_THREAD_INLINE T pop() {
-    if (top == 0) return 0;
-    top -= stride;
-    return kIsReal<T> ? T(slots[top].real) : T(slots[top].whole);
-  }
-};
-
 // A CPU would trap on these divisors.
 template <class T>
 GS_THREAD_INLINE bool is_safe_divisor(T b) {
@@ -107,16 +70,5 @@ GS_THREAD_INLINE T truncated(Real x) {
   return x > 0 ? kMost : x < 0 ? kLeast : 0;
 #endif
 }
-
-#ifndef __CUDACC__
-// The C library lacks the first, and takes a call for the others.
-#define GS_FOR_REAL(T, suffix)                                                        \
-  GS_THREAD_INLINE T rsqrt##suffix(T x) { return 1 / sqrt(x); }                       \
-  GS_THREAD_INLINE T fmax##suffix(T a, T b) { return b != b ? a : a > b ? a : b; }    \
-  GS_THREAD_INLINE T fmin##suffix(T a, T b) { return b != b ? a : a < b ? a : b; }
-GS_FOR_REAL(float, f)
-GS_FOR_REAL(double, )
-#undef GS_FOR_REAL
-#endif
 
 }  // namespace gs::threads

@@ -1,33 +1,37 @@
 // Blocks, threads and memory, as the code for a user's CUDA kernel has them on the CPU.
 #pragma once
 
-#include <stdlib.h>
 #include <string.h>
 
 #include <new>
-#include <type_traits>
 
-#include "loops/threads.h"
+#include "loops/gangs/functions.h"
+#include "loops/gangs/memory.h"
 
-#define GS_KERNEL(launch) \
-  extern "C" __attribute__((visibility("default"))) void kernel(const Launch& launch)
+#define GS_KERNEL(launch)                                                               \
+  static void run_blocks(const Launch& launch);                                         \
+  extern "C" __attribute__((visibility("default"))) void kernel(const Launch& launch) { \
+    try {                                                                               \
+      run_blocks(launch);                                                               \
+    } catch (const Mishap& mishap) {                                                    \
+      *launch.mishap = mishap;                                                          \
+    }                                                                                   \
+  }                                                                                     \
+  static void run_blocks(const Launch& launch)
+
+#define GS_REQUIRE(condition, site, value) \
+  if (!GS_LIKELY(condition)) fail(Mishap::kUnmet, site, value, 0)
 
 #define GS_EACH_BLOCK                                                         \
   for (int64_t block = launch.first_block; block < launch.end_block; ++block) \
     if (const Extent blockIdx = gridDim.place(block); true)
 
-#define GS_EACH_THREAD                                        \
-  for (unsigned thread = 0, z = 0; z < blockDim.z; ++z)       \
-    for (unsigned y = 0; y < blockDim.y; ++y)                 \
-      for (unsigned x = 0; x < blockDim.x; ++x, ++thread)     \
-        if (const Extent threadIdx{x, y, z}; true)
+#define GS_EACH_GANG                                  \
+  for (int gang = 0; gang < gangs.count; ++gang)      \
+    if (const Members& threadIdx = gangs[gang]; true) \
+      if (const Mask active = threadIdx.exist; true)
 
 namespace gs::threads {
-
-__attribute__((cold, noinline)) inline void fail(const Launch& launch, Mishap::Kind kind,
-                                                 int64_t site, int64_t index, int64_t size) {
-  *launch.mishap = {1, kind, index, size, {site, 0, 0}, {}};
-}
 
 struct SharedMemory : Carver {
   const Launch& launch;
@@ -41,63 +45,41 @@ template <class T>
 class Storage {
  public:
   explicit Storage(int64_t length)
-      : length_(length), items_(static_cast<T*>(calloc(length + 1, sizeof(T)))) {
-    if (!items_) throw std::bad_alloc();
+      : bytes_(length * sizeof(T)), items_(static_cast<T*>(operator new(bytes_, kAlignment))) {
+    clear();
   }
   Storage(const Storage&) = delete;
-  ~Storage() { free(items_); }
+  ~Storage() { operator delete(items_, kAlignment); }
 
-  GS_THREAD_INLINE T& operator[](int64_t i) const { return items_[i]; }
-  void clear() const { memset(items_, 0, length_ * sizeof(T)); }
+  GS_INLINE T& operator[](int64_t i) const { return items_[i]; }
+  void clear() const { memset(static_cast<void*>(items_), 0, bytes_); }
 
  private:
-  int64_t length_;
+  static constexpr std::align_val_t kAlignment{alignof(Gang<float>)};
+
+  size_t bytes_;
   T* items_;
 };
 
-// An array to which several blocks may add. An element is the sum of what the array holds and what
-// this task has added. If the block also loads or stores it, no other block may touch it.
-template <class T>
-class Paged {
- public:
-  using Sum = std::conditional_t<kIsReal<T>, double, int64_t>;
+// The threads of one gang. A block's last gang may have fewer than there are lanes.
+struct Members {
+  Gang<unsigned> x, y, z;
+  Mask exist;
+};
 
-  Paged(const Launch& launch, int number)
-      : data_(buffer<T>(launch, number)), pages_(*launch.pages[number]), table_(pages_.table) {}
+struct Gangs : Storage<Members> {
+  int count;
 
-  struct Element {
-    const Paged& array;
-    int64_t index;
-
-    GS_THREAD_INLINE Sum* page() const {
-      return static_cast<Sum*>(array.table_[index >> Pages::kShift]);
+  explicit Gangs(Extent block) : Storage(count_for(block)), count(count_for(block)) {
+    for (int gang = 0; gang < count; ++gang) {
+      const Gang<unsigned> thread = Gang<unsigned>::lane_numbers() + gang * kGang;
+      const Gang<unsigned> row = safe_divide<unsigned>(thread, Gang<unsigned>(block.x));
+      const Gang<unsigned> layer = safe_divide<unsigned>(row, Gang<unsigned>(block.y));
+      (*this)[gang] = {thread - row * block.x, row - layer * block.y, layer, layer < block.z};
     }
-    GS_THREAD_INLINE int64_t place() const { return index & (Pages::kLength - 1); }
-
-    GS_THREAD_INLINE T value() const { return array.data_[index] + (page() ? page()[place()] : 0); }
-
-    GS_THREAD_INLINE void operator=(T value) const {
-      array.data_[index] = value;
-      if (page()) page()[place()] = 0;
-    }
-
-    GS_THREAD_INLINE void operator+=(T value) const {
-      Sum* sums = page();
-      if (__builtin_expect(!sums, 0)) sums = array.open(index >> Pages::kShift);
-      sums[place()] += value;
-    }
-  };
-
-  GS_THREAD_INLINE Element operator[](int64_t index) const { return {*this, index}; }
-
- private:
-  GS_THREAD_INLINE Sum* open(int64_t number) const {
-    return static_cast<Sum*>(pages_.open(pages_, number));
   }
 
-  T* data_;
-  Pages& pages_;
-  void** table_;
+  static int count_for(Extent block) { return (block.size() + kGang - 1) / kGang; }
 };
 
 }  // namespace gs::threads

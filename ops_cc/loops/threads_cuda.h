@@ -8,6 +8,14 @@
 
 #define GS_KERNEL(launch) GS_ENTRY(kernel, Launch, launch)
 
+// Each ends the thread at a mishap.
+#define GS_UNLESS(condition, ...) \
+  if (!(condition)) return fail(launch, __VA_ARGS__)
+#define GS_CHECK(index, size, site) \
+  GS_UNLESS(is_within(index, size), Mishap::kOverrun, site, index, size)
+#define GS_REQUIRE(condition, site, value) GS_UNLESS(condition, Mishap::kUnmet, site, value, 0)
+#define GS_PUSH(Type, value) GS_UNLESS(tape.push<Type>(value), Mishap::kTapeFull, 0, 0, 0)
+
 namespace gs::threads {
 
 __device__ inline void fail(const Launch& launch, Mishap::Kind kind, int64_t site, int64_t index,
@@ -30,10 +38,37 @@ __device__ inline Extent own_block(const Launch& launch) {
   return is_flat ? Extent{unsigned(number), 0, 0} : launch.grid.place(number);
 }
 
-__device__ inline Tape own_tape(const Launch& launch) {
-  const int64_t threads = launch.block.size();
-  return Tape(launch, blockIdx.x * threads + own_thread(), gridDim.x * threads);
-}
+// The tapes of all threads are interleaved, so that neighbours push to neighbouring slots.
+class Tape {
+ public:
+  __device__ explicit Tape(const Launch& launch)
+      : slots_(launch.tape + blockIdx.x * launch.block.size() + own_thread()),
+        stride_(gridDim.x * launch.block.size()),
+        end_(launch.tape_size * stride_) {}
+
+  template <class T>
+  __device__ bool push(T value) {
+    if (top_ == end_) return false;
+    long long bits = 0;
+    memcpy(&bits, &value, sizeof(T));
+    slots_[top_] = bits;
+    top_ += stride_;
+    return true;
+  }
+
+  // Only a kernel with a race can take another way back, and so pop more than it pushed.
+  template <class T>
+  __device__ T pop() {
+    const long long bits = top_ > 0 ? slots_[top_ -= stride_] : 0;
+    T value;
+    memcpy(&value, &bits, sizeof(T));
+    return value;
+  }
+
+ private:
+  long long* slots_;
+  int64_t stride_, end_, top_ = 0;
+};
 
 struct SharedMemory : Carver {
   const Launch& launch;

@@ -58,8 +58,8 @@ class Kernel final : public tensorflow::OpKernel {
       const tsl::port::ScopedFlushDenormal flush;
       launch([&](int output, const Shape& shape, int reusable) {
         tensorflow::Tensor* tensor;
-        throw_if_error(context->forward_input_or_allocate_output(
-            {&reusable, reusable >= 0}, output, to_tensor_shape(shape), &tensor));
+        throw_if_error(context->forward_input_or_allocate_output({&reusable, reusable >= 0}, output,
+                                                                 to_tensor_shape(shape), &tensor));
         return view_of(*tensor);
       });
     };

@@ -55,7 +55,10 @@ struct Warp {
 class Block {
  public:
   Block(const std::function<void()>& kernel, size_t shared_bytes)
-      : dynamic_shared(shared_bytes, '\xff'), kernel_(kernel), threads_(extent_of(blockDim).size()), warps_((threads_ + kWarpSize - 1) / kWarpSize) {}
+      : dynamic_shared(shared_bytes, '\xff'),
+        kernel_(kernel),
+        threads_(extent_of(blockDim).size()),
+        warps_((threads_ + kWarpSize - 1) / kWarpSize) {}
 
   static thread_local Block* current;
   std::vector<char> dynamic_shared;
@@ -70,18 +73,18 @@ class Block {
       switch_context(scheduler_, running_->context);
       // Threads that have returned do not hold up a barrier.
       if (at_barrier_.size() + finished_ == threads_) {
- verdict_ = std::exchange(any_vote_, false);
- wake(at_barrier_);
-}
+        verdict_ = std::exchange(any_vote_, false);
+        wake(at_barrier_);
+      }
     }
     if (finished_ < threads_) throw std::runtime_error("emulated threads are deadlocked");
   }
 
   bool sync(bool vote) {
- any_vote_ |= vote;
- wait_in(at_barrier_);
- return verdict_;
-}
+    any_vote_ |= vote;
+    wait_in(at_barrier_);
+    return verdict_;
+  }
 
   uint64_t exchange(uint64_t value, unsigned lane) {
     Warp& warp = warps_[threadIdx.x / kWarpSize];
@@ -152,7 +155,8 @@ thread_local Block* Block::current = nullptr;
 
 void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel, size_t shared_bytes) {
   const int64_t count = extent_of(blocks).size();
-  if (count * extent_of(threads).size() == 0) throw std::runtime_error("invalid launch configuration");
+  if (count * extent_of(threads).size() == 0)
+    throw std::runtime_error("invalid launch configuration");
   gridDim = blocks;
   blockDim = threads;
   for (int64_t turn = 0; turn < count; ++turn) {

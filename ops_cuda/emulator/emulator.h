@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -30,7 +31,7 @@ extern thread_local bool reversed;
 
 // Throws if the threads of a block wait for each other for ever.
 GS_EMULATOR_API void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel,
- size_t shared_bytes = 0);
+                            size_t shared_bytes = 0);
 
 // Device memory, filled with NaN so that a read before a write shows.
 std::shared_ptr<void> allocate(int64_t bytes);
@@ -60,6 +61,9 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   std::memcpy(&value, &bits, sizeof(T));
   return value;
 }
+
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 
 // Fibers switch only where they wait, so plain updates are atomic.
 template <class T>

@@ -162,7 +162,9 @@ for _record in RECORDS.values():
 @pfor.RegisterPFor(PREFIX + "Kernel")
 def _kernel(call: Call) -> list[Any]:
     if is_call(call.get_attr("graph")):
-        raise pfor.ConversionNotImplementedError("a CUDA kernel takes one item of a batch at a time")
+        raise pfor.ConversionNotImplementedError(
+            "a CUDA kernel takes one item of a batch at a time"
+        )
     stacked = tuple(given.is_stacked for given in call.inputs)
     callee, outputs_stacked = _batching.batched(call.get_attr("graph"), stacked)
     outputs = callee.with_saved(_tensors(call), call.get_attr("label").decode())

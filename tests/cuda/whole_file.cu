@@ -36,8 +36,9 @@ __device__ __forceinline__ T Squared(T x, T scale = T(1)) {
 
 template <typename T, int kChannels, bool kWeighted>
 __global__ void __launch_bounds__(256)
-    RobustLossKernel(const int64 count, const T* __restrict__ predicted, const T* __restrict__ wanted,
-                     const T* __restrict__ weights, T delta, T* __restrict__ loss) {
+    RobustLossKernel(const int64 count, const T* __restrict__ predicted,
+                     const T* __restrict__ wanted, const T* __restrict__ weights, T delta,
+                     T* __restrict__ loss) {
   const Huber<T> huber{delta};
   GPU_1D_KERNEL_LOOP(index, count) {
     T errors[kChannels] = {};

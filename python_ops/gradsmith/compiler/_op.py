@@ -45,7 +45,9 @@ class Callee:
     ) -> list[tf.Tensor]:
         if is_portable():
             if _loops.is_call(self.text):
-                raise ValueError(f"portable: {label} is CUDA source, which has no form in stock ops")
+                raise ValueError(
+                    f"portable: {label} is CUDA source, which has no form in stock ops"
+                )
             return replay(_format.read(self.text, [x.shape.as_list() for x in inputs]), inputs)
         return self.with_saved(inputs, label, name)[: self.output_count]
 
@@ -61,7 +63,9 @@ def callee_of(text: bytes) -> Callee:
         return Callee.of(_format.read(text))
     call = _loops.read(text)
     names = tuple(type.name for type in call.input_types)
-    return Callee(text, tuple(tf.as_dtype(names[i]) for i in call.outputs), len(call.outputs), names)
+    return Callee(
+        text, tuple(tf.as_dtype(names[i]) for i in call.outputs), len(call.outputs), names
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +83,11 @@ def _tangent_callee(text: bytes, outputs: tuple[int, ...]) -> tuple[Callee, list
 
 
 def _by_tangent(
-    text: bytes, label: str, tensors: list[tf.Tensor], inputs: Sequence[int], seeds: dict[int, tf.Tensor]
+    text: bytes,
+    label: str,
+    tensors: list[tf.Tensor],
+    inputs: Sequence[int],
+    seeds: dict[int, tf.Tensor],
 ) -> dict[int, tf.Tensor]:
     """The gradients of these inputs of a CUDA kernel's gradient, as `loops/_call.py` derives them."""
     call = _loops.read(text)

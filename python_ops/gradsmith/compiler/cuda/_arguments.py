@@ -25,13 +25,17 @@ class Arguments:
     is_wide: bool
 
     @staticmethod
-    def of(label: str, parameters: Sequence[Variable | Array], values: Sequence[Any]) -> "Arguments":
+    def of(
+        label: str, parameters: Sequence[Variable | Array], values: Sequence[Any]
+    ) -> "Arguments":
         given = {
             parameter: value if isinstance(value, _TENSORS) else typed(label, value)
             for parameter, value in zip(parameters, values, strict=True)
             if value is not None or isinstance(parameter, Variable)
         }
-        floats = {x: value for x, value in given.items() if isinstance(x, Array) and x.type == FLOAT}
+        floats = {
+            x: value for x, value in given.items() if isinstance(x, Array) and x.type == FLOAT
+        }
         real = _type_of_floats(floats)
         tensors = {x: _tensor(x, value, real) for x, value in given.items()}
         return Arguments(tensors, real == tf.float64)
@@ -64,7 +68,9 @@ def _tensor(parameter: Variable | Array, value: Any, real: tf.DType) -> Any:
         suits = found.is_integer or found.is_bool or (found.is_floating and wanted.is_floating)
     else:
         # TensorFlow has few ops on unsigned integers, so people hold them in signed ones.
-        suits = found == wanted or (found.is_integer and wanted.is_integer and found.size == wanted.size)
+        suits = found == wanted or (
+            found.is_integer and wanted.is_integer and found.size == wanted.size
+        )
     if not suits:
         raise TypeError(f"{declared} takes {wanted.name}, not {found.name}; use tf.cast")
     return value
@@ -74,7 +80,9 @@ def _from_numbers(declared: str, value: Any, type: Any, is_scalar: bool) -> tf.T
     array, type = np.asarray(value), np.dtype(type)
     is_whole = type.kind in "biu"
     if array.dtype.kind not in "biu" and (is_whole or not _is_real(array.dtype)) and array.size:
-        raise TypeError(f"{declared} takes {'whole' if is_whole else 'real'} numbers, not {value!r:.60}")
+        raise TypeError(
+            f"{declared} takes {'whole' if is_whole else 'real'} numbers, not {value!r:.60}"
+        )
     converted = array.astype(type, copy=False)
     if type.kind in "iu" and array.dtype != type and (converted != array).any():
         raise ValueError(f"{declared} cannot hold {array[converted != array].flat[0]}")

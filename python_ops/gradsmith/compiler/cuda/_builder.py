@@ -137,7 +137,11 @@ class Builder:
         block, open_ends = self._block, [x for x in (then, otherwise) if not x.is_dead]
         block.is_dead = not open_ends
         if len(open_ends) == 1 and (end := open_ends[0]).tail_depth <= _MAX_CHAIN:
-            block.tail, block.tail_depth, block.needs_guard = end.tail, end.tail_depth, end.needs_guard
+            block.tail, block.tail_depth, block.needs_guard = (
+                end.tail,
+                end.tail_depth,
+                end.needs_guard,
+            )
 
     @contextlib.contextmanager
     def _construct(self, kind: str, flag: Variable, deeper: int) -> Iterator[Block]:

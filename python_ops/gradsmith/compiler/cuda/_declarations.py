@@ -197,13 +197,21 @@ class Declarations:
         if _clang.has_attribute(variable, "shared"):
             if kind(type) == "INCOMPLETEARRAY":
                 return Memory(self.places.dynamic_shared(name, _types.element(type)), self.site)
-            return Memory(self.places.start_of(self.places.new_array(name, type, "shared")), self.site)
+            return Memory(
+                self.places.start_of(self.places.new_array(name, type, "shared")), self.site
+            )
         if _types.is_scalar(type) and _clang.evaluated(use) is not None:
             return self.constant(use)
         given = _clang.initializer(variable.get_definition() or variable)
         is_fixed = type.is_const_qualified() or _clang.has_attribute(variable, "constant")
-        if given is None or not is_fixed or (kind(given) == "CALL_EXPR" and not _clang.children(given)):
-            raise Unsupported(f"{name} is a global variable with no fixed value; make it a parameter")
+        if (
+            given is None
+            or not is_fixed
+            or (kind(given) == "CALL_EXPR" and not _clang.children(given))
+        ):
+            raise Unsupported(
+                f"{name} is a global variable with no fixed value; make it a parameter"
+            )
         if _types.is_scalar(type):
             return self.constant(given, type)
         return self._table(name, type, given)

@@ -57,7 +57,10 @@ class CudaKernel:
         parameter = inspect.Parameter
         self.__signature__ = inspect.Signature(
             [parameter(names[x], parameter.POSITIONAL_OR_KEYWORD) for x in self._program.parameters]
-            + [parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=v) for k, v in _KEYWORDS.items()]
+            + [
+                parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=v)
+                for k, v in _KEYWORDS.items()
+            ]
         )
 
     def __deepcopy__(self, memo: Any) -> "CudaKernel":
@@ -140,7 +143,11 @@ class CudaKernel:
         return arguments, [*arguments.tensors.values(), sizes], self._callees[key]
 
     def _specialized(
-        self, given: Sequence[Variable | Array], is_wide: bool, flat: Sequence[bool], check_races: bool
+        self,
+        given: Sequence[Variable | Array],
+        is_wide: bool,
+        flat: Sequence[bool],
+        check_races: bool,
     ) -> Callee:
         # A null pointer is an array of no elements, so that any access through it is an overrun.
         nulls = {x: Array(x.name, x.type, "local", 0) for x in self._is_given if x not in given}
@@ -237,7 +244,9 @@ def cuda_kernel(
         if len(text) > MAX_BYTES:
             raise ValueError(f"the source may have at most {MAX_BYTES:,} bytes")
         listed = template_args if isinstance(template_args, list | tuple) else [template_args]
-        arguments = [_checked(_TEMPLATE_ARGUMENT, _spelled(x), "a template argument") for x in listed]
+        arguments = [
+            _checked(_TEMPLATE_ARGUMENT, _spelled(x), "a template argument") for x in listed
+        ]
         macros = {
             _checked(_IDENTIFIER, name, "the name of a macro"): _checked(
                 re.compile(r"[^\r\n\0]*"), _spelled(1 if value is None else value), "one line"

@@ -62,7 +62,9 @@ def lowered(source: Source, kernel: Cursor) -> Lowered:
     except Unsupported as error:
         raise source.error(lowering.location, str(error)) from None
     except RecursionError:
-        raise source.error(lowering.location, "expressions or calls are nested too deeply") from None
+        raise source.error(
+            lowering.location, "expressions or calls are nested too deeply"
+        ) from None
 
 
 def _is_returned_by_address(type: CType) -> bool:
@@ -89,7 +91,9 @@ class _Lowering(Operations):
             statements = self.builder.finished()
             needed = simplified(statements, parameters)
             for old_sum in self._old_sums.keys() & reads_of(needed):
-                message = "what atomicAdd returns depends on the order of threads, so it cannot be used"
+                message = (
+                    "what atomicAdd returns depends on the order of threads, so it cannot be used"
+                )
                 raise self.source.error(self._old_sums[old_sum], message)
             written = [x for x in parameters if isinstance(x, Array) and x in written_by(needed)]
             if not written:
@@ -136,7 +140,11 @@ class _Lowering(Operations):
             return
         with self.at(cursor):
             name, parts = kind(cursor), children(cursor)
-            if name in ("COMPOUND_STMT", "UNEXPOSED_STMT", "NULL_STMT"):  # The second has a #pragma.
+            if name in (
+                "COMPOUND_STMT",
+                "UNEXPOSED_STMT",
+                "NULL_STMT",
+            ):  # The second has a #pragma.
                 for part in parts:
                     self.statement(part)
             elif name == "DECL_STMT":
@@ -196,7 +204,9 @@ class _Lowering(Operations):
 
     def _branch(self, condition: Expression, *sides: Sequence[Cursor]) -> bool:
         """Whether a thread can come out at the end of the first side."""
-        then, otherwise = (self.builder.apart(functools.partial(self._statements, x))[0] for x in sides)
+        then, otherwise = (
+            self.builder.apart(functools.partial(self._statements, x))[0] for x in sides
+        )
         self.builder.branch(condition, then, otherwise)
         return not then.is_dead
 
@@ -224,7 +234,9 @@ class _Lowering(Operations):
                 *label, cursor = children(cursor)
                 if len(label) > 1:
                     raise Unsupported("a range of cases is not supported")
-                labels += [apply("equal", value, cast(self.constant(x), value.type)) for x in label] or [None]
+                labels += [
+                    apply("equal", value, cast(self.constant(x), value.type)) for x in label
+                ] or [None]
             if labels:
                 sections.append((labels, []))
             elif not sections:

@@ -65,7 +65,9 @@ def _common_type(a: Type, b: Type) -> Type:
 def _is_same(a: CType, b: CType) -> bool:
     """Apart from const and the like."""
     if _types.is_pointer(a) and _types.is_pointer(b):
-        return kind(a) == kind(b) and (kind(a) == "NULLPTR" or _is_same(a.get_pointee(), b.get_pointee()))
+        return kind(a) == kind(b) and (
+            kind(a) == "NULLPTR" or _is_same(a.get_pointee(), b.get_pointee())
+        )
     if _types.is_array(a) and _types.is_array(b):
         return _is_same(a.element_type, b.element_type)
     return kind(a) == kind(b) and a.get_declaration() == b.get_declaration()
@@ -105,7 +107,11 @@ class Operations(Declarations):
 
     def condition(self, cursor: Cursor) -> Expression:
         value = self.value(cursor)
-        return apply("not", are_equal(value, NULL)) if isinstance(value, Pointer) else cast(value, BOOL)
+        return (
+            apply("not", are_equal(value, NULL))
+            if isinstance(value, Pointer)
+            else cast(value, BOOL)
+        )
 
     def converted(self, value: Any, type: CType) -> Any:
         if _types.is_struct(type):
@@ -177,7 +183,9 @@ class Operations(Declarations):
         return self.places.member(self.owner(cursor), cursor.referenced)
 
     def _subscript(self, cursor: Cursor) -> Place:
-        pointer, index = sorted(map(self.value, children(cursor)), key=lambda x: not isinstance(x, Pointer))
+        pointer, index = sorted(
+            map(self.value, children(cursor)), key=lambda x: not isinstance(x, Pointer)
+        )
         return self.target_of(self._moved(pointer, index, type_of(cursor)), type_of(cursor))
 
     @staticmethod
@@ -292,7 +300,9 @@ class Operations(Declarations):
         if isinstance(condition, Constant):
             return self.evaluate(sides[0] if condition.value else sides[1])
         lower = self.evaluate if kind(type) == "VOID" else self.value
-        blocks, values = zip(*(self.builder.apart(lambda x=x: lower(x)) for x in sides), strict=True)  # type: ignore[misc]
+        blocks, values = zip(
+            *(self.builder.apart(lambda x=x: lower(x)) for x in sides), strict=True
+        )  # type: ignore[misc]
         if _types.is_scalar(type) and not any(block.body for block in blocks):
             return self.builder.apply("where", condition, *values)
         if kind(type) == "VOID":

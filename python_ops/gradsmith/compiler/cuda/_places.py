@@ -67,7 +67,11 @@ class Address:
     is_near: bool = False
 
     def moved(self, steps: Expression, stride: int = 1) -> "Address":
-        width = INT if self.is_near and max(steps.type.itemsize, self.offset.type.itemsize) < 8 else LONG
+        width = (
+            INT
+            if self.is_near and max(steps.type.itemsize, self.offset.type.itemsize) < 8
+            else LONG
+        )
         distance = apply("multiply", cast(steps, width), constant(stride, width))
         return dataclasses.replace(self, offset=apply("add", cast(self.offset, width), distance))
 
@@ -154,7 +158,9 @@ class Places:
     def dynamic_shared(self, name: str, element: Type) -> Address:
         """All `extern __shared__` arrays of one type are the same array."""
         if element not in self._views:
-            self._views[element] = self.start_of(Array(name, element, "shared", unit=element.itemsize))
+            self._views[element] = self.start_of(
+                Array(name, element, "shared", unit=element.itemsize)
+            )
         return self._views[element]
 
     def maybe_null(self, array: Array, is_given: Expression) -> PointerRegister:
@@ -172,7 +178,9 @@ class Places:
         if _types.is_array(type):
             self._builder.emit(Forget(array := self.new_array(name, type, "local")))
             return Memory(self.start_of(array), site)
-        variable = (self._builder.temporary if is_temporary else Variable)(name, _types.scalar(type))
+        variable = (self._builder.temporary if is_temporary else Variable)(
+            name, _types.scalar(type)
+        )
         self._builder.assign(variable, constant(0, variable.type))
         return Register(variable)
 

@@ -93,7 +93,9 @@ class Source:
         if templates:
             return self._instance(name, templates[0], template_args)
         if template_args:
-            raise self.error(found[0].location, f"{name} is no template, so it takes no template_args")
+            raise self.error(
+                found[0].location, f"{name} is no template, so it takes no template_args"
+            )
         for cursor in found:
             self.check(cursor)
         definitions = [cursor for cursor in found if cursor.is_definition()]
@@ -121,7 +123,9 @@ class Source:
             raise self.error(first.location, f"{first.spelling} (and {message})")
         raise ValueError(f"{message}. To read a file, pass a pathlib.Path")
 
-    def _instance(self, name: str, template: Cursor, args: Sequence[str]) -> tuple["Source", Cursor]:
+    def _instance(
+        self, name: str, template: Cursor, args: Sequence[str]
+    ) -> tuple["Source", Cursor]:
         spelled = f"{name}<{', '.join(args)}>"
         line = f"\n\nauto* const {_INSTANCE} = &::{spelled};\n"
         source = Source(self._file, self._text + line.encode(), self._defines)
@@ -176,7 +180,9 @@ class Source:
     @staticmethod
     def _words(cursor: Cursor) -> list[str]:
         """Those that may name something outside it."""
-        own = {x.spelling for x in _clang.descendants(cursor) if kind(x) in ("VAR_DECL", "PARM_DECL")}
+        own = {
+            x.spelling for x in _clang.descendants(cursor) if kind(x) in ("VAR_DECL", "PARM_DECL")
+        }
         # Not comments or strings, whose text need not be UTF-8.
         tokens = [x for x in cursor.get_tokens() if kind(x) in ("IDENTIFIER", "PUNCTUATION")]
         words = ["", *(token.spelling for token in tokens)]

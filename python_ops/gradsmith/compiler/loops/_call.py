@@ -61,7 +61,9 @@ class Call:
         parameters = self.program.parameters
         changing = written_by(self.program.body) | {parameters[i] for i in self.results}
         moved = [
-            i for i, x in enumerate(parameters) if i in moved or (x in changing and x.type.kind == "f")
+            i
+            for i, x in enumerate(parameters)
+            if i in moved or (x in changing and x.type.kind == "f")
         ]
         program = tangent(self.program, moved)
         results = [len(parameters) + moved.index(i) for i in self.results]

@@ -5,7 +5,6 @@ from gradsmith.compiler.loops._kernel import Kernel
 from gradsmith.compiler.loops._names import Names
 from gradsmith.compiler.loops._operators import (
     C_TYPES,
-    DOUBLE,
     LONG,
     Type,
     storage_type,
@@ -14,10 +13,7 @@ from gradsmith.compiler.loops._statements import (
     Accumulate,
     Array,
     Load,
-    Push,
-    Require,
     Store,
-    holds,
     reads_of,
 )
 from gradsmith.compiler.loops._writer import Printed, Writer, in_ascii
@@ -48,7 +44,9 @@ class Checked(Writer):
             self._unpack()
             self.run()
         opening = [f'#include "{self.header}"\n', "namespace gs::threads {\n"]
-        return "\n".join([*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"])
+        return "\n".join(
+            [*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"]
+        )
 
     def run(self) -> None:
         raise NotImplementedError
@@ -62,9 +60,13 @@ class Checked(Writer):
     def size(self, array: Array) -> str:
         return self._sizes.get(array.primal or array, str(array.length))
 
-    def bind(self, array: Array, number: int) -> None:
-        type = "const " * (array not in self.kernel.written) + C_TYPES[self.buffer_type(array)]
-        self.line(f"auto* const {self.name(array)} = buffer<{type}>(launch, {number});")
+    def pointee(self, array: Array) -> str:
+        type = self.buffer_type(array) if array.space == "global" else array.type
+        return "const " * (array not in self.kernel.written) + C_TYPES[type]
+
+    def bind(self, array: Array, start: str, number: int | None = None) -> None:
+        """Declares it, given the address of its first element and the number of its buffer."""
+        raise NotImplementedError
 
     def _measure(self, array: Array, length: str) -> None:
         """An array and its gradient share a size, so that the compiler can merge their checks."""
@@ -76,78 +78,36 @@ class Checked(Writer):
         for number, binding in enumerate(self.bindings):
             x = binding.value
             if isinstance(x, Array):
-                self.bind(x, number)
                 self._measure(x, f"launch.sizes[{number}]")
+                self.bind(x, f"buffer<{self.pointee(x)}>(launch, {number})", number)
                 continue
             given = f"*buffer<const {C_TYPES[self.buffer_type(x)]}>(launch, {number})"
             self.line(f"const {C_TYPES[x.type]} {self.name(x)} = {given};")
             if x.type.kind in "iu" and x.type != LONG:
-                site = self.site(f"the argument {x.name} is {{index}}, which is no {C_TYPES[x.type]}")
+                site = self.site(
+                    f"the argument {x.name} is {{index}}, which is no {C_TYPES[x.type]}"
+                )
                 self.line(f"GS_REQUIRE((int64_t){self.name(x)} == {given}, {site}, {given});")
-        self.declare_constants()
+        for number, array in enumerate(self.kernel.arrays_in("constant")):
+            self.declare_table(f"table{number}", array)
+            self.bind(array, f"table{number}")
         if shared := self.kernel.arrays_in("shared"):
             self.line("SharedMemory shared(launch);")
         for array in shared:
             if array.unit:
                 self._measure(array, f"launch.shared_bytes / {array.unit}")
-            type, size = C_TYPES[array.type], self.size(array)
-            self.line(f"auto* const {self.name(array)} = shared.take<{type}>({size});")
+            self.bind(array, f"shared.take<{C_TYPES[array.type]}>({self.size(array)})")
 
     def printed(self, x: Expression) -> Printed:
         if isinstance(x, Apply) and x.type.kind in "iu":
             last = x.operands[-1]
             if x.op == "cast" and last.type.kind == "f":
                 return self.call(f"truncated<{C_TYPES[x.type]}>", x)
-            if x.op in ("divide", "remainder") and not (isinstance(last, Constant) and last.value > 0):
+            if x.op in ("divide", "remainder") and not (
+                isinstance(last, Constant) and last.value > 0
+            ):
                 return self.call(f"safe_{x.op}<{C_TYPES[x.type]}>", x)
         return super().printed(x)
 
-    def check(self, s: Load | Store | Accumulate, array: Array) -> int:
-        """Gives the number of the site."""
-        named = array.primal or array
-        site = self.site(f"{s.site} {_VERBS[type(s)]} {named.name}[{{index}}]")
-        self.line(f"GS_CHECK({self.index(s.index)}, {self.size(array)}, {site});")
-        return site
-
-    def load(self, s: Load) -> str:
-        self.check(s, s.source)
-        return super().load(s)
-
-    def store(self, s: Store) -> None:
-        self.check(s, s.array)
-        super().store(s)
-
-    def accumulate(self, s: Accumulate) -> None:
-        self.check(s, s.array)
-        self.add(s)
-
-    def add(self, s: Accumulate) -> None:
-        super().accumulate(s)
-
-    def require(self, s: Require) -> None:
-        self.line(f"GS_REQUIRE({self.text(s.condition)}, {self.site(s.complaint)}, 0);")
-
-    def push(self, s: Push) -> None:
-        self.line(f"GS_PUSH({C_TYPES[s.value.type]}, {self.text(s.value)});")
-
-
-class OnGpu(Checked):
-    header = "loops/threads_cuda.h"
-
-    def buffer_type(self, x: Variable | Array) -> Type:
-        """A million small atomic sums would drown in the rounding of a float."""
-        is_widened = x.type.kind == "f" and x in self.kernel.only_summed
-        return DOUBLE if is_widened else super().buffer_type(x)
-
-    def run(self) -> None:
-        if self.kernel.arrays_in("shared"):
-            self.line("shared.clear();")
-        if holds(self.kernel.body, Push):
-            self.line("Tape tape = own_tape(launch);")
-        self.line("const Extent gridDim = launch.grid, blockIdx = own_block(launch);")
-        self.thread()
-
-    def add(self, s: Accumulate) -> None:
-        if not s.atomic or s.array.space == "local":
-            return super().add(s)
-        self.line(f"add_atomically(&{self.element(s.array, s.index)}, {self.text(s.value)});")
+    def site_of(self, s: Load | Store | Accumulate, array: Array) -> int:
+        return self.site(f"{s.site} {_VERBS[type(s)]} {(array.primal or array).name}[{{index}}]")

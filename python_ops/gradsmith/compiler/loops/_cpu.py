@@ -1,6 +1,6 @@
-"""Runs a block on the CPU: a loop over its threads for each stretch between two barriers.
+"""Runs a block on the CPU: a loop over its gangs for each stretch between two barriers.
 
-What a thread carries from one stretch to another lies in an array of `Locals`. All threads agree on
+What a gang carries from one stretch to another lies in an array of `Locals`. All threads agree on
 any branch or loop around a barrier (see `_barriers.py`), so the first thread's values decide those.
 """
 
@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Set
 
 from gradsmith.compiler.loops._barriers import waits
-from gradsmith.compiler.loops._checked import Checked
-from gradsmith.compiler.loops._expressions import Expression, Named, ordered
+from gradsmith.compiler.loops._expressions import Expression, Named, Variable, cast, ordered
+from gradsmith.compiler.loops._gangs import GangWriter
 from gradsmith.compiler.loops._kernel import Kernel
-from gradsmith.compiler.loops._operators import C_TYPES
+from gradsmith.compiler.loops._operators import C_TYPES, LONG
 from gradsmith.compiler.loops._statements import (
     Accumulate,
     Array,
@@ -29,64 +29,60 @@ from gradsmith.compiler.loops._statements import (
     holds,
     live_after_each,
     reads_of,
+    replaced_by,
     variables_in,
 )
 
 
-class OnCpu(Checked):
+class OnCpu(GangWriter):
     header = "loops/threads_cpu.h"
-    function_prefix = "GS_THREAD_INLINE"
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         # A task adds to these in pages of its own, so that sums do not depend on timing.
         self.paged = kernel.summed
-        self._carried: set[Named] = set()
+        self._carried: set[Variable] = set()
+        self._has_barriers = any(map(waits, kernel.body))
 
-    def bind(self, array: Array, number: int) -> None:
-        if array not in self.paged:
-            return super().bind(array, number)
-        type = C_TYPES[self.buffer_type(array)]
-        self.line(f"const Paged<{type}> {self.name(array)}(launch, {number});")
-
-    def load(self, s: Load) -> str:
-        element = super().load(s)
-        return f"{element}.value()" if s.source in self.paged else element
+    def bind(self, array: Array, start: str, number: int | None = None) -> None:
+        kind, parts = "Direct", [start, self.size(array)]
+        if array in self.paged:
+            kind, parts = "Paged", [*parts, f"launch.pages[{number}]"]
+        self.line(f"const {kind}<{self.pointee(array)}> {self.name(array)}{{{', '.join(parts)}}};")
 
     def run(self) -> None:
         self.line("const Extent gridDim = launch.grid, blockDim = launch.block;")
-        body, start = self.kernel.body, len(self.lines)
-        has_stretches = any(map(waits, body))
+        self.line("const Gangs gangs(blockDim);")
+        before, self.lines = self.lines, []
         with self.braces("GS_EACH_BLOCK"):
             self.begin_block()
-            if has_stretches:
-                self.line("locals.clear();")
-                self._block(body, set())
-            else:
-                with self.braces("GS_EACH_THREAD"):
-                    if holds(body, Push):
-                        self.line("Tape tape(launch, 0, 1);")
-                    self.thread()
-        if has_stretches:
-            self.lines, rest = self.lines[:start], self.lines[start:]
+            self._block(self.kernel.body, set())
+        self.lines, blocks = before, self.lines
+        if self._keeps_locals:
             self._declare_locals()
-            self.lines += rest
+        self.lines += blocks
+
+    @property
+    def _keeps_locals(self) -> bool:
+        return self._has_barriers or bool(self.kernel.arrays_in("local"))
 
     def begin_block(self) -> None:
         if self.kernel.arrays_in("shared"):
             self.line("shared.clear();")
+        if self._has_barriers:
+            self.line("locals.clear();")
 
     def barrier(self) -> None:
         self.line("// __syncthreads()")
 
     def _declare_locals(self) -> None:
         with self.braces("struct Locals", "};"):
-            self.line("int64_t tape_top;")
+            self.line("Gang<int> tape_top;")
             for x in ordered(self._carried):
-                self.line(f"{C_TYPES[x.type]} {self.name(x)};")
+                self.line(f"{self.type_of(x)} {self.name(x)};")
             for array in self.kernel.arrays_in("local"):
-                self.line(f"{self.array_declaration(array)};")
-        self.line("const Storage<Locals> locals(blockDim.size());")
+                self.line(f"Local<{C_TYPES[array.type]}, {array.length}> {self.name(array)};")
+        self.line(f"const Storage<Locals> locals({'gangs.count' if self._has_barriers else 1});")
 
     def _block(self, body: Body, live: Set[Named]) -> None:
         pairs = zip(body, live_after_each(body, live), strict=True)
@@ -100,52 +96,57 @@ class OnCpu(Checked):
 
     def _together(self, s: Statement, live: Set[Named]) -> None:
         if isinstance(s, If):
-            with self.braces(f"if ({self._in_thread(s.condition, '0')})"):
+            with self.braces(f"if ({self._in_gang(s.condition, '0')}[0])"):
                 self._block(s.then, live)
             if s.otherwise:
                 with self.braces("else"):
                     self._block(s.otherwise, live)
         elif isinstance(s, Loop):
-            with self.braces(f"while ({self._in_thread(s.condition, '0')})"):
+            with self.braces(f"while ({self._in_gang(s.condition, '0')}[0])"):
                 self._block(s.body, live | s.reads)
         else:
             self.barrier()
         if isinstance(s, Vote):
             self._carried.add(s.target)
             with self.braces(""):
-                self.line("bool any = false;")
-                self.line(f"GS_EACH_THREAD any |= {self._in_thread(s.value, 'thread')};")
-                self.line(f"GS_EACH_THREAD locals[thread].{self.name(s.target)} = any;")
+                self.line("bool vote = false;")
+                self.line(f"GS_EACH_GANG vote |= any(active && {self._in_gang(s.value, 'gang')});")
+                self.line(f"GS_EACH_GANG locals[gang].{self.name(s.target)} = vote;")
 
-    def _fetches(self, names: Set[Named], thread: str) -> list[str]:
+    def _fetches(self, names: Set[Named], gang: str) -> list[str]:
         self._carried |= (variables := variables_in(names) - self.given)
         return [
-            f"{C_TYPES[x.type]} {self.name(x)} = locals[{thread}].{self.name(x)};"
+            f"{self.type_of(x)} {self.name(x)} = locals[{gang}].{self.name(x)};"
             for x in ordered(variables)
         ]
 
-    def _in_thread(self, x: Expression, thread: str) -> str:
-        fetches = " ".join(self._fetches(x.variables, thread))
-        return f"[&] {{ {fetches} return {self.text(x)}; }}()"
+    def _in_gang(self, x: Expression, gang: str) -> str:
+        return f"[&] {{ {' '.join(self._fetches(x.variables, gang))} return {self.spread(x)}; }}()"
 
     def _stretch(self, body: Body, live: Set[Named]) -> None:
         handed_on = variables_in(changes_of(body) & live)
-        replaced = frozenset().union(*(statement.replaces for statement in body))
-        taken_up = reads_of(body) | (handed_on - replaced)
+        taken_up = reads_of(body) | (handed_on - replaced_by(body))
         self._carried |= handed_on
-        with self.braces("GS_EACH_THREAD"):
-            for fetch in self._fetches(taken_up, "thread"):
-                self.line(fetch)
-            for array in ordered(arrays_of(body)):
-                if array.space == "local":
-                    self.line(f"auto& {self.name(array)} = locals[thread].{self.name(array)};")
+        # Without barriers, each gang is done with its locals and its tape before the next begins.
+        own, declared = "gang" if self._has_barriers else "0", set(self.given)
+        with self.braces("GS_EACH_GANG"):
+            if self._has_barriers:
+                declared |= taken_up
+                for fetch in self._fetches(taken_up, own):
+                    self.line(fetch)
+            elif self._keeps_locals:
+                self.line("locals.clear();")
+            self.declare(taken_up, declared)
+            for array in ordered(x for x in arrays_of(body) if x.space == "local"):
+                self.line(f"auto& {self.name(array)} = locals[{own}].{self.name(array)};")
             if has_tape := holds(body, (Push, Pop)):
-                self.line("Tape tape(launch, thread, blockDim.size(), locals[thread].tape_top);")
-            self.body(body, live, {*self.given, *taken_up})
+                top = "locals[gang].tape_top" if self._has_barriers else "0"
+                self.line(f"Tape tape(launch, {own}, {top});")
+            self.body(body, live, declared)
             for x in ordered(handed_on):
-                self.line(f"locals[thread].{self.name(x)} = {self.name(x)};")
-            if has_tape:
-                self.line("locals[thread].tape_top = tape.top;")
+                self.line(f"locals[gang].{self.name(x)} = {self.name(x)};")
+            if has_tape and self._has_barriers:
+                self.line("locals[gang].tape_top = tape.top;")
 
 
 class RaceCheck(OnCpu):
@@ -163,7 +164,7 @@ class RaceCheck(OnCpu):
         self.line("Clock clock;")
         for array, history in self._histories.items():
             is_shared = str(array.space == "shared").lower()
-            self.line(f"History {history}(launch, clock, {self.size(array)}, {is_shared});")
+            self.line(f"History {history}(clock, {self.size(array)}, {is_shared});")
         super().run()
 
     def begin_block(self) -> None:
@@ -173,10 +174,10 @@ class RaceCheck(OnCpu):
     def barrier(self) -> None:
         self.line("clock.pass_barrier();")
 
-    def check(self, s: Load | Store | Accumulate, array: Array) -> int:
-        site = super().check(s, array)
+    def visit(self, s: Load | Store | Accumulate, array: Array) -> str:
+        visit = super().visit(s, array)
         if array in self._histories:
             way = {Load: "kRead", Store: "kWrite", Accumulate: "kAdd"}[type(s)]
-            touch = f"{self._histories[array]}.races({way}, {self.index(s.index)}, thread, {site})"
-            self.line(f"if ({touch}) return;")
-        return site
+            index = self.spread(cast(s.index, LONG))
+            self.line(f"{self._histories[array]}.note({way}, {index}, gang, {visit});")
+        return visit

@@ -153,7 +153,12 @@ _OPPOSITES |= {opposite: op for op, opposite in _OPPOSITES.items()}
 
 
 def _simpler(op: str, a: Expression, *rest: Expression) -> Expression | None:
-    if op == "not" and isinstance(a, Apply) and a.op in _OPPOSITES and a.operands[0].type.kind != "f":
+    if (
+        op == "not"
+        and isinstance(a, Apply)
+        and a.op in _OPPOSITES
+        and a.operands[0].type.kind != "f"
+    ):
         return apply(_OPPOSITES[a.op], *a.operands)
     if not rest:
         return next(iter(operands_of(a, op)), None) if op in ("not", "negative") else None

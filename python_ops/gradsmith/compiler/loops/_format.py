@@ -132,9 +132,13 @@ class _Reader:
         if len(parameters) > MAX_PARAMETERS:
             raise ValueError(f"a derivative may have at most {MAX_PARAMETERS} parameters")
         arrays = [x for x in declared if isinstance(x, Array)]
-        expect(all((x.space == "global") == (x in self._fixed) for x in arrays), "global parameters")
+        expect(
+            all((x.space == "global") == (x in self._fixed) for x in arrays), "global parameters"
+        )
         if sum(x.length or 0 for x in arrays) > MAX_ELEMENTS:
-            raise ValueError(f"the arrays of a derivative may have {MAX_ELEMENTS:,} elements in all")
+            raise ValueError(
+                f"the arrays of a derivative may have {MAX_ELEMENTS:,} elements in all"
+            )
         self.program = Program(parameters, self._body(document["body"], 0))
 
     def _thing(self, number: Any, kind: type) -> Any:

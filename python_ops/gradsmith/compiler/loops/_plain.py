@@ -97,7 +97,8 @@ class _Plain(Writer):
             opening + ", ".join(words) + ")", 96, subsequent_indent=" " * 4, break_long_words=False
         )
         with self.braces(header.replace("\0", " ")):
-            self.declare_constants()
+            for array in self.kernel.arrays_in("constant"):
+                self.declare_table(self.name(array), array)
             self._declare_shared()
             if has_tape := holds(self.kernel.body, Push):
                 self.line("Tape tape;")
@@ -149,7 +150,9 @@ class _Plain(Writer):
         if not s.atomic or s.array.space == "local":
             return super().accumulate(s)
         conversion = "(unsigned long long*)" * (s.array.type == LONG)
-        self.line(f"atomicAdd({conversion}&{self.element(s.array, s.index)}, {self.text(s.value)});")
+        self.line(
+            f"atomicAdd({conversion}&{self.element(s.array, s.index)}, {self.text(s.value)});"
+        )
 
     def require(self, s: Require) -> None:
         self.line(f"if (!({self.text(s.condition)})) __trap();")

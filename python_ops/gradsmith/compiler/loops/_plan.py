@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from gradsmith.compiler._plan import Code, flattened
 from gradsmith.compiler._primitives import DTYPES
 from gradsmith.compiler.loops._call import Call
-from gradsmith.compiler.loops._checked import OnGpu
 from gradsmith.compiler.loops._cpu import OnCpu, RaceCheck
 from gradsmith.compiler.loops._expressions import Variable
+from gradsmith.compiler.loops._gpu import OnGpu
 from gradsmith.compiler.loops._kernel import Binding, Kernel
 from gradsmith.compiler.loops._statements import Barrier, Loop, Push, holds
 
-# Integers wrap, as they do on a GPU. Kernels lean on the unrolling of their short loops.
-FLAGS = ("-fwrapv", "-fpeel-loops", "-funswitch-loops")
+# Integers wrap, as they do on a GPU.
+FLAGS = ("-fwrapv",)
 
 
 def generate(call: Call, wanted: Sequence[bool], cuda: bool) -> Code:
@@ -37,7 +37,10 @@ def generate(call: Call, wanted: Sequence[bool], cuda: bool) -> Code:
         list(zip(types, shapes, strict=True)),
         len(parameters),
         tuple(call.flat),
-        [(types[i], i if is_wanted else -1) for i, is_wanted in zip(call.outputs, wanted, strict=True)],
+        [
+            (types[i], i if is_wanted else -1)
+            for i, is_wanted in zip(call.outputs, wanted, strict=True)
+        ],
         [
             (
                 DTYPES.index(writer.buffer_type(x.value).name),

@@ -74,7 +74,9 @@ def _divided(a: _Sum, radix: tuple[_Product, int]) -> _Sum | None:
     factors, size = collections.Counter(radix[0]), radix[1]
     if any(c % size or not factors <= collections.Counter(p) for p, c in a):
         return None
-    return _collected((tuple((collections.Counter(p) - factors).elements()), c // size) for p, c in a)
+    return _collected(
+        (tuple((collections.Counter(p) - factors).elements()), c // size) for p, c in a
+    )
 
 
 def _shared_part(a: _Sum) -> _Sum:
@@ -147,10 +149,14 @@ class _Analysis:
                     return total
         return self._unknown((x.op, x.type), operands)
 
-    def _bounds(self, condition: Expression, truth: bool, values: dict[Named, _Sum]) -> list[_Digit]:
+    def _bounds(
+        self, condition: Expression, truth: bool, values: dict[Named, _Sum]
+    ) -> list[_Digit]:
         digits = []
         for part, is_true in conjuncts(condition, truth):
-            order = {"less": 1, "greater": -1} if is_true else {"greater_equal": 1, "less_equal": -1}
+            order = (
+                {"less": 1, "greater": -1} if is_true else {"greater_equal": 1, "less_equal": -1}
+            )
             if isinstance(part, Apply) and part.op in order and part.operands[0].type.kind in "iu":
                 low, end = (self._value(x, values) for x in part.operands[:: order[part.op]])
                 # What is below n - 1 is also below n.
@@ -165,7 +171,9 @@ class _Analysis:
         for s in body:
             if isinstance(s, If):
                 for branch, truth in ((s.then, True), (s.otherwise, False)):
-                    self.run(branch, dict(values), digits + self._bounds(s.condition, truth, values))
+                    self.run(
+                        branch, dict(values), digits + self._bounds(s.condition, truth, values)
+                    )
             elif isinstance(s, Loop):
                 inner, turn = dict(values), self._new(is_natural=True)
                 inner.update({x: self._new() for x in variables_in(s.changes)})

@@ -76,7 +76,9 @@ def reverse(program: Program, private: Set[Load]) -> tuple[list[Statement], dict
     reverser = _Reverser(program.body, private)
     reals = [x for x in program.parameters if x.type.kind == "f"]
     gradients = {
-        x: reverser.adjoint(x) if isinstance(x, Array) else Array(f"d_{x.name}", x.type, "global", 1)
+        x: reverser.adjoint(x)
+        if isinstance(x, Array)
+        else Array(f"d_{x.name}", x.type, "global", 1)
         for x in reals
     }
     scalars = [x for x in reals if isinstance(x, Variable)]
@@ -100,7 +102,9 @@ def _restored(copies: Sequence[tuple[Variable, Variable]]) -> list[Statement]:
 
 
 def _plus(variable: Variable, amount: int) -> Assign:
-    return Assign(variable, apply("add" if amount > 0 else "subtract", variable, _long(abs(amount))))
+    return Assign(
+        variable, apply("add" if amount > 0 else "subtract", variable, _long(abs(amount)))
+    )
 
 
 def _long(value: int) -> Expression:
@@ -199,7 +203,9 @@ class _Reverser:
             return self._loop(s, live)
         if isinstance(s, If):
             then, otherwise = self._body(s.then, live), self._body(s.otherwise, live)
-            return [If(s.condition, then[0], otherwise[0])], [If(s.condition, then[1], otherwise[1])]
+            return [If(s.condition, then[0], otherwise[0])], [
+                If(s.condition, then[1], otherwise[1])
+            ]
         if isinstance(s, Store) and s.array in self._state:
             old = Variable(f"{s.array.name}_old", s.array.type)
             undo = Store(s.array, s.index, old, s.site)

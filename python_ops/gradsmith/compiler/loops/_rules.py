@@ -23,7 +23,9 @@ class _Term(Symbol):
             return _SPELLED_OUT[op](*operands)
         types = [x.expression.type for x in operands if isinstance(x, _Term)]
         type = next((type for type in types if type.kind == "f"), types[0])
-        expressions = (x.expression if isinstance(x, _Term) else constant(x, type) for x in operands)
+        expressions = (
+            x.expression if isinstance(x, _Term) else constant(x, type) for x in operands
+        )
         return _Term(apply(op, *expressions))
 
     def __and__(self, other: "_Term") -> "_Term":

@@ -35,7 +35,9 @@ from gradsmith.compiler.loops._statements import (
 )
 
 
-def simplified(body: Body, results: Collection[Named], keep_accesses: bool = False) -> list[Statement]:
+def simplified(
+    body: Body, results: Collection[Named], keep_accesses: bool = False
+) -> list[Statement]:
     """Only what the results need. Accesses can be kept regardless, so that each gets checked."""
     # A copy can be seen through only once the dead changes of its original are gone.
     for _ in range(2):

@@ -167,7 +167,7 @@ class If(Statement):
 
     @functools.cached_property
     def replaces(self) -> Names:
-        return _replaced_by(self.then) & _replaced_by(self.otherwise)
+        return replaced_by(self.then) & replaced_by(self.otherwise)
 
 
 @_statement
@@ -250,7 +250,7 @@ def changes_of(body: Body) -> Names:
     return frozenset().union(*(statement.changes for statement in body))
 
 
-def _replaced_by(body: Body) -> Names:
+def replaced_by(body: Body) -> Names:
     return frozenset().union(*(statement.replaces for statement in body))
 
 

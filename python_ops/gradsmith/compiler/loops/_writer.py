@@ -51,7 +51,7 @@ from gradsmith.compiler.loops._statements import (
 # Text, and the precedence of its outermost operator.
 Printed = tuple[str, int]
 
-_ATOM = 20
+ATOM = 20
 _SUFFIXES = {"uint32": "u", "int64": "LL", "uint64": "ULL"}
 _UPDATES = ("add", "subtract", "multiply", "shift_left", "shift_right")
 # Readers like brackets in these, whether C needs them or not.
@@ -79,34 +79,31 @@ def in_ascii(name: str) -> str:
 
 
 class Writer:
-    # What stands before the definition of a function.
-    function_prefix = "__device__"
-
     def __init__(self, kernel: Kernel, names: Names) -> None:
         self.kernel, self.names = kernel, names
         self.lines: list[str] = []
-        self._depth = 0
+        self.depth = 0
         self._helpers: set[str] = set()
         self.given: set[Named] = {*BUILT_INS, *(binding.value for binding in kernel.bindings)}
         for binding in kernel.bindings:
             names[binding.value]  # Parameters have the first choice.
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * self._depth + text)
+        self.lines.append("  " * self.depth + text)
 
     @contextlib.contextmanager
     def braces(self, opening: str, closing: str = "}") -> Iterator[None]:
         self.line(f"{opening} {{".lstrip())
-        self._depth += 1
+        self.depth += 1
         yield
-        self._depth -= 1
+        self.depth -= 1
         self.line(closing)
 
     def helpers(self) -> list[str]:
         """Definitions of those that the lines so far call."""
         return [
             f"// {comment}\ntemplate <class T>\n"
-            f"{self.function_prefix} T {name}({parameters}) {{ return {value}; }}\n"
+            f"__device__ T {name}({parameters}) {{ return {value}; }}\n"
             for name, (comment, parameters, value) in _HELPERS.items()
             if name in self._helpers
         ]
@@ -120,10 +117,10 @@ class Writer:
 
     def printed(self, x: Expression) -> Printed:
         if isinstance(x, Variable):
-            return self.name(x), _ATOM
+            return self.name(x), ATOM
         if isinstance(x, Constant):
-            text = _literal(x)
-            return text, PREFIX_PRECEDENCE if text[0] in "-(" else _ATOM
+            text = literal(x)
+            return text, PREFIX_PRECEDENCE if text[0] in "-(" else ATOM
         if x.op == "cast":
             operand = self.text(x.operands[0], PREFIX_PRECEDENCE)
             return f"({C_TYPES[x.type]}){operand}", PREFIX_PRECEDENCE
@@ -133,7 +130,7 @@ class Writer:
             return self.call(x.op + "f" * (x.op in LIBRARY and x.type == FLOAT), x)
         symbol, level = operator.symbol, operator.precedence
         if operator.arity == 1:
-            return symbol + self.text(x.operands[0], _ATOM), level
+            return symbol + self.text(x.operands[0], ATOM), level
         if x.op == "where":
             return "{} ? {} : {}".format(*(self.text(y, level + 1) for y in x.operands)), level
         levels = (PREFIX_PRECEDENCE,) * 2 if x.op in _BITWISE else (level, level + 1)
@@ -143,17 +140,16 @@ class Writer:
         return f"{left} {symbol} {right}", level
 
     def call(self, function: str, x: Apply) -> Printed:
-        return f"{function}({', '.join(map(self.text, x.operands))})", _ATOM
+        return f"{function}({', '.join(map(self.text, x.operands))})", ATOM
 
     def declare(self, variables: Iterable[Named], declared: set[Named]) -> None:
         for x in ordered(variables_in(variables) - declared):
-            self.line(f"{C_TYPES[x.type]} {self.name(x)} = {_literal(constant(0, x.type))};")
+            self.line(f"{self.type_of(x)} {self.name(x)} = {literal(constant(0, x.type))};")
             declared.add(x)
 
-    def declare_constants(self) -> None:
-        for array in self.kernel.arrays_in("constant"):
-            values = ", ".join(_literal(constant(value, array.type)) for value in array.values)
-            self.line(f"static const {self.array_declaration(array)} = {{{values}}};")
+    def declare_table(self, name: str, array: Array) -> None:
+        values = ", ".join(literal(constant(value, array.type)) for value in array.values)
+        self.line(f"static const {C_TYPES[array.type]} {name}[] = {{{values or 0}}};")
 
     def array_declaration(self, array: Array) -> str:
         return f"{C_TYPES[array.type]} {self.name(array)}[{array.length or 1}]"
@@ -173,17 +169,17 @@ class Writer:
             step = _step_of(body[place + 1]) if place + 1 < len(body) else None
             if isinstance(s, If):
                 self.declare(s.changes & after, declared)
-                self._branches(s, after, declared)
+                self.branches(s, after, declared)
             elif isinstance(s, Loop):
-                self._loop(s, start, after, declared)
+                self.loop(s, start, after, declared)
             elif isinstance(s, Assign) and step and step.target is s.target:
                 start = s
                 continue
             else:
-                self._simple(s, declared)
+                self.simple(s, declared)
             start = None
 
-    def _branches(self, branch: If, live: Set[Named], declared: set[Named]) -> None:
+    def branches(self, branch: If, live: Set[Named], declared: set[Named]) -> None:
         with self.braces(f"if ({self.text(branch.condition)})"):
             self.body(branch.then, live, set(declared))
         if branch.otherwise:
@@ -191,39 +187,44 @@ class Writer:
             with self.braces("} else"):
                 self.body(branch.otherwise, live, set(declared))
 
-    def _loop(self, loop: Loop, start: Assign | None, live: Set[Named], declared: set[Named]) -> None:
+    def loop(
+        self, loop: Loop, start: Assign | None, live: Set[Named], declared: set[Named]
+    ) -> None:
         if start and start.target in live:
-            self._simple(start, declared)
+            self.simple(start, declared)
             start = None
         carried = loop.changes & (live | loop.reads)
         self.declare(carried - {start and start.target}, declared)
         declared, body, live = set(declared), loop.body, live | loop.reads
         header = f"while ({self.text(loop.condition)})"
         if step := _step_of(loop):
-            first = self._assignment(start, declared) if start else ""
-            last = self._assignment(step, declared)
+            first = self.assignment(start, declared) if start else ""
+            last = self.assignment(step, declared)
             header, body = f"for ({first}; {self.text(loop.condition)}; {last})", body[:-1]
         with self.braces(header):
             self.body(body, live, declared)
 
-    def _target(self, x: Variable, declared: set[Named]) -> str:
+    def target(self, x: Variable, declared: set[Named]) -> str:
         if x in declared:
             return self.name(x)
         declared.add(x)
-        return f"{C_TYPES[x.type]} {self.name(x)}"
+        return f"{self.type_of(x)} {self.name(x)}"
 
-    def _assignment(self, s: Assign, declared: set[Named]) -> str:
+    def type_of(self, x: Variable) -> str:
+        return C_TYPES[x.type]
+
+    def assignment(self, s: Assign, declared: set[Named]) -> str:
         x = s.value
         if isinstance(x, Apply) and x.op in _UPDATES and x.operands[0] is s.target:
             return f"{self.name(s.target)} {OPERATORS[x.op].symbol}= {_unsuffixed(x.operands[1]) or self.text(x.operands[1])}"
-        return f"{self._target(s.target, declared)} = {self.implicit(x)}"
+        return f"{self.target(s.target, declared)} = {self.implicit(x)}"
 
-    def _simple(self, s: Statement, declared: set[Named]) -> None:
+    def simple(self, s: Statement, declared: set[Named]) -> None:
         if isinstance(s, Assign):
-            self.line(f"{self._assignment(s, declared)};")
+            self.line(f"{self.assignment(s, declared)};")
         elif isinstance(s, Load):
             value = self.load(s)
-            self.line(f"{self._target(s.target, declared)} = {value};")
+            self.line(f"{self.target(s.target, declared)} = {value};")
         elif isinstance(s, Store):
             self.store(s)
         elif isinstance(s, Accumulate):
@@ -233,9 +234,11 @@ class Writer:
         elif isinstance(s, Push):
             self.push(s)
         elif isinstance(s, Pop):
-            self.line(f"{self._target(s.target, declared)} = tape.pop<{C_TYPES[s.target.type]}>();")
+            self.line(f"{self.target(s.target, declared)} = tape.pop<{C_TYPES[s.target.type]}>();")
         elif isinstance(s, Vote):
-            self.line(f"{self._target(s.target, declared)} = __syncthreads_or({self.text(s.value)});")
+            self.line(
+                f"{self.target(s.target, declared)} = __syncthreads_or({self.text(s.value)});"
+            )
         elif isinstance(s, Barrier):
             self.line("__syncthreads();")
         else:
@@ -283,7 +286,7 @@ def _unsuffixed(x: Expression) -> str | None:
     return x.text if isinstance(x, Constant) and is_small else None
 
 
-def _literal(x: Constant) -> str:
+def literal(x: Constant) -> str:
     if x.type == BOOL:
         return x.text.lower()
     if x.type.kind == "f":

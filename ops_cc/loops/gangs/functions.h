@@ -1,0 +1,75 @@
+// Functions of reals, for a gang and for a value that all its threads share. Both forms give the
+// same bits: a gradient may recompute in one form what decided a branch in the other.
+#pragma once
+
+#include "loops/gangs/values.h"
+#include "math/simd/exponential.h"
+#include "math/simd/trigonometric.h"
+
+namespace gs::threads {
+
+template <class Function, class T, class... Rest>
+GS_INLINE Gang<T> by_parts(Function function, Gang<T> x, Rest... rest) {
+  constexpr int kParts = Gang<T>::kParts;
+  GS_EACH_PART(p)
+  x.parts[p] = function(simd::Vec<T>(x.parts[p]), simd::Vec<T>(rest.parts[p])...).lanes;
+  return x;
+}
+
+#define GS_FUNCTION(name, of_vectors, of_scalars)                                              \
+  template <class T, class... Rest>                                                            \
+  GS_INLINE Gang<T> name(Gang<T> first, Rest... rest) {                                        \
+    return by_parts([](auto... x) __attribute__((always_inline)) { return of_vectors(x...); }, \
+                    first, rest...);                                                           \
+  }                                                                                            \
+  template <class T, class... Rest>                                                            \
+  GS_INLINE T name(T first, Rest... rest) {                                                    \
+    return of_scalars;                                                                         \
+  }
+
+// There is only one right result.
+#define GS_EXACT(name, ours) GS_FUNCTION(name, simd::ours, simd::ours(first, rest...))
+
+#define GS_APPROXIMATE(name)                    \
+  template <class... Vectors>                   \
+  GS_OUTLINE auto vector_##name(Vectors... x) { \
+    return simd::name(x...);                    \
+  }                                             \
+  GS_FUNCTION(name, vector_##name,              \
+              vector_##name(simd::Vec<T>(first), simd::Vec<T>(rest)...).lanes[0])
+
+// There is no vector form.
+#define GS_FROM_LIBM(name)                                                          \
+  using ::name;                                                                     \
+  template <class T, class... Rest>                                                 \
+  GS_INLINE Gang<T> name(Gang<T> first, Rest... rest) {                             \
+    return lane_by_lane<T>([](auto... x) { return ::name(x...); }, first, rest...); \
+  }
+
+// clang-format off
+GS_EXACT(sqrt, sqrt) GS_EXACT(fabs, abs) GS_EXACT(floor, floor) GS_EXACT(ceil, ceil)
+GS_EXACT(rint, rint) GS_EXACT(copysign, copysign) GS_EXACT(fma, fma)
+GS_EXACT(up, up) GS_EXACT(both, both) GS_EXACT(sign, sign)
+GS_APPROXIMATE(exp) GS_APPROXIMATE(expm1) GS_APPROXIMATE(erf) GS_APPROXIMATE(pow)
+GS_APPROXIMATE(log) GS_APPROXIMATE(log1p) GS_APPROXIMATE(log10)
+GS_APPROXIMATE(sin) GS_APPROXIMATE(cos) GS_APPROXIMATE(tan)
+GS_APPROXIMATE(asin) GS_APPROXIMATE(acos) GS_APPROXIMATE(atan) GS_APPROXIMATE(atan2)
+GS_APPROXIMATE(tanh) GS_APPROXIMATE(tanh_slope)
+GS_FROM_LIBM(cbrt) GS_FROM_LIBM(exp2) GS_FROM_LIBM(log2) GS_FROM_LIBM(erfc) GS_FROM_LIBM(round)
+GS_FROM_LIBM(sinh) GS_FROM_LIBM(cosh) GS_FROM_LIBM(asinh) GS_FROM_LIBM(acosh) GS_FROM_LIBM(atanh)
+GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot)
+// clang-format on
+
+#undef GS_FUNCTION
+#undef GS_EXACT
+#undef GS_APPROXIMATE
+#undef GS_FROM_LIBM
+
+                                            GS_FORMULA rsqrt(V x) {
+  return V(1) / sqrt(x);
+}
+GS_FORMULA trunc(V x) { return copysign(floor(fabs(x)), x); }
+GS_FORMULA fmax(V a, V b) { return select(a > b || b != b, a, b); }
+GS_FORMULA fmin(V a, V b) { return select(a < b || b != b, a, b); }
+
+}  // namespace gs::threads
