@@ -18,18 +18,21 @@ _TYPES = (tf.float32, tf.float64)
 
 def _stencil() -> tuple[Function, list[tuple[int, ...]]]:
     kernel, side = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="stencil"), 2048
-    launch = {"grid": (side // 32, side // 8), "block": (32, 8)}
-    return lambda u, rate: kernel(u, tf.zeros_like(u), rate, side, side, **launch), [
-        (side, side),
-        (),
-    ]
+
+    def step(u: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        return kernel(u, tf.zeros_like(u), rate, side, side, (side // 32, side // 8), (32, 8))
+
+    return step, [(side, side), ()]
 
 
 def _product() -> tuple[Function, list[tuple[int, ...]]]:
     kernel = gs.cuda_kernel(_FOLDER / "shared.cu", entry="tiled_product", template_args=[16])
     side = 512
-    launch = {"grid": (side // 16, side // 16), "block": (16, 16)}
-    return lambda a, b: kernel(a, b, tf.zeros_like(a), *[side] * 3, **launch), [(side, side)] * 2
+
+    def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return kernel(a, b, tf.zeros_like(a), side, side, side, (side // 16, side // 16), (16, 16))
+
+    return product, [(side, side)] * 2
 
 
 def _nbody() -> tuple[Function, list[tuple[int, ...]]]:
@@ -42,7 +45,7 @@ def _nbody() -> tuple[Function, list[tuple[int, ...]]]:
 
 
 def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
-    """A graph of the gradients alone holds no forward op: the gradient kernel redoes what it needs."""
+    """The graph of the gradients holds no forward op, since their kernel redoes what it needs."""
 
     def gradients(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:

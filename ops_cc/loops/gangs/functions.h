@@ -58,16 +58,14 @@ GS_APPROXIMATE(tanh) GS_APPROXIMATE(tanh_slope)
 GS_FROM_LIBM(cbrt) GS_FROM_LIBM(exp2) GS_FROM_LIBM(log2) GS_FROM_LIBM(erfc) GS_FROM_LIBM(round)
 GS_FROM_LIBM(sinh) GS_FROM_LIBM(cosh) GS_FROM_LIBM(asinh) GS_FROM_LIBM(acosh) GS_FROM_LIBM(atanh)
 GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot)
-// clang-format on
 
 #undef GS_FUNCTION
 #undef GS_EXACT
 #undef GS_APPROXIMATE
 #undef GS_FROM_LIBM
 
-                                            GS_FORMULA rsqrt(V x) {
-  return V(1) / sqrt(x);
-}
+GS_FORMULA rsqrt(V x) { return V(1) / sqrt(x); }
+// clang-format on
 GS_FORMULA trunc(V x) { return copysign(floor(fabs(x)), x); }
 GS_FORMULA fmax(V a, V b) { return select(a > b || b != b, a, b); }
 GS_FORMULA fmin(V a, V b) { return select(a < b || b != b, a, b); }

@@ -1,7 +1,8 @@
 """Kernels in Keras models, which load without the user's source."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +11,20 @@ import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith.compiler._op import callee_of
+
+
+def unsavable(label: str, lost: str) -> ValueError:
+    return ValueError(
+        f"{label} has {lost}, which a Keras model could not save; call it in a layer of your own"
+    )
+
+
+@contextlib.contextmanager
+def refusing_variables(label: str) -> Iterator[None]:
+    with tf.GradientTape() as tape:
+        yield
+    if tape.watched_variables():
+        raise unsavable(label, "a variable that is not its layer's weight")
 
 
 class Frozen:

@@ -16,7 +16,7 @@ from gradsmith._frames import users_line
 from gradsmith._public import Symbol
 from gradsmith.compiler import _autodiff, _format, _forms, _index_forms, _plan  # noqa: F401
 from gradsmith.compiler._arguments import Arguments
-from gradsmith.compiler._keras import Frozen, KernelCall
+from gradsmith.compiler._keras import Frozen, KernelCall, refusing_variables, unsavable
 from gradsmith.compiler._op import Callee
 from gradsmith.compiler._traced import tensors_defer
 from gradsmith.compiler._tracer import OtherFloatType, Tracer
@@ -65,7 +65,7 @@ class Kernel:
             return self.python(*args, **kwargs)
 
         if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
-            return KernelCall(freeze(self, symbolic, *args, **kwargs).get_config(), name)(*symbolic)
+            return KernelCall(self._freeze(symbolic, *args, **kwargs).get_config(), name)(*symbolic)
 
         arguments, inputs, captures, trace = self._prepare(args, kwargs)
         if self._gradient:
@@ -102,6 +102,15 @@ class Kernel:
             graph = _format.read(_format.write(_autodiff.gradient(graph, inputs, outputs)), shapes)
         wanted = [True] * len(graph.outputs + graph.saved)
         return _plan.generate(graph, wanted, target == "cuda").source
+
+    def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
+        """The call with these arguments, as a function of those that are `given`."""
+        if self._gradient:
+            raise unsavable(self._label, "its own gradient")
+        with refusing_variables(self._label):
+            _, inputs, captures, trace = self._prepare(args, kwargs)
+        text = trace.callee.text
+        return Frozen.of(text, self._label, given, [*inputs, *captures], trace.structure)
 
     def _prepare(
         self, args: Any, kwargs: Any
@@ -188,20 +197,6 @@ class Kernel:
 
         outputs[:] = attach(*values, *inputs)
         return list(outputs)
-
-
-def freeze(kernel: Kernel, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
-    """The call with these arguments, as a function of those that are `given`."""
-    with tf.GradientTape() as tape:
-        _, inputs, captures, trace = kernel._prepare(args, kwargs)
-    if kernel._gradient or tape.watched_variables():
-        stray = "a variable that is not its layer's weight"
-        lost = "its own gradient" if kernel._gradient else stray
-        raise ValueError(
-            f"{kernel._label} has {lost}, which a Keras model could not save; "
-            "call it in a layer of your own"
-        )
-    return Frozen.of(trace.callee.text, kernel._label, given, [*inputs, *captures], trace.structure)
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

@@ -1,4 +1,4 @@
-"""The op that carries a graph, or the loops of a CUDA kernel: how it is called, differentiated and compiled."""
+"""How the op that carries a graph, or a CUDA kernel's loops, is called, derived and compiled."""
 
 import atexit
 import dataclasses
@@ -89,7 +89,7 @@ def _by_tangent(
     inputs: Sequence[int],
     seeds: dict[int, tf.Tensor],
 ) -> dict[int, tf.Tensor]:
-    """The gradients of these inputs of a CUDA kernel's gradient, as `loops/_call.py` derives them."""
+    """For these inputs of a CUDA kernel's gradient, as `loops/_call.py` derives them."""
     call = _loops.read(text)
     count = len(call.program.parameters)
     callee, moved = _tangent_callee(text, tuple(seeds))

@@ -12,6 +12,7 @@ from gradsmith._public import KERAS_PACKAGE
 from gradsmith.compiler import _kernel
 from gradsmith.compiler._graph import MAX_RANK
 from gradsmith.compiler._keras import Frozen
+from gradsmith.compiler.cuda._kernel import CudaKernel
 
 _Spec = tuple[str, tuple[int | None, ...]]
 
@@ -42,8 +43,8 @@ class Kernel(keras.layers.Layer):
     """A kernel as a layer with trainable weights. It loads from `.keras` without its source.
 
     Args:
-        kernel: A `gs.kernel`, or a function to make one of. The layer's inputs go, in order, to the
-            parameters that are not named in `weights` or `arguments`.
+        kernel: A `gs.kernel` or `gs.cuda_kernel`, or a function to make a `gs.kernel` of. The
+            layer's inputs go, in order, to the parameters not named in `weights` or `arguments`.
         weights: By the name of a parameter: a shape (a tuple of ints), a shape and an initializer,
             an initial value, or a dict of arguments for `add_weight`.
         arguments: Fixed values for other parameters.
@@ -57,8 +58,10 @@ class Kernel(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._kernel = (
-            kernel if isinstance(kernel, _kernel.Kernel | Frozen) else _kernel.kernel(kernel)
+        self._kernel: _kernel.Kernel | CudaKernel | Frozen = (
+            kernel
+            if isinstance(kernel, _kernel.Kernel | CudaKernel | Frozen)
+            else _kernel.kernel(kernel)
         )
         self._arguments = lambda: dict(arguments or {})  # Out of sight of Keras's tracking.
         self._names = list(weights or {})
@@ -98,7 +101,7 @@ class Kernel(keras.layers.Layer):
 
         def freeze(open_axes: int) -> Frozen:
             inputs = [keras.KerasTensor(_opened(shape, open_axes), dtype) for dtype, shape in specs]
-            frozen = functools.partial(_kernel.freeze, kernel, [*inputs, *weights])
+            frozen = functools.partial(kernel._freeze, [*inputs, *weights])
             return self._apply(frozen, inputs, weights)
 
         # Lengths stay open as far as the function can do without knowing them.

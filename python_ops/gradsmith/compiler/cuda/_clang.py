@@ -35,7 +35,7 @@ _KEEP_GOING = 0x200
 @functools.cache
 def _function(name: str) -> Any:
     result, *arguments = _SIGNATURES[name]
-    return ctypes.CFUNCTYPE(result, *arguments)((f"clang_{name}", cindex.conf.lib))  # type: ignore
+    return ctypes.CFUNCTYPE(result, *arguments)((f"clang_{name}", cindex.conf.lib))
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -110,6 +110,6 @@ def evaluated(cursor: Cursor) -> int | float | None:
     if not (result := _call("Cursor_Evaluate", cursor)):
         return None
     getter = _GETTERS.get(_call("EvalResult_getKind", result))
-    value = getter and _call(getter, result)
+    value = _call(getter, result) if getter else None
     _call("EvalResult_dispose", result)
     return value

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._public import Symbol
-from gradsmith.compiler._keras import Frozen, KernelCall
+from gradsmith.compiler._keras import Frozen, KernelCall, refusing_variables
 from gradsmith.compiler._op import Callee, callee_of
 from gradsmith.compiler.cuda._arguments import Arguments, launch_sizes
 from gradsmith.compiler.loops import _call
@@ -38,8 +38,8 @@ class CudaKernel:
     """One `__global__` function as a TensorFlow op, with gradients of every order.
 
     A call takes the arguments in the order of the C parameters, with None for a null pointer. Then
-    come `grid` and `block`, each one to three sizes, and `shared_bytes`. It changes no argument, and
-    returns the final values of the arrays that the kernel writes.
+    come `grid` and `block`, each one to three sizes, and `shared_bytes`. It changes no argument,
+    and returns the final values of the arrays that the kernel writes.
     """
 
     autograph_info__ = None
@@ -113,13 +113,8 @@ class CudaKernel:
 
     def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
         """The call with these arguments, as a function of those that are `given`."""
-        with tf.GradientTape() as tape:
+        with refusing_variables(self.__name__):
             arguments, inputs, callee = self._prepare(args, kwargs)
-        if tape.watched_variables():
-            raise ValueError(
-                f"{self.__name__} has a variable that is not its layer's weight, which a Keras model "
-                "could not save; call it in a layer of your own"
-            )
         outputs = [None for x in self._outputs if x in arguments.tensors]
         structure = tuple(outputs) if len(outputs) > 1 else None
         return Frozen.of(callee.text, self.__name__, given, inputs, structure)

@@ -140,11 +140,8 @@ class _Lowering(Operations):
             return
         with self.at(cursor):
             name, parts = kind(cursor), children(cursor)
-            if name in (
-                "COMPOUND_STMT",
-                "UNEXPOSED_STMT",
-                "NULL_STMT",
-            ):  # The second has a #pragma.
+            # The second has a #pragma.
+            if name in ("COMPOUND_STMT", "UNEXPOSED_STMT", "NULL_STMT"):
                 for part in parts:
                     self.statement(part)
             elif name == "DECL_STMT":
@@ -158,7 +155,8 @@ class _Lowering(Operations):
                 self._if(parts, has_start=len(self._headers[_clang.identity(cursor)]) > 1)
             elif name == "FOR_STMT":
                 present = self._headers[_clang.identity(cursor)]
-                self._for(*(parts.pop(0) if is_there else None for is_there in present), parts[-1])
+                start, test, step = (parts.pop(0) if is_there else None for is_there in present)
+                self._for(start, test, step, parts[-1])
             elif name == "WHILE_STMT":
                 self._for(None, parts[0], None, parts[-1])
             elif name == "DO_STMT":
@@ -244,7 +242,8 @@ class _Lowering(Operations):
             sections[-1][1].append(cursor)
 
         def any_of(conditions: Sequence[Expression]) -> Expression:
-            return functools.reduce(functools.partial(self.builder.apply, "or"), conditions, FALSE)
+            either = functools.partial(self.builder.apply, "or")
+            return functools.reduce(either, conditions) if conditions else FALSE
 
         is_default = apply("not", any_of([x for labels, _ in sections for x in labels if x]))
         with self.builder.leavable("switch"):

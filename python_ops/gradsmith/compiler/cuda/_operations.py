@@ -1,5 +1,6 @@
 """Lowers expressions: operators, conversions, members and elements."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -261,9 +262,8 @@ class Operations(Declarations):
             return self._pointer_arithmetic(op, a, b, pointer_type)
         type = _promoted(a.type) if op.startswith("shift") else _common_type(a.type, b.type)
         a, b = cast(a, type), cast(b, type)
-        if op in ("divide", "remainder") and type.kind != "f":
-            if (is_valid := cast(b, BOOL)) != TRUE:
-                self.builder.emit(Require(is_valid, f"{self.site} divides an integer by zero"))
+        if op in ("divide", "remainder") and type.kind != "f" and cast(b, BOOL) != TRUE:
+            self.builder.emit(Require(cast(b, BOOL), f"{self.site} divides an integer by zero"))
         return self.builder.apply(op, a, b)
 
     def _pointer_arithmetic(self, op: str, a: Any, b: Any, type: CType) -> Any:
@@ -300,13 +300,13 @@ class Operations(Declarations):
         if isinstance(condition, Constant):
             return self.evaluate(sides[0] if condition.value else sides[1])
         lower = self.evaluate if kind(type) == "VOID" else self.value
-        blocks, values = zip(
-            *(self.builder.apart(lambda x=x: lower(x)) for x in sides), strict=True
-        )  # type: ignore[misc]
+        lowered = (self.builder.apart(functools.partial(lower, side)) for side in sides)
+        blocks, values = zip(*lowered, strict=True)
         if _types.is_scalar(type) and not any(block.body for block in blocks):
             return self.builder.apply("where", condition, *values)
         if kind(type) == "VOID":
-            return self.builder.branch(condition, *blocks)
+            self.builder.branch(condition, *blocks)
+            return None
         result = self.places.new("choice", type, self.site, is_temporary=True)
         for block, value in zip(blocks, values, strict=True):
             with self.builder.inside(block):

@@ -110,7 +110,8 @@ class Source:
             if kind(cursor) in _FUNCTIONS and _clang.has_attribute(cursor, "global"):
                 kernels[_qualified_name(cursor)].append(cursor)
         suffix = "::" + entry.removeprefix("::") if entry else ""
-        chosen = [entry] if entry in kernels else [x for x in kernels if f"::{x}".endswith(suffix)]
+        chosen = [x for x in kernels if x == entry]
+        chosen = chosen or [x for x in kernels if f"::{x}".endswith(suffix)]
         if len(chosen) == 1:
             return chosen[0], kernels[chosen[0]]
         if chosen:

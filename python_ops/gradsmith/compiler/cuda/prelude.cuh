@@ -1,5 +1,5 @@
 // What a user's source may rely on, in place of the headers of CUDA, C++ and TensorFlow. It is only
-// ever parsed. A function without a body is either known to _calls.py, or refused by its name.
+// ever parsed. A function without a body is either known to _lowering.py, or refused by name.
 
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))

@@ -1,9 +1,9 @@
 """Makes every thread of a block reach every barrier.
 
 In CUDA a thread that has returned holds up no barrier. In a gradient that thread goes on to the
-reverse pass, and its barriers would pair with the wrong ones of its neighbours. So a branch that may
-differ between threads is closed before a barrier and opened again after it, and such a loop goes on
-until all threads are done. The CPU relies on this too, to run a block from one barrier to the next.
+reverse pass, and its barriers would pair with the wrong ones of its neighbours. So a branch that
+may differ between threads is closed before a barrier and opened again after it, and such a loop
+goes on until all threads are done. The CPU relies on this too, to run from barrier to barrier.
 """
 
 import itertools
@@ -59,11 +59,11 @@ def _guarded(body: Body, active: Expression, varying: Set[Named]) -> list[Statem
     """All threads run the result. Only the active ones do more than wait."""
     result: list[Statement] = []
     for has_barrier, group in itertools.groupby(body, waits):
-        if not has_barrier:
-            result += group if active == TRUE else [If(active, list(group))]
-            continue
-        for statement in group:
-            result += _around_barrier(statement, active, varying)
+        statements = list(group)
+        if has_barrier:
+            result += (x for s in statements for x in _around_barrier(s, active, varying))
+        else:
+            result += statements if active == TRUE else [If(active, statements)]
     return result
 
 

@@ -1,4 +1,4 @@
-"""The code that the op runs, which checks every access. Its support is in ops_cc/loops/threads.h."""
+"""The code that the op runs, which checks every access. It builds on ops_cc/loops/threads.h."""
 
 from gradsmith.compiler.loops._expressions import Apply, Constant, Expression, Variable
 from gradsmith.compiler.loops._kernel import Kernel

@@ -1,7 +1,7 @@
 """A program as the JSON that models store, which docs/cuda-compiler.md describes.
 
-It may come from any file. Reading checks every name, type and limit, and generated code checks every
-index, so the worst that a forged program can do is to give nonsense or never to end.
+It may come from any file. Reading checks every name, type and limit, and generated code checks
+every index, so the worst that a forged program can do is to give nonsense or never to end.
 """
 
 from collections.abc import Mapping
@@ -55,7 +55,8 @@ _TAGS = {kind: tag for tag, (kind, _) in _STATEMENTS.items()}
 
 def to_document(program: Program, retyped: Mapping[Type, Type]) -> dict[str, Any]:
     numbers: dict[Any, int] = {x: i for i, x in enumerate(BUILT_INS)}
-    names, declarations = Names(), []
+    declarations: list[list[Any]] = []
+    names = Names()
 
     def type_name(type: Type) -> str:
         return retyped.get(type, type).name

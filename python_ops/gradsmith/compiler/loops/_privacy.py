@@ -208,7 +208,7 @@ class _Analysis:
 
         stride = math.gcd(*(c for p, c in index if p))
         remainder = _collected([((), dict(index).get((), 0) % stride)])
-        splits = [(remainder, ((), stride))] if stride > 1 else []
+        splits: list[_Digit] = [(remainder, ((), stride))] if stride > 1 else []
         splits += sorted(digits, key=lambda digit: -len(digit[0]))
         for low, radix in splits:
             if low != index and (low is remainder or set(low) <= set(index)):

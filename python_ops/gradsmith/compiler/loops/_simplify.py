@@ -47,7 +47,7 @@ def simplified(
 
 
 class _Facts:
-    """What variables hold: a constant, a copy, a real expression, or an element that never changes."""
+    """What variables hold: a constant, a copy, a real expression or an unchanging element."""
 
     _clock = itertools.count()
 

@@ -39,7 +39,6 @@ class Slot(Named):
 Names: TypeAlias = frozenset[Named]
 Body: TypeAlias = Sequence["Statement"]
 
-_statement = dataclasses.dataclass(frozen=True, eq=False)
 _EXPRESSIONS = ("index", "value", "condition")
 
 
@@ -75,13 +74,13 @@ class Statement:
         return dataclasses.replace(self, **changed)  # type: ignore[type-var]
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Assign(Statement):
     target: Variable
     value: Expression
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Load(Statement):
     target: Variable
     source: Array
@@ -90,7 +89,7 @@ class Load(Statement):
     site: str
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Store(Statement):
     array: Array
     index: Expression
@@ -98,7 +97,7 @@ class Store(Statement):
     site: str
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Accumulate(Statement):
     array: Array
     index: Expression
@@ -107,7 +106,7 @@ class Accumulate(Statement):
     atomic: bool = True
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Forget(Statement):
     """Stands where a local array is declared: nothing after it depends on what that held before."""
 
@@ -118,7 +117,7 @@ class Forget(Statement):
         return self.changes
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Require(Statement):
     condition: Expression
     complaint: str
@@ -126,12 +125,12 @@ class Require(Statement):
     is_essential = True
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Barrier(Statement):
     is_essential = True
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Vote(Barrier):
     """Also finds whether the value is true in any thread of the block."""
 
@@ -139,19 +138,19 @@ class Vote(Barrier):
     value: Expression
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Push(Statement):
     slot: Slot
     value: Expression
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Pop(Statement):
     target: Variable
     source: Slot
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class If(Statement):
     condition: Expression
     then: Body
@@ -170,7 +169,7 @@ class If(Statement):
         return replaced_by(self.then) & replaced_by(self.otherwise)
 
 
-@_statement
+@dataclasses.dataclass(frozen=True, eq=False)
 class Loop(Statement):
     condition: Expression
     body: Body

@@ -216,7 +216,8 @@ class Writer:
     def assignment(self, s: Assign, declared: set[Named]) -> str:
         x = s.value
         if isinstance(x, Apply) and x.op in _UPDATES and x.operands[0] is s.target:
-            return f"{self.name(s.target)} {OPERATORS[x.op].symbol}= {_unsuffixed(x.operands[1]) or self.text(x.operands[1])}"
+            amount = _unsuffixed(x.operands[1]) or self.text(x.operands[1])
+            return f"{self.name(s.target)} {OPERATORS[x.op].symbol}= {amount}"
         return f"{self.target(s.target, declared)} = {self.implicit(x)}"
 
     def simple(self, s: Statement, declared: set[Named]) -> None:
