@@ -19,6 +19,8 @@ __device__ __attribute__((noinline)) T load_general(const Operand& operand, int6
       return math::Float16::widen(static_cast<const uint16_t*>(operand.data)[offset]);
     case DType::kBFloat16:
       return math::BFloat16::widen(static_cast<const uint16_t*>(operand.data)[offset]);
+    case DType::kFloat32:
+      return static_cast<const float*>(operand.data)[offset];
     default:
       return static_cast<const T*>(operand.data)[offset];
   }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.ndimage
 import scipy.special
+import tensorflow as tf
 from support import ROOT
 
 import gradsmith as gs
@@ -30,6 +31,16 @@ class Case:
 
     def __call__(self, *arguments):
         return self.kernel(*arguments, **self.launch)
+
+    def of_reals(self):
+        """The first output as a function of the real arguments, and those as tensors."""
+        places = [i for i, x in enumerate(self.arguments) if np.asarray(x).dtype.kind == "f"]
+
+        def function(*reals):
+            arguments = dict(enumerate(self.arguments)) | dict(zip(places, reals, strict=True))
+            return tf.nest.flatten(self(*arguments.values()))[0]
+
+        return function, [tf.constant(self.arguments[i], tf.float64) for i in places]
 
 
 def case(file, *arguments, grid=1, block=1, shared_bytes=0, entry=None, **options):

@@ -1,5 +1,7 @@
 """Helpers that several test files share."""
 
+import copy
+import json
 import os
 import pathlib
 import subprocess
@@ -82,6 +84,20 @@ def run_python(*arguments, check=True, cwd=ROOT, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def json_paths(part, path=()):
+    """The keys that lead to each value in a document."""
+    steps = part if isinstance(part, dict) else range(len(part)) if isinstance(part, list) else []
+    return [x for step in steps for x in [(*path, step), *json_paths(part[step], (*path, step))]]
+
+
+def changed_json(document, path, value):
+    document = part = copy.deepcopy(document)
+    for step in path[:-1]:
+        part = part[step]
+    part[path[-1]] = value
+    return json.dumps(document, separators=(",", ":"))
 
 
 def op_types(concrete_function):

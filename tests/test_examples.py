@@ -53,6 +53,10 @@ def last_figure(name, *arguments, folder):
     return label, float(figure.rstrip("%"))
 
 
+def test_homography(tmp_path):
+    assert last_figure("homography", folder=tmp_path)[1] < 1e-3
+
+
 def test_mnist(data, tmp_path):
     label, percent = last_figure("mnist", "--data", data / "mnist.npz", folder=tmp_path)
     assert label == "test accuracy" and percent >= 96

@@ -1,7 +1,7 @@
 """Kernels in saved models, the stored graph, and the cache of compiled code."""
 
 import concurrent.futures
-import copy
+import functools
 import json
 import os
 import stat
@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_close, gradients, run_python
+from support import assert_close, changed_json, gradients, json_paths, run_python
 
 import gradsmith as gs
 from benchmarks.kernels import field
@@ -138,24 +138,12 @@ def stored_graph():
 
 GRAPH, INPUTS, TYPES = stored_graph()
 INJECTION = '0); system("touch owned"); //'
-
-
-def changed(path, value):
-    document = part = copy.deepcopy(GRAPH)
-    for step in path[:-1]:
-        part = part[step]
-    part[path[-1]] = value
-    return json.dumps(document)
-
-
-def paths(part, path=()):
-    steps = part if isinstance(part, dict) else range(len(part)) if isinstance(part, list) else []
-    return [found for step in steps for found in [(*path, step), *paths(part[step], (*path, step))]]
+changed = functools.partial(changed_json, GRAPH)
 
 
 @settings(max_examples=25 * settings().max_examples)
 @given(
-    st.sampled_from(paths(GRAPH)),
+    st.sampled_from(json_paths(GRAPH)),
     st.sampled_from(
         [
             None,

@@ -8,6 +8,10 @@ import tensorflow as tf
 from support import gradients, run_python
 
 
+def digest_of(tensors):
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+
+
 def digest_of_a_kernel():
     """Its sums are cut in segments, and its gradient scatters."""
     import gradsmith as gs
@@ -18,8 +22,20 @@ def digest_of_a_kernel():
 
     x = tf.random.stateless_normal([5_001], (0, 0))
     places = tf.random.stateless_uniform([5_001, 301], (0, 1), 0, 5_001, tf.int32)
-    tensors = [total(x, places), *gradients(lambda x: total(x, places), [x])]
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+    return digest_of([total(x, places), *gradients(lambda x: total(x, places), [x])])
+
+
+def digest_of_a_cuda_kernel():
+    """Its blocks add to the same elements, in the value and in the gradient."""
+    import gradsmith as gs
+
+    kernel = gs.cuda_kernel("""__global__ void k(const float* x, float* y) {
+        const int i = blockIdx.x * blockDim.x + threadIdx.x;
+        atomicAdd(y + i % 777, x[i] * x[i % 1001]);
+    }""")
+    x, y = tf.random.stateless_normal([500_000], (0, 0), dtype=tf.float64), [0] * 777
+    tensors = [kernel(x, y, 5000, 100), *gradients(lambda x: kernel(x, y, 5000, 100), [x])]
+    return digest_of(tensors)
 
 
 def digests():
@@ -37,7 +53,7 @@ def digests():
         "softmax": [Sample(x(701, 503)), Sample(x(3, 200_001))],
         "scatter_add": [Sample(x(2_001, 301), integers(50, 2_001), 50)],
     }
-    found = {"kernel": digest_of_a_kernel()}
+    found = {"kernel": digest_of_a_kernel(), "CUDA kernel": digest_of_a_cuda_kernel()}
     for backend in (name for name, runs in _native.backends().items() if runs):
         _native.use_backend(backend)
         for row in TABLE:

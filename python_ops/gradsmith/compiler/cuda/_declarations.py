@@ -68,6 +68,7 @@ class Declarations:
     @contextlib.contextmanager
     def at(self, cursor: Cursor) -> Iterator[None]:
         self._cursors.append(cursor)
+        _clang.check_stack()
         yield
         self._cursors.pop()
 

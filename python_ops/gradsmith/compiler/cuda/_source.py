@@ -185,7 +185,7 @@ class Source:
             x.spelling for x in _clang.descendants(cursor) if kind(x) in ("VAR_DECL", "PARM_DECL")
         }
         # Not comments or strings, whose text need not be UTF-8.
-        tokens = [x for x in cursor.get_tokens() if kind(x) in ("IDENTIFIER", "PUNCTUATION")]
+        tokens = [x for x in _clang.tokens(cursor) if kind(x) in ("IDENTIFIER", "PUNCTUATION")]
         words = ["", *(token.spelling for token in tokens)]
         free = (b for a, b in itertools.pairwise(words) if a not in (".", "->"))
         return [word for word in dict.fromkeys(free) if word not in own]

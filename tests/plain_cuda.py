@@ -1,0 +1,51 @@
+"""Runs CUDA source as it stands, through the C++ compiler and the emulator, and not through us."""
+
+import ctypes
+import re
+
+import numpy as np
+
+from gradsmith import _cache, _toolchains
+
+_OPENING = """
+#include <math.h>
+#define __shared__ static
+#define __constant__ static const
+#define __trap abort
+using std::max, std::min;
+"""
+
+_LAUNCHER = """
+template <class... T, size_t... i>
+void call(void (*kernel)(T...), void** arguments, std::index_sequence<i...>) {
+  kernel([&]() -> T {
+    if constexpr (std::is_pointer_v<T>) return static_cast<T>(arguments[i]);
+    else return *static_cast<double*>(arguments[i]);
+  }()...);
+}
+
+template <class... T>
+void call(void (*kernel)(T...), void** arguments) {
+  call(kernel, arguments, std::index_sequence_for<T...>());
+}
+
+extern "C" GS_EMULATOR_API void launch(void** arguments, const dim3* sizes) {
+  gs::emulator::launch(sizes[0], sizes[1], [&] { call(ENTRY, arguments); }, 1 << 16);
+}
+"""
+
+
+def run_plainly(source, entry, arguments, grid=1, block=1):
+    """The arguments as the kernel leaves them. Arrays must have the types that it declares."""
+    source = re.sub(
+        r"extern __shared__ (\w+) (\w+)\[\]",
+        r"\1* \2 = (\1*)gs::emulator::dynamic_shared_memory()",
+        source,
+    )
+    text = _OPENING + source + _LAUNCHER.replace("ENTRY", entry)
+    library = ctypes.CDLL(str(_cache.compiled(text, _toolchains.toolchain_for("emulator"))))
+    arrays = [np.array(x, None if np.ndim(x) else np.float64) for x in arguments]
+    sizes = np.array([[*np.ravel(x), 1, 1][:3] for x in (grid, block)], np.uint32)
+    addresses = np.array([array.ctypes.data for array in arrays], np.uintp)
+    library.launch(*(ctypes.c_void_p(x.ctypes.data) for x in (addresses, sizes)))
+    return arrays

@@ -1,0 +1,104 @@
+"""Random CUDA kernels, with every kind of control flow and no race."""
+
+import random
+
+GRID, BLOCK = 2, 19
+THREADS = GRID * BLOCK
+
+_REALS = ("a", "b", "c", "y[i]", "*p")
+_FRAME = """
+__device__ double mix(double& u, double v, int n) {{
+  for (int j = 0; j < n; ++j) {{
+    if (u * v > 0.3) return u + v;
+    u = sin(u + v);
+  }}
+  return u * v;
+}}
+
+__global__ void kernel(const double* x, double* y, double* total, double k, int n) {{
+  __shared__ double s[{block}];
+  const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+  double a = x[i], b = k, c = y[i] * k, own[3] = {{0.2, k, a}}, *p = own;
+  int m = i;
+  s[t] = a * k;
+  __syncthreads();
+{body}
+  y[i] += a + b * c + own[0] * own[1] + own[2];
+}}
+"""
+
+
+def random_source(seed):
+    writer = _Writer(random.Random(seed))
+    return _FRAME.format(block=BLOCK, body=writer.body(7, 0, together=True, in_loop=False))
+
+
+class _Writer:
+    def __init__(self, source):
+        self.pick = lambda *choices: source.choice(choices)
+        self.counters = []
+
+    def whole(self):
+        """Never negative."""
+        x, y = (self.pick("t", "i", "n", "m", "2", *self.counters) for _ in range(2))
+        return self.pick(x, f"({x} + {y})", f"({x} * 3 ^ {y})", f"({x} / 2)", f"({x} >> 1 | {y})")
+
+    def real(self, depth=2):
+        if depth == 0:
+            reads = f"x[{self.whole()} % {THREADS}]", f"own[{self.whole()} % 3]"
+            return self.pick(*_REALS, *reads, f"s[{self.whole()} % {BLOCK}]", "k", "x[i]")
+        x, y = self.real(depth - 1), self.real(self.pick(0, depth - 1))
+        chosen = f"({self.condition()} ? {x} : {y})"
+        return self.pick(f"sin({x} + {y})", f"tanh({x} * {y})", f"{x} / (2 + sin({y}))", chosen)
+
+    def condition(self):
+        real, whole = f"{self.real(0)} > 0.41", f"{self.whole()} % 3 == 1"
+        return self.pick(real, whole, f"({real} && {whole})", f"(!({whole}) || {real})")
+
+    def body(self, count, depth, **place):
+        return "\n".join(self.statement(depth, **place) for _ in range(count))
+
+    def statement(self, depth, together, in_loop):
+        """`together` tells that all threads of the block come here."""
+        kinds = ["assign"] * 3 + ["other"] + ["jump"] * (not together) + ["share"] * 2 * together
+        kind = self.pick(*kinds, *["branch", "loop", "loop", "switch"] * (depth < 3))
+        if kind == "assign":
+            target = self.pick(*_REALS, f"own[{self.whole()} % 3]")
+            return f"{target} {self.pick('=', '=', '+=', '*=')} {self.real()};"
+        if kind == "other":
+            return self.pick(
+                f"m = {self.whole()} % 7;",
+                f"p = {self.pick('y + i', f'own + {self.whole()} % 3')};",
+                f"atomicAdd(total + {self.whole()} % 2, {self.real()});",
+                f"c = mix({self.pick('a', 'y[i]')}, {self.real(1)}, {self.whole()} % 3);",
+            )
+        if kind == "jump":
+            return (
+                f"if ({self.condition()}) {self.pick('return', *['break', 'continue'] * in_loop)};"
+            )
+        if kind == "share":
+            stored = f"s[t] {self.pick('=', '*=')} v;"
+            return f"{{ double v = {self.real()}; __syncthreads(); {stored} __syncthreads(); }}"
+
+        agrees = together and self.pick(True, False)
+
+        def inner(in_loop):
+            return self.body(self.pick(1, 2, 3), depth + 1, together=agrees, in_loop=in_loop)
+
+        if kind == "branch":
+            test = "blockIdx.x < n - 2" if agrees else self.condition()
+            return f"if ({test}) {{\n{inner(in_loop)}\n}} else {{\n{inner(in_loop)}\n}}"
+        if kind == "switch":
+            test, end = "blockIdx.x" if agrees else f"{self.whole()} % 3", self.pick("", "break;")
+            return (
+                f"switch ({test}) {{\ncase 1: {inner(in_loop)} {end}\ndefault: {inner(in_loop)}}}"
+            )
+        j, turns = f"j{depth}", "n" if agrees else f"{self.whole()} % 4"
+        self.counters.append(j)
+        turn = inner(True)
+        self.counters.pop()
+        return self.pick(
+            f"for (int {j} = 0; {j} < {turns}; ++{j}) {{\n{turn}\n}}",
+            f"for (int {j} = {turns}; {j} > 0; {j} /= 2) {{\n{turn}\n}}",
+            f"{{ int {j} = 0; do {{\n{turn}\n}} while (++{j} < {turns}); }}",
+        )
