@@ -24,6 +24,25 @@ def neighbours(x, centres, width=0.5):
     return gs.concat([gs.softmax(-d2 / width), gs.reduce_min(d2, 1)[:, None] * nearest], 1)
 
 
+running_product = gs.cuda_kernel("""
+__constant__ float kWeights[] = {0.5f, -2, 3};
+
+__global__ void running_product(const float* x, const float* unused, float* y, float k, int n) {
+  extern __shared__ float row[];
+  float own[2] = {k};
+  const int t = threadIdx.x;
+  assert(t < n);
+  row[t] = unused ? unused[t] : x[blockIdx.x * n + t];
+  __syncthreads();
+  for (int j = 0; j <= t; ++j) own[j & 1] += sinf(own[0] * row[j]) * kWeights[j];
+  if (t > 0) atomicAdd(y + blockIdx.x, own[0] * own[1]);
+}""")
+
+
+def from_cuda(x):
+    return running_product(x, None, np.ones(16, np.float32), 0.7, 3, 16, 3, shared_bytes=12)
+
+
 def cycled(x, shape, start):
     """A tensor of any shape, from the numbers in `x`."""
     places = tf.reshape(tf.range(int(np.prod(shape))) * 5 + start, shape)
@@ -40,8 +59,9 @@ def every_op_type(x):
             if record.rules:
                 saved = outputs[: record.saved_outputs]
                 results += record.gradient_kernel(outputs[0], *inputs, *saved, **attributes)
-    value = neighbours(x, x[:3] * 0.9)
-    results += [value, *tf.gradients(value * value, x)]
+    for value in neighbours(x, x[:3] * 0.9), from_cuda(x):
+        results += [value, *tf.gradients(value * value, x)]
+    results += tf.gradients(results[-1], x)
     return tf.stack([tf.reduce_mean(tf.square(tf.cast(y, tf.float32))) for y in results])
 
 
@@ -51,6 +71,7 @@ def keras_model(x):
     hidden = keras.layers.Dense(3, gs.silu)(gs.layers.MLP([4, 3], "relu")(hidden))
     hidden = gs.accelerate(keras.Sequential([keras.layers.Dense(3), keras.layers.ReLU()]))(hidden)
     results = [gs.layers.Kernel(neighbours, {"centres": (4, 3)})(hidden), neighbours(inputs, x[:2])]
+    results.append(from_cuda(inputs))
     flat = gs.reshape(inputs, [-1])
     for row in TABLE:
         sample = row.samples[0]
