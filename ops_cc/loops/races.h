@@ -24,8 +24,8 @@ class History {
       : clock_(clock), length_(length), is_shared_(is_shared), touches_(length) {}
 
   __attribute__((noinline)) void note(Way way, Gang<long long> index, int gang, Visit visit) {
-    check(index, length_, visit);
-    GS_ACTIVE_LANES(lane, visit.active) note(way, index[lane], gang * kGang + lane, visit.site);
+    one_by_one(0, index, length_, visit,
+               [&](int lane, int64_t i) { note(way, i, gang * kGang + lane, visit.site); });
   }
 
  private:

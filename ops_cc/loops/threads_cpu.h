@@ -6,7 +6,7 @@
 #include <new>
 
 #include "loops/gangs/functions.h"
-#include "loops/gangs/memory.h"
+#include "loops/gangs/sums.h"
 
 #define GS_KERNEL(launch)                                                               \
   static void run_blocks(const Launch& launch);                                         \

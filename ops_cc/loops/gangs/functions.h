@@ -8,19 +8,10 @@
 
 namespace gs::threads {
 
-template <class Function, class T, class... Rest>
-GS_INLINE Gang<T> by_parts(Function function, Gang<T> x, Rest... rest) {
-  constexpr int kParts = Gang<T>::kParts;
-  GS_EACH_PART(p)
-  x.parts[p] = function(simd::Vec<T>(x.parts[p]), simd::Vec<T>(rest.parts[p])...).lanes;
-  return x;
-}
-
 #define GS_FUNCTION(name, of_vectors, of_scalars)                                              \
   template <class T, class... Rest>                                                            \
   GS_INLINE Gang<T> name(Gang<T> first, Rest... rest) {                                        \
-    return by_parts([](auto... x) __attribute__((always_inline)) { return of_vectors(x...); }, \
-                    first, rest...);                                                           \
+    return by_parts(GS_OF_PARTS(auto... x) { return of_vectors(simd::Vec<T>(x)...).lanes; }, first, rest...); \
   }                                                                                            \
   template <class T, class... Rest>                                                            \
   GS_INLINE T name(T first, Rest... rest) {                                                    \

@@ -9,8 +9,8 @@
 #include "loops/lanes.h"
 #include "loops/threads.h"
 
-#define GS_EACH_PART(part) _Pragma("GCC unroll 2") for (int part = 0; part < kParts; ++part)
 #define GS_EACH_LANE(lane) _Pragma("GCC unroll 16") for (int lane = 0; lane < kGang; ++lane)
+#define GS_OF_PARTS(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
 namespace gs::threads {
 
@@ -76,59 +76,94 @@ GS_INLINE unsigned bits_of(Truths truths) {
 #define GS_COMPARE(op, whole, real, a, b) bits_of(a op b)
 #endif
 
+// Short integers are held as ints.
 template <class T>
-struct Gang {
-  // Short integers are held as ints.
-  using Lane = std::conditional_t<(sizeof(T) < sizeof(int)), int, T>;
+using LaneOf = std::conditional_t<(sizeof(T) < sizeof(int)), int, T>;
+
+// Not an array, which GCC would keep in memory.
+template <class Lane, int kParts = sizeof(Lane) / sizeof(int)>
+struct Registers {
+  typename simd::Register<Lane, kGang>::Type low;
+};
+
+template <class Lane>
+struct Registers<Lane, 2> {
+  typename simd::Register<Lane, kGang / 2>::Type low, high;
+};
+
+template <class Function, class T, class... Rest>
+GS_INLINE Gang<T> by_parts(Function function, Gang<T> x, Rest... rest) {
+  x.low = function(x.low, rest.low...);
+  if constexpr (Gang<T>::kParts == 2) x.high = function(x.high, rest.high...);
+  return x;
+}
+
+template <class T>
+struct Gang : Registers<LaneOf<T>> {
+  using Lane = LaneOf<T>;
   static constexpr int kParts = sizeof(Lane) / sizeof(int), kPartLanes = kGang / kParts;
   using Part = typename simd::Register<Lane, kPartLanes>::Type;
 
-  Part parts[kParts];
-
   Gang() = default;
-  GS_INLINE Gang(T value) { GS_EACH_PART(p) parts[p] = Lane(value) - Part{}; }
+  GS_INLINE Gang(T value) {
+    this->low = Lane(value) - Part{};
+    if constexpr (kParts == 2) this->high = this->low;
+  }
+
+  // Holds part(0) and, if there are two, part(kPartLanes).
+  template <class Function>
+  static GS_INLINE Gang of_parts(Function part) {
+    Gang result;
+    result.low = part(0);
+    if constexpr (kParts == 2) result.high = part(kPartLanes);
+    return result;
+  }
 
   // Holds lane(0), lane(1), and so on.
   template <class Function>
   static GS_INLINE Gang of(Function lane) {
-    Gang result;
-    GS_EACH_PART(p) {
-      result.parts[p] = simd::gathered<Part, Lane>(GS_LANE(i) { return lane(p * kPartLanes + i); });
-    }
-    return result;
+    return of_parts(GS_LANE(first) {
+      return simd::gathered<Part, Lane>(GS_LANE(i) { return lane(first + i); });
+    });
   }
   static GS_INLINE Gang lane_numbers() {
     return of(GS_LANE(i) { return i; });
   }
   static GS_INLINE Gang read(const void* from) {
-    Gang result;
-    GS_EACH_PART(p) {
-      __builtin_memcpy(&result.parts[p], static_cast<const Part*>(from) + p, sizeof(Part));
-    }
-    return result;
+    return of_parts(GS_LANE(first) {
+      Part part;
+      __builtin_memcpy(&part, static_cast<const Lane*>(from) + first, sizeof(part));
+      return part;
+    });
   }
   GS_INLINE void write(void* to) const {
-    GS_EACH_PART(p)
-    __builtin_memcpy(static_cast<char*>(to) + p * sizeof(Part), &parts[p], sizeof(Part));
+    const auto put = [](Part part, void* to) { __builtin_memcpy(to, &part, sizeof(part)); };
+    put(this->low, to);
+    if constexpr (kParts == 2) put(this->high, static_cast<Lane*>(to) + kPartLanes);
   }
 
-  GS_INLINE T operator[](int lane) const { return parts[lane / kPartLanes][lane % kPartLanes]; }
+  GS_INLINE T operator[](int lane) const {
+    const Part part = lane < kPartLanes ? this->low : last();
+    return part[lane % kPartLanes];
+  }
+  GS_INLINE Part last() const {
+    if constexpr (kParts == 2) return this->high;
+    return this->low;
+  }
 
-#define GS_UNARY(op)                            \
-  friend GS_INLINE Gang operator op(Gang a) {   \
-    GS_EACH_PART(p) a.parts[p] = op a.parts[p]; \
-    return a;                                   \
+#define GS_UNARY(op)                                          \
+  friend GS_INLINE Gang operator op(Gang a) {                 \
+    return by_parts(GS_OF_PARTS(Part x) { return op x; }, a); \
   }
-#define GS_BINARY(op)                                      \
-  friend GS_INLINE Gang operator op(Gang a, Gang b) {      \
-    GS_EACH_PART(p) a.parts[p] = a.parts[p] op b.parts[p]; \
-    return a;                                              \
+#define GS_BINARY(op)                                                      \
+  friend GS_INLINE Gang operator op(Gang a, Gang b) {                      \
+    return by_parts(GS_OF_PARTS(Part x, Part y) { return x op y; }, a, b); \
   }
-#define GS_COMPARISON(op, whole, real)                                                             \
-  friend GS_INLINE Mask operator op(Gang a, Gang b) {                                              \
-    unsigned bits = 0;                                                                             \
-    GS_EACH_PART(p) bits |= GS_COMPARE(op, whole, real, a.parts[p], b.parts[p]) << p * kPartLanes; \
-    return Mask::of_bits(bits);                                                                    \
+#define GS_COMPARISON(op, whole, real) \
+  friend GS_INLINE Mask operator op(Gang a, Gang b) { \
+    unsigned bits = GS_COMPARE(op, whole, real, a.low, b.low); \
+    if constexpr (kParts == 2) bits |= GS_COMPARE(op, whole, real, a.high, b.high) << kPartLanes; \
+    return Mask::of_bits(bits); \
   }
   // clang-format off
   GS_UNARY(-) GS_UNARY(~)
@@ -148,25 +183,45 @@ template <class T>
 GS_INLINE Gang<T> select(Mask mask, Gang<T> yes, Gang<T> no) {
   using Part = typename Gang<T>::Part;
   constexpr int kParts = Gang<T>::kParts;
-  GS_EACH_PART(p) {
-    const unsigned bits = mask.bits >> p * Gang<T>::kPartLanes;
+  return Gang<T>::of_parts(GS_LANE(first) {
+    const unsigned bits = mask.bits >> first;
+    const Part a = first ? yes.last() : yes.low, b = first ? no.last() : no.low;
 #ifdef __AVX512F__
-    const auto a = (__m512i)no.parts[p], b = (__m512i)yes.parts[p];
-    yes.parts[p] = (Part)(kParts == 1 ? _mm512_mask_blend_epi32(bits, a, b)
-                                      : _mm512_mask_blend_epi64(bits, a, b));
+    return (Part)(kParts == 1 ? _mm512_mask_blend_epi32(bits, (__m512i)b, (__m512i)a)
+                              : _mm512_mask_blend_epi64(bits, (__m512i)b, (__m512i)a));
 #else
     using Words = Gang<unsigned>::Part;
-    const Words own = Gang<unsigned>::of(GS_LANE(i) { return 1u << i / kParts; }).parts[0];
+    const Words own = Gang<unsigned>::of(GS_LANE(i) { return 1u << i / kParts; }).low;
     const auto is_chosen = (Words)((own & bits) == own);
-    yes.parts[p] = (Part)(((Words)yes.parts[p] & is_chosen) | ((Words)no.parts[p] & ~is_chosen));
+    return (Part)(((Words)a & is_chosen) | ((Words)b & ~is_chosen));
 #endif
-  }
-  return yes;
+  });
 }
 
 template <class T>
 GS_INLINE T select(bool condition, T yes, T no) {
   return condition ? yes : no;
+}
+
+template <int... kLane, class Vector>
+GS_INLINE auto shuffled(Vector a, Vector b) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  constexpr int kCount = sizeof(a) / sizeof(a[0]);
+  using Result = typename simd::Register<std::decay_t<decltype(a[0])>, sizeof...(kLane)>::Type;
+  return Result{(kLane < kCount ? a : b)[kLane % kCount]...};
+#endif
+}
+
+// Some lanes of a followed by b.
+template <int kFirst, int kCount, int kStep = 1, int... kLane, class Vector>
+GS_INLINE auto slice(Vector a, Vector b = Vector{}) {
+  if constexpr (sizeof...(kLane) < kCount) {
+    return slice<kFirst + kStep, kCount, kStep, kLane..., kFirst>(a, b);
+  } else {
+    return shuffled<kLane...>(a, b);
+  }
 }
 
 // As a C cast does, but only for reals that the new type can hold.
@@ -179,19 +234,32 @@ GS_INLINE Gang<To> converted(Gang<From> from) {
   } else if constexpr (std::is_same_v<From, bool>) {
     return select(from, Gang<To>(1), Gang<To>(0));
   } else {
-    using Old = typename simd::Register<typename Gang<From>::Lane, kGang>::Type;
-    using New = typename simd::Register<typename Gang<To>::Lane, kGang>::Type;
-    Old old;
-    from.write(&old);
-    const New lanes = __builtin_convertvector(old, New);
-    Gang<To> result = Gang<To>::read(&lanes);
+    using Part = typename Gang<To>::Part;
+    using Half = typename simd::Register<LaneOf<To>, kGang / 2>::Type;
+    Gang<To> result;
+    if constexpr (Gang<To>::kParts == Gang<From>::kParts) {
+      result = Gang<To>::of_parts(
+          GS_LANE(first) { return __builtin_convertvector(first ? from.last() : from.low, Part); });
+    } else if constexpr (Gang<To>::kParts == 2) {
+      result.low = __builtin_convertvector((slice<0, kGang / 2>(from.low)), Part);
+      result.high = __builtin_convertvector((slice<kGang / 2, kGang / 2>(from.low)), Part);
+    } else {
+      result.low = slice<0, kGang>(__builtin_convertvector(from.low, Half),
+                                   __builtin_convertvector(from.high, Half));
+    }
     if constexpr (sizeof(To) < sizeof(int)) {
       constexpr int kSpare = 8 * (sizeof(int) - sizeof(To));
-      result.parts[0] = std::is_signed_v<To> ? result.parts[0] << kSpare >> kSpare
-                                             : result.parts[0] & int(~0u >> kSpare);
+      result.low =
+          std::is_signed_v<To> ? result.low << kSpare >> kSpare : result.low & int(~0u >> kSpare);
     }
     return result;
   }
+}
+
+template <class To, class From>
+GS_INLINE Gang<To> reinterpreted(Gang<From> from) {
+  using Part = typename Gang<To>::Part;
+  return Gang<To>::of_parts(GS_LANE(first) { return (Part)(first ? from.last() : from.low); });
 }
 
 template <class T, class Function, class... Operands>
@@ -223,22 +291,19 @@ GS_INLINE Gang<T> safe_remainder(Gang<T> a, Gang<T> b) {
   return select(b == 0, b, a - safe_divide(a, b) * b);
 }
 
-template <int kCount, class Lane, class Part>
-GS_INLINE Lane folded(Part part) {
-  if constexpr (kCount == 2) {
-    return part[0] + part[1];
+template <int kCount, class Vector>
+GS_INLINE auto folded(Vector x) {
+  constexpr int kHalf = kCount / 2;
+  if constexpr (kHalf == 1) {
+    return x[0] + x[1];
   } else {
-    typename simd::Register<Lane, kCount / 2>::Type low, high;
-    __builtin_memcpy(&low, &part, sizeof(low));
-    __builtin_memcpy(&high, reinterpret_cast<const char*>(&part) + sizeof(low), sizeof(low));
-    return folded<kCount / 2, Lane>(low + high);
+    return folded<kHalf>(slice<0, kHalf>(x) + slice<kHalf, kHalf>(x));
   }
 }
 
 template <class T>
 GS_INLINE T sum(Gang<T> x) {
-  const auto part = Gang<T>::kParts == 1 ? x.parts[0] : x.parts[0] + x.parts[Gang<T>::kParts - 1];
-  return folded<Gang<T>::kPartLanes, typename Gang<T>::Lane>(part);
+  return folded<Gang<T>::kPartLanes>(Gang<T>::kParts == 1 ? x.low : x.low + x.last());
 }
 
 }  // namespace gs::threads

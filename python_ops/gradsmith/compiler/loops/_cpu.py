@@ -45,10 +45,11 @@ class OnCpu(GangWriter):
         self._has_barriers = any(map(waits, kernel.body))
 
     def bind(self, array: Array, start: str, number: int | None = None) -> None:
-        kind, parts = "Direct", [start, self.size(array)]
+        kind, parts = "const Direct", [start, self.size(array)]
         if array in self.paged:
-            kind, parts = "Paged", [*parts, f"launch.pages[{number}]"]
-        self.line(f"const {kind}<{self.pointee(array)}> {self.name(array)}{{{', '.join(parts)}}};")
+            kind = "Summed" if array in self.kernel.only_summed else "const Paged"
+            parts.append(f"launch.pages[{number}]")
+        self.line(f"{kind}<{self.pointee(array)}> {self.name(array)}{{{', '.join(parts)}}};")
 
     def run(self) -> None:
         self.line("const Extent gridDim = launch.grid, blockDim = launch.block;")
@@ -61,6 +62,8 @@ class OnCpu(GangWriter):
         if self._keeps_locals:
             self._declare_locals()
         self.lines += blocks
+        for array in ordered(self.paged & self.kernel.only_summed):
+            self.line(f"{self.name(array)}.flush();")
 
     @property
     def _keeps_locals(self) -> bool:

@@ -5,6 +5,7 @@ active, and both sides of a branch are run in turn. The support is in ops_cc/loo
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Set
 
 from gradsmith.compiler.loops._checked import Checked
@@ -16,9 +17,11 @@ from gradsmith.compiler.loops._expressions import (
     Variable,
     apply,
     cast,
+    constant,
+    operands_of,
 )
 from gradsmith.compiler.loops._kernel import Kernel
-from gradsmith.compiler.loops._operators import BOOL, C_TYPES, INT, OPERATORS, Type
+from gradsmith.compiler.loops._operators import BOOL, C_TYPES, INT, LONG, OPERATORS, Type
 from gradsmith.compiler.loops._statements import (
     Accumulate,
     Array,
@@ -145,13 +148,25 @@ class GangWriter(Checked):
     def visit(self, s: Load | Store | Accumulate, array: Array) -> str:
         return f"{{{self.active}, {self.site_of(s, array)}}}"
 
+    def _split(self, index: Expression) -> tuple[Expression, Expression | None]:
+        """What all lanes share, and the offsets from that in as narrow a type as they came in."""
+        if not self.varies(index):
+            return index, None
+        if index.type == LONG:
+            for shared, own in itertools.permutations(operands_of(index, "add"), 2):
+                if not self.varies(shared):
+                    base, offsets = self._split(own)
+                    return apply("add", cast(base, LONG), shared), offsets
+            index = next((x for x in operands_of(index, "cast") if x.type.kind != "f"), index)
+        return constant(0, INT), cast(index, INT) if index.type.itemsize < 4 else index
+
     def _access(self, s: Load | Store | Accumulate, array: Array, method: str) -> str:
-        index = cast(s.index, INT) if s.index.type.itemsize < 4 else s.index
-        arguments = [self.text(index), self.visit(s, array)]
+        base, offsets = self._split(s.index)
+        arguments = [self.text(x) for x in (base, offsets) if x]
         if not isinstance(s, Load):
             value = self._retyped(self.spread(s.value), s.value.type, self.element_type(array))
-            arguments.insert(1, value)
-        return f"{self.name(array)}.{method}({', '.join(arguments)})"
+            arguments.append(value)
+        return f"{self.name(array)}.{method}({', '.join([*arguments, self.visit(s, array)])})"
 
     def store(self, s: Store) -> None:
         self.line(f"{self._access(s, s.array, 'store')};")

@@ -1,0 +1,138 @@
+// Arrays to which several blocks may add. A task adds in pages of its own (see cpu/grids.cc).
+#pragma once
+
+#include "loops/gangs/memory.h"
+
+namespace gs::threads {
+
+// An element is the sum of what the array holds and what this task has added. If the block also
+// loads or stores it, no other block may touch it.
+template <class T>
+struct Paged {
+  using Sum = Widest<T>;
+
+  T* data;
+  int64_t size;
+  Pages* pages;
+
+  static GS_INLINE int64_t place(int64_t index) { return index & (Pages::kLength - 1); }
+
+  GS_INLINE Sum* page(int64_t index) const {
+    return static_cast<Sum*>(pages->table[index >> Pages::kShift]);
+  }
+
+  GS_INLINE Sum* sum_at(int64_t index) const {
+    void* sums = page(index);
+    if (!GS_LIKELY(sums)) sums = pages->open(*pages, index >> Pages::kShift);
+    return static_cast<Sum*>(sums) + place(index);
+  }
+
+  GS_INLINE T load(int64_t index, Visit visit) const {
+    check(index, size, visit);
+    return data[index] + (page(index) ? page(index)[place(index)] : 0);
+  }
+
+  template <class Offset>
+  __attribute__((noinline)) Gang<T> load(int64_t base, Gang<Offset> offsets, Visit visit) const {
+    T values[kGang] = {};
+    GS_ACTIVE_LANES(lane, visit.active) values[lane] = load(base + offsets[lane], visit);
+    return Gang<T>::read(values);
+  }
+
+  GS_INLINE void store(int64_t index, Gang<T> values, Visit visit) const {
+    store(index, Gang<int>(0), values, visit);
+  }
+
+  template <class Offset>
+  __attribute__((noinline)) void store(int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) const {
+    one_by_one(base, offsets, size, visit, [&](int lane, int64_t i) {
+      data[i] = values[lane];
+      if (page(i)) page(i)[place(i)] = 0;
+    });
+  }
+
+  GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) const {
+    check(index, size, visit);
+    *sum_at(index) += sum(select(visit.active, values, Gang<T>(0)));
+  }
+
+  template <class Offset>
+  GS_INLINE void add(int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) const {
+    const int64_t first = base + offsets[0];
+    if (is_run(base, offsets, visit.active, size) && place(first) + kGang <= Pages::kLength) {
+      Sum* const to = sum_at(first);
+      const Gang<Sum> amounts = converted<Sum>(select(visit.active, values, Gang<T>(0)));
+      return (Gang<Sum>::read(to) + amounts).write(to);
+    }
+    if (is_one_element(offsets, visit.active)) return add(first, values, visit);
+    scatter_add(*this, base, offsets, values, visit);
+  }
+};
+
+template <class T, class Offset>
+GS_SHARED_CODE void scatter_add(const Paged<T>& array, int64_t base, Gang<Offset> offsets,
+                                Gang<T> values, Visit visit) {
+  using Sum = Widest<T>;
+  const Spilled<Sum> amounts(converted<Sum>(values));
+  Gang<unsigned> indices;
+  if (!GS_LIKELY(narrow(base, offsets, visit.active, array.size, indices))) {
+    return one_by_one(base, offsets, array.size, visit,
+                      [&](int lane, int64_t i) { *array.sum_at(i) += amounts[lane]; });
+  }
+  const Spilled<unsigned> numbers(indices >> Pages::kShift), places(indices & (Pages::kLength - 1));
+  void** const table = array.pages->table;
+  each_lane(visit.active, GS_LANE(lane) {
+    void* sums = table[numbers[lane]];
+    if (!GS_LIKELY(sums)) sums = array.pages->open(*array.pages, numbers[lane]);
+    static_cast<Sum*>(sums)[places[lane]] += amounts[lane];
+  });
+}
+
+// One that is only added to. What a whole gang adds to one element waits here, because summing
+// across the lanes is much cheaper for many vectors at once.
+template <class T>
+class Summed : public Paged<T> {
+ public:
+  GS_INLINE Summed(T* data, int64_t size, Pages* pages) : Paged<T>{data, size, pages} {}
+
+  using Paged<T>::add;
+
+  GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) {
+    check(index, this->size, visit);
+    values = select(visit.active, values, Gang<T>(0));
+    waiting_[count_] = Gang<T>::kParts == 1 ? values.low : values.low + values.last();
+    indices_[count_] = index;
+    if (!GS_LIKELY(++count_ < kCapacity)) flush();
+  }
+
+  __attribute__((noinline)) void flush() {
+    for (int first = 0; first < count_; first += kLanes) {
+      const Part totals = sums_of<kLanes>(waiting_ + first);
+      for (int i = 0; i < kLanes && first + i < count_; ++i) {
+        *this->sum_at(indices_[first + i]) += totals[i];
+      }
+    }
+    count_ = 0;
+  }
+
+ private:
+  using Part = typename Gang<T>::Part;
+  static constexpr int kLanes = Gang<T>::kPartLanes, kCapacity = 64;
+
+  // Each vector's sum, spread over kLanes / kCount neighbouring lanes.
+  template <int kCount>
+  static GS_INLINE Part sums_of(const Part* vectors) {
+    if constexpr (kCount == 1) {
+      return *vectors;
+    } else {
+      const Part a = sums_of<kCount / 2>(vectors), b = sums_of<kCount / 2>(vectors + kCount / 2);
+      return slice<0, kLanes, 2>(a, b) + slice<1, kLanes, 2>(a, b);
+    }
+  }
+
+  Part waiting_[kCapacity] = {};
+  int64_t indices_[kCapacity];
+  int count_ = 0;
+};
+
+}  // namespace gs::threads
