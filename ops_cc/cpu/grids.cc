@@ -3,9 +3,9 @@
 // Blocks are cut into tasks by the size of the launch alone. A task collects its atomic sums in
 // pages of its own, and tasks add those to the arrays in order. So no result depends on the
 // threads.
-#include <atomic>
+#include <condition_variable>
 #include <deque>
-#include <thread>
+#include <mutex>
 
 #include "cpu/device.h"
 
@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kMaxTasks = 64;
 // About as many threads as repay the cost of a task, if they have no loops.
 constexpr int64_t kTaskThreads = 4096;
+constexpr int64_t kPagesAhead = 2;
 
 class TaskSums : public Pages {
  public:
@@ -54,9 +55,17 @@ class TaskSums : public Pages {
     return table_[number] = &page;
   }
 
+  template <class T>
+  void prefetch(int64_t number) const {
+    const T* const start = static_cast<T*>(data_) + number * kLength;
+    for (int i = 0; i < kLength; i += kVectorBytes / sizeof(T)) __builtin_prefetch(start + i, 1);
+  }
+
   template <class T, class Sum>
   void add_pages() const {
-    for (int64_t number : numbers_) {
+    for (size_t page = 0; page < numbers_.size(); ++page) {
+      if (page + kPagesAhead < numbers_.size()) prefetch<T>(numbers_[page + kPagesAhead]);
+      const int64_t number = numbers_[page];
       T* __restrict to = static_cast<T*>(data_) + number * kLength;
       const Sum* __restrict sums = static_cast<const Sum*>(table_[number]);
       const int64_t length = std::min<int64_t>(kLength, size_ - number * kLength);
@@ -79,10 +88,10 @@ class TaskSums : public Pages {
   std::deque<Page> pool_;
 };
 
-// The memory that one thread runs its tasks in.
-class Worker {
+// The memory that a task runs in.
+class Workspace {
  public:
-  explicit Worker(const LaunchJob& job) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
+  explicit Workspace(const LaunchJob& job) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
     const int64_t tapes = round_up(job.has_barriers ? launch_.block.size() : 1, Launch::kMaxGang);
     tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(*launch_.tape));
     shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
@@ -110,6 +119,59 @@ class Worker {
   std::vector<Pages*> pages_;
 };
 
+// Gives out tasks in order, and has their sums handed in in that order, however they finish.
+class Rota {
+ public:
+  struct Task {
+    int64_t number;
+    std::unique_ptr<Workspace> space;
+  };
+
+  Rota(const LaunchJob& job, int64_t tasks, int threads)
+      : job_(job), max_open_(job.sums.empty() ? tasks : 2 * threads), end_(tasks), done_(tasks) {}
+
+  std::optional<Task> begin() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return begun_ >= end_ || begun_ < handed_in_ + max_open_; });
+    if (begun_ >= end_) return {};
+    if (spare_.empty()) spare_.push_back(std::make_unique<Workspace>(job_));
+    Task task{begun_++, std::move(spare_.back())};
+    spare_.pop_back();
+    return task;
+  }
+
+  // Whoever finishes the task that is due also hands in those that waited for it.
+  void finish(Task task) {
+    std::unique_lock lock(mutex_);
+    if (job_.sums.empty()) return spare_.push_back(std::move(task.space));
+    done_[task.number] = std::move(task.space);
+    if (task.number != handed_in_) return;
+    while (handed_in_ < end_ && done_[handed_in_]) {
+      std::unique_ptr<Workspace> space = std::move(done_[handed_in_]);
+      lock.unlock();
+      space->hand_in();
+      lock.lock();
+      spare_.push_back(std::move(space));
+      ++handed_in_;
+      changed_.notify_all();
+    }
+  }
+
+  void stop() {
+    const std::lock_guard lock(mutex_);
+    end_ = 0;
+    changed_.notify_all();
+  }
+
+ private:
+  const LaunchJob& job_;
+  const int64_t max_open_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int64_t begun_ = 0, handed_in_ = 0, end_;
+  std::vector<std::unique_ptr<Workspace>> done_, spare_;
+};
+
 }  // namespace
 
 Mishap CpuDevice::run_grid(const void* code, const LaunchJob& job) {
@@ -118,26 +180,19 @@ Mishap CpuDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t per_task = job.is_serial ? blocks : std::max(least, ceil_div(blocks, kMaxTasks));
   const int64_t tasks = ceil_div(blocks, per_task);
   std::vector<Mishap> mishaps(tasks);
-  std::atomic<int64_t> taken = 0, handed_in = 0;
-  std::atomic<bool> has_failed = false;
+  Rota rota(job, tasks, threads_.count);
 
-  // Tasks are taken in order, so the one that another waits for is always under way.
-  const auto work = [&] {
-    std::optional<Worker> worker;
-    for (int64_t task; !has_failed && (task = taken++) < tasks; ++handed_in) {
-      if (!worker) worker.emplace(job);
-      worker->run(reinterpret_cast<CpuKernel>(code), task * per_task,
-                  std::min(blocks, (task + 1) * per_task), mishaps[task]);
-      if (mishaps[task].found) has_failed = true;
-      while (!job.sums.empty() && handed_in < task && !has_failed) std::this_thread::yield();
-      if (!has_failed) worker->hand_in();
-    }
-  };
   threads_.parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
     try {
-      work();
+      while (auto task = rota.begin()) {
+        const int64_t first = task->number * per_task;
+        Mishap& mishap = mishaps[task->number];
+        task->space->run(reinterpret_cast<CpuKernel>(code), first,
+                         std::min(blocks, first + per_task), mishap);
+        mishap.found ? rota.stop() : rota.finish(std::move(*task));
+      }
     } catch (...) {
-      has_failed = true;
+      rota.stop();
       throw;
     }
   });

@@ -7,6 +7,7 @@
 
 #include "loops/gangs/functions.h"
 #include "loops/gangs/sums.h"
+#include "loops/gangs/windows.h"
 
 #define GS_KERNEL(launch)                                                               \
   static void run_blocks(const Launch& launch);                                         \

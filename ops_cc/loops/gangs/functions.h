@@ -8,14 +8,15 @@
 
 namespace gs::threads {
 
-#define GS_FUNCTION(name, of_vectors, of_scalars)                                              \
-  template <class T, class... Rest>                                                            \
-  GS_INLINE Gang<T> name(Gang<T> first, Rest... rest) {                                        \
-    return by_parts(GS_OF_PARTS(auto... x) { return of_vectors(simd::Vec<T>(x)...).lanes; }, first, rest...); \
-  }                                                                                            \
-  template <class T, class... Rest>                                                            \
-  GS_INLINE T name(T first, Rest... rest) {                                                    \
-    return of_scalars;                                                                         \
+#define GS_FUNCTION(name, of_vectors, of_scalars)                                                 \
+  template <class T, class... Rest>                                                               \
+  GS_INLINE Gang<T> name(Gang<T> first, Rest... rest) {                                           \
+    return by_parts(                                                                              \
+        GS_OF_PARTS(auto... x) { return of_vectors(simd::Vec<T>(x)...).lanes; }, first, rest...); \
+  }                                                                                               \
+  template <class T, class... Rest>                                                               \
+  GS_INLINE T name(T first, Rest... rest) {                                                       \
+    return of_scalars;                                                                            \
   }
 
 // There is only one right result.

@@ -42,8 +42,7 @@ GS_INLINE bool is_run(int64_t base, Gang<Offset> offsets, Mask active, int64_t s
          offsets[0] <= kLastStart && first >= 0 && first <= size - kGang;
 }
 
-// The indices in 32 bits, with 0 for lanes that are not active. Where this fails, at an overrun or
-// in a huge array, the lanes go one by one.
+// The indices in 32 bits. Where this fails, at an overrun or in a huge array, lanes go one by one.
 template <class Offset>
 GS_INLINE bool narrow(int64_t base, Gang<Offset> offsets, Mask active, int64_t size,
                       Gang<unsigned>& indices) {
@@ -53,7 +52,7 @@ GS_INLINE bool narrow(int64_t base, Gang<Offset> offsets, Mask active, int64_t s
   if constexpr (!std::is_same_v<Offset, int>) {
     is_cut = converted<long long>(low_bits) != converted<long long>(offsets);
   }
-  indices = select(active, converted<unsigned>(low_bits) + unsigned(base), Gang<unsigned>(0));
+  indices = converted<unsigned>(low_bits) + unsigned(base);
   // With such a base, no index that is out of range can wrap into it.
   return size - kReach <= base && base < kReach &&
          !any(active && (is_cut || indices >= unsigned(size)));
@@ -108,7 +107,8 @@ GS_INLINE void each_index(int64_t base, Gang<Offset> offsets, int64_t size, Visi
   each_lane(visit.active, GS_LANE(lane) { action(lane, at[lane]); });
 }
 
-// Holds element(lane, index) for each active lane.
+// Holds element(lane, index) for each active lane. The others read element 0, which is there if any
+// is.
 template <class T, class Offset, class Element>
 GS_INLINE Gang<T> gathered(int64_t base, Gang<Offset> offsets, int64_t size, Visit visit,
                            Element element) {
@@ -116,10 +116,11 @@ GS_INLINE Gang<T> gathered(int64_t base, Gang<Offset> offsets, int64_t size, Vis
   Gang<unsigned> indices;
   if (!GS_LIKELY(narrow(base, offsets, visit.active, size, indices))) {
     Lane values[kGang] = {};
-    one_by_one(base, offsets, size, visit, [&](int lane, int64_t i) { values[lane] = element(lane, i); });
+    one_by_one(base, offsets, size, visit,
+               [&](int lane, int64_t i) { values[lane] = element(lane, i); });
     return converted<T>(Gang<Lane>::read(values));
   }
-  const Spilled<unsigned> at(indices);
+  const Spilled<unsigned> at(select(visit.active, indices, Gang<unsigned>(0)));
   return converted<T>(Gang<Lane>::of(GS_LANE(lane) { return element(lane, at[lane]); }));
 }
 

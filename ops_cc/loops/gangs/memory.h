@@ -1,8 +1,7 @@
 // Arrays and the tape, as a gang reaches them.
 //
 // Whether the lanes share one element, take neighbouring ones or lie apart is found as it runs.
-// Only the first two ways are inlined. The compiler calls `gather` or `scatter_add` at once where
-// an index comes from the data.
+// Only the first two ways are inlined.
 #pragma once
 
 #include "loops/gangs/indices.h"
@@ -29,7 +28,8 @@ struct Direct {
   template <class Offset>
   GS_INLINE Gang<T> load(int64_t base, Gang<Offset> offsets, Visit visit) const {
     if constexpr (kFillsLanes) {
-      if (is_run(base, offsets, visit.active, size)) return Gang<T>::read(data + (base + offsets[0]));
+      if (is_run(base, offsets, visit.active, size))
+        return Gang<T>::read(data + (base + offsets[0]));
     }
     if (is_one_element(offsets, visit.active)) return load(base + offsets[0], visit);
     return gather(*this, base, offsets, visit);
@@ -67,20 +67,26 @@ struct Direct {
 };
 
 template <class Stored, class Offset, class T = std::remove_const_t<Stored>>
-GS_SHARED_CODE Gang<T> gather(Direct<Stored> array, int64_t base, Gang<Offset> offsets, Visit visit) {
-  return gathered<T>(base, offsets, array.size, visit, [&](int, int64_t i) { return array.data[i]; });
+GS_SHARED_CODE Gang<T> gather(Direct<Stored> array, int64_t base, Gang<Offset> offsets,
+                              Visit visit) {
+  return gathered<T>(base, offsets, array.size, visit,
+                     [&](int, int64_t i) { return array.data[i]; });
 }
 
 template <class T, class Offset>
-GS_SHARED_CODE void scatter(Direct<T> array, int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) {
+GS_SHARED_CODE void scatter(Direct<T> array, int64_t base, Gang<Offset> offsets, Gang<T> values,
+                            Visit visit) {
   const Spilled<T> value(values);
-  each_index(base, offsets, array.size, visit, [&](int lane, int64_t i) { array.data[i] = value[lane]; });
+  each_index(base, offsets, array.size, visit,
+             [&](int lane, int64_t i) { array.data[i] = value[lane]; });
 }
 
 template <class T, class Offset>
-GS_SHARED_CODE void scatter_add(Direct<T> array, int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) {
+GS_SHARED_CODE void scatter_add(Direct<T> array, int64_t base, Gang<Offset> offsets, Gang<T> values,
+                                Visit visit) {
   const Spilled<T> value(values);
-  each_index(base, offsets, array.size, visit, [&](int lane, int64_t i) { array.data[i] += value[lane]; });
+  each_index(base, offsets, array.size, visit,
+             [&](int lane, int64_t i) { array.data[i] += value[lane]; });
 }
 
 // An array that each thread has to itself.
@@ -96,7 +102,8 @@ struct Local {
   template <class Offset>
   __attribute__((noinline)) Gang<T> load(int64_t base, Gang<Offset> offsets, Visit visit) const {
     if (is_one_element(offsets, visit.active)) return load(base + offsets[0], visit);
-    return gathered<T>(base, offsets, kLength, visit, [&](int lane, int64_t i) { return rows[i][lane]; });
+    return gathered<T>(base, offsets, kLength, visit,
+                       [&](int lane, int64_t i) { return rows[i][lane]; });
   }
 
   GS_INLINE void store(int64_t index, Gang<T> values, Visit visit) {
@@ -105,7 +112,8 @@ struct Local {
   }
 
   template <class Offset>
-  __attribute__((noinline)) void store(int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) {
+  __attribute__((noinline)) void store(int64_t base, Gang<Offset> offsets, Gang<T> values,
+                                       Visit visit) {
     while (any(visit.active)) {
       const Offset offset = offsets[__builtin_ctz(visit.active.bits)];
       store(base + offset, values, {visit.active && offsets == offset, visit.site});

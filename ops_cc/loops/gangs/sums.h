@@ -44,7 +44,8 @@ struct Paged {
   }
 
   template <class Offset>
-  __attribute__((noinline)) void store(int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) const {
+  __attribute__((noinline)) void store(int64_t base, Gang<Offset> offsets, Gang<T> values,
+                                       Visit visit) const {
     one_by_one(base, offsets, size, visit, [&](int lane, int64_t i) {
       data[i] = values[lane];
       if (page(i)) page(i)[place(i)] = 0;
@@ -81,11 +82,12 @@ GS_SHARED_CODE void scatter_add(const Paged<T>& array, int64_t base, Gang<Offset
   }
   const Spilled<unsigned> numbers(indices >> Pages::kShift), places(indices & (Pages::kLength - 1));
   void** const table = array.pages->table;
-  each_lane(visit.active, GS_LANE(lane) {
-    void* sums = table[numbers[lane]];
-    if (!GS_LIKELY(sums)) sums = array.pages->open(*array.pages, numbers[lane]);
-    static_cast<Sum*>(sums)[places[lane]] += amounts[lane];
-  });
+  each_lane(
+      visit.active, GS_LANE(lane) {
+        void* sums = table[numbers[lane]];
+        if (!GS_LIKELY(sums)) sums = array.pages->open(*array.pages, numbers[lane]);
+        static_cast<Sum*>(sums)[places[lane]] += amounts[lane];
+      });
 }
 
 // One that is only added to. What a whole gang adds to one element waits here, because summing
@@ -100,26 +102,26 @@ class Summed : public Paged<T> {
   GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) {
     check(index, this->size, visit);
     values = select(visit.active, values, Gang<T>(0));
-    waiting_[count_] = Gang<T>::kParts == 1 ? values.low : values.low + values.last();
-    indices_[count_] = index;
-    if (!GS_LIKELY(++count_ < kCapacity)) flush();
+    const int place = --room_;
+    waiting_[place] = Gang<T>::kParts == 1 ? values.low : values.low + values.last();
+    indices_[place] = index;
+    if (!GS_LIKELY(place > 0)) flush();
   }
 
   __attribute__((noinline)) void flush() {
-    for (int first = 0; first < count_; first += kLanes) {
-      const Part totals = sums_of<kLanes>(waiting_ + first);
-      for (int i = 0; i < kLanes && first + i < count_; ++i) {
-        *this->sum_at(indices_[first + i]) += totals[i];
-      }
+    for (int first = kCapacity - kGang; first + kGang > room_; first -= kGang) {
+      const auto totals = GS_LANE(lane) { return sums_of<kLanes>(waiting_ + first + lane); };
+      const Mask is_filled = Gang<int>::lane_numbers() + first >= room_;
+      add(0, Gang<long long>::read(indices_ + first), Gang<T>::of_parts(totals), {is_filled, 0});
     }
-    count_ = 0;
+    room_ = kCapacity;
   }
 
  private:
   using Part = typename Gang<T>::Part;
   static constexpr int kLanes = Gang<T>::kPartLanes, kCapacity = 64;
 
-  // Each vector's sum, spread over kLanes / kCount neighbouring lanes.
+  // Each vector's sum, as the sum of kLanes / kCount neighbouring lanes.
   template <int kCount>
   static GS_INLINE Part sums_of(const Part* vectors) {
     if constexpr (kCount == 1) {
@@ -130,9 +132,10 @@ class Summed : public Paged<T> {
     }
   }
 
+  // These fill from the end, because the indices of a reverse pass tend to fall.
   Part waiting_[kCapacity] = {};
-  int64_t indices_[kCapacity];
-  int count_ = 0;
+  int64_t indices_[kCapacity] = {};
+  int room_ = kCapacity;
 };
 
 }  // namespace gs::threads

@@ -146,6 +146,11 @@ struct Gang : Registers<LaneOf<T>> {
     const Part part = lane < kPartLanes ? this->low : last();
     return part[lane % kPartLanes];
   }
+  GS_INLINE Part& part(int first) {
+    if constexpr (kParts == 2)
+      if (first) return this->high;
+    return this->low;
+  }
   GS_INLINE Part last() const {
     if constexpr (kParts == 2) return this->high;
     return this->low;
@@ -159,11 +164,11 @@ struct Gang : Registers<LaneOf<T>> {
   friend GS_INLINE Gang operator op(Gang a, Gang b) {                      \
     return by_parts(GS_OF_PARTS(Part x, Part y) { return x op y; }, a, b); \
   }
-#define GS_COMPARISON(op, whole, real) \
-  friend GS_INLINE Mask operator op(Gang a, Gang b) { \
-    unsigned bits = GS_COMPARE(op, whole, real, a.low, b.low); \
+#define GS_COMPARISON(op, whole, real)                                                            \
+  friend GS_INLINE Mask operator op(Gang a, Gang b) {                                             \
+    unsigned bits = GS_COMPARE(op, whole, real, a.low, b.low);                                    \
     if constexpr (kParts == 2) bits |= GS_COMPARE(op, whole, real, a.high, b.high) << kPartLanes; \
-    return Mask::of_bits(bits); \
+    return Mask::of_bits(bits);                                                                   \
   }
   // clang-format off
   GS_UNARY(-) GS_UNARY(~)
@@ -241,8 +246,10 @@ GS_INLINE Gang<To> converted(Gang<From> from) {
       result = Gang<To>::of_parts(
           GS_LANE(first) { return __builtin_convertvector(first ? from.last() : from.low, Part); });
     } else if constexpr (Gang<To>::kParts == 2) {
-      result.low = __builtin_convertvector((slice<0, kGang / 2>(from.low)), Part);
-      result.high = __builtin_convertvector((slice<kGang / 2, kGang / 2>(from.low)), Part);
+      // GCC would convert a half in two quarters.
+      using Wide = typename simd::Register<LaneOf<To>, kGang>::Type;
+      const Wide lanes = __builtin_convertvector(from.low, Wide);
+      result = Gang<To>::read(&lanes);
     } else {
       result.low = slice<0, kGang>(__builtin_convertvector(from.low, Half),
                                    __builtin_convertvector(from.high, Half));

@@ -31,7 +31,9 @@ from gradsmith.compiler.loops._statements import (
     reads_of,
     replaced_by,
     variables_in,
+    walk,
 )
+from gradsmith.compiler.loops._windows import neighbours
 
 
 class OnCpu(GangWriter):
@@ -43,6 +45,12 @@ class OnCpu(GangWriter):
         self.paged = kernel.summed
         self._carried: set[Variable] = set()
         self._has_barriers = any(map(waits, kernel.body))
+        self._groups = [
+            (array, group)
+            for array, group in neighbours(kernel.body)
+            if array.space == "global" and array not in self.paged
+            if all(self.varies(s.index) for s in group)
+        ]
 
     def bind(self, array: Array, start: str, number: int | None = None) -> None:
         kind, parts = "const Direct", [start, self.size(array)]
@@ -54,6 +62,7 @@ class OnCpu(GangWriter):
     def run(self) -> None:
         self.line("const Extent gridDim = launch.grid, blockDim = launch.block;")
         self.line("const Gangs gangs(blockDim);")
+        self.line(f"const Storage<Trail[{len(self._groups) or 1}]> trails(gangs.count);")
         before, self.lines = self.lines, []
         with self.braces("GS_EACH_BLOCK"):
             self.begin_block()
@@ -126,6 +135,13 @@ class OnCpu(GangWriter):
     def _in_gang(self, x: Expression, gang: str) -> str:
         return f"[&] {{ {' '.join(self._fetches(x.variables, gang))} return {self.spread(x)}; }}()"
 
+    def _open_windows(self, body: Body) -> None:
+        statements = set(walk(body))
+        for number, (array, group) in enumerate(self._groups):
+            if not statements.isdisjoint(group):
+                self.line(f"Window window{number}({self.name(array)}, trails[gang][{number}]);")
+                self.windows.update(dict.fromkeys(group, f"window{number}"))
+
     def _stretch(self, body: Body, live: Set[Named]) -> None:
         handed_on = variables_in(changes_of(body) & live)
         taken_up = reads_of(body) | (handed_on - replaced_by(body))
@@ -142,6 +158,7 @@ class OnCpu(GangWriter):
             self.declare(taken_up, declared)
             for array in ordered(x for x in arrays_of(body) if x.space == "local"):
                 self.line(f"auto& {self.name(array)} = locals[{own}].{self.name(array)};")
+            self._open_windows(body)
             if has_tape := holds(body, (Push, Pop)):
                 top = "locals[gang].tape_top" if self._has_barriers else "0"
                 self.line(f"Tape tape(launch, {own}, {top});")

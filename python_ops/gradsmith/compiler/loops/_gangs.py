@@ -46,6 +46,8 @@ class GangWriter(Checked):
         self._zeros = {x for x, is_flat in pairs if is_flat}
         self._varying = varying_variables(kernel.body, {x for x, is_flat in pairs if not is_flat})
         self.active = "active"
+        # What stands for the array in some accesses.
+        self.windows: dict[Statement, str] = {}
         # What threads that are not active now will need again.
         self._protected: Set[Named] = frozenset()
 
@@ -166,7 +168,8 @@ class GangWriter(Checked):
         if not isinstance(s, Load):
             value = self._retyped(self.spread(s.value), s.value.type, self.element_type(array))
             arguments.append(value)
-        return f"{self.name(array)}.{method}({', '.join([*arguments, self.visit(s, array)])})"
+        arguments.append(self.visit(s, array))
+        return f"{self.windows.get(s) or self.name(array)}.{method}({', '.join(arguments)})"
 
     def store(self, s: Store) -> None:
         self.line(f"{self._access(s, s.array, 'store')};")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gradsmith.compiler.loops._barriers import converged
 from gradsmith.compiler.loops._call import Call
 from gradsmith.compiler.loops._expressions import Variable, ordered
-from gradsmith.compiler.loops._privacy import private_loads
+from gradsmith.compiler.loops._privacy import private_loads, stored_once
 from gradsmith.compiler.loops._reverse import reverse
 from gradsmith.compiler.loops._simplify import simplified
 from gradsmith.compiler.loops._statements import (
@@ -56,6 +56,11 @@ class Kernel:
             parameters, converged(simplified(body, [parameters[i] for i in call.results]))
         )
         body, gradients = reverse(program, private_loads(program, call.flat))
+        # Nothing would see the zeros that these get, and without them they need no copy.
+        unseen = stored_once(program, call.flat) - {parameters[i] for i in outputs}
+        body = rewritten(
+            body, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s]
+        )
         upstreams = {position: len(parameters) + 1 + i for i, position in enumerate(call.results)}
         bindings = []
         for i, x in enumerate(parameters):

@@ -33,6 +33,7 @@ from gradsmith.compiler.loops._statements import (
     Program,
     Store,
     holds,
+    uses_of_arrays,
     variables_in,
     written_by,
 )
@@ -86,7 +87,6 @@ def _shared_part(a: _Sum) -> _Sum:
 def private_loads(program: Program, flat: Sequence[bool]) -> set[Load]:
     """`flat` tells for x, y and z of the grid and then of the block whether its size is 1."""
     analysis = _Analysis(program, flat)
-    analysis.run(program.body, analysis.values, analysis.digits)
     private = set(analysis.owned)
     for array, loads in analysis.readings.items():
         wanted = analysis.thread_atoms if array.space == "shared" else analysis.coordinates
@@ -94,6 +94,12 @@ def private_loads(program: Program, flat: Sequence[bool]) -> set[Load]:
         if not wanted or (len(readings) == 1 and wanted <= readings.pop()[1]):
             private.update(loads)
     return private
+
+
+def stored_once(program: Program, flat: Sequence[bool]) -> set[Array]:
+    """The global arrays that one statement alone touches, and that stores no element twice."""
+    uses = uses_of_arrays(program.body)
+    return {x for x in _Analysis(program, flat).told_apart if x.space == "global" and uses[x] == 1}
 
 
 class _Analysis:
@@ -117,6 +123,10 @@ class _Analysis:
         # A thread that also stores to an element has it to itself, or else the kernel has a race.
         self.owned: set[Load] = set()
         self.readings: dict[Array, dict[Load, tuple[Hashable, frozenset[_Atom]]]] = {}
+        # The arrays of stores whose index tells the thread, and the turn of each loop around them.
+        self.told_apart: set[Array] = set()
+        self._turns: list[_Atom] = []
+        self.run(program.body, self.values, self.digits)
 
     def _new(self, is_shared: bool = False, is_natural: bool = False) -> _Sum:
         return (((_Atom(next(self._numbers), is_shared, is_natural),), 1),)
@@ -181,16 +191,23 @@ class _Analysis:
                     inner[x] = _collected(
                         self._value(x, values) + _times(turn, self._value(step, values))
                     )
+                self._turns.append(turn[0][0][0])
                 self.run(s.body, inner, digits + self._bounds(s.condition, True, inner))
+                self._turns.pop()
             elif isinstance(s, Assign):
                 values[s.target] = self._value(s.value, values)
                 continue
             elif isinstance(s, Store):
-                self.owned.update(loads[s.array, self._value(s.index, values)])
+                index, sought = self._value(s.index, values), self.coordinates.union(self._turns)
+                self.owned.update(loads[s.array, index])
+                if sought <= _reading(index, digits, sought)[1]:
+                    self.told_apart.add(s.array)
             elif isinstance(s, Load):
                 index = self._value(s.index, values)
                 loads[s.source, index].append(s)
-                self.readings.setdefault(s.source, {})[s] = self._reading(index, digits)
+                self.readings.setdefault(s.source, {})[s] = _reading(
+                    index, digits, self.coordinates
+                )
                 if s.source not in self._written:
                     values[s.target] = self._unknown(s.source, [index])
                     continue
@@ -198,25 +215,28 @@ class _Analysis:
                 loads.clear()
             values.update({x: self._new() for x in variables_in(s.changes)})
 
-    def _reading(self, index: _Sum, digits: list[_Digit]) -> tuple[Hashable, frozenset[_Atom]]:
-        """How the index is taken apart, and the coordinates that this gives."""
-        if not any(self.coordinates.intersection(product) for product, _ in index):
-            return None, frozenset()
-        (product, coefficient), *others = index
-        if not others and len(product) == coefficient == 1:
-            return product, frozenset(product)
 
-        stride = math.gcd(*(c for p, c in index if p))
-        remainder = _collected([((), dict(index).get((), 0) % stride)])
-        splits: list[_Digit] = [(remainder, ((), stride))] if stride > 1 else []
-        splits += sorted(digits, key=lambda digit: -len(digit[0]))
-        for low, radix in splits:
-            if low != index and (low is remainder or set(low) <= set(index)):
-                high = _divided(_minus(index, low), radix)
-                if high is not None:
-                    (upper, found), (lower, more) = (self._reading(x, digits) for x in (high, low))
-                    return (radix, upper, lower), found | more
-        if offset := _shared_part(index):
-            way, found = self._reading(_minus(index, offset), digits)
-            return (offset, way), found
+def _reading(
+    index: _Sum, digits: list[_Digit], sought: frozenset[_Atom]
+) -> tuple[Hashable, frozenset[_Atom]]:
+    """How the index is taken apart, and which of the atoms sought this gives."""
+    if not any(sought.intersection(product) for product, _ in index):
         return None, frozenset()
+    (product, coefficient), *others = index
+    if not others and len(product) == coefficient == 1:
+        return product, frozenset(product)
+
+    stride = math.gcd(*(c for p, c in index if p))
+    remainder = _collected([((), dict(index).get((), 0) % stride)])
+    splits: list[_Digit] = [(remainder, ((), stride))] if stride > 1 else []
+    splits += sorted(digits, key=lambda digit: -len(digit[0]))
+    for low, radix in splits:
+        if low != index and (low is remainder or set(low) <= set(index)):
+            high = _divided(_minus(index, low), radix)
+            if high is not None:
+                (upper, found), (lower, more) = (_reading(x, digits, sought) for x in (high, low))
+                return (radix, upper, lower), found | more
+    if offset := _shared_part(index):
+        way, found = _reading(_minus(index, offset), digits, sought)
+        return (offset, way), found
+    return None, frozenset()

@@ -14,7 +14,6 @@ after it, and leaves memory as it was before. Values get there in the cheapest w
 All this is written whether it is needed or not. Simplifying then leaves what some gradient reads.
 """
 
-import collections
 import dataclasses
 from collections.abc import Sequence, Set
 from typing import Any
@@ -56,6 +55,7 @@ from gradsmith.compiler.loops._statements import (
     live_after_each,
     loaded_by,
     reads_of,
+    uses_of_arrays,
     variables_in,
     walk,
     written_by,
@@ -111,11 +111,6 @@ def _long(value: int) -> Expression:
     return constant(value, LONG)
 
 
-def _uses(body: Body) -> collections.Counter[Named]:
-    simple = (s for s in walk(body) if not isinstance(s, If | Loop))
-    return collections.Counter(x for s in simple for x in s.reads | s.changes if type(x) is Array)
-
-
 def _counted_turns(loop: Loop) -> Expression | None:
     """From the variables before the loop, if it counts up by 1. It may be negative."""
     for op, extra in (("less", 0), ("less_equal", 1)):
@@ -132,7 +127,7 @@ class _Reverser:
     def __init__(self, body: Body, private: Set[Load]) -> None:
         self._private = private
         self._adjoints: dict[Named, Any] = {}
-        self._uses = _uses(body)
+        self._uses = uses_of_arrays(body)
         # The arrays whose changes the kernel itself can see.
         self._state = loaded_by(body) & written_by(body)
         # An atomic sum cannot be undone, so what is loaded from these is always kept.
@@ -155,7 +150,7 @@ class _Reverser:
         """Whether running it again leaves no trace, apart from its variables."""
         if holds(body, Barrier) or loaded_by(body) & self._summed:
             return False
-        uses = _uses(body)
+        uses = uses_of_arrays(body)
         declared = {s.array for s in walk(body) if isinstance(s, Forget)}
         own = {array for array in declared if uses[array] == self._uses[array]}
         return changes_of(body) & self._state <= own

@@ -1,5 +1,6 @@
 """What one thread does. There are no calls, no pointers and no jumps, only branches and loops."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
@@ -281,6 +282,11 @@ def written_by(body: Body) -> set[Array]:
 
 def arrays_of(body: Body) -> set[Array]:
     return loaded_by(body) | written_by(body)
+
+
+def uses_of_arrays(body: Body) -> collections.Counter[Named]:
+    simple = (s for s in walk(body) if not isinstance(s, If | Loop))
+    return collections.Counter(x for s in simple for x in s.reads | s.changes if type(x) is Array)
 
 
 def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> list[Statement]:
