@@ -47,13 +47,29 @@ GS_INLINE bool any(Mask mask) { return mask.bits != 0; }
 GS_INLINE bool all(Mask mask) { return mask.bits == Mask::kAll; }
 GS_INLINE Mask select(Mask mask, Mask yes, Mask no) { return (mask && yes) || (!mask && no); }
 
-// A bit for each lane of what a comparison of registers gives.
+// GS_COMPARE gives a bit for each lane of two registers.
+#ifdef __AVX512F__
+// GCC 12 takes a comparison's mask to be wide already. If it spills that, it stores the narrow one
+// and loads a wide one, with whatever lay beside it. So it must not see where a mask came from.
+template <class Narrow>
+GS_INLINE unsigned widened(Narrow mask) {
+  asm("" : "+k"(mask));
+  return mask;
+}
+
+#define GS_COMPARE(op, whole, real, a, b)                                                    \
+  (kIsReal<Lane> ? (kParts == 1 ? widened(_mm512_cmp_ps_mask((__m512)a, (__m512)b, real))    \
+                                : widened(_mm512_cmp_pd_mask((__m512d)a, (__m512d)b, real))) \
+   : std::is_signed_v<Lane>                                                                  \
+       ? (kParts == 1 ? widened(_mm512_cmp_epi32_mask((__m512i)a, (__m512i)b, whole))        \
+                      : widened(_mm512_cmp_epi64_mask((__m512i)a, (__m512i)b, whole)))       \
+       : (kParts == 1 ? widened(_mm512_cmp_epu32_mask((__m512i)a, (__m512i)b, whole))        \
+                      : widened(_mm512_cmp_epu64_mask((__m512i)a, (__m512i)b, whole))))
+#else
 template <class Truths>
 GS_INLINE unsigned bits_of(Truths truths) {
   constexpr bool kIsWide = sizeof(truths[0]) == 8;
-#if defined(__AVX512F__)
-  return kIsWide ? _mm512_movepi64_mask((__m512i)truths) : _mm512_movepi32_mask((__m512i)truths);
-#elif defined(__AVX2__)
+#ifdef __AVX2__
   return kIsWide ? _mm256_movemask_pd((__m256d)truths) : _mm256_movemask_ps((__m256)truths);
 #else
   unsigned bits = 0;
@@ -62,17 +78,6 @@ GS_INLINE unsigned bits_of(Truths truths) {
 #endif
 }
 
-// Each comparison of two registers, as bits. AVX-512 has those at once.
-#ifdef __AVX512F__
-#define GS_COMPARE(op, whole, real, a, b)                                           \
-  (kIsReal<Lane> ? (kParts == 1 ? _mm512_cmp_ps_mask((__m512)a, (__m512)b, real)    \
-                                : _mm512_cmp_pd_mask((__m512d)a, (__m512d)b, real)) \
-   : std::is_signed_v<Lane>                                                         \
-       ? (kParts == 1 ? _mm512_cmp_epi32_mask((__m512i)a, (__m512i)b, whole)        \
-                      : _mm512_cmp_epi64_mask((__m512i)a, (__m512i)b, whole))       \
-       : (kParts == 1 ? _mm512_cmp_epu32_mask((__m512i)a, (__m512i)b, whole)        \
-                      : _mm512_cmp_epu64_mask((__m512i)a, (__m512i)b, whole)))
-#else
 #define GS_COMPARE(op, whole, real, a, b) bits_of(a op b)
 #endif
 
