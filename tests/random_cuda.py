@@ -95,7 +95,7 @@ class _Writer:
             )
         j, turns = f"j{depth}", "n" if agrees else f"{self.whole()} % 4"
         self.counters.append(j)
-        turn = inner(True)
+        turn = inner(in_loop=not agrees)  # A jump past a barrier means nothing in CUDA.
         self.counters.pop()
         return self.pick(
             f"for (int {j} = 0; {j} < {turns}; ++{j}) {{\n{turn}\n}}",
