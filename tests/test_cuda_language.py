@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from plain_cuda import run_plainly
-from support import assert_close
+from support import assert_close, gradients
 
 import gradsmith as gs
 from gradsmith.compiler.loops._operators import LIBRARY
@@ -22,6 +22,7 @@ __constant__ double kTable[] = {1, -2, 0.5};
 struct Point {
   double x, y;
   __device__ double cross(const Point& other) const { return x * other.y - y * other.x; }
+  __device__ double& operator[](int i) { return i == 0 ? x : y; }
   __device__ void stretch(double k) { x *= k, this->y *= k; }
 };
 __device__ Point operator+(Point a, Point b) { return {a.x + b.x, a.y + b.y}; }
@@ -30,6 +31,7 @@ template <int n> __device__ double power(double x) {
 }
 __device__ void split(double x, double* low, double& high) { *low = x * x; high = x - *low; }
 __device__ double& larger(double* pair) { if (pair[0] > pair[1]) return pair[0]; return pair[1]; }
+__device__ const double& least(const double& a, const double& b) { if (a < b) return a; return b; }
 __device__ double first(const double* p, double otherwise = 7) { return p ? *p : otherwise; }
 """
 
@@ -42,6 +44,13 @@ SNIPPETS = [
     "r = power<3>(x[t]);",
     "double low; split(x[t], &low, r); r *= low;",
     "double pair[] = {x[t], x[7]}; larger(pair) *= x[0]; r = pair[0] - 2 * pair[1];",
+    "Point a{x[0], x[t]}; for (int j = 0; j < t; ++j) a[j % 2] *= a[1 - j % 2]; r = a.x - a[1];",
+    "double a = x[0], b[] = {x[1], x[2]}; int j = t; (j++ ? b[j % 2] : a) *= x[t]; r = a * *b + j;",
+    "Point a{x[0], x[1]}, b{x[t], 2}; Point& c = t & 1 ? a : b; c = c + a; r = a.x * b.y + c[t];",
+    "double a = x[t], b = x[2]; const double& c = least(a, b); a *= 3, b *= 5; r = c;",
+    "double a[] = {x[t], x[2]}; const double& c = std::max(a[0], a[1]); *a *= 3; r = c;",
+    "r = x[t]; const double &a = t ? r : 0., &b = 1 ? r : 0.; r *= r; r += a * b;",
+    "r = x[t]; const double& a = (r *= 2, t ? r : x[0]); r *= r; r += a;",
     "r = first(t & 1 ? x + t : nullptr) * first(0, x[2]);",
     "const double *end = x + 8, *p = end - t - 1; r = (end - p) * p[-1] * (p < end) * 1[x];",
     "double m[2][3] = {{x[0]}, {x[1], x[t]}}; double (&row)[3] = m[t % 2]; r = row[0] * row[1];",
@@ -103,6 +112,13 @@ def test_the_functions_that_the_prelude_defines():
         "__float2int_rd(-x) + 2 * __float2int_ru(x) + lroundf(x + 2) - nearbyint(x)": 3,
         "isnan(NAN) + 2 * isinf(-INFINITY) + 4 * isfinite(x) + 8 * signbit(-x)": 15,
         "std::clamp(x, 0.9f, 1.f) + std::max(x, 2.f) + std::pow(x, 2) + max(x, 0)": 2.9 + x * x + x,
+        "norm3df(x, 2, 3) * rnorm3d(2., 3., 6.) + fdimf(x, 1) + fdimf(1, x)": (
+            np.sqrt(x * x + 13) / 7 + 1 - x
+        ),
+        "(b = modff(ldexpf(x, 5), &a), a / b)": 32 * x // 1 / (32 * x % 1),
+        "__popc(-3) + 100 * __clz(5) + 10000 * __ffs(24) + __umulhi(~0u, 8) + labs(-2)": 42940,
+        "__int_as_float(0xc0490000) + (__int_as_float(0x7f800000) == INFINITY)": -2.140625,
+        "log2(__uint_as_float(8)) + isnan(__int_as_float(0x7fffffff))": -145,
         "(a = 1, b = x, std::swap(a, b), a - b)": x - 1,
         "make_float3(1, x, 3).y * M_PI * (std::numeric_limits<float>::max() == FLT_MAX)": x * np.pi,
     }
@@ -117,6 +133,19 @@ def test_a_cast_out_of_range_saturates_as_on_a_gpu(device):
     )
     found = kernel([1e20, -np.inf, np.nan, -2.9], [0] * 4, 1, 4)
     assert found.numpy().tolist() == [2**31 - 1, -(2**31), 0, -2]
+
+
+def test_a_mask_outlives_a_call(instruction_set):
+    """GCC 12 spills it wrongly if it may, and what goes wrong depends on the stack."""
+    kernel = gs.cuda_kernel("""__global__ void k(const double* x, double* y, int n) {
+        const int i = blockIdx.x * blockDim.x + threadIdx.x;
+        if (i < n) y[i] = pow(fmax(x[i], 0.), 2.);
+    }""")
+    for x in np.random.default_rng(0).normal(size=(20, 40)):
+        inputs = [tf.constant(x), tf.zeros(40, tf.float64)]
+        slopes, _ = gradients(lambda x, y: kernel(x, y, 40, 2, 21), inputs, np.ones(40))
+        assert_close(kernel(*inputs, 40, 2, 21), x.clip(0) ** 2, 1e-14)
+        assert_close(slopes, 2 * x.clip(0), 1e-14)
 
 
 def test_an_unused_branch_makes_no_nan():
@@ -143,6 +172,8 @@ REFUSED = [
     ("y[^atomicAdd(n, 1)] = 1;", "what atomicAdd returns"),
     ("volatile float* v = y; ^v[0] = 1;", "volatile"),
     ("y[0] = *^(int*)y;", "float32 cannot be read as int32"),
+    ("y[0] = ^__float_as_int(y[1]);", "__float_as_int is not supported"),
+    ("float* ^rows[] = {y, y + 2}; *rows[*n] = 1;", "an array of float \\*"),
     ("y[0] = ^(long)y;", "between a pointer and a number"),
     ("float a, b, *p = &a; if (*n) ^p = &b; y[0] = *p;", "always point to that one variable"),
     ("y[0] = ^counter;", "global variable"),
@@ -180,7 +211,7 @@ USES_F = "\n__global__ void k(float* y) { y[0] = f(y[1]); }"
         ("const int N = LOST;\n#define f(x) (N * x)" + USES_F, "line 3,.*'N'"),
         ("__device__ float f(float x) { return (int&)x; }" + USES_F, "line 1,.*cast"),
         ("struct P { float x; }; __global__ void k(P p, float* y) {}", "numbers and pointers"),
-        ("__global__ void k(float** y) { **y = 1; }", r"float \* is not supported"),
+        ("__global__ void k(float** y) { **y = 1; }", "or a pointer to one"),
         ("__global__ void k(const float* y) {}", "writes through none"),
         ("__global__ void k(float* y);", "k has no body"),
         ("__global__ void a(float*) {} __global__ void b(float*) {}", "a, b with entry="),

@@ -143,6 +143,12 @@ class Builder:
                 end.needs_guard,
             )
 
+    def either(self, condition: Expression, *sides: Callable[[], Result]) -> list[Result]:
+        """A branch to what each of the two sides emits."""
+        blocks, results = zip(*map(self.apart, sides), strict=True)
+        self.branch(condition, *blocks)
+        return list(results)
+
     @contextlib.contextmanager
     def _construct(self, kind: str, flag: Variable, deeper: int) -> Iterator[Block]:
         self.assign(flag, TRUE)

@@ -48,7 +48,9 @@ class Frame:
 
     function: Cursor
     this: Place | None = None
+    # If the function returns a reference, this holds its position in `returned`.
     result: Place | None = None
+    returned: list[Place] = dataclasses.field(default_factory=list)
     places: dict[tuple[int, int], Place] = dataclasses.field(default_factory=dict)
 
 
@@ -103,6 +105,10 @@ class Declarations:
     def bound(self, type: CType, cursor: Cursor) -> Place:
         """What a reference of this type stands for from now on."""
         may_copy = kind(type) == "RVALUEREFERENCE" or type.get_pointee().is_const_qualified()
+        return self.pinned(cursor, may_copy)
+
+    def pinned(self, cursor: Cursor, may_copy: bool) -> Place:
+        """A place that stays the same when its index or pointer changes."""
         place = self.place(cursor, may_copy)
         if not isinstance(place, Memory):
             return place

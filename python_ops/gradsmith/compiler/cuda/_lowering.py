@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsmith.compiler.cuda import _clang, _types
-from gradsmith.compiler.cuda._clang import CType, Cursor, children, kind
+from gradsmith.compiler.cuda._clang import Cursor, children, kind
 from gradsmith.compiler.cuda._declarations import Frame, name_of
 from gradsmith.compiler.cuda._headers import headers
 from gradsmith.compiler.cuda._operations import Operations
@@ -14,8 +14,9 @@ from gradsmith.compiler.cuda._places import (
     Memory,
     Place,
     PointerRegister,
+    Register,
     Value,
-    address_of,
+    either,
 )
 from gradsmith.compiler.cuda._source import Source, Unsupported, is_users
 from gradsmith.compiler.cuda._types import type_of
@@ -27,8 +28,9 @@ from gradsmith.compiler.loops._expressions import (
     Variable,
     apply,
     cast,
+    constant,
 )
-from gradsmith.compiler.loops._operators import BOOL, LIBRARY
+from gradsmith.compiler.loops._operators import BOOL, INT, LIBRARY
 from gradsmith.compiler.loops._simplify import simplified
 from gradsmith.compiler.loops._statements import (
     Accumulate,
@@ -65,10 +67,6 @@ def lowered(source: Source, kernel: Cursor) -> Lowered:
         raise source.error(
             lowering.location, "expressions or calls are nested too deeply"
         ) from None
-
-
-def _is_returned_by_address(type: CType) -> bool:
-    return _types.is_reference(type) and not type.get_pointee().is_const_qualified()
 
 
 class _Lowering(Operations):
@@ -180,10 +178,11 @@ class _Lowering(Operations):
         if frame.result is None:
             for part in parts:
                 self.evaluate(part)
-        elif isinstance(frame.result, PointerRegister) and _is_returned_by_address(type):
-            self.places.point(frame.result, address_of(self.place(parts[0])))
+        elif _types.is_reference(type):
+            assert isinstance(frame.result, Register)
+            frame.returned.append(self.bound(type, parts[0]))
+            self.builder.assign(frame.result.variable, constant(len(frame.returned) - 1, INT))
         else:
-            type = type.get_pointee() if _types.is_reference(type) else type
             self.places.write(frame.result, type, self.value(parts[0]))
         self.builder.jump("function")
 
@@ -299,15 +298,24 @@ class _Lowering(Operations):
             frame.places[_clang.identity(parameter)] = place
 
         type, name = function.result_type.get_canonical(), f"{name_of(function)}_result"
-        if by_address := _is_returned_by_address(type):
-            frame.result = PointerRegister(name)
-        type = type.get_pointee() if _types.is_reference(type) else type
-        if kind(type) != "VOID" and not by_address:
+        if _types.is_reference(type):
+            return self._referent(frame, body, Variable(name, INT))
+        if kind(type) != "VOID":
             frame.result = self.places.new(name, type, self.site, is_temporary=True)
         self._run(frame, body)
-        if isinstance(frame.result, PointerRegister) and by_address:
-            return self.target_of(self.places.pointer_in(frame.result), type)
         return frame.result and self.places.read(frame.result, type)
+
+    def _referent(self, frame: Frame, body: Cursor, position: Variable) -> Place:
+        """Runs a function that returns a reference."""
+        frame.result = Register(position)
+        self.builder.assign(position, constant(0, INT))
+        self._run(frame, body)
+        if not frame.returned:
+            raise Unsupported(f"{frame.function.spelling} never returns its reference")
+        place, *others = frame.returned
+        for i, other in enumerate(others, 1):
+            place = either(apply("equal", position, constant(i, INT)), other, place)
+        return place
 
     def _built_in(self, function: Cursor, arguments: Sequence[Cursor]) -> Value:
         name = function.spelling

@@ -17,6 +17,7 @@ from gradsmith.compiler.cuda._places import (
     address_of,
     are_equal,
     as_address,
+    either,
 )
 from gradsmith.compiler.cuda._source import Unsupported
 from gradsmith.compiler.cuda._types import type_of
@@ -74,6 +75,20 @@ def _is_same(a: CType, b: CType) -> bool:
     return kind(a) == kind(b) and a.get_declaration() == b.get_declaration()
 
 
+def _bare(cursor: Cursor) -> Cursor:
+    """Without brackets, and conversions that change nothing."""
+    while kind(cursor) in ("PAREN_EXPR", "UNEXPOSED_EXPR") and len(parts := children(cursor)) == 1:
+        if not _is_same(type_of(cursor), type_of(parts[0])):
+            break
+        cursor = parts[0]
+    return cursor
+
+
+def _is_copied(side: Cursor) -> bool:
+    """A `?:` that stands for a place converts its sides only to make them const."""
+    return kind(side) == "UNEXPOSED_EXPR" and not type_of(side).is_const_qualified()
+
+
 class Operations(Declarations):
     def call(self, cursor: Cursor) -> Value | Place:
         raise NotImplementedError
@@ -105,6 +120,21 @@ class Operations(Declarations):
         if name not in handlers:
             raise Unsupported(f"{_REFUSED.get(name, 'this construct')} is not supported")
         return handlers[name](cursor)
+
+    def place(self, cursor: Cursor, may_copy: bool = False) -> Place:
+        bare = _bare(cursor)
+        if kind(bare) == "BINARY_OPERATOR" and _clang.binary_operator(bare) == ",":
+            self.evaluate(children(bare)[0])
+            return self.place(children(bare)[1], may_copy)
+        if kind(bare) != "CONDITIONAL_OPERATOR" or any(map(_is_copied, children(bare)[1:])):
+            return super().place(cursor, may_copy)
+        with self.at(bare):
+            test, *sides = children(bare)
+            condition = self.builder.held(self.condition(test), "holds")
+            if isinstance(condition, Constant):
+                return self.place(sides[0] if condition.value else sides[1], may_copy)
+            finds = (functools.partial(self.pinned, side, may_copy) for side in sides)
+            return either(condition, *self.builder.either(condition, *finds))
 
     def condition(self, cursor: Cursor) -> Expression:
         value = self.value(cursor)
@@ -297,19 +327,11 @@ class Operations(Declarations):
     def _conditional(self, cursor: Cursor) -> Value | Place:
         test, *sides = children(cursor)
         condition, type = self.condition(test), type_of(cursor)
-        if isinstance(condition, Constant):
-            return self.evaluate(sides[0] if condition.value else sides[1])
         lower = self.evaluate if kind(type) == "VOID" else self.value
-        lowered = (self.builder.apart(functools.partial(lower, side)) for side in sides)
-        blocks, values = zip(*lowered, strict=True)
-        if _types.is_scalar(type) and not any(block.body for block in blocks):
-            return self.builder.apply("where", condition, *values)
+        yes, no = (functools.partial(lower, side) for side in sides)
+        if isinstance(condition, Constant):
+            return yes() if condition.value else no()
         if kind(type) == "VOID":
-            self.builder.branch(condition, *blocks)
+            self.builder.either(condition, yes, no)
             return None
-        result = self.places.new("choice", type, self.site, is_temporary=True)
-        for block, value in zip(blocks, values, strict=True):
-            with self.builder.inside(block):
-                self.places.write(result, type, value)
-        self.builder.branch(condition, *blocks)
-        return self.places.read(result, type)
+        return self.places.chosen(condition, type, self.site, yes, no)

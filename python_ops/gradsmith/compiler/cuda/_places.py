@@ -110,7 +110,15 @@ class Memory:
     site: str
 
 
-Place: TypeAlias = Register | PointerRegister | Fields | Memory
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """One of two places, as `?:` gives, or a function that returns a reference."""
+
+    condition: Expression
+    sides: tuple["Place", "Place"]
+
+
+Place: TypeAlias = Register | PointerRegister | Fields | Memory | Choice
 Pointer: TypeAlias = Address | Reference
 # A struct is the list of its scalars and pointers. None is the value of a void expression.
 Value: TypeAlias = Expression | Pointer | list[Any] | None
@@ -133,6 +141,16 @@ def are_equal(a: Pointer, b: Pointer) -> Expression:
     a, b = as_address(a), as_address(b)
     offsets = (cast(pointer.offset, LONG) for pointer in (a, b))
     return apply("and", apply("equal", a.which, b.which), apply("equal", *offsets))
+
+
+def either(condition: Expression, yes: Place, no: Place) -> Place:
+    if not (isinstance(yes, Memory) and isinstance(no, Memory)):
+        return Choice(condition, (yes, no))
+    a, b = yes.address, no.address
+    which = apply("where", condition, a.which, b.which)
+    offset = apply("where", condition, cast(a.offset, LONG), cast(b.offset, LONG))
+    address = Address(Targets([a.targets, b.targets]), which, offset, a.element, a.name)
+    return Memory(address, yes.site)
 
 
 class Places:
@@ -199,6 +217,8 @@ class Places:
         return self.dynamic_shared(pointer.name, new).moved(steps)
 
     def member(self, place: Place, field: Cursor) -> Place:
+        if isinstance(place, Choice):
+            return either(place.condition, *(self.member(side, field) for side in place.sides))
         if isinstance(place, Fields):
             return place.members[field.spelling]
         assert isinstance(place, Memory)
@@ -225,6 +245,9 @@ class Places:
     def read(self, place: Place, type: CType) -> Value:
         if _types.is_struct(type):
             return [self.read(*leaf) for leaf in self.leaves(place, type)]
+        if isinstance(place, Choice):
+            reads = (functools.partial(self.read, side, type) for side in place.sides)
+            return self.chosen(place.condition, type, "", *reads)
         if isinstance(place, Register):
             return place.variable
         if isinstance(place, PointerRegister):
@@ -240,6 +263,9 @@ class Places:
         if _types.is_struct(type):
             for leaf, part in zip(self.leaves(place, type), value, strict=True):
                 self.write(*leaf, part)
+        elif isinstance(place, Choice):
+            writes = (functools.partial(self.write, side, type, value) for side in place.sides)
+            self._builder.either(place.condition, *writes)
         elif isinstance(place, Register):
             self._builder.assign(place.variable, cast(value, place.variable.type))
         elif isinstance(place, PointerRegister):
@@ -248,6 +274,20 @@ class Places:
             assert isinstance(place, Memory)
             value = cast(value, _types.scalar(type))
             self.access(place, lambda array, index: Store(array, index, value, place.site))
+
+    def chosen(
+        self, condition: Expression, type: CType, site: str, *sides: Callable[[], Any]
+    ) -> Value:
+        """What the first side gives if the condition holds, and otherwise the second."""
+        blocks, values = zip(*map(self._builder.apart, sides), strict=True)
+        if _types.is_scalar(type) and not any(block.body for block in blocks):
+            return self._builder.apply("where", condition, *values)
+        result = self.new("choice", type, site, is_temporary=True)
+        for block, value in zip(blocks, values, strict=True):
+            with self._builder.inside(block):
+                self.write(result, type, value)
+        self._builder.branch(condition, *blocks)
+        return self.read(result, type)
 
     def held(self, pointer: Pointer) -> Pointer:
         """Where it points now, whatever is assigned later."""

@@ -70,6 +70,8 @@ def element(type: CType) -> Type:
     """The one type of scalar that it is made of."""
     if is_array(type):
         return element(type.element_type)
+    if is_pointer(type):
+        raise Unsupported(f"an array of {type.spelling}, or a pointer to one, is not supported")
     if not is_struct(type):
         return scalar(type)
     found = {element(type_of(field)) for field in fields(type)}

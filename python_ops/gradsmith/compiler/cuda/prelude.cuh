@@ -58,6 +58,11 @@ constexpr float __gs_infinity = __builtin_huge_valf(), __gs_nan = __builtin_nanf
 #define INT_MAX __INT_MAX__
 #define INT_MIN (-INT_MAX - 1)
 #define UINT_MAX (~0u)
+#define UCHAR_MAX 255
+#define SHRT_MAX 32767
+#define USHRT_MAX 65535
+#define LONG_MAX __LONG_MAX__
+#define LLONG_MAX __LONG_LONG_MAX__
 
 #define __GS_VECTORS(name, T)                                                  \
   struct name##2 { T x, y; };                                                  \
@@ -108,6 +113,8 @@ __GS_REFUSED(__shfl_sync)
 __GS_REFUSED(__shfl_up_sync)
 __GS_REFUSED(__shfl_down_sync)
 __GS_REFUSED(__shfl_xor_sync)
+__device__ int __float_as_int(float);
+__device__ unsigned __float_as_uint(float);
 __device__ void __syncwarp(unsigned = ~0u);
 __device__ void __threadfence();
 __GS_ANY int printf(const char*, ...);
@@ -151,6 +158,13 @@ __GS_ANY float fmaf(float, float, float);
   __GS_ANY inline T normcdf##f(T x) { return erfc(T(-M_SQRT1_2) * x) / 2; }              \
   __GS_ANY inline long lround##f(T x) { return round(x); }                               \
   __GS_ANY inline long lrint##f(T x) { return rint(x); }                                 \
+  __GS_ANY inline long long llround##f(T x) { return round(x); }                         \
+  __GS_ANY inline long long llrint##f(T x) { return rint(x); }                           \
+  __GS_ANY inline T norm3d##f(T x, T y, T z) { return hypot(hypot(x, y), z); }           \
+  __GS_ANY inline T rnorm3d##f(T x, T y, T z) { return 1 / norm3d##f(x, y, z); }         \
+  __GS_ANY inline T fdim##f(T x, T y) { return x <= y ? 0 : x - y; }                     \
+  __GS_ANY inline T ldexp##f(T x, int n) { return x * exp2(T(n / 2)) * exp2(T(n - n / 2)); } \
+  __GS_ANY inline T modf##f(T x, T* whole) { return x - (*whole = trunc(x)); }           \
   __GS_ANY inline void sincos##f(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }
 #define __GS_OVERLOADS(T)                                             \
   __GS_REAL(T, )                                                      \
@@ -186,6 +200,7 @@ __GS_ANY constexpr T min(A a, B b, ...) { return min(T(a), T(b)); }
 #define __sinf sinf
 #define __cosf cosf
 #define __tanf tanf
+#define __tanhf tanhf
 #define __sincosf sincosf
 #define __powf powf
 #define __fmaf_rn fmaf
@@ -203,15 +218,42 @@ __device__ inline int __float2int_rd(float x) { return floorf(x); }
 __device__ inline int __float2int_ru(float x) { return ceilf(x); }
 __device__ inline int __float2int_rn(float x) { return rintf(x); }
 __device__ inline int __float2int_rz(float x) { return x; }
+__device__ inline float __int2float_rn(int x) { return x; }
 __device__ inline int __mul24(int a, int b) { return a * b; }
+
+__GS_ANY inline long labs(long x) { return abs(x); }
+__GS_ANY inline long long llabs(long long x) { return abs(x); }
+__device__ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+__device__ inline int __popc(unsigned x) {
+  int count = 0;
+  for (; x; x &= x - 1) ++count;
+  return count;
+}
+__device__ inline int __ffs(unsigned x) { return x ? __popc(x ^ (x - 1)) : 0; }
+__device__ inline int __clz(unsigned x) {
+  int count = 32;
+  for (; x; x >>= 1) --count;
+  return count;
+}
+
+// By arithmetic, so that it is the same number where floats are doubles.
+#define __int_as_float __uint_as_float
+__device__ inline float __uint_as_float(unsigned bits) {
+  const int exponent = bits >> 23 & 255, fraction = bits & 0x7fffff;
+  const float size = exponent == 255 ? (fraction ? NAN : INFINITY)
+                     : exponent      ? ldexpf(fraction | 0x800000, exponent - 150)
+                                     : ldexpf(fraction, -149);
+  return bits >> 31 ? -size : size;
+}
 
 namespace std {
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
 using ::size_t, ::ptrdiff_t, ::abs, ::fma, ::isnan, ::isinf, ::isfinite, ::signbit, ::lround;
+using ::llround, ::fdim, ::ldexp, ::modf;
 
-template <class T> __GS_ANY constexpr T max(T a, T b) { return a < b ? b : a; }
-template <class T> __GS_ANY constexpr T min(T a, T b) { return b < a ? b : a; }
-template <class T> __GS_ANY constexpr T clamp(T x, T low, T high) {
+template <class T> __GS_ANY constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+template <class T> __GS_ANY constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> __GS_ANY constexpr const T& clamp(const T& x, const T& low, const T& high) {
   return x < low ? low : high < x ? high : x;
 }
 template <class T> __GS_ANY void swap(T& a, T& b) { T old = a; a = b, b = old; }
