@@ -49,7 +49,8 @@ def test_float32_on_every_instruction_set(case, backend):
         return
     assert function(*narrow).dtype == tf.float32
     assert_close(function(*narrow), function(*wide), 1e-5)
-    for found, expected in zip(gradients(function, narrow), gradients(function, wide), strict=True):
+    slopes = (gradients(function, x, random_like(function(*x))) for x in (narrow, wide))
+    for found, expected in zip(*slopes, strict=True):
         assert_close(found, expected, 1e-4)
 
 
