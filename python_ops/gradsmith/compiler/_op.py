@@ -152,14 +152,16 @@ class _Compiler:
     def compile(
         text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
     ) -> tuple[str, bytes]:
-        if len(wanted) != len(callee_of(text).types):
-            raise ValueError(f"the graph does not have {len(wanted)} outputs")
         if _loops.is_call(text):
-            toolchain = toolchain_for(target, _loops_plan.FLAGS)
-            code = _loops_plan.generate(_loops.read(text), wanted, toolchain.is_cuda)
+            call, toolchain = _loops.read(text), toolchain_for(target, _loops_plan.FLAGS)
+            count, generate = len(call.outputs), functools.partial(_loops_plan.generate, call)
         else:
-            toolchain = toolchain_for(target)
-            code = _plan.generate(_format.read(text, shapes), wanted, toolchain.is_cuda)
+            graph, toolchain = _format.read(text, shapes), toolchain_for(target)
+            count = len(graph.outputs + graph.saved)
+            generate = functools.partial(_plan.generate, graph)
+        if len(wanted) != count:
+            raise ValueError(f"the graph does not have {len(wanted)} outputs")
+        code = generate(wanted, toolchain.is_cuda)
         return code.plan, bytes(_cache.compiled(code.body, toolchain))
 
 
