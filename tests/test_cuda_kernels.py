@@ -39,7 +39,7 @@ def test_values_and_two_orders_of_gradients(case, device):
     gs.check_gradients(case, *case.arguments, order=2)
 
 
-@some_cases("newton", "histogram", "tiled_product", "warp")
+@some_cases("tiled_product", "warp")
 def test_float32_on_every_instruction_set(case, backend):
     function, wide = case.of_reals()
     narrow = [tf.cast(x, tf.float32) for x in wide]

@@ -37,7 +37,7 @@ def test_unused_branch():
     expect(derivative(lambda x: gs.square(gs.norm(x)))(c([0.0, 0.0])), 0)
 
 
-@pytest.mark.parametrize("order, expected", [(2, 2), (3, 0)])
+@pytest.mark.parametrize("order, expected", [(2, 2), pytest.param(3, 0, marks=pytest.mark.full)])
 def test_unused_branch_in_every_nesting_of_modes(order, expected):
     for modes in itertools.product([derivative, forward_derivative], repeat=order):
         if modes == (forward_derivative, forward_derivative, derivative):

@@ -42,6 +42,7 @@ print(tf.function(gs.square, jit_compile=True)(tf.constant(3.0)).numpy(), gs.lib
 """
 
 
+@pytest.mark.full
 def test_another_tensorflow_gets_an_adapter_once(tmp_path):
     first = run_python("-c", ANOTHER_TENSORFLOW, GRADSMITH_CACHE=str(tmp_path))
     assert first.stdout.startswith(f"9.0 {tmp_path}")

@@ -69,7 +69,7 @@ def test_gradients_follow_the_reference(row, backend):
 
 
 @differentiable_ops
-def test_gradients_agree_across_types(row, backend):
+def test_gradients_agree_across_types(row, device):
     for sample in row.samples:
         op = sample.bind(row.op)
         for dtype in TYPES[:-1]:
@@ -117,6 +117,12 @@ def test_three_orders(row):
 @differentiable_ops
 def test_three_orders_on_every_backend(row, backend):
     test_three_orders(row)
+
+
+@pytest.mark.full
+@differentiable_ops
+def test_gradients_agree_across_types_on_every_backend(row, backend):
+    test_gradients_agree_across_types(row, backend)
 
 
 @differentiable_ops

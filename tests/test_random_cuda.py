@@ -21,7 +21,7 @@ def slope_along(function, inputs, direction):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(5, 100))]
+    "seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 100))]
 )
 def test_value_and_gradients(seed, device):
     source, random = random_source(seed), np.random.default_rng(seed)

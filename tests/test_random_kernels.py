@@ -33,7 +33,7 @@ def two_orders(function, inputs):
 
 
 @pytest.mark.parametrize(
-    "number", [*range(6), *(pytest.param(n, marks=pytest.mark.full) for n in range(6, 60))]
+    "number", [*range(3), *(pytest.param(n, marks=pytest.mark.full) for n in range(3, 60))]
 )
 def test_random_kernels(number, device):
     kernel, inputs = batch(number)
