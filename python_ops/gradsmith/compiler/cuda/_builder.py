@@ -143,7 +143,7 @@ class Builder:
                 end.needs_guard,
             )
 
-    def either(self, condition: Expression, *sides: Callable[[], Result]) -> list[Result]:
+    def branch_to(self, condition: Expression, *sides: Callable[[], Result]) -> list[Result]:
         """A branch to what each of the two sides emits."""
         blocks, results = zip(*map(self.apart, sides), strict=True)
         self.branch(condition, *blocks)

@@ -16,7 +16,7 @@ from gradsmith.compiler.cuda._places import (
     PointerRegister,
     Register,
     Value,
-    either,
+    one_of,
 )
 from gradsmith.compiler.cuda._source import Source, Unsupported, is_users
 from gradsmith.compiler.cuda._types import type_of
@@ -314,7 +314,7 @@ class _Lowering(Operations):
             raise Unsupported(f"{frame.function.spelling} never returns its reference")
         place, *others = frame.returned
         for i, other in enumerate(others, 1):
-            place = either(apply("equal", position, constant(i, INT)), other, place)
+            place = one_of(apply("equal", position, constant(i, INT)), other, place)
         return place
 
     def _built_in(self, function: Cursor, arguments: Sequence[Cursor]) -> Value:

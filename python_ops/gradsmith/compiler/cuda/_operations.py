@@ -17,7 +17,7 @@ from gradsmith.compiler.cuda._places import (
     address_of,
     are_equal,
     as_address,
-    either,
+    one_of,
 )
 from gradsmith.compiler.cuda._source import Unsupported
 from gradsmith.compiler.cuda._types import type_of
@@ -134,7 +134,7 @@ class Operations(Declarations):
             if isinstance(condition, Constant):
                 return self.place(sides[0] if condition.value else sides[1], may_copy)
             finds = (functools.partial(self.pinned, side, may_copy) for side in sides)
-            return either(condition, *self.builder.either(condition, *finds))
+            return one_of(condition, *self.builder.branch_to(condition, *finds))
 
     def condition(self, cursor: Cursor) -> Expression:
         value = self.value(cursor)
@@ -332,6 +332,6 @@ class Operations(Declarations):
         if isinstance(condition, Constant):
             return yes() if condition.value else no()
         if kind(type) == "VOID":
-            self.builder.either(condition, yes, no)
+            self.builder.branch_to(condition, yes, no)
             return None
         return self.places.chosen(condition, type, self.site, yes, no)

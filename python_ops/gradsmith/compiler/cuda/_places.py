@@ -143,7 +143,7 @@ def are_equal(a: Pointer, b: Pointer) -> Expression:
     return apply("and", apply("equal", a.which, b.which), apply("equal", *offsets))
 
 
-def either(condition: Expression, yes: Place, no: Place) -> Place:
+def one_of(condition: Expression, yes: Place, no: Place) -> Place:
     if not (isinstance(yes, Memory) and isinstance(no, Memory)):
         return Choice(condition, (yes, no))
     a, b = yes.address, no.address
@@ -218,7 +218,7 @@ class Places:
 
     def member(self, place: Place, field: Cursor) -> Place:
         if isinstance(place, Choice):
-            return either(place.condition, *(self.member(side, field) for side in place.sides))
+            return one_of(place.condition, *(self.member(side, field) for side in place.sides))
         if isinstance(place, Fields):
             return place.members[field.spelling]
         assert isinstance(place, Memory)
@@ -265,7 +265,7 @@ class Places:
                 self.write(*leaf, part)
         elif isinstance(place, Choice):
             writes = (functools.partial(self.write, side, type, value) for side in place.sides)
-            self._builder.either(place.condition, *writes)
+            self._builder.branch_to(place.condition, *writes)
         elif isinstance(place, Register):
             self._builder.assign(place.variable, cast(value, place.variable.type))
         elif isinstance(place, PointerRegister):

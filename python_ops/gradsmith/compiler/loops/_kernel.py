@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gradsmith.compiler.loops._barriers import converged
 from gradsmith.compiler.loops._call import Call
 from gradsmith.compiler.loops._expressions import Variable, ordered
-from gradsmith.compiler.loops._privacy import private_loads, stored_once
+from gradsmith.compiler.loops._privacy import privacy_of
 from gradsmith.compiler.loops._reverse import reverse
 from gradsmith.compiler.loops._simplify import simplified
 from gradsmith.compiler.loops._statements import (
@@ -55,9 +55,10 @@ class Kernel:
         program = Program(
             parameters, converged(simplified(body, [parameters[i] for i in call.results]))
         )
-        body, gradients = reverse(program, private_loads(program, call.flat))
+        private_loads, stored_once = privacy_of(program, call.flat)
+        body, gradients = reverse(program, private_loads)
         # Nothing would see the zeros that these get, and without them they need no copy.
-        unseen = stored_once(program, call.flat) - {parameters[i] for i in outputs}
+        unseen = stored_once - {parameters[i] for i in outputs}
         body = rewritten(
             body, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s]
         )

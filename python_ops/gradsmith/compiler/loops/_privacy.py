@@ -84,9 +84,16 @@ def _shared_part(a: _Sum) -> _Sum:
     return tuple(term for term in a if all(atom.is_shared for atom in term[0]))
 
 
-def private_loads(program: Program, flat: Sequence[bool]) -> set[Load]:
-    """`flat` tells for x, y and z of the grid and then of the block whether its size is 1."""
+def privacy_of(program: Program, flat: Sequence[bool]) -> tuple[set[Load], set[Array]]:
+    """The private loads, and the arrays that are stored once.
+
+    `flat` tells for x, y and z of the grid and then of the block whether its size is 1.
+    """
     analysis = _Analysis(program, flat)
+    return _private_loads(analysis), _stored_once(analysis, program.body)
+
+
+def _private_loads(analysis: "_Analysis") -> set[Load]:
     private = set(analysis.owned)
     for array, loads in analysis.readings.items():
         wanted = analysis.thread_atoms if array.space == "shared" else analysis.coordinates
@@ -96,10 +103,10 @@ def private_loads(program: Program, flat: Sequence[bool]) -> set[Load]:
     return private
 
 
-def stored_once(program: Program, flat: Sequence[bool]) -> set[Array]:
+def _stored_once(analysis: "_Analysis", body: Body) -> set[Array]:
     """The global arrays that one statement alone touches, and that stores no element twice."""
-    uses = uses_of_arrays(program.body)
-    return {x for x in _Analysis(program, flat).told_apart if x.space == "global" and uses[x] == 1}
+    uses = uses_of_arrays(body)
+    return {x for x in analysis.told_apart if x.space == "global" and uses[x] == 1}
 
 
 class _Analysis:
