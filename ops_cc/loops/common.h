@@ -4,6 +4,7 @@
 #include "loops/integers.h"
 #include "math/activations.h"
 #include "math/binary.h"
+#include "math/division.h"
 #include "math/steps.h"
 #include "math/unary.h"
 
@@ -65,7 +66,7 @@ struct Selection {
     const auto place = Place<V>::of(index);
     const auto beats = [&](int rank) {
       const V held = values[rank];
-      const auto is_vacant = V(rank) >= V(index);
+      const auto is_vacant = V(int64_t{rank}) >= V(index);
       return is_vacant || (held == held && !(kLargest ? value <= held : value >= held));
     };
     auto here = beats(k - 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops/lanes.h"
+#include "math/simd/division.h"
 #include "math/simd/exponential.h"
 #include "math/simd/trigonometric.h"
 

@@ -35,6 +35,8 @@ template <class T>
 struct Run {
   int64_t first, stride;
   int count;
+
+  GS_INLINE operator Integers<T>() const { return integers(*this); }
 };
 
 template <class T>
@@ -197,6 +199,25 @@ struct Place<Vec<T>> {
 template <class T>
 GS_INLINE Integers<T> index_of(Vec<T> places) {
   return widened<T, typename Encoding<T>::Unsigned>(places.lanes);
+}
+
+// What a Selection needs of integers.
+template <class T>
+struct Place<Integers<T>> : Place<Vec<T>> {};
+
+#define GS_COMPARISON(op, Function)                             \
+  template <class T>                                            \
+  GS_INLINE Mask<T> operator op(Integers<T> a, Integers<T> b) { \
+    return truth_lanes<whole::Function, T>(a, b);               \
+  }
+GS_COMPARISON(<=, LessEqual)
+GS_COMPARISON(>=, GreaterEqual)
+GS_COMPARISON(==, Equal)
+#undef GS_COMPARISON
+
+template <class T>
+GS_INLINE Integers<T> select(Mask<T> condition, Integers<T> yes, Integers<T> no) {
+  return whole_lanes<whole::Where, T>(condition, yes, no);
 }
 
 // `values` in the live lanes, and `identity` in the others.

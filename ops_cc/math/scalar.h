@@ -75,6 +75,7 @@ GS_FROM_LIBM(atan, atan)
 GS_FROM_LIBM(tanh, tanh)
 GS_FROM_LIBM(erf, erf)
 GS_FROM_LIBM2(pow)
+GS_FROM_LIBM2(fmod)
 GS_FROM_LIBM2(atan2)
 GS_FROM_LIBM2(copysign)
 

@@ -19,6 +19,13 @@ struct ShiftedLog : Binary {
   GS_FORMULA value(V sum, V shift) { return log(sum) + shift; }
 };
 
+// An infinite result, such as that of a fully masked row, does not move with its row.
+struct LogsumexpScale : Ternary {
+  GS_FORMULA value(V d, V sum, V result) {
+    return select(abs(result) == V(GS_INFINITY), V(0), over(d, sum));
+  }
+};
+
 // Two subtractions: a large peak would swallow log_sum.
 struct LogProbability : Ternary {
   GS_FORMULA value(V x, V peak, V log_sum) { return (x - peak) - log_sum; }
@@ -93,8 +100,8 @@ struct Over : Binary {
 
 using FoldedSteps = List<ShiftedExp, WeightedSurprise, ScaledSquare, SquaredDifference>;
 using MappedSteps =
-    List<FiniteOrZero, ShiftedLog, LogProbability, SoftmaxGradient, LogSoftmaxGradient,
-         CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot, InverseNorm, NormGradient,
-         ScaledDifference<1>, ScaledDifference<-1>, Over>;
+    List<FiniteOrZero, ShiftedLog, LogsumexpScale, LogProbability, SoftmaxGradient,
+         LogSoftmaxGradient, CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot,
+         InverseNorm, NormGradient, ScaledDifference<1>, ScaledDifference<-1>, Over>;
 
 }  // namespace gs::GS_TARGET

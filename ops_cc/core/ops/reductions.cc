@@ -87,7 +87,7 @@ struct Logsumexp {
     const Tensor exponentials = workspace_for(rows.device, dx);
     map<ShiftedExp>(rows.device, {x, y}, exponentials);
     const Tensor scale = rows.sum({exponentials});
-    map<Over>(rows.device, {d, scale}, scale);
+    map<LogsumexpScale>(rows.device, {d, scale, y}, scale);
     map<Up>(rows.device, {scale, exponentials}, dx);
   }
 };

@@ -69,7 +69,7 @@ def _carriers(node: Node) -> list[int]:
     if node.op in RECORDS and RECORDS[node.op].elementwise:
         first = int(node.op == "Where")
         return [first + i for i, rule in enumerate(RECORDS[node.op].rules) if rule]
-    if node.op in ("Stack", "Concat", "Gather", "Rarely"):
+    if node.op in ("Stack", "Concat", "Gather", "Rarely", "FloorModulo"):
         return list(range(len(node.operands)))
     return [0] if node.op in _RULES else []
 
@@ -115,6 +115,11 @@ def _elementwise(d: Traced, y: Traced, i: int, *operands: Traced) -> Traced:
         part = _add("Gradient", d, *operands, of=op, input=i)
     alone = not any(other.ndim for j, other in enumerate(operands) if j != i)
     return part if alone else _add("SumLike", part, operands[i])
+
+
+def _modulo(d: Traced, _: Traced, i: int, x: Traced, y: Traced) -> Traced:
+    part = d if i == 0 else _add("Both", d, _add("Negative", _add("FloorDivide", x, y)))
+    return _add("SumLike", part, (x, y)[i])
 
 
 def _share(
@@ -190,6 +195,7 @@ _RULES: dict[str, Rule] = {
         ["SumLike", "ReduceSum"], lambda d, y, i, x, *_, **__: _add("BroadcastLike", d, x)
     ),
     **dict.fromkeys(["ReduceMax", "ReduceMin"], lambda d, y, i, x, axes: _share(d, y, x, axes)),
+    "FloorModulo": _modulo,
     "Extremum": _extremum,
     "Index": lambda d, y, i, x, key: _add("Embed", d, x, key=key),
     "Embed": lambda d, y, i, x, like, key: _add("Index", d, key=key),

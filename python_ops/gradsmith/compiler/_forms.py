@@ -30,7 +30,7 @@ def form(*ops: str) -> Callable[[Any], Any]:
 
 
 def position_of(axis: Any, x: Traced, new: bool = False) -> int:
-    axis, rank = static_int("axis", "axis", axis), x.ndim + new
+    axis, rank = static_int("axis", "it", axis), x.ndim + new
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for shape {lengths_of(x.node.shape)}")
     return axis % rank
@@ -112,18 +112,7 @@ def _pow(t: Tracer, x: Any, y: Any) -> Traced:
     return t.add("Multiply", square, x) if int(y) % 2 else square
 
 
-@form("//")
-def _floor_divide(t: Tracer, x: Any, y: Any) -> Traced:
-    x, y = t.lift_all([x, y])
-    return (
-        t.add("Floor", t.add("Divide", x, y)) if x.node.is_floating else t.add("FloorDivide", x, y)
-    )
-
-
-@form("%")
-def _modulo(t: Tracer, x: Any, y: Any) -> Traced:
-    x, y = t.lift_all([x, y])
-    return x - _floor_divide(t, x, y) * y if x.node.is_floating else t.add("FloorModulo", x, y)
+FORMS["//"], FORMS["%"] = FORMS.pop("floor_divide"), FORMS.pop("floor_modulo")
 
 
 def _connective(op: str, t: Tracer, *values: Any) -> Traced:
@@ -217,8 +206,10 @@ def _peak(t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
 @_reduction("reduce_logsumexp")
 def _logsumexp(t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
     (x,) = reals(t, x)
-    shift = t.add("FiniteOrZero", _peak(t, x, axes))
-    return t.add("Log", _sum(t, t.add("Exp", x - shift), axes)) + shift
+    peak = _peak(t, x, axes)
+    total = _sum(t, t.add("Exp", x - t.add("FiniteOrZero", peak)), axes)
+    # An infinite peak is the result as it stands, and no gradient goes to its row.
+    return t.add("Log", _where(t, abs(peak) == math.inf, 1, total)) + peak
 
 
 @_reduction("norm")

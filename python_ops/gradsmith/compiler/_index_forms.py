@@ -5,12 +5,13 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradsmith._convert import static_int
 from gradsmith.compiler._axes import lengths_of
 from gradsmith.compiler._forms import form, indexed, moved_last, position_of, reals
-from gradsmith.compiler._primitives import MAX_K, WHOLE
+from gradsmith.compiler._primitives import FLOATS, MAX_K, WHOLE
 from gradsmith.compiler._traced import Length, Traced
 from gradsmith.compiler._tracer import Tracer
 from gradsmith.ops._searching import TopK
@@ -112,18 +113,29 @@ def _ruler(t: Tracer, size: Any) -> Traced:
     return t.add("Range", length=_fixed(size, "a size"))
 
 
+def _count_steps(start: float, limit: float, delta: float, dtype: str) -> int:
+    if dtype not in FLOATS:
+        return int(-((start - limit) // delta))
+    # With the rounding of the range's own type, as TensorFlow counts.
+    start, limit, delta = np.array([start, limit, delta], tf.as_dtype(dtype).as_numpy_dtype)
+    if not math.isfinite(count := (limit - start) / delta):
+        raise ValueError(f"steps of {delta} never lead from {start} to {limit}")
+    return math.ceil(count)
+
+
 @form("range")
 def _range(t: Tracer, start: Any, limit: Any, delta: Any, dtype: Any) -> Traced:
     start, limit = (0, start) if limit is None else (start, limit)
     bounds = (start, limit, delta)
     is_real = any(isinstance(bound, float) for bound in bounds)
-    dtype = tf.as_dtype(dtype).name if dtype else t.float_type if is_real else "int32"
+    usual = t.float_type if is_real else "int32"
+    dtype = tf.as_dtype(usual if dtype is None else dtype).name
     if isinstance(limit, Length) and [(type(n), n) for n in (start, delta)] == [(int, 0), (int, 1)]:
         return t.cast(_ruler(t, limit), dtype)
     start, limit, delta = (b if isinstance(b, float) else _fixed(b, "a bound") for b in bounds)
     if delta == 0 or (limit - start) * delta < 0:
         raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
-    steps = t.cast(_ruler(t, int(-((start - limit) // delta))), dtype)
+    steps = t.cast(_ruler(t, _count_steps(start, limit, delta, dtype)), dtype)
     steps = steps if delta == 1 else steps * delta
     return steps if start == 0 else steps + start
 
@@ -132,9 +144,9 @@ def _indexing(t: Tracer, indices: Any, axis: Any, batch_dims: Any) -> tuple[Trac
     indices = t.lift(indices)
     if not indices.dtype.is_integer:
         raise TypeError(f"indices must be integers, not {indices.node.dtype}")
-    batch_dims = static_int("batch_dims", "batch_dims", batch_dims)
+    batch_dims = static_int("batch_dims", "it", batch_dims)
     batch_dims += indices.ndim * (batch_dims < 0)
-    return indices, batch_dims if axis is None else static_int("axis", "axis", axis), batch_dims
+    return indices, batch_dims if axis is None else static_int("axis", "it", axis), batch_dims
 
 
 @form("gather")
@@ -160,8 +172,7 @@ def _scatter_add(
 
 
 def _best(t: Tracer, x: Traced, k: int, largest: bool) -> Traced:
-    # float64 tells apart all the integers that are likely to be compared.
-    values = x if x.node.is_floating else t.cast(x, "float64")
+    values = t.cast(x, "int32") if x.dtype.is_bool else x
     # Asking for two lets `argmin` share its search with `reduce_min`.
     best = t.add("Best", values, k=max(k, 2), largest=largest, needs=k)
     return best if k > 1 else best[..., :k]

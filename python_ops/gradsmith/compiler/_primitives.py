@@ -40,6 +40,8 @@ FORMULAS: dict[str, int] = {
     **{name: len(r.rules) for name, r in RECORDS.items() if r.elementwise and r.rules},
     "FiniteOrZero": 1,
     "NormScale": 1,
+    "FloorDivide": 2,
+    "FloorModulo": 2,
 }
 del FORMULAS["Where"]
 COMPARISONS: tuple[str, ...] = ("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual")
@@ -245,7 +247,7 @@ def _best(x: "Node", *, k: int, largest: bool, needs: int) -> Type:
         raise ValueError(f"cannot choose among {axis.length} values; the limit is 2**32 - 1")
     axis.require(_whole(needs, "needs", 0, MAX_K), 2**32 - 1)
     axis.expect_data()
-    _same_type((x,), FLOATS)
+    _same_type((x,), INTEGERS + FLOATS)
     return "int64", (*x.shape[:-1], Axis(_whole(k, "k", 1, MAX_K), fixed=True))
 
 

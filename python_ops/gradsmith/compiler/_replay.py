@@ -49,7 +49,8 @@ def _reshape(x: tf.Tensor, start: int, count: int, lengths: tuple[int, ...]) -> 
 
 def _best(x: tf.Tensor, k: int, largest: bool, needs: int) -> tf.Tensor:
     """The places after the first `needs` serve only the native gradient."""
-    best = tf.math.top_k(x if largest else -x, needs).indices
+    reverse = tf.negative if x.dtype.is_floating else tf.bitwise.invert
+    best = tf.math.top_k(x if largest else reverse(x), needs).indices
     return tf.pad(best, [(0, 0)] * (x.shape.rank - 1) + [(0, k - needs)])
 
 
@@ -62,6 +63,14 @@ def _scatter_add(
     updates: tf.Tensor, indices: tf.Tensor, ruler: tf.Tensor, **kept: Any
 ) -> tf.Tensor:
     return RECORDS["ScatterAdd"].stock(updates, indices, dimension(ruler, 0), **kept)
+
+
+def _floor_divide(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's own takes the floor of a rounded quotient, so that 1.0 // 0.1 is 10."""
+    if not x.dtype.is_floating:
+        return x // y
+    quotient = tf.where(tf.abs(y) < math.inf, (x - x % y) / y, -tf.cast(x * y < 0, x.dtype))
+    return tf.stop_gradient(tf.where(y == 0, x / y, tf.round(quotient)))
 
 
 def _finite_or(x: tf.Tensor, other: float) -> tf.Tensor:
@@ -79,7 +88,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "Length": lambda x, axis: tf.convert_to_tensor(dimension(x, axis), tf.int64),
     "Range": lambda length: tf.range(length),
     "Positions": lambda x, axis: tf.range(dimension(x, axis)),
-    "FloorDivide": tf.math.floordiv,
+    "FloorDivide": _floor_divide,
     "FloorModulo": tf.math.floormod,
     "FiniteOrZero": lambda peak: _finite_or(peak, 0),
     "NormScale": lambda peak: 1 / tf.where(peak > 0, _finite_or(peak, 1), tf.ones_like(peak)),

@@ -88,8 +88,10 @@ def _extremum_rule(d: tf.Tensor, x: tf.Tensor, extremum: tf.Tensor, axis: Axes) 
 
 
 def _logsumexp_rule(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
-    weights = exp(subtract(x, tf.stop_gradient(reduce_max(x, axis, keepdims=True))))
-    return up(d, divide(weights, reduce_sum(weights, axis, keepdims=True)))
+    peak = tf.stop_gradient(reduce_max(x, axis, keepdims=True))
+    weights = exp(subtract(x, peak))
+    shares = divide(weights, reduce_sum(weights, axis, keepdims=True))
+    return up(d, where(tf.math.is_inf(peak), 0, shares))
 
 
 def _norm_rule(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
@@ -125,7 +127,7 @@ reduce_min: Reduction = _reduction(
 )
 reduce_logsumexp: Reduction = _reduction(
     "reduce_logsumexp",
-    "`log(sum(exp(x)))`, without overflow.",
+    "`log(sum(exp(x)))`, without overflow. Where that is infinite, its gradient is 0.",
     _record("ReduceLogsumexp", tf.reduce_logsumexp, _logsumexp_rule),
 )
 
