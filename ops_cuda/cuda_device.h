@@ -28,7 +28,7 @@ class CudaDevice final : public Device {
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
-  void run_nest(const void* code, const Frame& frame, const NestSize& size) override;
+  void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   Mishap run_grid(const void* code, const LaunchJob& job) override;
 
  private:

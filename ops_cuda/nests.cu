@@ -49,10 +49,10 @@ NestCut CudaDevice::cut(const NestSize& size) const {
   return {std::max<int64_t>(segments, 1), 0, 1};
 }
 
-void CudaDevice::run_nest(const void* code, const Frame& frame, const NestSize&) {
+void CudaDevice::run_nest(const void* code, Frame& frame, const NestSize&) {
   const int64_t threads = Shape{frame.items, frame.segments}.size();
   const unsigned blocks = std::min(ceil_div(threads, kThreads), kMaxBlocks);
-  void* arguments[] = {const_cast<Frame*>(&frame)};
+  void* arguments[] = {&frame};
   check(cudaLaunchKernel(code, dim3{blocks}, dim3{kThreads}, arguments, 0,
                          static_cast<cudaStream_t>(stream_)),
         "launch a kernel");

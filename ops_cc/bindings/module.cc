@@ -88,6 +88,26 @@ std::vector<py::array> run(const std::string& name, const std::vector<py::array>
   return call.outputs;
 }
 
+std::atomic<unsigned long> main_thread;
+
+// An op can only fail with a status. So Python is told to raise this exception at its next step,
+// which comes before TensorFlow has made an exception of its own from that status.
+void raise_soon(py::error_already_set error) {
+  const auto raise = [](void* kept) {
+    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(kept))->restore();
+    return -1;
+  };
+  Py_AddPendingCall(raise, new py::error_already_set(std::move(error)));
+}
+
+bool signal_has_raised() {
+  if (PyThread_get_thread_ident() != main_thread) return false;
+  const py::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() == 0) return false;
+  raise_soon(py::error_already_set());
+  return true;
+}
+
 // Calls a method of the Python object, from any thread. No Python exception leaves it.
 template <class Result, class... Arguments>
 Result call(py::handle object, const char* method, const std::string& graph,
@@ -96,6 +116,10 @@ Result call(py::handle object, const char* method, const std::string& graph,
   try {
     return object.attr(method)(py::bytes(graph), arguments...).template cast<Result>();
   } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) {  // KeyboardInterrupt or SystemExit
+      raise_soon(error);
+      throw Interrupted();
+    }
     const std::string message = py::str(error.value());
     if (error.matches(PyExc_ValueError)) throw InvalidArgument(message);
     if (error.matches(PyExc_OSError)) throw Unavailable(message);
@@ -141,6 +165,10 @@ PYBIND11_MODULE(_native, module) {
   module.attr("max_network_layers") = kMaxNetworkLayers;
   module.attr("max_network_width") = kMaxNetworkWidth;
   module.attr("max_network_features") = kMaxNetworkFeatures;
+
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  cpu::set_interrupt_hook(signal_has_raised);
 
   module.def("backends", [] {
     py::dict runs_here;

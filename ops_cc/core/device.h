@@ -209,7 +209,7 @@ class Device {
   virtual std::string target() const = 0;
   virtual Symbols load(const std::string& path) = 0;
   virtual NestCut cut(const NestSize& size) const = 0;
-  virtual void run_nest(const void* code, const Frame& frame, const NestSize& size) = 0;
+  virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
   // Runs a grid that is not empty, and waits to learn how it went.
   virtual Mishap run_grid(const void* code, const LaunchJob& job) = 0;
 

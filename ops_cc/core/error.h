@@ -15,6 +15,11 @@ struct Unavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// By Ctrl-C, or another signal whose handler raised an exception.
+struct Interrupted : std::runtime_error {
+  Interrupted() : std::runtime_error("interrupted") {}
+};
+
 template <class... Parts>
 [[noreturn]] __attribute__((cold, noinline)) void reject(const Parts&... parts) {
   std::ostringstream message;

@@ -30,7 +30,7 @@ class CpuDevice final : public Device {
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
-  void run_nest(const void* code, const Frame& frame, const NestSize& size) override;
+  void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   Mishap run_grid(const void* code, const LaunchJob& job) override;
 
   bool surely_within(const Tensor& values, double low, double high) const override {
@@ -46,18 +46,22 @@ class CpuDevice final : public Device {
   bool prefers_tiles() const override { return true; }
   void run_tasks(int64_t count, const std::function<void(Device&, int64_t)>& task) override {
     CpuDevice serial(variant_);
-    threads_.parallel_for(count, [&](int64_t i) { task(serial, i); });
+    parallel_for(count, [&](int64_t i) { task(serial, i); });
   }
 
   static std::shared_ptr<void> allocate_aligned(int64_t bytes);
 
  private:
+  void parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const {
+    threads_.parallel_for(tasks, interruption_, task);
+  }
+
   // Calls run(begin, end) on ranges that cover [0, count), each of about `per_task` items.
   template <class Run>
   void for_ranges(int64_t count, int64_t per_task, const Run& run) const {
     per_task = std::max<int64_t>(per_task, 1);
     if (count < 2 * per_task) return run(0, count);
-    threads_.parallel_for(ceil_div(count, per_task), [&](int64_t task) {
+    parallel_for(ceil_div(count, per_task), [&](int64_t task) {
       run(task * per_task, std::min(count, (task + 1) * per_task));
     });
   }
@@ -67,6 +71,7 @@ class CpuDevice final : public Device {
 
   const Variant& variant_;
   Threads threads_;
+  mutable Interruption interruption_;
 };
 
 }  // namespace gs::cpu

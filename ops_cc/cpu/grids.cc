@@ -16,6 +16,7 @@ constexpr int64_t kMaxTasks = 64;
 // About as many threads as repay the cost of a task, if they have no loops.
 constexpr int64_t kTaskThreads = 4096;
 constexpr int64_t kPagesAhead = 2;
+constexpr std::chrono::milliseconds kBetweenChecks{50};
 
 class TaskSums : public Pages {
  public:
@@ -91,7 +92,7 @@ class TaskSums : public Pages {
 // The memory that a task runs in.
 class Workspace {
  public:
-  explicit Workspace(const LaunchJob& job) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
+  Workspace(const LaunchJob& job, Watch& watch) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
     const int64_t tapes = round_up(job.has_barriers ? launch_.block.size() : 1, Launch::kMaxGang);
     tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(*launch_.tape));
     shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
@@ -99,6 +100,7 @@ class Workspace {
     launch_.tape = static_cast<long long*>(tape_.get());
     launch_.shared = static_cast<char*>(shared_.get());
     launch_.pages = pages_.data();
+    launch_.watch = &watch;
   }
 
   void run(CpuKernel kernel, int64_t first_block, int64_t end_block, Mishap& mishap) {
@@ -127,14 +129,24 @@ class Rota {
     std::unique_ptr<Workspace> space;
   };
 
-  Rota(const LaunchJob& job, int64_t tasks, int threads)
-      : job_(job), max_open_(job.sums.empty() ? tasks : 2 * threads), end_(tasks), done_(tasks) {}
+  Rota(const LaunchJob& job, Watch& watch, int64_t tasks, int threads)
+      : job_(job),
+        watch_(watch),
+        max_open_(job.sums.empty() ? tasks : 2 * threads),
+        end_(tasks),
+        done_(tasks) {}
 
   std::optional<Task> begin() {
+    const auto may_go_on = [&] { return begun_ >= end_ || begun_ < handed_in_ + max_open_; };
+    watch_.check();
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return begun_ >= end_ || begun_ < handed_in_ + max_open_; });
+    while (!changed_.wait_for(lock, kBetweenChecks, may_go_on)) {
+      lock.unlock();
+      watch_.check();
+      lock.lock();
+    }
     if (begun_ >= end_) return {};
-    if (spare_.empty()) spare_.push_back(std::make_unique<Workspace>(job_));
+    if (spare_.empty()) spare_.push_back(std::make_unique<Workspace>(job_, watch_));
     Task task{begun_++, std::move(spare_.back())};
     spare_.pop_back();
     return task;
@@ -165,6 +177,7 @@ class Rota {
 
  private:
   const LaunchJob& job_;
+  Watch& watch_;
   const int64_t max_open_;
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -180,9 +193,9 @@ Mishap CpuDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t per_task = job.is_serial ? blocks : std::max(least, ceil_div(blocks, kMaxTasks));
   const int64_t tasks = ceil_div(blocks, per_task);
   std::vector<Mishap> mishaps(tasks);
-  Rota rota(job, tasks, threads_.count);
+  Rota rota(job, interruption_, tasks, threads_.count);
 
-  threads_.parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
+  parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
     try {
       while (auto task = rota.begin()) {
         const int64_t first = task->number * per_task;

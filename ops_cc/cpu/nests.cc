@@ -57,7 +57,8 @@ NestCut CpuDevice::cut(const NestSize& size) const {
   return {ceil_div(sweep, length), length, ceil_div(sweep, length)};
 }
 
-void CpuDevice::run_nest(const void* code, const Frame& frame, const NestSize& size) {
+void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
+  frame.watch = &interruption_;
   const auto nest = reinterpret_cast<CpuNest>(code);
   const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
   const int64_t items =

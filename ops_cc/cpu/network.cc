@@ -193,7 +193,7 @@ class Network {
 
 void CpuDevice::run_network(const NetworkJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
-    threads_.parallel_for(job.segments, [&](int64_t segment) {
+    parallel_for(job.segments, [&](int64_t segment) {
       Network(kernels_for<decltype(zero)>(variant_), job).run(segment);
     });
   });

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -25,11 +24,12 @@ unsigned current_core() {
 }
 
 // Shared with the helpers, because one may start after the caller has returned. It then finds no
-// task left, and never touches `task`.
+// task left, and never touches `task` or `interruption`.
 class Work {
  public:
-  Work(int64_t tasks, int64_t threads, const std::function<void(int64_t)>& task)
-      : task_(task), shares_(threads), unfinished_(tasks) {
+  Work(int64_t tasks, int64_t threads, Interruption& interruption,
+       const std::function<void(int64_t)>& task)
+      : interruption_(interruption), task_(task), shares_(threads), unfinished_(tasks) {
     for (int64_t i = 0; i < threads; ++i) {
       shares_[i].next = tasks * i / threads;
       shares_[i].end = tasks * (i + 1) / threads;
@@ -46,12 +46,14 @@ class Work {
     }
   }
 
-  void wait() const {
+  void wait() {
     // A helper's last task is usually moments from its end, and yielding would lend the core to an
     // idle thread for longer than that.
     const auto patience = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
     while (unfinished_ > 0) {
-      if (std::chrono::steady_clock::now() > patience) std::this_thread::yield();
+      if (std::chrono::steady_clock::now() < patience) continue;
+      std::this_thread::yield();
+      attempt([] {});
     }
     if (error_) std::rethrow_exception(error_);
   }
@@ -63,18 +65,25 @@ class Work {
   };
 
   void run(int64_t i) {
-    try {
-      task_(i);
-    } catch (...) {
-      std::call_once(first_error_, [&] { error_ = std::current_exception(); });
-    }
+    if (!has_failed_) attempt([&] { task_(i); });
     --unfinished_;
   }
 
+  template <class Step>
+  void attempt(const Step& step) {
+    try {
+      interruption_.check();
+      step();
+    } catch (...) {
+      if (!has_failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  Interruption& interruption_;
   const std::function<void(int64_t)>& task_;
   std::vector<Share> shares_;
   std::atomic<int64_t> unfinished_;
-  std::once_flag first_error_;
+  std::atomic<bool> has_failed_ = false;
   std::exception_ptr error_;
 };
 
@@ -82,13 +91,17 @@ class Work {
 
 // Waking a thread can take longer than the whole job, so the caller takes tasks too, and waits
 // only for those that a helper has begun.
-void Threads::parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const {
+void Threads::parallel_for(int64_t tasks, Interruption& interruption,
+                           const std::function<void(int64_t)>& task) const {
   if (count <= 1 || tasks <= 1) {
-    for (int64_t i = 0; i < tasks; ++i) task(i);
+    for (int64_t i = 0; i < tasks; ++i) {
+      if (i > 0) interruption.check();
+      task(i);
+    }
     return;
   }
   const int64_t threads = std::min<int64_t>(count, tasks);
-  const auto work = std::make_shared<Work>(tasks, threads, task);
+  const auto work = std::make_shared<Work>(tasks, threads, interruption, task);
   for (int64_t helper = 1; helper < threads; ++helper) schedule([work] { work->drain(); });
   work->drain();
   work->wait();

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "cpu/interruption.h"
+
 namespace gs::cpu {
 
 // Threads that the engines may borrow. The default is none but the caller's.
@@ -11,8 +13,10 @@ struct Threads {
   // Starts a function on another thread, which has the caller's floating-point mode.
   std::function<void(std::function<void()>)> schedule;
 
-  // Runs task(0) to task(tasks - 1), and returns when all are done.
-  void parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const;
+  // Runs task(0) to task(tasks - 1), and returns when all are done, or throws once those that
+  // have begun are.
+  void parallel_for(int64_t tasks, Interruption& interruption,
+                    const std::function<void(int64_t)>& task) const;
 };
 
 }  // namespace gs::cpu

@@ -29,6 +29,34 @@ struct Fault {
   int64_t index, size;
 };
 
+#ifdef __CUDACC_RTC__
+struct Watch;
+#else
+// On the CPU, what generated loops call now and then. It throws if they must stop.
+struct Watch {
+  virtual void check() = 0;
+
+ protected:
+  ~Watch() = default;
+};
+
+// Counts the turns of loops, so that only one in many pays for a check.
+class Pulse {
+ public:
+  explicit Pulse(Watch* watch) : watch_(watch) {}
+
+  __attribute__((always_inline)) void beat() {
+    if (__builtin_expect(++turns_ % 1024 == 0, 0)) check(watch_);
+  }
+
+ private:
+  __attribute__((noinline, cold)) static void check(Watch* watch) { watch->check(); }
+
+  Watch* watch_;
+  unsigned turns_ = 0;
+};
+#endif
+
 // A nest has a grid of independent items, and for each item a sweep, which is cut into segments.
 // On a GPU a segment takes every `segments`-th step of the sweep, and on a CPU a stretch of them.
 struct Frame {
@@ -37,6 +65,7 @@ struct Frame {
 
   int64_t items, segments, segment_length;
   Fault* fault;
+  Watch* watch;
   int64_t lengths[kMaxLengths];
   void* buffers[kMaxBuffers];
 };

@@ -62,7 +62,8 @@ struct Launch {
   int64_t tape_size;
   long long* tape;
   Mishap* mishap;
-  // Only the CPU has these two. The second is by buffer.
+  // Only the CPU has these three. The last is by buffer.
+  Watch* watch;
   char* shared;
   Pages* const* pages;
   int64_t sizes[kMaxBuffers];

@@ -25,7 +25,7 @@
 
 #define GS_EACH_BLOCK                                                         \
   for (int64_t block = launch.first_block; block < launch.end_block; ++block) \
-    if (const Extent blockIdx = gridDim.place(block); true)
+    if (const Extent blockIdx = gridDim.place(block); pulse.beat(), true)
 
 #define GS_EACH_GANG                                  \
   for (int gang = 0; gang < gangs.count; ++gang)      \

@@ -35,6 +35,8 @@ absl::Status guarded(const std::string& name, const Body& body) {
     return absl::ResourceExhaustedError(name + ": out of memory");
   } catch (const Unavailable& error) {
     return absl::FailedPreconditionError(name + ": " + error.what());
+  } catch (const Interrupted& error) {
+    return absl::CancelledError(name + ": " + error.what());
   } catch (const std::exception& error) {
     return absl::InternalError(name + ": " + error.what());
   }

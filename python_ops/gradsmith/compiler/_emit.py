@@ -229,7 +229,8 @@ class _Writer:
         name = self._name(member) if member.op != "for" else ""
         if member.op == "select":
             k, largest = member.data[0]
-            self._line(f"Selection<Real, {k}, {str(largest).lower()}> {name};")
+            values = "Real" if member.args[1].kind == "real" else "Whole"
+            self._line(f"Selection<{values}, {k}, {str(largest).lower()}> {name};")
         elif member.op == "search":
             self._line(f"Whole {name} = 0;")
         elif member.op == "fold":
@@ -248,8 +249,11 @@ class _Writer:
                 head = f"for (int64_t {block} = {first}; {block} < {end}; {block} += {span})"
                 stack.enter_context(self._braces(head))
                 self._line(f"const int64_t {i}_end = lesser({end}, {block} + {span});")
+                self._heed_interrupts()
                 first, end = block, f"{i}_end"
             with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
+                if not sums:
+                    self._heed_interrupts()
                 along_lanes = self._count_lanes(loop, end)
                 self._block(loop.body)
                 for member in loop.members:
@@ -259,6 +263,9 @@ class _Writer:
 
     def _count_lanes(self, loop: Loop, end: str) -> bool:
         return False
+
+    def _heed_interrupts(self) -> None:
+        """Only the CPU can."""
 
     def _update(self, member: Expr, along_lanes: bool) -> None:
         if member.op == "for":
@@ -296,6 +303,7 @@ class _Writer:
 class _CpuWriter(_Writer):
     @contextlib.contextmanager
     def _items(self) -> Iterator[None]:
+        self._line("[[maybe_unused]] Pulse pulse(frame.watch);")
         if self._nest.sweep:
             length = _length(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
@@ -321,6 +329,9 @@ class _CpuWriter(_Writer):
             self._line(f"const int count = lesser(kLanes<T>, {end} - {self._name(loop.variable)});")
             self._count = "count"
         return self._lanes.runs_along(loop)
+
+    def _heed_interrupts(self) -> None:
+        self._line("pulse.beat();")
 
     def _varies(self, expr: Expr) -> bool:
         return self._strides.get(expr, SAME) is None

@@ -21,15 +21,18 @@ GS_NEST(nest0) {
   auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[3]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
+  [[maybe_unused]] Pulse pulse(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+      pulse.beat();
       const int count = lesser(kLanes<T>, last - i0);
       const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
       const int64_t v2 = i0 * 2;
       Selection<Real, 2, false> v3;
       for (int64_t i4 = 0; i4 < n1; i4 += 1) {
+        pulse.beat();
         const Real v5 = load<Real>(in1, i4);
         const Real v6 = Subtract::value(v1, v5);
         const Real v7 = Abs::value(v6);
@@ -51,6 +54,7 @@ GS_NEST(nest0) {
       store(out2, Run<T>{i0, 1, count}, v15);
     }
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+      pulse.beat();
       const int count = lesser(kLanes<T>, last - i0);
       const Whole v17 = load<Whole>(in2, Run<T>{i0, 1, count});
       const Whole v18 = whole_lanes<whole::Multiply, T>(v17, 2);
@@ -70,10 +74,12 @@ GS_NEST(nest1) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ tmp0 = static_cast<const int64_t*>(frame.buffers[0]);
   auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[1]);
+  [[maybe_unused]] Pulse pulse(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+      pulse.beat();
       const int count = lesser(kLanes<T>, last - i0);
       const int64_t v1 = i0 * 2;
       const Whole v2 = load<Whole>(tmp0, Run<T>{v1, 2, count});

@@ -21,11 +21,13 @@ GS_NEST(nest0) {
   auto* __restrict__ out1 = static_cast<double*>(frame.buffers[3]);
   auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[4]);
   auto* __restrict__ out0 = static_cast<float*>(frame.buffers[5]);
+  [[maybe_unused]] Pulse pulse(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     const int64_t v0 = segment * n1;
     for (int64_t i1 = first; i1 < last; i1 += kLanes<T>) {
+      pulse.beat();
       const int count = lesser(kLanes<T>, last - i1);
       const Real v2 = load<Real>(in3, Run<T>{i1, 1, count});
       const Whole v3 = load<Whole>(in2, Run<T>{i1, 1, count});

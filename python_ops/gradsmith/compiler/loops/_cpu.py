@@ -62,6 +62,7 @@ class OnCpu(GangWriter):
     def run(self) -> None:
         self.line("const Extent gridDim = launch.grid, blockDim = launch.block;")
         self.line("const Gangs gangs(blockDim);")
+        self.line("Pulse pulse(launch.watch);")
         self.line(f"const Storage<Trail[{len(self._groups) or 1}]> trails(gangs.count);")
         before, self.lines = self.lines, []
         with self.braces("GS_EACH_BLOCK"):
@@ -114,7 +115,7 @@ class OnCpu(GangWriter):
                 with self.braces("else"):
                     self._block(s.otherwise, live)
         elif isinstance(s, Loop):
-            with self.braces(f"while ({self._in_gang(s.condition, '0')}[0])"):
+            with self.looping(f"while ({self._in_gang(s.condition, '0')}[0])"):
                 self._block(s.body, live | s.reads)
         else:
             self.barrier()

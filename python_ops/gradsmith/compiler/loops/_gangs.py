@@ -116,8 +116,14 @@ class GangWriter(Checked):
         self.declare(loop.changes & (live | loop.reads), declared)
         with self._masked(needed_by_others(loop, live)) as outer:
             test = f"any({self.active} = {self.active} && {self.text(loop.condition, ATOM)})"
-            with self.braces(f"for (Mask {self.active} = {outer}; {test};)"):
+            with self.looping(f"for (Mask {self.active} = {outer}; {test};)"):
                 self.body(loop.body, live | loop.reads, set(declared))
+
+    @contextlib.contextmanager
+    def looping(self, header: str) -> Iterator[None]:
+        with self.braces(header):
+            self.line("pulse.beat();")
+            yield
 
     def _setting(self, x: Variable, value: str, declared: set[Named]) -> str:
         if x in self._protected and x in declared:

@@ -201,8 +201,11 @@ class Writer:
             first = self.assignment(start, declared) if start else ""
             last = self.assignment(step, declared)
             header, body = f"for ({first}; {self.text(loop.condition)}; {last})", body[:-1]
-        with self.braces(header):
+        with self.looping(header):
             self.body(body, live, declared)
+
+    def looping(self, header: str) -> contextlib.AbstractContextManager:
+        return self.braces(header)
 
     def target(self, x: Variable, declared: set[Named]) -> str:
         if x in declared:

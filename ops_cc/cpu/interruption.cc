@@ -1,0 +1,28 @@
+#include "cpu/interruption.h"
+
+#include "core/error.h"
+
+namespace gs::cpu {
+namespace {
+
+// The hook waits for Python's lock, which another thread may hold for milliseconds.
+constexpr std::chrono::milliseconds kBetweenQuestions{200};
+
+std::atomic<InterruptHook> current_hook = nullptr;
+
+}  // namespace
+
+void set_interrupt_hook(InterruptHook hook) { current_hook = hook; }
+
+void Interruption::check() {
+  if (!is_requested_ && std::this_thread::get_id() == caller_) {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_question_) return;
+    const bool has_just_begun = next_question_ == decltype(next_question_){};
+    next_question_ = now + kBetweenQuestions;
+    if (const InterruptHook hook = current_hook; hook && !has_just_begun) is_requested_ = hook();
+  }
+  if (is_requested_) throw Interrupted();
+}
+
+}  // namespace gs::cpu
