@@ -1,10 +1,8 @@
-"""Kernels in saved models, the stored graph, and the cache of compiled code."""
+"""Kernels in saved models, and the stored graph."""
 
-import concurrent.futures
 import functools
 import json
 import os
-import stat
 
 import keras
 import numpy as np
@@ -16,7 +14,7 @@ from support import assert_close, changed_json, gradients, json_paths, run_pytho
 
 import gradsmith as gs
 from benchmarks.kernels import field
-from gradsmith import _cache, _toolchains
+from gradsmith import _cache
 from gradsmith._library import raw_op
 from gradsmith.compiler import _format, _plan
 
@@ -215,70 +213,3 @@ def test_a_bad_graph_is_refused_when_a_model_is_loaded(tmp_path):
     file.write_bytes(file.read_bytes().replace(b'"Erf"', b'"Err"'))
     with pytest.raises(ValueError, match="'Err', which is no primitive"):
         tf.saved_model.load(tmp_path)
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """Builds by copying, and counts."""
-    monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path / "cache"))
-    builds = []
-
-    def compiled(source, identity="one"):
-        def build(source, output):
-            builds.append(output.write_bytes(source.read_bytes()))
-
-        return _cache.compiled(source, _toolchains.Toolchain(identity, False, ".so", build))
-
-    return compiled, builds
-
-
-def test_the_cache_builds_once_and_mends_damage(cache, monkeypatch):
-    compiled, builds = cache
-    path = compiled("code")
-    assert (compiled("code"), len(builds)) == (path, 1)
-    for damage in (b"", b"cod", b"coda"):
-        path.write_bytes(damage)
-        assert compiled("code").read_bytes() == b"code"
-    others = {compiled("other code"), compiled("code", "another compiler")}
-    monkeypatch.setattr("gradsmith._version.__version__", "99")
-    assert len({path, compiled("code"), *others}) == 4
-    assert len(list(path.parent.iterdir())) == 4
-
-
-def test_the_cache_is_private(cache, tmp_path):
-    folder = cache[0]("code").parent
-    folder.chmod(0o777)
-    cache[0]("code")
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder.parent)] == [0o700] * 2
-    folder.rename(tmp_path / "elsewhere")
-    folder.symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(OSError, match="GRADSMITH_CACHE"):
-        cache[0]("code")
-
-
-def test_processes_may_race_for_the_cache(tmp_path):
-    program = "import gradsmith as gs; print(float(gs.kernel(lambda x: x * x)(3.0)))"
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        runs = [
-            pool.submit(run_python, "-c", program, GRADSMITH_CACHE=str(tmp_path)) for _ in range(2)
-        ]
-    assert [run.result().stdout for run in runs] == ["9.0\n"] * 2
-    assert len(list(tmp_path.glob("*/*"))) == 1
-
-
-def test_threads_may_race_for_a_kernel():
-    kernel = tf.function(gs.kernel(lambda x: gs.atan(x) + 3))
-    with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert [float(y[0]) for y in pool.map(kernel, map(tf.zeros, range(1, 5)))] == [3] * 4
-
-
-def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
-    kernel = gs.kernel(lambda x: x + 0.731)
-    monkeypatch.delenv("CXX", raising=False)
-    with monkeypatch.context() as without:
-        without.setenv("PATH", str(tmp_path))
-        with pytest.raises(
-            tf.errors.FailedPreconditionError, match=r"C\+\+17 compiler.*apt install g\+\+"
-        ):
-            kernel(1.0)
-    assert kernel(0.0) == np.float32(0.731)

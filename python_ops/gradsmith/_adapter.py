@@ -44,7 +44,6 @@ def rebuilt() -> pathlib.Path:
             objects = list(pool.map(compile_one, sources))
         run_compiler([*compiler, "-shared", *objects, *libraries, "-o", str(output)])
 
-    # No compiler is named here, so that one is needed only the first time.
     identity = " ".join([tf.__version__, tf.version.GIT_VERSION, *options, *libraries])
     text = "".join(source.read_text() for source in sources)
     return _cache.compiled(text, Toolchain(identity, False, ".so", build))

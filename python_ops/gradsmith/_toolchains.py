@@ -20,12 +20,14 @@ _LONG_SOURCE_BYTES = 50_000
 
 @dataclasses.dataclass
 class Toolchain:
-    # All that the result depends on, besides the source and our headers.
-    identity: str
+    # All that the result depends on, besides the source, our headers and the compiler itself.
+    options: str
     is_cuda: bool
     suffix: str
     # From a source file to a file of this suffix.
     build: Callable[[pathlib.Path, pathlib.Path], None]
+    # Tells one compiler from another. Only this and `build` need one.
+    version: Callable[[], str] = str
 
 
 # By target, for those that are no device's own.
@@ -60,19 +62,23 @@ def run_compiler(command: Sequence[str]) -> None:
 
 
 def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
-    compiler = find_compiler()
     # As in CMakeLists.txt, formulas say for themselves where they fuse a product and a sum.
     options = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     options += ["-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", *flags]
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
         level = "-O2" if source.stat().st_size < _LONG_SOURCE_BYTES else "-O1"
-        run_compiler([*compiler, level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)])
+        arguments = [level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
+        run_compiler([*find_compiler(), *arguments])
 
-    # Its file tells one version from another, and much sooner than running it would.
-    program = pathlib.Path(compiler[0]).resolve()
-    facts = [program, program.stat().st_size, program.stat().st_mtime, *compiler[1:], *options]
-    return Toolchain(" ".join(map(str, facts)), is_cuda, ".so", build)
+    return Toolchain(" ".join(options), is_cuda, ".so", build, _compiler_version)
+
+
+def _compiler_version() -> str:
+    """Its file tells one version from another, and much sooner than running it would."""
+    name, *arguments = find_compiler()
+    program = pathlib.Path(name).resolve()
+    return repr([str(program), program.stat().st_size, program.stat().st_mtime, *arguments])
 
 
 @functools.cache
@@ -85,22 +91,21 @@ def _nvrtc_library() -> ctypes.CDLL:
             return ctypes.CDLL(name)
         except OSError:
             continue
-    raise FileNotFoundError("a kernel needs NVRTC to run on a GPU: `pip install 'gradsmith[cuda]'`")
+    raise FileNotFoundError("a kernel needs NVRTC to run on a GPU: `pip install nvidia-cuda-nvrtc-cu12`")
 
 
 def _nvrtc(architecture: str) -> Toolchain:
-    nvrtc = _nvrtc_library()
     options = ["--std=c++17", "--fmad=false", "-default-device", f"-arch={architecture}"]
 
     def fetch(program: ctypes.c_void_p, what: str) -> bytes:
-        size = ctypes.c_size_t()
+        nvrtc, size = _nvrtc_library(), ctypes.c_size_t()
         getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
         buffer = ctypes.create_string_buffer(size.value)
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
         return buffer.raw
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
-        program = ctypes.c_void_p()
+        nvrtc, program = _nvrtc_library(), ctypes.c_void_p()
         words = [os.fsencode(word) for word in [*options, f"-I{INCLUDE}"]]
         if nvrtc.nvrtcCreateProgram(
             ctypes.byref(program), source.read_bytes(), None, 0, None, None
@@ -116,6 +121,10 @@ def _nvrtc(architecture: str) -> Toolchain:
         finally:
             nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
+    return Toolchain(" ".join(options), True, ".cubin", build, _nvrtc_version)
+
+
+def _nvrtc_version() -> str:
     major, minor = ctypes.c_int(), ctypes.c_int()
-    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return Toolchain(f"NVRTC {major.value}.{minor.value} {options}", True, ".cubin", build)
+    _nvrtc_library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"NVRTC {major.value}.{minor.value}"
