@@ -232,11 +232,29 @@ def test_limits_are_refused():
     for before, body, message in [
         ("__device__ float f0(float x) { return x; }" + doubling, "*y = f40(*y);", "20,000 stat"),
         ("", "if (*y > 0) {" * 60 + "*y = 1;" + "}" * 60, "nested at most 48"),
-        ("", "*y = " + "-(" * 200 + "*y" + ")" * 200 + ";", "nested too deeply"),
+        ("", "*y = " + "- " * 1100 + "*y;", "nested too deeply.* 1,000 deep"),
+        ("", "y[0] = " + "+".join(["y[0]"] * 19_000) + ";", "nested too deeply.* 1,000 deep"),
+        ("", "*y = " + "- " * 1_900_000 + "*y;", "nested too deeply"),
+        ("", "*y = " + "(" * 300 + "*y" + ")" * 300 + ";", "nesting level .* 256"),
+        ("", "y[0] += y[1];" * 100_000, "20,000 stat"),
         (" " * 4_000_001, "*y = 1;", "4,000,000 bytes"),
     ]:
         with pytest.raises(ValueError, match=message):
             gs.cuda_kernel(f"{before} __global__ void k(float* y) {{ {body} }}")
+
+
+def test_long_expressions_within_the_limit():
+    ones, casts = " + ".join(["y[0]"] * 990), "(float)(double)" * 200
+    body = f"y[1] = {ones}; y[2] = {casts} y[0]; *(y{' + n' * 300} + 3) = 7;"
+    kernel = gs.cuda_kernel(f"__global__ void k(float* y, int n) {{ {body} }}")
+    assert kernel([1.0, 0, 0, 0], 0, 1, 1).numpy().tolist() == [1, 990, 1, 7]
+
+
+def test_macros_that_expand_for_ever_are_refused(monkeypatch):
+    monkeypatch.setattr("gradsmith.compiler.cuda._worker.MAX_SECONDS", 1)
+    macros = "".join(f"#define A{i + 1} A{i} A{i}\n" for i in range(60))
+    with pytest.raises(ValueError, match="at most 1 s to read"):
+        gs.cuda_kernel(f"#define A0\n{macros}A60")
 
 
 def test_entry_template_args_defines_and_outputs():

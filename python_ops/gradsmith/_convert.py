@@ -88,10 +88,27 @@ def _constant(op: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
     # TensorFlow caches Python scalars, which is quick, but takes -0.0 for 0.0.
     if type(value) is float and value != 0:
         return tf.constant(value, dtype)
-    array = np.asarray(value)
+    return tf.convert_to_tensor(as_array(op, value).astype(dtype.as_numpy_dtype, copy=False))
+
+
+def as_array(what: str, value: TensorLike) -> np.ndarray:
+    """Of booleans, integers or real numbers."""
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{what} takes rows of equal lengths, not {value!r:.60}") from None
+    if array.dtype == object and all(type(x) in (int, float) for x in array.flat):
+        raise ValueError(f"{what} takes integers of up to 64 bits, not {value!r:.60}")
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise TypeError(f"{op} takes real numbers, not {value!r:.60}")
-    return tf.convert_to_tensor(array.astype(dtype.as_numpy_dtype, copy=False))
+        raise TypeError(f"{what} takes real numbers, not {value!r:.60}")
+    return array
+
+
+def as_dtype(what: str, value: Any) -> tf.DType:
+    try:
+        return tf.as_dtype(value)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{what} must be a type such as 'float32', not {value!r:.60}") from None
 
 
 def as_indices(op: str, what: str, value: TensorLike) -> tf.Tensor:

@@ -1,10 +1,11 @@
 """Finds the user's own line in a stack."""
 
+import contextlib
 import linecache
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
@@ -27,3 +28,14 @@ def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
         code = linecache.getline(frame.filename, frame.lineno or 0).strip()
         return f" (at {frame.filename}, line {frame.lineno}: {code})"
     return ""
+
+
+@contextlib.contextmanager
+def naming_errors(label: str, with_line: bool = True) -> Iterator[None]:
+    """Puts the name of a kernel before the message for a mistake, and the user's line after it."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, IndexError) as error:
+        frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+        error.args = (f"{label}: {error}{users_line(frames) * with_line}",)
+        raise

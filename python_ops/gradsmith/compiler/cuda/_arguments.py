@@ -9,9 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._convert import FLOAT_TYPES, typed, widest_array_type
+from gradsmith._convert import FLOAT_TYPES, as_array, typed, widest_array_type
 from gradsmith.compiler.loops._expressions import Variable
-from gradsmith.compiler.loops._operators import C_TYPES, FLOAT, Type, storage_type
+from gradsmith.compiler.loops._operators import C_TYPES, FLOAT, storage_type
 from gradsmith.compiler.loops._statements import Array
 
 _TENSORS = (tf.Tensor, keras.KerasTensor)
@@ -77,22 +77,16 @@ def _tensor(parameter: Variable | Array, value: Any, real: tf.DType) -> Any:
 
 
 def _from_numbers(declared: str, value: Any, type: Any, is_scalar: bool) -> tf.Tensor:
-    array, type = np.asarray(value), np.dtype(type)
+    array, type = as_array(declared, value), np.dtype(type)
     is_whole = type.kind in "biu"
-    if array.dtype.kind not in "biu" and (is_whole or not _is_real(array.dtype)) and array.size:
-        raise TypeError(
-            f"{declared} takes {'whole' if is_whole else 'real'} numbers, not {value!r:.60}"
-        )
+    if is_whole and array.dtype.kind not in "biu" and array.size:
+        raise TypeError(f"{declared} takes whole numbers, not {value!r:.60}")
     converted = array.astype(type, copy=False)
     if type.kind in "iu" and array.dtype != type and (converted != array).any():
         raise ValueError(f"{declared} cannot hold {array[converted != array].flat[0]}")
     if is_scalar and is_whole:
         converted = converted.astype(storage_type(type, is_scalar))
     return tf.convert_to_tensor(converted)
-
-
-def _is_real(type: Type) -> bool:
-    return type.kind == "f" or type.name == "bfloat16"
 
 
 def launch_sizes(grid: Any, block: Any, shared_bytes: Any) -> tuple[tf.Tensor, tuple[bool, ...]]:

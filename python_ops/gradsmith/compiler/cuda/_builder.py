@@ -25,6 +25,14 @@ Result = TypeVar("Result")
 Draft: TypeAlias = Statement | Callable[[], Body]
 
 
+def check_statement_count(count: int) -> None:
+    if count > MAX_STATEMENTS:
+        raise Unsupported(
+            f"a kernel may have at most {MAX_STATEMENTS:,} statements, counting each call of a "
+            "function anew"
+        )
+
+
 @dataclasses.dataclass(eq=False)
 class _Construct:
     kind: str
@@ -63,11 +71,7 @@ class Builder:
 
     def emit(self, draft: Draft) -> None:
         self._count += 1
-        if self._count > MAX_STATEMENTS:
-            raise Unsupported(
-                f"a kernel may have at most {MAX_STATEMENTS:,} statements, counting each call of a "
-                "function anew"
-            )
+        check_statement_count(self._count)
         self._block.tail.append(draft)
 
     def temporary(self, name: str, type: Any) -> Variable:
@@ -88,11 +92,13 @@ class Builder:
         return variable
 
     def apply(self, op: str, *operands: Expression) -> Expression:
-        result = apply(op, *operands)
-        if isinstance(result, Apply) and result.size > _MAX_EXPRESSION:
-            self.assign(part := self.temporary("part", result.type), result)
+        return self.bounded(apply(op, *operands))
+
+    def bounded(self, value: Any) -> Any:
+        if isinstance(value, Apply) and value.size > _MAX_EXPRESSION:
+            self.assign(part := self.temporary("part", value.type), value)
             return part
-        return result
+        return value
 
     def reaches_next(self) -> bool:
         """Whether any thread can get to another statement here. This opens its guard."""

@@ -1,9 +1,7 @@
 """libclang, with the calls that its Python bindings leave out."""
 
-import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -32,7 +30,6 @@ _GETTERS = {1: "EvalResult_getAsLongLong", 2: "EvalResult_getAsDouble"}
 _POSTFIX_OPERATORS = (1, 2)
 # Without this, a missing include would stop the instantiation of templates.
 _KEEP_GOING = 0x200
-_SPARE_FRAMES = 100
 
 
 @functools.cache
@@ -76,13 +73,6 @@ def tokens(cursor: Cursor) -> Iterator[Any]:
     unit, ends = cursor.translation_unit, (cursor.extent.start, cursor.extent.end)
     in_file = (cindex.SourceLocation.from_offset(unit, x.file, x.offset) for x in ends)
     return unit.get_tokens(extent=cindex.SourceRange.from_locations(*in_file))
-
-
-def check_stack() -> None:
-    """A RecursionError inside one of libclang's callbacks would be lost, and children with it."""
-    with contextlib.suppress(ValueError):
-        sys._getframe(sys.getrecursionlimit() - _SPARE_FRAMES)
-        raise RecursionError
 
 
 def has_attribute(cursor: Cursor, attribute: str) -> bool:

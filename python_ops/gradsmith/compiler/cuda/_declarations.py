@@ -12,6 +12,7 @@ from gradsmith.compiler.cuda._builder import Builder
 from gradsmith.compiler.cuda._clang import CType, Cursor, kind
 from gradsmith.compiler.cuda._places import (
     NULL,
+    Address,
     Fields,
     Memory,
     Place,
@@ -35,6 +36,8 @@ from gradsmith.compiler.loops._statements import Assign, Loop, Store
 
 # Longer arrays are cleared by a loop.
 _MAX_UNROLLED = 16
+# With room for the statements around an expression, and the conversions inside it.
+_MAX_DEPTH = 1050
 
 
 def name_of(cursor: Cursor) -> str:
@@ -70,7 +73,11 @@ class Declarations:
     @contextlib.contextmanager
     def at(self, cursor: Cursor) -> Iterator[None]:
         self._cursors.append(cursor)
-        _clang.check_stack()
+        if len(self._cursors) > _MAX_DEPTH:
+            raise Unsupported(
+                "this is nested too deeply. Operators, brackets and calls may be about 1,000 deep, "
+                "and each term of a sum counts; write a loop, or several statements"
+            )
         yield
         self._cursors.pop()
 
@@ -86,7 +93,11 @@ class Declarations:
     def value(self, cursor: Cursor) -> Any:
         with self.at(cursor):
             found = self.evaluate(cursor)
-            return self.places.read(found, type_of(cursor)) if isinstance(found, Place) else found
+            if isinstance(found, Place):
+                return self.places.read(found, type_of(cursor))
+            if isinstance(found, Address):
+                return dataclasses.replace(found, offset=self.builder.bounded(found.offset))
+            return self.builder.bounded(found)
 
     def place(self, cursor: Cursor, may_copy: bool = False) -> Place:
         with self.at(cursor):

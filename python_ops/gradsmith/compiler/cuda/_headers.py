@@ -7,6 +7,7 @@ tell which they are. Nor does it tell `(int)x` from `(int&)x`.
 import re
 
 from gradsmith.compiler.cuda import _clang
+from gradsmith.compiler.cuda._builder import check_statement_count
 from gradsmith.compiler.cuda._clang import Cursor, kind
 from gradsmith.compiler.cuda._source import Unsupported
 
@@ -22,9 +23,12 @@ def headers(function: Cursor) -> dict[tuple[int, int], list[bool]]:
     text = text[text.find("{") :]
     if found := _REFERENCE_CAST.search(text):
         raise Unsupported(f"the cast {found[0]} in this function is not supported")
+    check_statement_count(text.count(";"))  # Now, because walking the tree is slow.
+    parts = [_parts(text, opening.end()) for opening in _OPENING.finditer(text)]
+    if not parts:
+        return {}
     kinds = ("FOR_STMT", "CXX_FOR_RANGE_STMT", "IF_STMT")
     statements = [cursor for cursor in _clang.descendants(function) if kind(cursor) in kinds]
-    parts = [_parts(text, opening.end()) for opening in _OPENING.finditer(text)]
     if len(parts) != len(statements):
         raise Unsupported("this function holds a construct that is not supported")
     return dict(zip(map(_clang.identity, statements), parts, strict=True))

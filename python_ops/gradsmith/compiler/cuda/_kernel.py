@@ -7,17 +7,20 @@ import keyword
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from gradsmith._frames import naming_errors
 from gradsmith._public import Symbol
 from gradsmith.compiler._keras import Frozen, KernelCall, refusing_variables
 from gradsmith.compiler._op import Callee, callee_of
 from gradsmith.compiler.cuda._arguments import Arguments, launch_sizes
+from gradsmith.compiler.cuda._lowered import Lowered
+from gradsmith.compiler.cuda._worker import worker
 from gradsmith.compiler.loops import _call
 from gradsmith.compiler.loops._expressions import FALSE, TRUE, Variable
 from gradsmith.compiler.loops._kernel import Kernel
@@ -27,6 +30,8 @@ from gradsmith.compiler.loops._plain import plain_source
 from gradsmith.compiler.loops._plan import generate
 from gradsmith.compiler.loops._simplify import simplified
 from gradsmith.compiler.loops._statements import Array, Assign, Program, rewritten
+
+MAX_BYTES = 4_000_000
 
 _KEYWORDS = {"grid": inspect.Parameter.empty, "block": inspect.Parameter.empty, "shared_bytes": 0}
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
@@ -44,7 +49,7 @@ class CudaKernel:
 
     autograph_info__ = None
 
-    def __init__(self, lowered: Any, outputs: str | Iterable[str] | None) -> None:
+    def __init__(self, lowered: Lowered, outputs: str | Iterable[str] | None) -> None:
         self.__name__ = lowered.name
         self._program: Program = lowered.program
         self._is_given: dict[Array, Variable] = lowered.is_given
@@ -122,7 +127,7 @@ class CudaKernel:
     def _prepare(
         self, args: Any, kwargs: Any, check_races: bool = False
     ) -> tuple[Arguments, list[Any], Callee]:
-        with _naming_errors(self.__name__):
+        with naming_errors(self.__name__):
             bound = self.__signature__.bind(*args, **kwargs)
             bound.apply_defaults()
             *values, grid, block, shared_bytes = bound.args
@@ -165,21 +170,16 @@ def _cast(inputs: Sequence[tf.Tensor], callee: Callee) -> list[tf.Tensor]:
     return [x if x.dtype == dtype else tf.cast(x, dtype) for x, dtype in pairs]
 
 
-@contextlib.contextmanager
-def _naming_errors(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        error.args = (f"{label}: {error}",)
-        raise
-
-
 def _chosen(written: Sequence[Array], outputs: str | Iterable[str] | None) -> list[Array]:
     if outputs is None:
         return list(written)
     by_name = {array.name: array for array in written}
-    names = [outputs] if isinstance(outputs, str) else list(outputs)
-    if not names or len(set(names)) < len(names) or not set(names) <= by_name.keys():
+    names = (
+        list(outputs)
+        if isinstance(outputs, Iterable) and not isinstance(outputs, str)
+        else [outputs]
+    )
+    if not names or any(name not in list(by_name) or names.count(name) > 1 for name in names):
         raise ValueError(
             f"outputs must name some of the pointers that the kernel writes, {list(by_name)}, and "
             f"each once, not {names}"
@@ -224,11 +224,7 @@ def cuda_kernel(
     Raises:
         ValueError: For anything that is not supported, with its line and column.
     """
-    # Only here, so that no other program waits for libclang to load.
-    from gradsmith.compiler.cuda._lowering import lowered
-    from gradsmith.compiler.cuda._source import MAX_BYTES, Source
-
-    with _naming_errors("cuda_kernel"):
+    with naming_errors("cuda_kernel", with_line=False):
         if isinstance(source, str):
             file, text = "<source>.cu", source.encode(errors="replace")
         elif isinstance(source, os.PathLike):
@@ -238,6 +234,8 @@ def cuda_kernel(
             raise TypeError(f"the source must be text or a pathlib.Path, not {source!r:.60}")
         if len(text) > MAX_BYTES:
             raise ValueError(f"the source may have at most {MAX_BYTES:,} bytes")
+        if not isinstance(entry, str | None) or not isinstance(defines, Mapping | None):
+            raise TypeError(f"entry must be text and defines a dict, not {(entry, defines)!r:.80}")
         listed = template_args if isinstance(template_args, list | tuple) else [template_args]
         arguments = [
             _checked(_TEMPLATE_ARGUMENT, _spelled(x), "a template argument") for x in listed
@@ -248,4 +246,4 @@ def cuda_kernel(
             )
             for name, value in (defines or {}).items()
         }
-        return CudaKernel(lowered(*Source(file, text, macros).kernel(entry, arguments)), outputs)
+        return CudaKernel(worker.read(file, text, macros, entry, arguments), outputs)

@@ -1,14 +1,14 @@
 """Lowers statements and calls, and so a whole kernel. Every call is inlined."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradsmith.compiler.cuda import _clang, _types
 from gradsmith.compiler.cuda._clang import Cursor, children, kind
 from gradsmith.compiler.cuda._declarations import Frame, name_of
 from gradsmith.compiler.cuda._headers import headers
+from gradsmith.compiler.cuda._lowered import Lowered
 from gradsmith.compiler.cuda._operations import Operations
 from gradsmith.compiler.cuda._places import (
     Memory,
@@ -47,26 +47,20 @@ MAX_PARAMETERS = 50
 _JUMPS = {"BREAK_STMT": ("loop", "switch"), "CONTINUE_STMT": ("turn",)}
 
 
-@dataclasses.dataclass
-class Lowered:
-    name: str
-    program: Program
-    # For each pointer: a variable that the body reads, and that must tell whether it is not null.
-    is_given: dict[Array, Variable]
-    written: list[Array]
-
-
-def lowered(source: Source, kernel: Cursor) -> Lowered:
+def read(
+    file: str,
+    text: bytes,
+    defines: Mapping[str, str],
+    entry: str | None,
+    template_args: Sequence[str],
+) -> Lowered:
     """Raises a ValueError that names the line and column of whatever is not supported."""
+    source, kernel = Source(file, text, defines).kernel(entry, template_args)
     lowering = _Lowering(source)
     try:
         return lowering.kernel(kernel)
     except Unsupported as error:
         raise source.error(lowering.location, str(error)) from None
-    except RecursionError:
-        raise source.error(
-            lowering.location, "expressions or calls are nested too deeply"
-        ) from None
 
 
 class _Lowering(Operations):

@@ -12,7 +12,6 @@ from gradsmith.compiler.cuda import _clang
 from gradsmith.compiler.cuda._clang import Cursor, kind
 
 PRELUDE = str(pathlib.Path(__file__).with_name("prelude.cuh"))
-MAX_BYTES = 4_000_000
 
 _ARGUMENTS = [
     *("-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_75", "-std=c++17", "-fno-builtin"),
