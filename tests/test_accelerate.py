@@ -154,6 +154,48 @@ np.save("found.npy", model(x)["head"])
     assert_close(np.load(tmp_path / "found.npy"), fast(X)["head"], 1e-5)
 
 
+def interleaved():
+    """Two branches, whose layers Keras lists in turn, and a model inside a model."""
+    x = keras.Input((4,))
+    left, right = (layers.Dense(4, "tanh")(layers.Dense(4, "relu")(x)) for _ in range(2))
+    inner = keras.Sequential([layers.Dense(4, "gelu"), layers.Dense(4, "elu"), layers.Dense(4)])
+    return keras.Model(x, inner(layers.BatchNormalization()(left * right)))
+
+
+def in_a_row():
+    dense = [layers.Dense(4, name) for name in ("relu", "relu", "elu", "tanh", None)]
+    return keras.Sequential([keras.Input((4,)), *dense])
+
+
+@pytest.mark.parametrize("build", [in_a_row, interleaved])
+def test_weights_move_between_a_model_and_its_twin(build, tmp_path):
+    def trained(change=lambda model: model):
+        model = change(build())
+        model.compile("adam", "mse", run_eagerly=True)
+        model.fit(X, X, verbose=0)
+        return model
+
+    def state(model):
+        return [*model.get_weights(), *(x.numpy() for x in model.optimizer.variables)]
+
+    plain, fast = trained(), trained(gs.accelerate)
+    fast.save(tmp_path / "fast.keras")
+    loaded = keras.saving.load_model(tmp_path / "fast.keras")
+    for source, target in [(plain, loaded), (fast, plain), (loaded, plain), (plain, fast)]:
+        source.save_weights(tmp_path / "model.weights.h5")
+        target.load_weights(tmp_path / "model.weights.h5")
+        np.testing.assert_equal(state(target), state(source))
+        assert_close(target(X), source(X), 1e-5)
+
+    # A whole model's file serves too, and so do weights as early releases laid them out.
+    plain.save(tmp_path / "plain.keras")
+    keras.Model.save_weights(fast, tmp_path / "early.weights.h5")
+    for name in ("plain.keras", "early.weights.h5"):
+        fast.set_weights([0 * w for w in fast.get_weights()])
+        fast.load_weights(tmp_path / name)
+        np.testing.assert_equal(state(fast), state(plain))
+
+
 def test_logits_and_masks_survive():
     model = keras.Sequential(
         [layers.Masking(), layers.Dense(3, "tanh"), layers.Dense(1, "sigmoid")]

@@ -7,10 +7,11 @@ from typing import Any
 import keras
 from keras.src.models import Functional
 
+from gradsmith.layers import _models
 from gradsmith.layers._fused import FUSIBLE, Fused, obstacle
 
-# Not their subclasses, which may compute or train in ways of their own.
-_GRAPHS = (keras.Sequential, Functional)
+# Not users' subclasses, which may compute or train in ways of their own.
+_GRAPHS = (keras.Sequential, Functional, _models.Sequential, _models.Functional)
 
 
 def accelerate(model: keras.Model, *, verbose: bool = False) -> keras.Model:
@@ -31,19 +32,10 @@ def accelerate(model: keras.Model, *, verbose: bool = False) -> keras.Model:
     rebuilder = _Rebuilder(model)
     result = rebuilder.replacement([model])
     if model.compiled:
-        _compile_like(model, result)
+        result.compile(**{**model._compile_config.config, "optimizer": model.optimizer})
     if verbose:
         print("\n".join(rebuilder.report) or "There is no Dense or activation layer to replace")
     return result
-
-
-def _compile_like(model: keras.Model, result: keras.Model) -> None:
-    optimizer = model.optimizer
-    # A file pairs an optimizer's state with the weights by their order.
-    orders = [list(map(id, each.trainable_variables)) for each in (model, result)]
-    if optimizer and optimizer.built and orders[0] != orders[1]:
-        optimizer = optimizer.from_config(optimizer.get_config())
-    result.compile(**{**model._compile_config.config, "optimizer": optimizer})
 
 
 def _nodes(model: Functional) -> list[Any]:
@@ -53,7 +45,9 @@ def _nodes(model: Functional) -> list[Any]:
 
 
 def _callees(model: keras.Model) -> list[Any]:
-    return model.layers if type(model) is keras.Sequential else [n.operation for n in _nodes(model)]
+    if isinstance(model, keras.Sequential):
+        return model.layers
+    return [node.operation for node in _nodes(model)]
 
 
 def _all_callees(model: keras.Model) -> Iterator[Any]:
@@ -86,7 +80,7 @@ class _Rebuilder:
     def _replace(self, run: Sequence[Any]) -> Any:
         last = run[-1]
         if type(last) in _GRAPHS:
-            is_sequence = type(last) is keras.Sequential
+            is_sequence = isinstance(last, keras.Sequential)
             model = self._sequential(last) if is_sequence else self._functional(last)
             model._trainable = last.trainable  # The setter would override each shared layer's own.
             return model
@@ -105,7 +99,7 @@ class _Rebuilder:
                 runs.append([])
             runs[-1].append(layer)
         inputs = [x for x in model._layers[:1] if isinstance(x, keras.layers.InputLayer)]
-        return keras.Sequential([*inputs, *map(self.replacement, runs)], name=model.name)
+        return _models.Sequential([*inputs, *map(self.replacement, runs)], name=model.name)
 
     def _functional(self, model: Functional) -> Functional:
         nodes = _nodes(model)
@@ -130,4 +124,5 @@ class _Rebuilder:
         outputs = keras.tree.map_structure(
             lambda tensor: tensors[id(tensor)], model._outputs_struct
         )
-        return keras.Model(model._inputs_struct, outputs, name=model.name)
+        result = _models.Functional(model._inputs_struct, outputs, name=model.name)
+        return result.keep_order(_models.original_order(model))

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradsmith._convert import as_array
+
 TOLERANCE = 1e-7
 # Central differences of the fourth order, as (multiple of the step, weight).
 _STENCIL = ((1, 8 / 12), (2, -1 / 12))
@@ -35,7 +37,9 @@ def check_gradients(f: Callable[..., Any], *inputs: Any, order: int = 1) -> floa
     """
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"check_gradients: order must be 1 or more, not {order!r}")
-    positions = [i for i, value in enumerate(inputs) if _is_floating(value)]
+    if not callable(f):
+        raise TypeError(f"check_gradients: f must be a function, not {f!r:.60}")
+    positions = [i for i, value in enumerate(inputs) if _is_floating(i, value)]
     if not positions:
         raise ValueError("check_gradients: none of the inputs is floating-point")
     point = [np.asarray(inputs[position]).astype(np.float64) for position in positions]
@@ -76,8 +80,11 @@ def check_gradients(f: Callable[..., Any], *inputs: Any, order: int = 1) -> floa
     return float(worst)
 
 
-def _is_floating(value: Any) -> bool:
-    dtype = np.asarray(value).dtype
+def _is_floating(position: int, value: Any) -> bool:
+    try:
+        dtype = as_array(f"check_gradients: input {position}", value).dtype
+    except TypeError:  # Such as a name, which `f` may well take.
+        return False
     return dtype.kind == "f" or dtype.name == "bfloat16"
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradsmith._convert import NotFloating
 from gradsmith._integers import ON_INTEGERS
+from gradsmith._mistakes import find_mistake
 from gradsmith._patches import MODES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,6 +25,8 @@ PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 ACTIVE_TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
 
 _EagerTensor = tf.__internal__.EagerTensor
+# What NumPy and TensorFlow raise for arguments that they cannot use.
+_FAILURES = (TypeError, ValueError, ArithmeticError, AssertionError, tf.errors.OpError)
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
@@ -76,6 +79,15 @@ def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Fun
                 return kernel(*args)  # type: ignore[misc]
             except (TypeError, ValueError, tf.errors.OpError):
                 pass
+        try:
+            return the_long_way(args, dict(kwargs))
+        except _FAILURES:
+            mistake = find_mistake(function.__name__, signature, args, kwargs)
+            if mistake is None:
+                raise
+        raise mistake
+
+    def the_long_way(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         symbol = find_symbol([*args, *kwargs.values()] if kwargs else args)
         if symbol is None:
             try:

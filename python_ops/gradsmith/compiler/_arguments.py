@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._convert import NOT_DENSE, OWN_TYPE, widest_array_type
+from gradsmith._convert import NOT_DENSE, OWN_TYPE, as_array, widest_array_type
 from gradsmith.compiler._tracer import as_input, check_input
 
 _TENSORS = (*OWN_TYPE, *NOT_DENSE, keras.KerasTensor)
@@ -63,8 +63,8 @@ class Arguments:
             if not _is_input(value):
                 self.are_plain &= isinstance(value, _PLAIN)
                 return value
-            self._values.append(np.asarray(value) if type(value) in (list, tuple) else value)
-            self._names.append(f"argument {name}")
+            self._names.append(what := f"argument {name}")
+            self._values.append(as_array(what, value) if type(value) in (list, tuple) else value)
             return _Slot(len(self._values) - 1)
 
         return take

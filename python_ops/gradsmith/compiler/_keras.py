@@ -2,19 +2,35 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
+from gradsmith.compiler._graph import MAX_RANK
 from gradsmith.compiler._op import callee_of
 
+# A type and a shape.
+Spec: TypeAlias = tuple[str, tuple[int | None, ...]]
 
-def unsavable(label: str, lost: str) -> ValueError:
-    return ValueError(
+# The ranks for which a loss or an activation is saved, whether or not it has met them.
+_USUAL_RANKS = range(1, 6)
+_NARROW_TYPES = (tf.float16, tf.bfloat16)
+
+
+def spec_of(tensor: Any) -> Spec:
+    return getattr(tensor.dtype, "name", tensor.dtype), tuple(tensor.shape)
+
+
+class Unsavable(ValueError):
+    pass
+
+
+def unsavable(label: str, lost: str) -> Unsavable:
+    return Unsavable(
         f"{label} has {lost}, which a Keras model could not save; call it in a layer of your own"
     )
 
@@ -41,7 +57,7 @@ class Frozen:
     def __init__(
         self, graph: str, label: str, shapes: Sequence[Any], sources: Sequence[Any], structure: str
     ) -> None:
-        self._config = {
+        self._config: dict[str, Any] = {
             "graph": graph,
             "label": label,
             "shapes": shapes,
@@ -71,13 +87,23 @@ class Frozen:
     def get_config(self) -> dict[str, Any]:
         return dict(self._config)
 
+    @property
+    def shapes(self) -> list[tuple[int | None, ...]]:
+        return list(map(tuple, self._config["shapes"]))
+
+    def fits(self, tensors: Sequence[Any]) -> bool:
+        return len(tensors) == len(self.shapes) and all(
+            tf.TensorShape(x.shape).is_compatible_with(shape)
+            for x, shape in zip(tensors, self.shapes, strict=True)
+        )
+
     def __call__(self, *tensors: Any) -> Any:
-        config: dict[str, Any] = self._config
-        found, shapes = [tuple(x.shape) for x in tensors], list(map(tuple, config["shapes"]))
-        if len(found) != len(shapes) or not all(
-            tf.TensorShape(a).is_compatible_with(b) for a, b in zip(found, shapes, strict=True)
-        ):
-            raise ValueError(f"{config['label']} was saved for the shapes {shapes}, not {found}")
+        config = self._config
+        if not self.fits(tensors):
+            found = [tuple(x.shape) for x in tensors]
+            raise ValueError(
+                f"{config['label']} was saved for the shapes {self.shapes}, not {found}"
+            )
 
         def fetch(source: Any, dtype: str) -> tf.Tensor:
             if isinstance(source, int):
@@ -95,6 +121,100 @@ class Frozen:
             return tuple(map(nested, part)) if isinstance(part, list) else outputs[part]
 
         return nested(json.loads(config["structure"]))
+
+
+def most_general(freeze: Callable[[list[Any]], Frozen], specs: Sequence[Spec]) -> Frozen:
+    """Leaves lengths open as far as the function can do without knowing them."""
+
+    def with_open_axes(count: int) -> Frozen:
+        return freeze([keras.KerasTensor(_opened(shape, count), dtype) for dtype, shape in specs])
+
+    for count in (MAX_RANK, 1):
+        with contextlib.suppress(ValueError):
+            return with_open_axes(count)
+    return with_open_axes(0)
+
+
+def _opened(shape: tuple[int | None, ...], count: int) -> tuple[int | None, ...]:
+    """With its first lengths unknown. The last stays, unless it is the only one."""
+    count = min(count, len(shape), max(len(shape) - 1, 1))
+    return (None,) * count + shape[count:]
+
+
+@keras.saving.register_keras_serializable(KERAS_PACKAGE)
+class SavedFunction:
+    """A kernel that served as a loss, a metric or an activation. Its config is a stored format.
+
+    Keras saves such a function without saying what it will be given, so this has several traces.
+
+    Args:
+        name: That of the kernel.
+        traces: For each, the types of its arguments and the config of a `Frozen`.
+    """
+
+    autograph_info__ = None
+
+    def __init__(self, name: str, traces: Sequence[dict[str, Any]]) -> None:
+        self.__name__ = name
+        self._traces = [(list(trace["types"]), Frozen(**trace["kernel"])) for trace in traces]
+
+    @staticmethod
+    def of(
+        name: str, freeze: Callable[[list[Any]], Frozen], arity: int, met: Sequence[Sequence[Spec]]
+    ) -> "SavedFunction":
+        """Traces for the arguments that it has `met`, and for the usual ones."""
+        # Class numbers have one axis fewer than the predictions.
+        usual = [
+            [(dtype, (None,) * (rank - fewer * (i == 0))) for i in range(arity)]
+            for dtype in ("float32", "float64")
+            for rank in _USUAL_RANKS
+            for fewer in range(min(arity, 2))
+        ]
+        traces, errors = {}, []
+        for specs in [*met, *usual]:
+            try:
+                frozen = most_general(freeze, specs)
+            except Unsavable:
+                raise
+            except (TypeError, ValueError, LookupError) as error:
+                errors.append(error)
+                continue
+            trace = {"types": [dtype for dtype, _ in specs], "kernel": frozen.get_config()}
+            traces[json.dumps(trace)] = trace
+        if not traces:
+            raise ValueError(
+                f"{name} cannot be saved before it has been called, so run the model once: "
+                f"{errors[len(errors) // 4]}"
+            )
+        return SavedFunction(name, list(traces.values()))
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = list(map(keras.ops.convert_to_tensor, args))
+        # A kernel computes the 16-bit types in float32 anyway.
+        widened = [tf.float32 if x.dtype in _NARROW_TYPES else x.dtype for x in tensors]
+        for wanted in ([x.dtype for x in tensors], widened):
+            for types, frozen in self._traces:
+                if types == [dtype.name for dtype in wanted] and frozen.fits(tensors):
+                    outputs = frozen(*tensors)
+                    return _narrowed(outputs, tensors[-1].dtype) if wanted is widened else outputs
+        raise ValueError(
+            f"{self.__name__} was not saved for the arguments {list(map(spec_of, tensors))}; call "
+            "the kernel on such arguments before the model is saved"
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        traces = [{"types": types, "kernel": one.get_config()} for types, one in self._traces]
+        return {"name": self.__name__, "traces": traces}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SavedFunction":
+        return cls(**config)
+
+
+def _narrowed(outputs: Any, dtype: tf.DType) -> Any:
+    return tf.nest.map_structure(
+        lambda y: tf.cast(y, dtype) if y.dtype == tf.float32 else y, outputs
+    )
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)

@@ -1,22 +1,29 @@
 """`gradsmith.kernel`."""
 
-import contextlib
+import collections
 import dataclasses
 import functools
 import inspect
-import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from gradsmith._frames import users_line
-from gradsmith._public import Symbol
+from gradsmith._frames import naming_errors
+from gradsmith._public import KERAS_PACKAGE, Symbol
 from gradsmith.compiler import _autodiff, _format, _forms, _index_forms, _plan  # noqa: F401
 from gradsmith.compiler._arguments import Arguments
-from gradsmith.compiler._keras import Frozen, KernelCall, refusing_variables, unsavable
+from gradsmith.compiler._keras import (
+    Frozen,
+    KernelCall,
+    SavedFunction,
+    Spec,
+    refusing_variables,
+    spec_of,
+    unsavable,
+)
 from gradsmith.compiler._op import Callee
 from gradsmith.compiler._traced import tensors_defer
 from gradsmith.compiler._tracer import OtherFloatType, Tracer
@@ -32,6 +39,7 @@ class Trace:
     shapes: list[tuple[int | None, ...]]
 
 
+@keras.saving.register_keras_serializable(KERAS_PACKAGE, "KernelFunction")
 class Kernel:
     """A function of tensors that runs as one native op, with gradients of every order.
 
@@ -52,6 +60,9 @@ class Kernel:
         self._gradient: Callable[..., Any] | None = None
         self._traces: dict[Any, Trace] = {}
         self._latest: Trace | None = None
+        self._recent_inputs: collections.deque[tuple[Spec, ...]] = collections.deque(
+            maxlen=_MAX_KEPT_TRACES
+        )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -103,6 +114,19 @@ class Kernel:
         wanted = [True] * len(graph.outputs + graph.saved)
         return _plan.generate(graph, wanted, target == "cuda").source
 
+    def get_config(self) -> dict[str, Any]:
+        """How Keras saves it as a loss, a metric or an activation."""
+        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = self._signature.parameters.values()
+        arity = sum(p.kind in positional and p.default is p.empty for p in parameters) or 1
+        met = [specs[:arity] for specs in self._recent_inputs]
+        saved = SavedFunction.of(self._label, lambda x: self._freeze(x, *x), arity, met)
+        return saved.get_config()
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> SavedFunction:
+        return SavedFunction.from_config(config)
+
     def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
         """The call with these arguments, as a function of those that are `given`."""
         if self._gradient:
@@ -115,7 +139,7 @@ class Kernel:
     def _prepare(
         self, args: Any, kwargs: Any
     ) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
-        with self._naming_errors():
+        with naming_errors(self._label):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             arguments = Arguments(bound.arguments)
@@ -128,7 +152,7 @@ class Kernel:
         self, bound: inspect.BoundArguments, arguments: Arguments, float_type: str, guessed: bool
     ) -> tuple[list[Any], list[tf.Tensor], Trace]:
         inputs = arguments.inputs(float_type)
-        specs = tuple((getattr(x.dtype, "name", x.dtype), tuple(x.shape)) for x in inputs)
+        specs = tuple(map(spec_of, inputs))
         key = (arguments.key, arguments.weak, specs) if arguments.are_plain else None
         if trace := self._traces.get(key):
             self._latest = trace
@@ -150,21 +174,16 @@ class Kernel:
         structure = tf.nest.map_structure(lambda _: None, result)
         shapes = [tuple(axis.length for axis in node.shape) for node in graph.inputs]
         trace = self._latest = Trace(Callee.of(graph), structure, shapes)
+        if specs not in self._recent_inputs and not isinstance(
+            next(iter(inputs), None), keras.KerasTensor
+        ):
+            self._recent_inputs.append(specs)
         # What a function captures may be another tensor next time, so it is traced on every call.
         if key and not tracer.captures:
             if len(self._traces) >= _MAX_KEPT_TRACES:
                 self._traces.clear()
             self._traces[key] = trace
         return inputs, tracer.captures, trace
-
-    @contextlib.contextmanager
-    def _naming_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            where = users_line(traceback.extract_tb(error.__traceback__))
-            error.args = (f"{self._label}: {error}{where}",)
-            raise
 
     def _with_own_gradient(
         self, arguments: Arguments, inputs: list[tf.Tensor], values: list[tf.Tensor], structure: Any

@@ -22,6 +22,13 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _OPERATORS = (*_ARITHMETIC, *_COMPARISONS, "matmul", "and", "or", "xor")
 
+# What to use in place of the methods that NumPy's and PyTorch's tensors have.
+_METHODS = {
+    **{name: f"reduce_{name}" for name in ("sum", "mean", "max", "min")},
+    **{name: name for name in ("reshape", "transpose", "argmax", "argmin", "dot", "exp", "sqrt")},
+    **{"T": "transpose", "astype": "cast", "clip": "clip_by_value", "clamp": "clip_by_value"},
+}
+
 _Operator = Callable[[Any, Any], Any]
 
 
@@ -71,6 +78,10 @@ class Traced(Symbol):
     def __repr__(self) -> str:
         return f"<traced {self.node.dtype} tensor of shape {lengths_of(self.node.shape)}>"
 
+    def __getattr__(self, name: str) -> NoReturn:
+        cure = f"gs.{_METHODS[name]}" if name in _METHODS else "gs ops"
+        raise AttributeError(f"a tensor inside a kernel has no `.{name}`; use {cure}")
+
     def __getitem__(self, key: Any) -> "Traced":
         return self.tracer.call("indexing", self, key)
 
@@ -105,6 +116,12 @@ class Traced(Symbol):
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
 
+    def __divmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple["Traced", "Traced"]:
+        return other // self, other % self
+
     def __neg__(self) -> "Traced":
         return self.tracer.call("negative", self)
 
@@ -126,13 +143,18 @@ class Traced(Symbol):
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError("assignment to an element is not supported; use gs.stack or gs.where")
 
-    def _refuse_value(self) -> NoReturn:
+    def _refuse_value(self, *args: Any) -> NoReturn:
         raise TypeError(
             "a tensor has no value yet inside a kernel, so `float`, `int`, `range`, `.numpy()` and "
             "the math module cannot take it; use gs ops"
         )
 
-    __float__ = __int__ = __index__ = numpy = _refuse_value
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = numpy = _refuse_value
+
+    def _refuse_shift(self, other: Any) -> NoReturn:
+        raise TypeError("<< and >> are not supported inside a kernel; use * and //")
+
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse_shift
 
     def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

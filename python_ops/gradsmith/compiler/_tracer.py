@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._convert import OWN_TYPE, typed
+from gradsmith._convert import OWN_TYPE, as_array, typed
 from gradsmith._public import ACTIVE_TRACER
 from gradsmith.compiler._graph import Graph, Node
 from gradsmith.compiler._primitives import DTYPES, FLOATS, INTEGERS
@@ -150,9 +150,12 @@ def as_input(what: str, value: Any, dtype: str) -> tf.Tensor:
     """A tensor that the op can take. A value without a type of its own gets `dtype`."""
     tensor = typed("kernel", value)
     if not isinstance(tensor, tf.Tensor):
-        array = np.asarray(value)
-        if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-            raise TypeError(f"{what} must hold real numbers, not {value!r:.60}")
+        array = as_array(what, value)
+        may_wrap = (
+            array.dtype.kind in "iu" and dtype in INTEGERS and not np.can_cast(array.dtype, dtype)
+        )
+        if may_wrap and (array.astype(dtype) != array).any():
+            raise ValueError(f"{what} holds an integer that {dtype} cannot")
         if array.dtype.kind == "f" and dtype not in FLOATS:
             raise TypeError(f"{what} holds real numbers, and meets {dtype} values")
         tensor = tf.convert_to_tensor(array.astype(tf.as_dtype(dtype).as_numpy_dtype, copy=False))

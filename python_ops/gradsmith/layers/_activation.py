@@ -1,19 +1,10 @@
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE, PUBLIC_OPS
-from gradsmith.ops._products import ACTIVATIONS
-
-
-def name_of(activation: Callable[..., Any]) -> str | None:
-    """Our name for one of Keras's activations or one of our own, or None if we lack it."""
-    for name in ACTIVATIONS:
-        if activation is getattr(keras.activations, name) or activation is PUBLIC_OPS.get(name):
-            return name
-    return None
+from gradsmith.ops._products import name_of
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)

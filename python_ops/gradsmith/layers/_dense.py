@@ -4,9 +4,8 @@ import keras
 import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
-from gradsmith.layers._activation import name_of
 from gradsmith.ops._activations import sigmoid
-from gradsmith.ops._products import dense
+from gradsmith.ops._products import dense, name_of
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)

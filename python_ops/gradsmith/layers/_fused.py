@@ -6,11 +6,11 @@ import keras
 import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
-from gradsmith.layers._activation import Activation, name_of
+from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
 from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
-from gradsmith.ops._network import mlp
-from gradsmith.ops._products import activate
+from gradsmith.ops._network import activations_by_layer, mlp
+from gradsmith.ops._products import activate, name_of
 
 _DENSE = (keras.layers.Dense, Dense)
 FUSIBLE = (*_DENSE, keras.layers.Activation, Activation, keras.layers.ReLU, keras.layers.LeakyReLU)
@@ -114,7 +114,7 @@ class MLP(Fused):
 
     Args:
         units: The width of each layer, the last one too.
-        activation: For all layers but the last.
+        activation: For all layers but the last, or a list with one for each.
         output_activation: For the last.
         **kwargs: Those of any layer, and `Dense`'s `use_bias`, `kernel_*` and `bias_*`.
     """
@@ -126,18 +126,20 @@ class MLP(Fused):
             raise ValueError(f"MLP: units must list the width of each layer, and not be {units!r}")
         options = {key: kwargs.pop(key) for key in list(kwargs) if _is_for_dense(key)}
         super().__init__([], **kwargs)
-        self._activation = keras.activations.get(activation)
-        activations = [*[activation] * (len(units) - 1), output_activation]
+        activations = activations_by_layer("MLP", len(units), activation, output_activation)
+        is_listed = isinstance(activation, list | tuple)
+        self._activation = None if is_listed else keras.activations.get(activation)
         shared = {**options, "dtype": self.dtype_policy, "trainable": self.trainable}
         self.layers = [Dense(*own, **shared) for own in zip(units, activations, strict=True)]
 
     def get_config(self) -> dict[str, Any]:
-        last = self.layers[-1].get_config()
+        *hidden, last = (layer.get_config() for layer in self.layers)
+        shared = self._activation and keras.activations.serialize(self._activation)
         return {
             **keras.layers.Layer.get_config(self),
             **{key: value for key, value in last.items() if _is_for_dense(key)},
             "units": [layer.units for layer in self.layers],
-            "activation": keras.activations.serialize(self._activation),
+            "activation": shared or [layer["activation"] for layer in hidden],
             "output_activation": last["activation"],
         }
 

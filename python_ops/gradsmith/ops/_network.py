@@ -118,14 +118,28 @@ def _fit_one_kernel(layers: Sequence[Layer]) -> bool:
     return narrow and short and sum(widths) <= _native.max_network_features
 
 
-def _runs(layers: list[Layer], activation: str) -> Iterator[list[Layer]]:
-    run = layers[:1]
-    for layer in layers[1:]:
-        if activation not in FUSED_ACTIVATIONS or not _fit_one_kernel([*run, layer]):
-            yield run
-            run = []
-        run.append(layer)
-    yield run
+def _runs(layers: list[Layer], activations: list[str]) -> Iterator[slice]:
+    """The layers of each kernel, which has one activation between them all."""
+    start = 0
+    for end, between in enumerate(activations[:-1], 1):
+        is_fusible = between in FUSED_ACTIVATIONS and between == activations[start]
+        if not (is_fusible and _fit_one_kernel(layers[start : end + 1])):
+            yield slice(start, end)
+            start = end
+    yield slice(start, len(layers))
+
+
+def activations_by_layer(op: str, count: int, activation: Any, output_activation: Any) -> list[Any]:
+    if not isinstance(activation, list | tuple):
+        return [*[activation] * (count - 1), output_activation]
+    if len(activation) == count - 1:
+        return [*activation, output_activation]
+    if len(activation) == count and output_activation is None:
+        return list(activation)
+    raise ValueError(
+        f"{op}: a list needs {count - 1} activations, for all layers but the last, or {count} and "
+        f"no output_activation; it has {len(activation)}"
+    )
 
 
 def _checked(x: TensorLike, weights: Any, biases: Any) -> tuple[tf.Tensor, list[Layer]]:
@@ -156,25 +170,30 @@ def mlp(
     x: TensorLike,
     weights: Sequence[TensorLike],
     biases: Sequence[TensorLike] | None,
-    activation: str | None,
+    activation: str | Sequence[str | None] | None,
     output_activation: str | None = None,
     *,
     name: str | None = None,
 ) -> tf.Tensor:
     """`dense` layers in a row, with `activation` between them and `output_activation` at the end.
 
-    Layers of up to 128 inputs and outputs, of known shapes, run together in one kernel. The others
-    go through `dense`.
+    `activation` may also list one for each layer, with or without the last.
+
+    Layers of up to 128 inputs and outputs, of known shapes, run together in one kernel as far as
+    they have one activation between them. The others go through `dense`.
     """
-    hidden, output = (activation_named("mlp", given) for given in (activation, output_activation))
     x, layers = _checked(x, weights, biases)
+    if len(layers) == 1 and not isinstance(activation, list | tuple):
+        activation_named("mlp", activation)  # It goes unused, but a wrong name is still a mistake.
+    given = activations_by_layer("mlp", len(layers), activation, output_activation)
+    *activations, output = (activation_named("mlp", one) for one in given)
     # Keras's cross entropies need the logits, which a fused sigmoid would not give them.
-    last = "linear" if output == "sigmoid" else output
-    runs = list(_runs(layers, hidden))
+    activations.append("linear" if output == "sigmoid" else output)
     with tf.name_scope(name or "mlp"):
-        for run, after in zip(runs, [*[hidden] * (len(runs) - 1), last], strict=True):
+        for part in _runs(layers, activations):
+            run, between, after = layers[part], activations[part][0], activations[part][-1]
             if len(run) == 1:
                 x = dense(x, *run[0], after)
             else:
-                x = activate(_MLP.kernel(x, _packed(run), hidden, widths=_widths(run)), after)
+                x = activate(_MLP.kernel(x, _packed(run), between, widths=_widths(run)), after)
         return sigmoid(x) if output == "sigmoid" else x

@@ -1,7 +1,9 @@
 """Products of matrices and vectors, and the dense layer."""
 
 from collections.abc import Callable
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from gradsmith._convert import TensorLike, floats
@@ -114,13 +116,21 @@ def cross(a: TensorLike, b: TensorLike, *, name: str | None = None) -> tf.Tensor
     return tf.stack(parts, -1, name or "cross")
 
 
-def activation_named(op: str, name: str | None) -> str:
+def name_of(activation: Callable[..., Any]) -> str | None:
+    """Our name for one of Keras's activations or one of our own, or None if we lack it."""
+    for name in ACTIVATIONS:
+        if activation is getattr(keras.activations, name) or activation is PUBLIC_OPS.get(name):
+            return name
+    return None
+
+
+def activation_named(op: str, given: Any) -> str:
     """One of ACTIVATIONS."""
-    activation = {None: "linear", "swish": "silu"}.get(name, name)
-    if activation is None or activation not in ACTIVATIONS:
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(f"{op}: there is no activation {name!r}; choose from {names}")
-    return activation
+    name = "linear" if given is None else name_of(given) if callable(given) else given
+    if isinstance(name, str) and name in (*ACTIVATIONS, "swish"):
+        return "silu" if name == "swish" else name
+    names = ", ".join(ACTIVATIONS)
+    raise ValueError(f"{op}: there is no activation {given!r:.60}; choose from {names}")
 
 
 def _activation_call(activation: str, z: tf.Tensor) -> tuple[Record, list[tf.Tensor]]:

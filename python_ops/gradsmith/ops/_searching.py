@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from gradsmith._convert import TensorLike, same_type
+from gradsmith._convert import TensorLike, as_dtype, same_type
 from gradsmith._public import ACTIVE_TRACER, public
 
 
@@ -16,7 +16,7 @@ class TopK(NamedTuple):
 @public
 def cast(x: TensorLike, dtype: Any, *, name: str | None = None) -> tf.Tensor:
     """`x` in another type. Real numbers become integers by rounding toward 0."""
-    dtype = tf.as_dtype(dtype)
+    dtype = as_dtype("cast: dtype", dtype)
     return tf.cast(*same_type("cast", [x], dtype if dtype.is_floating else None), dtype, name)
 
 
@@ -33,6 +33,7 @@ def range(
     # It takes no tensor that would show it to be inside a kernel.
     if tracer := ACTIVE_TRACER.get():
         return tracer.call("range", start, limit, delta, dtype)
+    dtype = None if dtype is None else as_dtype("range: dtype", dtype)
     return tf.range(start, limit, delta, dtype, name or "range")
 
 
@@ -45,7 +46,7 @@ def argmax(
     name: str | None = None,
 ) -> tf.Tensor:
     """Where the largest value lies along `axis` (0 by default). Ties go to the lower index."""
-    return tf.argmax(input, axis, output_type, name)
+    return tf.argmax(input, axis, as_dtype("argmax: output_type", output_type), name)
 
 
 @public
@@ -57,7 +58,7 @@ def argmin(
     name: str | None = None,
 ) -> tf.Tensor:
     """Where the smallest value lies along `axis` (0 by default). Ties go to the lower index."""
-    return tf.argmin(input, axis, output_type, name)
+    return tf.argmin(input, axis, as_dtype("argmin: output_type", output_type), name)
 
 
 @public
@@ -70,7 +71,8 @@ def top_k(
     name: str | None = None,
 ) -> TopK:
     """The `k` largest values along the last axis, and their indices. Ties go to the lower index."""
-    return TopK(*tf.math.top_k(input, k, sorted, index_type, name))
+    index_type = as_dtype("top_k: index_type", index_type)
+    return TopK(*tf.math.top_k(input, k, bool(sorted), index_type, name))
 
 
 @public
@@ -84,6 +86,9 @@ def searchsorted(
 ) -> tf.Tensor:
     """Where `values` would go along the last axis. A single sequence serves values of any shape."""
     sequence, values = same_type("searchsorted", [sorted_sequence, values])
+    out_type = as_dtype("searchsorted: out_type", out_type)
+    if 0 in (sequence.shape.rank, values.shape.rank) and sequence.shape.rank != 1:
+        raise ValueError(f"searchsorted: shapes {sequence.shape} and {values.shape} need an axis")
     if sequence.shape.rank != 1:
         return tf.searchsorted(sequence, values, side, out_type, name)
     found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side, out_type)
