@@ -1,11 +1,11 @@
 """Finds the rotation and shift that lay one point cloud on another, without matching any points."""
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 def moved(points: tf.Tensor, pose: tf.Tensor) -> tf.Tensor:

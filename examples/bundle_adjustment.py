@@ -1,11 +1,11 @@
 """Recovers the cameras and points of a synthetic scene from where the cameras see the points."""
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 def rotate(r: tf.Tensor, v: tf.Tensor) -> tf.Tensor:

@@ -8,13 +8,11 @@ import argparse
 import itertools
 from collections.abc import Callable
 
-import matplotlib.pyplot as plt
 import numpy as np
-import scipy.optimize
-import scipy.special
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt, scipy
 
 NU = 0.01 / np.pi
 GAIN = 5 / 3  # With less, the signal would fade through eight layers of tanh.

@@ -4,19 +4,15 @@ Put your own formula in `model`, and your own first guess in `guess`.
 """
 
 import argparse
-import pathlib
 import sys
 from collections.abc import Callable
 
-import matplotlib.pyplot as plt
 import numpy as np
-import scipy.optimize
 import tensorflow as tf
 
-sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
-
 import gradsmith as gs
-from curvefit.reading import BadFile, Curve, read_curve
+from curvefit.reading import Curve, add_arguments, read_as_asked
+from gradsmith_extras import plt, scipy
 
 
 @gs.kernel
@@ -56,26 +52,21 @@ def fit(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=pathlib.Path, help="default: a built-in curve")
-    parser.add_argument(
-        "--columns", metavar=("X", "Y"), nargs=2, help="by name, or by number from 1"
-    )
-    parser.add_argument("--decimal", choices=[".", ","], help="for a file that leaves it in doubt")
+    add_arguments(parser)
     arguments = parser.parse_args()
     x = np.linspace(0, 10, 200)
     curve = Curve(x, 1 + 3 * np.exp(-((x - 4) ** 2)) + np.random.default_rng(0).normal(0, 0.1, 200))
-    try:
-        if arguments.file:
-            curve = read_curve(arguments.file, arguments.columns, arguments.decimal)
-        start = guess(curve.x, curve.y)
-        if len(curve.x) < len(start):
-            raise BadFile(f"{len(start)} parameters need at least as many rows")
-    except BadFile as error:
-        sys.exit(f"{arguments.file}: {error}")
+    curve = read_as_asked(arguments) if arguments.file else curve
+    start = guess(curve.x, curve.y)
+    if len(curve.x) < len(start):
+        sys.exit(f"{arguments.file}: {len(start)} parameters need at least as many rows")
     parameters = fit(model, curve.x, curve.y, start)
     print("parameters:", *(f"{value:.6g}" for value in parameters))
     line = np.linspace(curve.x.min(), curve.x.max(), 500)
     plt.plot(curve.x, curve.y, ".", line, model(line, parameters))
+    if curve.x_is_date:
+        plt.gca().xaxis_date()
+        plt.gcf().autofmt_xdate()
     plt.xlabel(curve.x_name, parse_math=False)
     plt.ylabel(curve.y_name, parse_math=False)
     plt.savefig("fit_formula.png", dpi=80)

@@ -2,11 +2,11 @@
 
 import pathlib
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 SIDE = 128
 TRUTH = np.array([[0.92, -0.2, 0.08], [0.17, 0.95, -0.05], [0.12, -0.08, 1]], np.float32)

@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 VALIDATION_SHARE = 1 / 12
 

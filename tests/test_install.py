@@ -1,4 +1,4 @@
-"""Packages built from this checkout train a model from outside it. Each test is a whole build."""
+"""Packages built from this checkout train a model and fit a file outside it. These are slow."""
 
 import subprocess
 import sys
@@ -31,6 +31,11 @@ def install_and_train(requirement, folder):
 
     python("-m", "pip", "install", requirement)
     python("-c", TRAINING)
+    rows = (f"2031-03-{day:02},{day * day}" for day in range(1, 32))
+    (folder / "level.csv").write_text("\n".join(["day,level", *rows]))
+    assert float(python("-m", "curvefit", "level.csv").stdout.removeprefix("rmse: ")) < 2
+    python(ROOT / "examples/fit_formula.py", "level.csv")
+    assert (folder / "fit.png").exists() and (folder / "fit_formula.png").exists()
     return python("-m", "gradsmith", "info").stdout
 
 
@@ -41,8 +46,10 @@ def test_a_wheel_without_cuda(tmp_path, monkeypatch):
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True
     )
     (wheel,) = tmp_path.glob("*.whl")
-    assert "not built" in install_and_train(wheel, tmp_path)
+    assert "not built" in install_and_train(f"{wheel}[examples]", tmp_path)
 
 
 def test_the_git_url(tmp_path):
-    assert "site-packages" in install_and_train(f"git+{ROOT.as_uri()}", tmp_path)
+    assert "site-packages" in install_and_train(
+        f"gradsmith[examples] @ git+{ROOT.as_uri()}", tmp_path
+    )

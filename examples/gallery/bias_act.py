@@ -1,10 +1,10 @@
 """Bias, activation, gain and clamp in one pass, in place of StyleGAN2's `fused_bias_act`."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

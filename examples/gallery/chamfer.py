@@ -1,10 +1,10 @@
 """The Chamfer distance between batches of point clouds, in place of a CUDA `nn_distance`."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

@@ -1,12 +1,11 @@
 """A pair potential over a neighbour list, trained on forces, in place of DeePMD-kit's force ops."""
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
-from scipy.spatial import KDTree
 
 import gradsmith as gs
+from gradsmith_extras import plt, scipy
 
 
 @gs.kernel
@@ -25,7 +24,7 @@ def crystal(side: int, count: int, cutoff: float) -> tuple[np.ndarray, np.ndarra
     """A shaken cubic lattice, its neighbours within the cutoff, and its box."""
     sites, box = np.indices([side] * 3).reshape(3, -1).T * 1.15 + 0.5, np.full(3, side * 1.15)
     x = sites + np.random.default_rng(0).uniform(-0.08, 0.08, sites.shape)
-    _, found = KDTree(x, boxsize=box).query(x, count + 1, distance_upper_bound=cutoff)
+    _, found = scipy.spatial.KDTree(x, boxsize=box).query(x, count + 1, distance_upper_bound=cutoff)
     return x, np.where(found < len(x), found, -1)[:, 1:].astype(np.int32), box
 
 

@@ -1,10 +1,10 @@
 """Bilinear resampling, zero outside the image, in place of TensorFlow Addons' `resampler`."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

@@ -1,10 +1,10 @@
 """Entropic optimal transport in linear memory, as with KeOps."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

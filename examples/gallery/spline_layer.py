@@ -1,11 +1,11 @@
 """A layer of cubic B-splines on an even grid of knots, as in KANs, trained in Keras."""
 
 import keras
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

@@ -1,10 +1,10 @@
 """Features from the three nearest known points: PointNet++'s `three_nn` and `three_interpolate`."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith_extras import plt
 
 
 @gs.kernel

@@ -24,6 +24,8 @@ class Fit:
     steps: np.ndarray
     # The mean squared error over the variance of the data, at those steps.
     losses: list[float]
+    # If x spans decades: the magnitude at which they begin.
+    least_x: float | None = None
 
 
 class Scale:
@@ -41,23 +43,52 @@ class Scale:
         return (values[:, 0].astype(np.float64) * self.spread + self.mean) * self.unit
 
 
+class Features:
+    """What the network sees of x. If most of x is crowded near 0, that is its logarithm too."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        sizes = np.abs(x[x != 0])
+        spans_decades = sizes.min() < sizes.max() / 100 and np.median(sizes) < sizes.max() / 5
+        self.least_x = float(sizes.min()) if spans_decades else None
+        self._scales = list(map(Scale, self._unscaled(x)))
+
+    def _unscaled(self, x: np.ndarray) -> list[np.ndarray]:
+        if not self.least_x:
+            return [x]
+        # This goes through 0, and a ratio of x to the least could overflow.
+        return [x, np.sign(x) * (np.log(np.abs(x) + self.least_x) - np.log(self.least_x))]
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return np.hstack(list(map(Scale.standardise, self._scales, self._unscaled(x))))
+
+
+def _first_units(x: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Slopes and biases for one feature.
+
+    The units bend where the data is, each as sharply as the data is dense there. From the usual
+    start they would all bend gently at the mean, and take long to find any detail.
+    """
+    knots = np.quantile(x, np.linspace(0, 1, count))
+    reach = np.maximum(np.pad(knots, 3, "edge")[6:] - np.pad(knots, 3, "edge")[:-6], 1e-3)
+    slopes = random.choice([-1, 1], count) * np.minimum(
+        2 / reach, 30 / np.ptp(knots) + 1 / reach**0.5
+    )
+    return np.stack([slopes, -slopes * knots])
+
+
 def _model(activation: str, x: np.ndarray, random: np.random.Generator) -> keras.Model:
+    features = x.shape[1]
     model = keras.Sequential(
         [
-            keras.Input((1,)),
+            keras.Input((features,)),
             gs.layers.Dense(WIDTH, activation),
             gs.layers.Dense(WIDTH, activation),
             gs.layers.Dense(1),
         ]
     )
-    # The first units bend where the data is, each as sharply as the data is dense there. From the
-    # usual start they would all bend gently at the mean, and take long to find any detail.
-    knots = np.quantile(x, np.linspace(0, 1, WIDTH))
-    reach = np.maximum(np.pad(knots, 3, "edge")[6:] - np.pad(knots, 3, "edge")[:-6], 1e-3)
-    slopes = random.choice([-1, 1], WIDTH) * np.minimum(
-        2 / reach, 30 / np.ptp(knots) + 1 / reach**0.5
-    )
-    model.layers[0].set_weights([slopes[None, :], -slopes * knots])
+    share = WIDTH // features
+    slopes, biases = np.hstack([_first_units(column, share, random) for column in x.T])
+    model.layers[0].set_weights([np.eye(features).repeat(share, 1) * slopes, biases])
     return model
 
 
@@ -72,8 +103,8 @@ def _batches(x: np.ndarray, y: np.ndarray, random: np.random.Generator) -> tf.da
 def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
     keras.utils.set_random_seed(seed)
     random = np.random.default_rng(seed)
-    x_scale, y_scale = Scale(curve.x), Scale(curve.y)
-    x, y = x_scale.standardise(curve.x), y_scale.standardise(curve.y)
+    features, y_scale = Features(curve.x), Scale(curve.y)
+    x, y = features(curve.x), y_scale.standardise(curve.y)
 
     epochs = min(EPOCHS, steps)
     steps_per_epoch = steps // epochs
@@ -110,15 +141,15 @@ def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
         return np.concatenate([model(part).numpy() for part in parts])
 
     error = np.sqrt(np.mean(np.square(predict(x) - y, dtype=np.float64)))
-    line = np.unique(
-        np.concatenate([np.linspace(x.min(), x.max(), 500), np.quantile(x, np.linspace(0, 1, 500))])
-    )
-    line = line.astype(np.float32)[:, None]
+    along = np.linspace(0, 1, 500)
+    even = (1 - along) * curve.x.min() + along * curve.x.max()
+    line = np.union1d(even, np.quantile(curve.x, along))
     return Fit(
         activation,
         rmse=float(error * y_scale.spread * y_scale.unit),
-        x=x_scale.restore(line),
-        y=y_scale.restore(predict(line)),
+        x=line,
+        y=y_scale.restore(predict(features(line))),
         steps=steps_per_epoch * np.arange(1, epochs + 1),
         losses=history.history["loss"],
+        least_x=features.least_x,
     )
