@@ -1,0 +1,121 @@
+"""Writes small models for tests/stored, by the public interface alone.
+
+python tests/stored_kernels.py primitives FOLDER   every primitive, statement and operator
+python tests/stored_kernels.py keras FOLDER        kernels as a loss, an activation and a layer
+"""
+
+import pathlib
+import sys
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import gradsmith as gs
+
+UNARY = """abs acos asin atan ceil cos cube erf exp expm1 floor gaussian gelu log log10 log1p
+    negative relu round rsqrt sigmoid sign silu sin softplus sqrt square tan tanh"""
+BINARY = "add atan2 copysign divide gaussian leaky_relu maximum minimum multiply pow silu subtract"
+COMPARISONS = "equal greater greater_equal less less_equal not_equal"
+C_UNARY = """acos asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor log
+    log10 log1p log2 rint round rsqrt sin sinh sqrt tan tanh trunc"""
+C_BINARY = "atan2 copysign fmax fmin fmod hypot pow"
+
+
+@gs.kernel
+def formulas(x):
+    a, b, _ = gs.transpose(x)
+    a = a - 0.05 * b
+    results = [getattr(gs, name)(a) for name in UNARY.split()]
+    results += [getattr(gs, name)(a, b) for name in BINARY.split()]
+    results += [gs.where(getattr(gs, name)(a, b), a, b) for name in COMPARISONS.split()]
+    results += [gs.gelu(a, True), gs.clip_by_value(a, 0.3, b), gs.stop_gradient(a) * b]
+    results.append(gs.where(((a > 0.5) & (b > 0.5)) | ~(a > 0.2), a, 0))
+    return tuple(results)
+
+
+@gs.kernel
+def arranging(x):
+    rows = gs.range(x.shape[0])
+    picks = gs.gather(x, (rows * 5 + 3) % 7 + rows // 2) / x.shape[0]
+    joined = gs.concat([gs.reshape(gs.stack([x, picks], 1), [-1, 6])[:, ::2], x], 1)
+    places = gs.searchsorted(gs.cast(gs.range(4), "float32") / 4, x)
+    nearest = gs.reduce_min(gs.square(x[:, None, 0] - x[:, 1]), 1)
+    return (
+        gs.reduce_min(joined, 1) * gs.reduce_max(joined, 1) + gs.norm(joined, axis=1),
+        gs.scatter_add(gs.square(x[:, 0]), places[:, 0], 5),
+        gs.reduce_logsumexp(x[:, None, 0] * x[:, 2], 1) + nearest + gs.dot(x, picks),
+    )
+
+
+operators = gs.cuda_kernel(f"""
+__global__ void operators(const float* x, float* y, int n) {{
+  __shared__ float row[3];
+  const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+  assert(i < n);
+  row[t] = x[i];
+  __syncthreads();
+  const float a = row[t], b = row[(t + 1) % 3];
+  float parts[2] = {{fmaf(a, b, -a) / b, acoshf(1 + a)}};
+  {" ".join(f"parts[0] += {name}f(a);" for name in C_UNARY.split())}
+  {" ".join(f"parts[1] += {name}f(a, b);" for name in C_BINARY.split())}
+  const int bits = ((~i & 7) | (i << 2)) ^ (i >> 1);
+  for (int j = 0; j <= t; ++j) {{
+    const bool is_low = !(a > b), is_odd = bits != j, is_last = j == t, is_high = a >= 0.5f;
+    if ((is_low && is_odd) || (is_last && is_high)) parts[j & 1] *= bits < 9 ? a - b : b;
+  }}
+  atomicAdd(y + blockIdx.x, parts[0] + parts[1] * bits);
+}}""")
+
+
+def every_primitive(x):
+    def with_gradients(values, orders):
+        values = tf.nest.flatten(values)
+        found = tf.gradients([y * y for y in values], x) if orders else []
+        return values + (found and with_gradients(found, orders - 1))
+
+    results = [
+        *with_gradients(formulas(x), 1),
+        *with_gradients(arranging(x), 1),
+        *with_gradients(gs.kernel(lambda x: gs.tanh(x) * abs(x))(x), 3),
+        *with_gradients(operators(x, tf.zeros(16), 48, 16, 3), 2),
+    ]
+    return tf.stack([tf.reduce_mean(tf.square(y)) for y in results])
+
+
+def keras_model():
+    bend = gs.kernel(lambda x: x % 0.75 + x // 0.75 * gs.tanh(x))
+    scale = gs.layers.Kernel(
+        lambda x, gain, shift: x * gain + gs.cast(shift, x.dtype),
+        {
+            "gain": ((None,), "random_normal"),
+            "shift": {"shape": (), "dtype": "float64", "autocast": False},
+        },
+    )
+    inner = keras.Sequential([keras.layers.Dense(4), keras.layers.ReLU(), keras.layers.Dense(3)])
+    inputs = keras.Input((3,))
+    hidden = gs.layers.MLP([4, 4, 3], ["tanh", "relu"])(keras.layers.Dense(3, bend)(scale(inputs)))
+    model = keras.Model(inputs, [inner(hidden) + inputs, hidden])
+    model.compile("adam", [gs.kernel(lambda a, b: gs.reduce_sum(gs.abs(a - b), -1)), "mse"])
+    model.optimizer.build(model.trainable_weights)
+    return gs.accelerate(model)
+
+
+def write(part, folder):
+    folder.mkdir(parents=True)
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).uniform(0.1, 0.9, (16, 3)).astype(np.float32)
+    if part == "primitives":
+        module = tf.Module()
+        module.f = tf.function(every_primitive, [tf.TensorSpec(x.shape)], autograph=False)
+        tf.saved_model.save(module, folder / "saved_model")
+        np.savez(folder / "outputs.npz", x=x, saved_model=module.f(x))
+    else:
+        model = keras_model()
+        outputs, loss = model(x)[0], model.evaluate(x, [x, x], verbose=0)[0]
+        model.save(folder / "model.keras")
+        np.savez(folder / "outputs.npz", x=x, keras=outputs, loss=loss)
+
+
+if __name__ == "__main__":
+    write(sys.argv[1], pathlib.Path(sys.argv[2]))
