@@ -23,13 +23,24 @@ namespace {
 constexpr unsigned kWarpSize = 32;
 constexpr size_t kStackBytes = 256 * 1024;
 
-// Not swapcontext: AddressSanitizer intercepts that, and then clears a whole stack at each switch.
-__attribute__((noinline)) void switch_context(ucontext_t& from, const ucontext_t& to) {
-  volatile bool resumed = false;
-  getcontext(&from);
-  if (resumed) return;
-  resumed = true;
-  setcontext(&to);
+// Where a fiber goes on. swapcontext would make a system call at each switch, which took most of
+// the time, and AddressSanitizer intercepts both that and the library's longjmp.
+using Continuation = void* [5];
+
+__attribute__((noinline, no_sanitize_address)) void resume(Continuation& to) {
+  __builtin_longjmp(to, 1);
+}
+
+template <class Leave>
+__attribute__((noinline, no_sanitize_address)) void suspend(Continuation& from,
+                                                            const Leave& leave) {
+  if (__builtin_setjmp(from) == 0) leave();
+}
+
+void switch_context(Continuation& from, Continuation& to) {
+  // Through a pointer, so that the compiler cannot tell the sanitizer that it never returns.
+  static void (*volatile const jump)(Continuation&) = resume;
+  suspend(from, [&] { jump(to); });
 }
 
 Extent extent_of(dim3 size) { return {size.x, size.y, size.z}; }
@@ -42,7 +53,8 @@ dim3 place_at(int64_t turn, dim3 size) {
 }
 
 struct Fiber {
-  ucontext_t context;
+  Continuation context;
+  bool has_begun = false;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
 
@@ -70,14 +82,18 @@ class Block {
       if (ready_.empty()) ready_.push_back(new_fiber());
       running_ = ready_.front();
       ready_.pop_front();
-      switch_context(scheduler_, running_->context);
+      std::exchange(running_->has_begun, true) ? switch_context(scheduler_, running_->context)
+                                               : begin(*running_);
       // Threads that have returned do not hold up a barrier.
       if (at_barrier_.size() + finished_ == threads_) {
         verdict_ = std::exchange(any_vote_, false);
         wake(at_barrier_);
       }
     }
-    if (finished_ < threads_) throw std::runtime_error("emulated threads are deadlocked");
+    if (finished_ < threads_) {
+      pool().clear();
+      throw std::runtime_error("emulated threads are deadlocked");
+    }
   }
 
   bool sync(bool vote) {
@@ -104,25 +120,37 @@ class Block {
   }
 
  private:
-  // A fiber takes one thread after another, so a kernel that never waits needs only one.
+  // A fiber takes one thread after another, so a kernel that never waits needs only one. Then it
+  // waits for a later block.
   static void run_threads() {
-    Block& block = *current;
-    while (block.started_ < block.threads_) {
-      threadIdx = place_at(block.started_++, blockDim);
-      block.kernel_();
-      ++block.finished_;
+    for (;;) {
+      Block& block = *current;
+      while (block.started_ < block.threads_) {
+        threadIdx = place_at(block.started_++, blockDim);
+        block.kernel_();
+        ++block.finished_;
+      }
+      switch_context(block.running_->context, block.scheduler_);
     }
-    setcontext(&block.scheduler_);
+  }
+
+  static std::deque<Fiber>& pool() {
+    thread_local std::deque<Fiber> fibers;
+    return fibers;
   }
 
   Fiber* new_fiber() {
-    thread_local std::deque<Fiber> pool;
-    if (fibers_ == pool.size()) pool.emplace_back();
-    Fiber& fiber = pool[fibers_++];
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-    makecontext(&fiber.context, run_threads, 0);
-    return &fiber;
+    if (fibers_ == pool().size()) pool().emplace_back();
+    return &pool()[fibers_++];
+  }
+
+  void begin(Fiber& fiber) {
+    ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+    start.uc_link = nullptr;
+    makecontext(&start, run_threads, 0);
+    suspend(scheduler_, [&] { setcontext(&start); });
   }
 
   void wait_in(std::vector<Fiber*>& queue) {
@@ -140,7 +168,7 @@ class Block {
   const std::function<void()>& kernel_;
   const unsigned threads_;
   bool any_vote_ = false, verdict_ = false;
-  ucontext_t scheduler_;
+  Continuation scheduler_;
   Fiber* running_ = nullptr;
   unsigned started_ = 0, finished_ = 0, fibers_ = 0;
   std::deque<Fiber*> ready_;
