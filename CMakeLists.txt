@@ -61,6 +61,18 @@ if(cuda_version)
   target_link_options(gradsmith_core PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 
+# A folder of compiled kernels is run only by a build that agrees on all that they rely on.
+file(GLOB_RECURSE contract CONFIGURE_DEPENDS ops_cc/loops/*.h ops_cc/math/*.h ops_cc/core/plan.h
+  python_ops/gradsmith/_version.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${contract})
+foreach(file ${contract})
+  file(SHA256 ${file} hash)
+  string(SHA256 contract_hash "${contract_hash}${hash}")
+endforeach()
+string(SUBSTRING ${contract_hash} 0 12 contract_hash)
+set_source_files_properties(ops_cc/core/folder.cc PROPERTIES
+  COMPILE_DEFINITIONS GS_BUILD="${CMAKE_SYSTEM_PROCESSOR}-${contract_hash}")
+
 function(add_variant name)
   add_library(${name} OBJECT ops_cc/cpu/isa/variant.cc)
   target_compile_definitions(${name} PRIVATE GS_TARGET=${name})
@@ -89,8 +101,9 @@ if(GRADSMITH_EMULATOR OR GRADSMITH_SANITIZE)
     list(APPEND emulated_sources ${CMAKE_BINARY_DIR}/emulated/${stem}.cc)
   endforeach()
   add_library(emulator OBJECT ${emulated_sources} ops_cuda/emulator/emulator.cc)
-  # Fortified longjmp checks and the like assume that there is one stack.
-  target_compile_options(emulator PRIVATE -fvisibility=hidden -Wno-unknown-pragmas -U_FORTIFY_SOURCE)
+  # Fortified longjmp checks and shadow stacks assume that there is one stack.
+  target_compile_options(emulator PRIVATE -fvisibility=hidden -Wno-unknown-pragmas -U_FORTIFY_SOURCE
+    -fcf-protection=none)
   add_library(gradsmith_emulator SHARED ops_cuda/emulator/backend.cc)
   target_compile_options(gradsmith_emulator PRIVATE -fvisibility=hidden)
   target_link_libraries(gradsmith_emulator PRIVATE emulator gradsmith_core)

@@ -10,7 +10,7 @@ PY := $(VENV)/bin/python
 KERNELS := tests/native/kernels
 NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
-.PHONY: demo build test test-full test-versions lint format bench sanitize gpu-check docs clean
+.PHONY: demo build test test-passes test-full test-versions lint format bench sanitize gpu-check docs clean
 
 demo: build
 	$(PY) main.py
@@ -25,10 +25,13 @@ $(VENV)/.ready: pyproject.toml
 build: $(VENV)/.ready
 	$(PY) setup.py --quiet build_ext --inplace
 
-test: build
+test-passes: $(VENV)/.ready
+	$(PY) -m pytest --quiet tests/compiler
+
+test: test-passes build
 	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8
 
-test-full: build
+test-full: test-passes build
 	$(PY) -m pytest --quiet --numprocesses 2 -m '' --hypothesis-profile full
 
 test-versions: $(VENV)/.ready
@@ -38,6 +41,7 @@ lint: $(VENV)/.ready
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 	@$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE_FILES)
 
 format: $(VENV)/.ready

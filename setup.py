@@ -21,7 +21,7 @@ def tensorflow_settings() -> dict[str, str]:
     import tensorflow as tf  # Slow, and not needed for metadata.
 
     # By its path, because the package cannot be imported before it is built.
-    flags = runpy.run_path(str(ROOT / "python_ops/gradsmith/_adapter_flags.py"))
+    flags = runpy.run_path(str(ROOT / "python_ops/gradsmith/_tf/adapter_flags.py"))
     return {
         "TENSORFLOW_VERSION": tf.__version__,
         "ADAPTER_COMPILE_FLAGS": ";".join(flags["compile_flags"]()),

@@ -29,7 +29,7 @@ class CudaDevice final : public Device {
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
-  Mishap run_grid(const void* code, const LaunchJob& job) override;
+  ThreadError run_grid(const void* code, const LaunchJob& job) override;
 
  private:
   void* stream_;

@@ -13,7 +13,7 @@ constexpr int64_t kPlainSharedBytes = 48 * 1024;
 
 }  // namespace
 
-Mishap CudaDevice::run_grid(const void* code, const LaunchJob& job) {
+ThreadError CudaDevice::run_grid(const void* code, const LaunchJob& job) {
   Launch launch = job.launch;
   if (launch.shared_size > kPlainSharedBytes &&
       cudaFuncSetAttribute(code, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.shared_size)) {
@@ -24,10 +24,10 @@ Mishap CudaDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t tape_bytes = launch.block.size() * launch.tape_size * sizeof(*launch.tape);
   const int64_t at_once = std::clamp<int64_t>(kMaxTapeBytes / std::max<int64_t>(tape_bytes, 1), 1,
                                               std::min(blocks, kMaxBlocks));
-  const auto tape = allocate(at_once * tape_bytes), mishap = allocate(sizeof(Mishap));
-  fill(mishap.get(), nullptr, sizeof(Mishap));
+  const auto tape = allocate(at_once * tape_bytes), error = allocate(sizeof(ThreadError));
+  fill(error.get(), nullptr, sizeof(ThreadError));
   launch.tape = static_cast<long long*>(tape.get());
-  launch.mishap = static_cast<Mishap*>(mishap.get());
+  launch.error = static_cast<ThreadError*>(error.get());
 
   const dim3 threads{launch.block.x, launch.block.y, launch.block.z};
   void* arguments[] = {&launch};
@@ -37,8 +37,8 @@ Mishap CudaDevice::run_grid(const void* code, const LaunchJob& job) {
                            static_cast<cudaStream_t>(stream_)),
           "launch a kernel");
   }
-  Mishap found;
-  read(mishap.get(), sizeof(found), &found);
+  ThreadError found;
+  read(error.get(), sizeof(found), &found);
   return found;
 }
 

@@ -6,11 +6,12 @@ import hypothesis
 import pytest
 from support import ROOT
 
-from gradsmith import _native, _toolchains
+from gradsmith import _native
+from gradsmith._runtime import toolchains
 
 EMULATOR = ROOT / "build/native/libgradsmith_emulator.so"
 ctypes.CDLL(str(EMULATOR))
-_toolchains.EXTRA["emulator"] = _toolchains.host(
+toolchains.EXTRA["emulator"] = toolchains.host(
     ["-fwrapv", "-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
 os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
@@ -24,6 +25,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 BACKENDS = _native.backends()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Turns the markers `quick_for` and `quick_on_this_cpu` into `full`, case by case."""
+    for item in items:
+        words = set(item.callspec.id.split("-")) if hasattr(item, "callspec") else set()
+        is_slow = any(words.isdisjoint(mark.args) for mark in item.iter_markers("quick_for"))
+        if item.get_closest_marker("quick_on_this_cpu"):
+            is_slow |= _native.current_backend() not in words
+        if is_slow:
+            item.add_marker(pytest.mark.full)
 
 
 def _use(name):

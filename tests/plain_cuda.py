@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from gradsmith import _cache, _toolchains
+from gradsmith._runtime import cache, toolchains
 
 _OPENING = """
 #include <math.h>
@@ -43,7 +43,7 @@ def run_plainly(source, entry, arguments, grid=1, block=1):
         source,
     )
     text = _OPENING + source + _LAUNCHER.replace("ENTRY", entry)
-    library = ctypes.CDLL(str(_cache.compiled(text, _toolchains.toolchain_for("emulator"))))
+    library = ctypes.CDLL(str(cache.compiled(text, toolchains.toolchain_for("emulator"))))
     arrays = [np.array(x, None if np.ndim(x) else np.float64) for x in arguments]
     sizes = np.array([[*np.ravel(x), 1, 1][:3] for x in (grid, block)], np.uint32)
     addresses = np.array([array.ctypes.data for array in arrays], np.uintp)

@@ -14,7 +14,7 @@ from table import TABLE
 
 import gradsmith as gs
 from gradsmith import _selftest
-from gradsmith.ops._record import RECORDS
+from gradsmith._tf.records import RECORDS
 
 
 @gs.kernel
@@ -56,7 +56,7 @@ def every_op_type(x):
             inputs = [cycled(x, s, i) if isinstance(s, tuple) else s for i, s in enumerate(specs)]
             outputs = tf.nest.flatten(record.kernel(*inputs, **attributes))
             results.append(outputs[0])
-            if record.rules:
+            if record.derivatives:
                 saved = outputs[: record.saved_outputs]
                 results += record.gradient_kernel(outputs[0], *inputs, *saved, **attributes)
     for value in neighbours(x, x[:3] * 0.9), from_cuda(x):

@@ -1,12 +1,11 @@
 """Helpers that several test files share."""
 
-import copy
-import json
 import os
 import pathlib
 import subprocess
 import sys
 
+import forked
 import numpy as np
 import tensorflow as tf
 
@@ -73,31 +72,19 @@ def forward_derivative(function):
     return result
 
 
-def run_python(*arguments, check=True, cwd=ROOT, **environment):
-    """A fresh interpreter, which can import the modules of the tests."""
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-    )
+def run_python(*arguments, check=True, cwd=ROOT, fresh=False, **environment):
+    """A process that has not imported Gradsmith, and can import the modules of the tests.
+
+    Unless it must be `fresh`, it is forked from one that has imported TensorFlow, which is slow.
+    """
+    command = [sys.executable, *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment}
+    if fresh:
+        result = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True)
+    else:
+        result = forked.run(command, environment, cwd)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
-
-
-def json_paths(part, path=()):
-    """The keys that lead to each value in a document."""
-    steps = part if isinstance(part, dict) else range(len(part)) if isinstance(part, list) else []
-    return [x for step in steps for x in [(*path, step), *json_paths(part[step], (*path, step))]]
-
-
-def changed_json(document, path, value):
-    document = part = copy.deepcopy(document)
-    for step in path[:-1]:
-        part = part[step]
-    part[path[-1]] = value
-    return json.dumps(document, separators=(",", ":"))
 
 
 def op_types(concrete_function):

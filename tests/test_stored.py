@@ -1,18 +1,31 @@
 """Models that earlier releases wrote open, and give the outputs that they gave then."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, op_types
+from support import ROOT
 
 from gradsmith import _native
+from gradsmith._compiler.elementwise import FORMULAS
+from gradsmith._compiler.formats import graph_v1, loops_v1
+from gradsmith._compiler.graph.ir import PRIMITIVES
+from gradsmith._compiler.loops.operators import OPERATORS
+from gradsmith._tf.saved_graphs import graphs_of
 
-FOLDERS = sorted((ROOT / "tests/stored").iterdir())
-every_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+STORED = ROOT / "tests/stored"
+# The names that a release can write into a model.
+RELEASED = json.loads((STORED / "released.json").read_text())
 
 
-@every_release
+def every_release_with(name):
+    folders = sorted(path.parent for path in STORED.glob(f"*/{name}"))
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+@every_release_with("saved_model")
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_saved_model(folder, jit_compile):
     kept, loaded = np.load(folder / "outputs.npz"), tf.saved_model.load(folder / "saved_model")
@@ -20,14 +33,45 @@ def test_saved_model(folder, jit_compile):
     np.testing.assert_allclose(found, kept["saved_model"], rtol=1e-4, equal_nan=False)
 
 
-@every_release
+@every_release_with("model.keras")
 def test_keras_file(folder):
     kept, model = np.load(folder / "outputs.npz"), keras.saving.load_model(folder / "model.keras")
-    np.testing.assert_allclose(model(kept["x"])[0], kept["keras"], rtol=1e-4, equal_nan=False)
-    assert [type(loss).__module__ for loss in model.loss] == ["gradsmith.losses"] * 2
+    x = kept["x"]
+    np.testing.assert_allclose(model(x)[0], kept["keras"], rtol=1e-4, equal_nan=False)
+    if "loss" in kept:
+        np.testing.assert_allclose(model.evaluate(x, [x, x], verbose=0)[0], kept["loss"], rtol=1e-4)
+    else:
+        assert [type(loss).__module__ for loss in model.loss] == ["gradsmith.losses"] * 2
 
 
-def test_every_op_type_is_stored():
-    loaded = [tf.saved_model.load(folder / "saved_model") for folder in FOLDERS]
-    stored = set().union(*(op_types(module.f.concrete_functions[0]) for module in loaded))
-    assert {f"Gradsmith{name}" for name in [*_native.op_names(), "Kernel"]} <= stored
+def tags(entry):
+    """The first word of each list, at any depth."""
+    if not isinstance(entry, list) or not entry:
+        return set()
+    return {*[entry[0]] * isinstance(entry[0], str)}.union(*map(tags, entry))
+
+
+def test_every_released_name_is_in_a_stored_model():
+    found = {"ops": set(), "primitives": set(), "loops": set()}
+    for graph in (graph for path in STORED.glob("*/saved_model") for graph in graphs_of(path)):
+        for node in (node for function in graph.library.function for node in function.node_def):
+            found["ops"].add(node.op.removeprefix("Gradsmith"))
+            if node.op == "GradsmithKernel":
+                document = json.loads(node.attr["graph"].s)
+                found["primitives"].update(name for name, _, _ in document.get("nodes", []))
+                found["loops"] |= tags(document.get("body"))
+    assert {kind: set(names.split()) - found[kind] for kind, names in RELEASED.items()} == {
+        kind: set() for kind in found
+    }
+
+
+@pytest.mark.full
+def test_every_name_that_can_be_stored_is_listed():
+    """Before a release, list any new name in released.json, and store a model that holds it."""
+    primitives = [graph_v1._STORED_NAMES.get(name, name) for name in [*PRIMITIVES, *FORMULAS]]
+    operators = [loops_v1._STORED_NAMES.get(name, name) for name in OPERATORS]
+    assert {kind: set(names.split()) for kind, names in RELEASED.items()} == {
+        "ops": {*_native.op_names(), "Kernel"},
+        "primitives": set(primitives),
+        "loops": {*loops_v1._STATEMENTS, *operators, "cast", "constant"},
+    }

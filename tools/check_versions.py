@@ -10,7 +10,8 @@ import venv
 ROOT = pathlib.Path(__file__).parents[1]
 TENSORFLOWS = ["tensorflow==2.20.*", "tensorflow==2.21.*", "tensorflow==2.22.*", "tensorflow-cpu"]
 # What leans on TensorFlow's private parts, and the packages that those tests need.
-TESTS = [f"{ROOT}/tests/test_{name}.py" for name in ("debugging", "portable", "stored", "xla")]
+TESTS = [f"{ROOT}/tests/tf/test_{name}.py" for name in ("debugging", "portable", "xla")]
+TESTS.append(f"{ROOT}/tests/test_stored.py")
 TOOLS = ["ai-edge-litert", "matplotlib", "pytest", "scipy"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 import gradsmith as gs
-from gradsmith.compiler._primitives import DTYPES
+from gradsmith._compiler.graph.ir import DTYPES
 
 
 @gs.kernel

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from gradsmith._compiler.frontends.formula.tracer import FORMS
 from gradsmith._convert import FLOAT_TYPES
 from gradsmith._integers import ON_INTEGERS
 from gradsmith._public import PUBLIC_OPS
-from gradsmith.compiler._tracer import FORMS
 from gradsmith.ops import _searching, _shape
 
 FAMILIES = {

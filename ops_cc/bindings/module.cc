@@ -6,6 +6,7 @@
 
 #include <thread>
 
+#include "core/folder.h"
 #include "core/kernel.h"
 #include "core/op.h"
 #include "cpu/backends.h"
@@ -90,14 +91,29 @@ std::vector<py::array> run(const std::string& name, const std::vector<py::array>
 
 std::atomic<unsigned long> main_thread;
 
+bool is_constructing_an_exception() try {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+    if (frame.attr("f_code").attr("co_name").cast<std::string>() != "__init__") continue;
+    const py::object self = frame.attr("f_locals").attr("get")("self");
+    if (PyExceptionInstance_Check(self.ptr())) return true;
+  }
+  return false;
+} catch (const py::error_already_set&) {
+  return false;
+}
+
+// TensorFlow's bindings would take an exception from the constructor of their own for a bug.
+int raise_or_wait(void* kept) noexcept {
+  if (is_constructing_an_exception() && Py_AddPendingCall(raise_or_wait, kept) == 0) return 0;
+  std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(kept))->restore();
+  return -1;
+}
+
 // An op can only fail with a status. So Python is told to raise this exception at its next step,
-// which comes before TensorFlow has made an exception of its own from that status.
+// which comes before TensorFlow's exception for that status has reached the user.
 void raise_soon(py::error_already_set error) {
-  const auto raise = [](void* kept) {
-    std::unique_ptr<py::error_already_set>(static_cast<py::error_already_set*>(kept))->restore();
-    return -1;
-  };
-  Py_AddPendingCall(raise, new py::error_already_set(std::move(error)));
+  Py_AddPendingCall(raise_or_wait, new py::error_already_set(std::move(error)));
 }
 
 bool signal_has_raised() {
@@ -184,5 +200,6 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
   module.def("offer_compiler", offer_compiler, "compiler"_a);
+  module.def("name_in_folder", KernelFolder::name_of, "graph"_a, "target"_a, "plan"_a, "code"_a);
   module.def("run", run, "name"_a, "inputs"_a, "attributes"_a = py::dict(), "threads"_a = 1);
 }

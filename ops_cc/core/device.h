@@ -211,7 +211,7 @@ class Device {
   virtual NestCut cut(const NestSize& size) const = 0;
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
   // Runs a grid that is not empty, and waits to learn how it went.
-  virtual Mishap run_grid(const void* code, const LaunchJob& job) = 0;
+  virtual ThreadError run_grid(const void* code, const LaunchJob& job) = 0;
 
   // True only if all these values, of a compute type, are within the bounds. A device that would
   // have to wait to find out says no, and its caller takes the careful way.

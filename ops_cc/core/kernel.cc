@@ -1,11 +1,11 @@
 #include "core/kernel.h"
 
-#include <deque>
 #include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/folder.h"
 
 namespace gs {
 namespace {
@@ -16,10 +16,75 @@ std::shared_ptr<const Compiler>& compiler_slot() {
   return *slot;
 }
 
-std::shared_ptr<const Compiler> required_compiler() {
+std::shared_ptr<const Compiler> current_compiler() { return std::atomic_load(&compiler_slot()); }
+
+// How many outputs it computes beyond those that are wanted, or nothing if it lacks one of those.
+std::optional<int> surplus(const Executable& executable, const std::vector<bool>& wanted) {
+  const auto& outputs = executable.outputs();
+  if (outputs.size() != wanted.size()) return std::nullopt;
+  int count = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i] && !outputs[i].is_wanted) return std::nullopt;
+    count += outputs[i].is_wanted && !wanted[i];
+  }
+  return count;
+}
+
+// What all the plans that may take these inputs agree on. Nothing else can run without a compiler.
+OpenShapes shapes_from_plans(const std::string& graph, const OpenShapes& inputs, size_t count) {
+  const KernelFolder folder(graph);
+  std::optional<OpenShapes> agreed;
+  for (const auto& entry : folder.entries) {
+    if (!surplus(*entry.executable, std::vector<bool>(count, true))) continue;
+    const auto shapes = entry.executable->output_shapes(inputs);
+    if (!agreed) agreed = shapes;
+    for (size_t i = 0; shapes && i < count; ++i) {
+      auto& known = (*agreed)[i];
+      const auto& other = (*shapes)[i];
+      if (!known || !other || known->rank() != other->rank()) known.reset();
+      for (int axis = 0; known && axis < known->rank(); ++axis) {
+        if ((*known)[axis] != (*other)[axis]) (*known)[axis] = kUnknown;
+      }
+    }
+  }
+  if (!agreed) throw Unavailable(folder.explain_miss("", inputs));
+  return *agreed;
+}
+
+std::unique_ptr<Executable> load_executable(const std::string& graph, Device& device,
+                                            const std::vector<Tensor>& inputs,
+                                            const std::vector<bool>& wanted) {
+  const std::string target = device.target();
+  KernelFolder folder(graph);
+  KernelFolder::Entry* best = nullptr;
+  for (auto& entry : folder.entries) {
+    const auto extra = surplus(*entry.executable, wanted);
+    if (entry.target != target || !extra || !entry.executable->takes(inputs)) continue;
+    if (!best || extra < surplus(*best->executable, wanted)) best = &entry;
+  }
+  if (best) {
+    best->executable->load(device, best->code_path);
+    return std::move(best->executable);
+  }
+
+  const auto miss = [&] {
+    OpenShapes shapes;
+    for (const Tensor& input : inputs) shapes.push_back(input.shape);
+    return folder.explain_miss(target, shapes);
+  };
   const auto compiler = current_compiler();
-  if (!compiler) throw Unavailable("a kernel runs only in a process that has imported gradsmith");
-  return compiler;
+  if (!compiler) throw Unavailable(miss());
+  try {
+    const auto [plan, path] = compiler->compile(graph, inputs, wanted, target);
+    auto executable = Executable::from_plan(plan);
+    if (!executable->takes(inputs))
+      reject("the inputs do not have the types that the graph states");
+    executable->load(device, path);
+    return executable;
+  } catch (const Unavailable& error) {
+    if (!folder.is_named()) throw;
+    throw Unavailable(miss() + "\nNor can it be compiled here: " + error.what());
+  }
 }
 
 }  // namespace
@@ -28,67 +93,44 @@ void set_compiler(std::shared_ptr<const Compiler> compiler) {
   std::atomic_store(&compiler_slot(), std::move(compiler));
 }
 
-std::shared_ptr<const Compiler> current_compiler() { return std::atomic_load(&compiler_slot()); }
-
-struct UserKernel::Programs {
+struct UserKernel::Loaded {
   const std::string* graph;
   std::mutex mutex;
   // By target and wanted outputs.
   using Key = std::pair<std::string, std::vector<bool>>;
-  std::map<Key, std::deque<Program>> compiled;
-  std::map<Key, std::unique_ptr<const Launcher>> launchers;
+  std::map<Key, std::vector<std::unique_ptr<const Executable>>> executables;
 };
 
 UserKernel::UserKernel(const std::string& graph) {
   static auto* const mutex = new std::mutex;
-  static auto* const by_graph = new std::unordered_map<std::string, Programs>;
+  static auto* const by_graph = new std::unordered_map<std::string, Loaded>;
   const std::lock_guard lock(*mutex);
   const auto [entry, is_new] = by_graph->try_emplace(graph);
-  programs_ = &entry->second;
-  if (is_new) programs_->graph = &entry->first;
+  loaded_ = &entry->second;
+  if (is_new) loaded_->graph = &entry->first;
 }
 
 OpenShapes UserKernel::output_shapes(const std::string& graph, const OpenShapes& inputs,
                                      size_t count) {
-  const OpenShapes shapes = required_compiler()->output_shapes(graph, inputs);
+  const auto compiler = current_compiler();
+  if (!compiler) return shapes_from_plans(graph, inputs, count);
+  const OpenShapes shapes = compiler->output_shapes(graph, inputs);
   if (shapes.size() != count) reject("the graph has ", shapes.size(), " outputs, not ", count);
   return shapes;
 }
 
-UserKernel::Run UserKernel::prepare(Device& device, const std::vector<Tensor>& inputs,
-                                    const std::vector<bool>& wanted) const {
+const Executable& UserKernel::executable_for(Device& device, const std::vector<Tensor>& inputs,
+                                             const std::vector<bool>& wanted) const {
   const std::pair key(device.target(), wanted);
-  const auto find = [&]() -> Run {
-    const std::lock_guard lock(programs_->mutex);
-    if (const Launcher* launcher = programs_->launchers[key].get()) {
-      return [&, launcher](const auto& allocate) { launcher->run(device, inputs, allocate); };
-    }
-    for (const Program& program : programs_->compiled[key]) {
-      const auto lengths = program.match(inputs);
-      if (!lengths) continue;
-      return [&, lengths](const auto& allocate) {
-        program.run(device, inputs, *lengths,
-                    [&](int output, const Shape& shape) { return allocate(output, shape, -1); });
-      };
-    }
-    return nullptr;
-  };
-  if (Run run = find()) return run;
-
-  // No lock is held here, because the compiler waits for Python's.
-  const auto [plan, path] =
-      required_compiler()->compile(*programs_->graph, inputs, wanted, key.first);
-  if (Launcher::understands(plan)) {
-    auto fresh = std::make_unique<const Launcher>(device, plan, path);
-    const std::lock_guard lock(programs_->mutex);
-    if (auto& launcher = programs_->launchers[key]; !launcher) launcher = std::move(fresh);
-  } else {
-    Program fresh(device, plan, path);
-    const std::lock_guard lock(programs_->mutex);
-    programs_->compiled[key].push_back(std::move(fresh));
+  std::unique_lock lock(loaded_->mutex);
+  auto& executables = loaded_->executables[key];
+  for (const auto& executable : executables) {
+    if (executable->takes(inputs)) return *executable;
   }
-  if (Run run = find()) return run;
-  reject("the inputs do not have the types that the graph states");
+  lock.unlock();  // The compiler waits for Python's lock.
+  auto fresh = load_executable(*loaded_->graph, device, inputs, wanted);
+  lock.lock();
+  return *executables.emplace_back(std::move(fresh));
 }
 
 }  // namespace gs

@@ -1,12 +1,10 @@
 #include "core/launcher.h"
 
 #include "core/error.h"
-#include "core/plan.h"
 
 namespace gs {
 namespace {
 
-constexpr std::string_view kOpening = "launch ";
 constexpr int64_t kTapeGrowth = 8;
 // CUDA's own limits. No GPU has as much shared memory for a block as the last allows.
 constexpr int64_t kMaxGridSide = 0x7fffffff, kMaxBlockThreads = 1024, kMaxBlockDepth = 64;
@@ -40,28 +38,60 @@ void fill(Device& device, const Tensor* source, const Tensor& out) {
 
 }  // namespace
 
-bool Launcher::understands(const std::string& plan) { return plan.rfind(kOpening, 0) == 0; }
+Launcher::Launcher(const Plan& plan) {
+  const size_t count = plan.all("input").size();
+  for (const auto& input : plan.all("input")) {
+    inputs_.push_back({input["type"].dtype(), input.optional_index("like", count)});
+  }
+  for (const auto& output : plan.all("output")) {
+    outputs_.push_back({output["type"].dtype(), output["wanted"].flag()});
+    output_likes_.push_back(output["like"].index(count));
+  }
+  for (const auto& record : plan.all("buffer", Launch::kMaxBuffers)) {
+    const Buffer buffer{
+        record["type"].dtype(), record["like"].index(count), record.optional_index("source", count),
+        record.optional_index("output", outputs_.size()),
+        record["use"].choice<Use>({"read", "written", "summed", "summed_and_used"})};
+    // A buffer is copied whole from its source, and to its output.
+    if (buffer.source >= 0 && buffer.source != buffer.like &&
+        inputs_[buffer.source].like != buffer.like) {
+      record["source"].refuse();
+    }
+    if (buffer.output >= 0 &&
+        (!outputs_[buffer.output].is_wanted || output_likes_[buffer.output] != buffer.like)) {
+      record["output"].refuse();
+    }
+    buffers_.push_back(buffer);
+  }
+  for (const auto& array : plan.all("shared")) {
+    shared_.push_back({array["element_size"].integer(1, 8), array["length"].integer(0, INT32_MAX),
+                       array["unit"].integer(0, 8)});
+  }
+  for (const auto& site : plan.all("site")) sites_.push_back(site["text"].text());
 
-Launcher::Launcher(Device& device, const std::string& plan, const std::string& code_path) {
-  PlanReader reader(plan.substr(kOpening.size()));
-  const auto read_port = [&] { return Port{reader.next<DType>(), reader.next()}; };
-  inputs_ = reader.list(read_port);
-  sizes_input_ = reader.next();
-  for (bool& is_flat : is_flat_) is_flat = reader.next<bool>();
-  outputs_ = reader.list(read_port);
-  buffers_ = reader.list([&] {
-    return Buffer{reader.next<DType>(), reader.next(), reader.next(), reader.next(),
-                  reader.next<Use>()};
-  });
-  shared_ = reader.list([&] { return SharedArray{reader.next(), reader.next(), reader.next()}; });
-  for (bool* fact : {&has_tape_, &has_barriers_, &has_loops_, &is_serial_}) {
-    *fact = reader.next<bool>();
-  }
-  sites_ = reader.remaining_lines();
-  if (buffers_.size() > Launch::kMaxBuffers) {
-    reject("a derivative may use at most ", Launch::kMaxBuffers, " tensors");
-  }
+  const Plan::Record& header = plan.header();
+  sizes_input_ = header["sizes_input"].index(count);
+  if (inputs_[sizes_input_].dtype != DType::kInt64) header["sizes_input"].refuse();
+  const auto flat = header["flat"].list(std::size(is_flat_));
+  if (flat.size() != std::size(is_flat_)) header["flat"].refuse();
+  for (size_t side = 0; side < flat.size(); ++side) is_flat_[side] = flat[side].flag();
+  has_tape_ = header["tape"].flag();
+  has_barriers_ = header["barriers"].flag();
+  has_loops_ = header["loops"].flag();
+  is_serial_ = header["serial"].flag();
+}
+
+void Launcher::load(Device& device, const std::string& code_path) {
   code_ = device.load(code_path)("kernel");
+}
+
+std::optional<OpenShapes> Launcher::output_shapes(const OpenShapes& inputs) const {
+  if (inputs.size() != inputs_.size()) return std::nullopt;
+  OpenShapes shapes;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    shapes.push_back(outputs_[i].is_wanted ? inputs[output_likes_[i]] : Shape{0});
+  }
+  return shapes;
 }
 
 void Launcher::check(const std::vector<Tensor>& inputs) const {
@@ -120,9 +150,10 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
     if (buffer.output >= 0 && !has_tape_) reusable[buffer.output] = buffer.source;
   }
   std::vector<Tensor> outputs, tensors;
-  for (const auto& [dtype, like] : outputs_) {
+  for (const auto& [dtype, is_wanted] : outputs_) {
     const int i = outputs.size();
-    outputs.push_back(allocate_output(i, like < 0 ? Shape{0} : inputs[like].shape, reusable[i]));
+    const Shape shape = is_wanted ? inputs[output_likes_[i]].shape : Shape{0};
+    outputs.push_back(allocate_output(i, shape, reusable[i]));
     if (outputs[i].dtype != dtype) reject("output ", i, " has the wrong type");
   }
   const auto is_borrowed = [](const Buffer& buffer) {
@@ -144,10 +175,10 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
     for (size_t i = 0; i < buffers_.size(); ++i) {
       fill(device, buffers_[i].source < 0 ? nullptr : &inputs[buffers_[i].source], tensors[i]);
     }
-    const Mishap mishap = launch.grid.size() > 0 ? device.run_grid(code_, job) : Mishap{};
-    if (!mishap.found) break;
-    if (mishap.kind != Mishap::kTapeFull || launch.tape_size == kMaxTapeSize)
-      report(mishap, launch);
+    const ThreadError error = launch.grid.size() > 0 ? device.run_grid(code_, job) : ThreadError{};
+    if (!error.found) break;
+    if (error.kind != ThreadError::kTapeFull || launch.tape_size == kMaxTapeSize)
+      report(error, launch);
     launch.tape_size = std::min(launch.tape_size * kTapeGrowth, kMaxTapeSize);
   }
   for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -156,32 +187,33 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
 }
 
 // A site's text has "{index}" where the index belongs.
-void Launcher::report(const Mishap& mishap, const Launch& launch) const {
-  const auto said_of = [&](const Mishap::Access& access) {
+void Launcher::report(const ThreadError& error, const Launch& launch) const {
+  const auto said_of = [&](const ThreadError::Access& access) {
     constexpr std::string_view kGap = "{index}";
     std::string text = sites_.at(access.site);
     const size_t gap = text.rfind(kGap);
-    return gap == text.npos ? text : text.replace(gap, kGap.size(), std::to_string(mishap.index));
+    return gap == text.npos ? text : text.replace(gap, kGap.size(), std::to_string(error.index));
   };
-  const auto with_thread = [&](const Mishap::Access& access) {
+  const auto with_thread = [&](const ThreadError::Access& access) {
     std::ostringstream text;
     text << said_of(access) << " in thread " << launch.block.place(access.thread) << " of block "
          << launch.grid.place(access.block);
     return text.str();
   };
-  switch (mishap.kind) {
-    case Mishap::kOverrun:
-      if (mishap.size == 0) reject(said_of(mishap.access), ", but that pointer is null or empty");
-      reject(said_of(mishap.access), ", which is out of range [0, ", mishap.size, ")");
-    case Mishap::kTapeFull:
+  switch (error.kind) {
+    case ThreadError::kOverrun:
+      if (error.size == 0) reject(said_of(error.access), ", but that pointer is null or empty");
+      reject(said_of(error.access), ", which is out of range [0, ", error.size, ")");
+    case ThreadError::kTapeFull:
       reject("a thread would have to keep more than ", kMaxTapeSize,
-             " values on its tape. Give each thread fewer turns of its loops: use more threads, or "
+             " values on its tape. Give each thread fewer iterations of its loops: use more "
+             "threads, or "
              "several calls");
-    case Mishap::kRace:
-      reject("a race: ", with_thread(mishap.earlier), ", and ", with_thread(mishap.access),
+    case ThreadError::kRace:
+      reject("a race: ", with_thread(error.earlier), ", and ", with_thread(error.access),
              ", with no barrier between them");
     default:
-      reject(said_of(mishap.access));
+      reject(said_of(error.access));
   }
 }
 

@@ -5,29 +5,29 @@
 #include <string>
 
 #include "core/engines.h"
+#include "core/executable.h"
+#include "core/plan.h"
 
 namespace gs {
 
-// Compiled code, and the plan that the compiler wrote for it (see compiler/loops/_plan.py).
-class Launcher {
+// Its plan comes from _compiler/codegen/launch_plan.py.
+class Launcher final : public Executable {
  public:
   // The most values that a thread of a gradient may keep for its reverse pass.
   static constexpr int64_t kMaxTapeSize = 1 << 16;
 
-  // Gives an output. That may be the memory of the input `reusable`, unless this is -1.
-  using Allocator = std::function<Tensor(int output, const Shape& shape, int reusable)>;
+  explicit Launcher(const Plan& plan);
 
-  static bool understands(const std::string& plan);
-
-  Launcher(Device& device, const std::string& plan, const std::string& code_path);
-
-  DType output_type(int output) const { return outputs_[output].dtype; }
-
-  void run(Device& device, const std::vector<Tensor>& inputs, const Allocator& allocate) const;
+  std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
+  // There is no other code to try, so `run` tells what is wrong with them.
+  bool takes(const std::vector<Tensor>&) const override { return true; }
+  void load(Device& device, const std::string& code_path) override;
+  void run(Device& device, const std::vector<Tensor>& inputs,
+           const Allocator& allocate_output) const override;
 
  private:
-  // `like` is the input whose shape it has. Otherwise an input is a scalar, and an output unwanted.
-  struct Port {
+  // `like` is the input whose shape it has. It is -1 for a scalar.
+  struct Input {
     DType dtype;
     int64_t like;
   };
@@ -49,16 +49,18 @@ class Launcher {
 
   void check(const std::vector<Tensor>& inputs) const;
   LaunchJob job_for(Device& device, const Tensor& sizes) const;
-  [[noreturn]] void report(const Mishap& mishap, const Launch& launch) const;
+  [[noreturn]] void report(const ThreadError& error, const Launch& launch) const;
 
-  std::vector<Port> inputs_, outputs_;
+  std::vector<Input> inputs_;
+  // For each output, the input whose shape it has.
+  std::vector<int64_t> output_likes_;
   int64_t sizes_input_;
   bool is_flat_[6];
   std::vector<Buffer> buffers_;
   std::vector<SharedArray> shared_;
   bool has_tape_, has_barriers_, has_loops_, is_serial_;
   std::vector<std::string> sites_;
-  const void* code_;
+  const void* code_ = nullptr;
   // A tape starts short. When it overflows, the launch is repeated with a longer one.
   mutable std::atomic<int64_t> tape_size_ = 16;
 };

@@ -1,44 +1,71 @@
-// Reads the integers in which the compiler describes its code. A list is its length and its items.
+// The plan by which compiled code is run: one record to a line, with named fields. The compiler
+// writes it (see docs/formats.md). It may come from a file, so each getter rejects a bad field.
 #pragma once
 
-#include <sstream>
-#include <stdexcept>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <string>
 #include <vector>
+
+#include "core/tensor.h"
 
 namespace gs {
 
-class PlanReader {
+class Plan {
  public:
-  explicit PlanReader(const std::string& text) : stream_(text) {}
+  static constexpr int64_t kVersion = 1;
 
-  template <class T = int64_t>
-  T next() {
-    int64_t value;
-    if (!(stream_ >> value)) throw std::logic_error("the plan of a kernel is cut short");
-    return static_cast<T>(value);
-  }
+  class Value {
+   public:
+    Value(std::string name, std::string text) : name_(std::move(name)), text_(std::move(text)) {}
 
-  template <class Read>
-  auto list(const Read& read) {
-    std::vector<decltype(read())> items;
-    for (int64_t count = next(); count > 0; --count) items.push_back(read());
-    return items;
-  }
+    const std::string& text() const { return text_; }
+    Value after(size_t characters) const { return {name_, text_.substr(characters)}; }
+    int64_t integer(int64_t least = 0, int64_t most = INT64_MAX) const;
+    // A position among so many items.
+    int64_t index(size_t count) const { return integer(0, static_cast<int64_t>(count) - 1); }
+    bool flag() const { return choice<bool>({"false", "true"}); }
+    DType dtype() const;
+    // Its items, which commas part.
+    std::vector<Value> list(size_t most) const;
 
-  std::vector<int64_t> numbers() {
-    return list([&] { return next(); });
-  }
+    // The names are in the order of the enum.
+    template <class Enum>
+    Enum choice(std::initializer_list<const char*> names) const {
+      const auto found = std::find(names.begin(), names.end(), text_);
+      if (found == names.end()) refuse();
+      return static_cast<Enum>(found - names.begin());
+    }
 
-  // Those after the current one.
-  std::vector<std::string> remaining_lines() {
-    std::vector<std::string> lines;
-    std::string line;
-    for (std::getline(stream_, line); std::getline(stream_, line);) lines.push_back(line);
-    return lines;
-  }
+    [[noreturn]] void refuse() const;
+
+   private:
+    std::string name_, text_;
+  };
+
+  class Record {
+   public:
+    explicit Record(const std::string& line);
+
+    const std::string& name() const { return name_; }
+    Value operator[](const std::string& field) const;
+    // Of a field that may be left out, which gives -1.
+    int64_t optional_index(const std::string& field, size_t count) const;
+
+   private:
+    std::string name_;
+    std::map<std::string, std::string> fields_;
+  };
+
+  explicit Plan(const std::string& text);
+
+  const Record& header() const { return records_.front(); }
+  // Rejects more than `most` of them.
+  std::vector<Record> all(const std::string& name, size_t most = SIZE_MAX) const;
 
  private:
-  std::istringstream stream_;
+  std::vector<Record> records_;
 };
 
 }  // namespace gs

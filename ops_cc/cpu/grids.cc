@@ -103,10 +103,10 @@ class Workspace {
     launch_.watch = &watch;
   }
 
-  void run(CpuKernel kernel, int64_t first_block, int64_t end_block, Mishap& mishap) {
+  void run(CpuKernel kernel, int64_t first_block, int64_t end_block, ThreadError& error) {
     launch_.first_block = first_block;
     launch_.end_block = end_block;
-    launch_.mishap = &mishap;
+    launch_.error = &error;
     kernel(launch_);
   }
 
@@ -122,14 +122,14 @@ class Workspace {
 };
 
 // Gives out tasks in order, and has their sums handed in in that order, however they finish.
-class Rota {
+class TaskQueue {
  public:
   struct Task {
     int64_t number;
     std::unique_ptr<Workspace> space;
   };
 
-  Rota(const LaunchJob& job, Watch& watch, int64_t tasks, int threads)
+  TaskQueue(const LaunchJob& job, Watch& watch, int64_t tasks, int threads)
       : job_(job),
         watch_(watch),
         max_open_(job.sums.empty() ? tasks : 2 * threads),
@@ -187,30 +187,30 @@ class Rota {
 
 }  // namespace
 
-Mishap CpuDevice::run_grid(const void* code, const LaunchJob& job) {
+ThreadError CpuDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t blocks = job.launch.grid.size();
   const int64_t least = job.has_loops ? 1 : ceil_div(kTaskThreads, job.launch.block.size());
   const int64_t per_task = job.is_serial ? blocks : std::max(least, ceil_div(blocks, kMaxTasks));
   const int64_t tasks = ceil_div(blocks, per_task);
-  std::vector<Mishap> mishaps(tasks);
-  Rota rota(job, interruption_, tasks, threads_.count);
+  std::vector<ThreadError> errors(tasks);
+  TaskQueue queue(job, interruption_, tasks, threads_.count);
 
   parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
     try {
-      while (auto task = rota.begin()) {
+      while (auto task = queue.begin()) {
         const int64_t first = task->number * per_task;
-        Mishap& mishap = mishaps[task->number];
+        ThreadError& error = errors[task->number];
         task->space->run(reinterpret_cast<CpuKernel>(code), first,
-                         std::min(blocks, first + per_task), mishap);
-        mishap.found ? rota.stop() : rota.finish(std::move(*task));
+                         std::min(blocks, first + per_task), error);
+        error.found ? queue.stop() : queue.finish(std::move(*task));
       }
     } catch (...) {
-      rota.stop();
+      queue.stop();
       throw;
     }
   });
-  const auto first = std::find_if(mishaps.begin(), mishaps.end(), [](auto& m) { return m.found; });
-  return first == mishaps.end() ? Mishap{} : *first;
+  const auto first = std::find_if(errors.begin(), errors.end(), [](auto& e) { return e.found; });
+  return first == errors.end() ? ThreadError{} : *first;
 }
 
 void CpuDevice::fill(void* to, const void* from, int64_t bytes) {

@@ -147,7 +147,7 @@ GS_SHARED_CODE void report(Fault* fault, Integers<T> indices, int64_t size, int 
 template <class T, class Indices>
 GS_INLINE void check(Fault* fault, Indices indices, int64_t size, int count) {
   const Integers<T> lanes = integers<T>(indices);
-  if (any(!truth_lanes<IsIndex, T>(lanes, size))) report(fault, lanes, size, count);
+  if (any(!bool_lanes<IsIndex, T>(lanes, size))) report(fault, lanes, size, count);
 }
 
 }  // namespace gs::GS_TARGET

@@ -14,8 +14,8 @@ namespace gs::GS_TARGET {
 template <class T>
 struct Types {
   using Real = T;
-  using Whole = int64_t;
-  using Truth = bool;
+  using Int = int64_t;
+  using Bool = bool;
 };
 
 template <class V, class Stored>

@@ -40,20 +40,20 @@ struct Watch {
   ~Watch() = default;
 };
 
-// Counts the turns of loops, so that only one in many pays for a check.
-class Pulse {
+// Counts the iterations of loops, so that only one in many pays for a check.
+class InterruptPoll {
  public:
-  explicit Pulse(Watch* watch) : watch_(watch) {}
+  explicit InterruptPoll(Watch* watch) : watch_(watch) {}
 
-  __attribute__((always_inline)) void beat() {
-    if (__builtin_expect(++turns_ % 1024 == 0, 0)) check(watch_);
+  __attribute__((always_inline)) void tick() {
+    if (__builtin_expect(++iterations_ % 1024 == 0, 0)) check(watch_);
   }
 
  private:
   __attribute__((noinline, cold)) static void check(Watch* watch) { watch->check(); }
 
   Watch* watch_;
-  unsigned turns_ = 0;
+  unsigned iterations_ = 0;
 };
 #endif
 

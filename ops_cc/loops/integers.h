@@ -41,12 +41,19 @@ GS_INLINE I checked_sum(I a, I b) {
   return (overflows ? zero + kInvalid : a) + (overflows ? zero : b);
 }
 
+template <class I>
+GS_INLINE I checked_difference(I a, I b) {
+  const I zero{}, headroom = ~kInvalid + (b < 0 ? b : zero), floor = kInvalid + (b < 0 ? zero : b);
+  const auto overflows = (a > headroom) | (a < floor);
+  return (overflows ? zero + kInvalid : a) - (overflows ? zero : b);
+}
+
 // Arithmetic on users' integers, under the names of the primitives.
-namespace whole {
+namespace integer {
 
 GS_INTEGER(Add, false, (I a, I b), checked_sum(a, b));
-GS_INTEGER(Negative, false, (I a), checked_sum(~a, I{} + 1));
-GS_INTEGER(Subtract, false, (I a, I b), Add::value(a, Negative::value(b)));
+GS_INTEGER(Negative, false, (I a), checked_difference(I{}, a));
+GS_INTEGER(Subtract, false, (I a, I b), checked_difference(a, b));
 GS_INTEGER(Multiply, true, (I a, I b), checked_product(a, b));
 GS_INTEGER(Abs, false, (I a), a < 0 ? Negative::value(a) : a);
 GS_INTEGER(Sign, false, (I a), a > 0 ? I{} + 1 : a >> 63);
@@ -70,7 +77,7 @@ GS_INTEGER(GreaterEqual, false, (I a, I b), a >= b);
 GS_INTEGER(Equal, false, (I a, I b), a == b);
 GS_INTEGER(NotEqual, false, (I a, I b), a != b);
 
-}  // namespace whole
+}  // namespace integer
 
 template <class T>
 GS_INLINE int64_t truncate(T x) {
@@ -86,7 +93,7 @@ GS_INTEGER(IsIndex, false, (I index, I size), (index >= 0) & (index < size));
 // An index that is safe to use on an axis that is not empty.
 GS_INTEGER(Confine, false, (I index, I size), IsIndex::value(index, size) != 0 ? index : I{});
 
-GS_INLINE int64_t lesser(int64_t a, int64_t b) { return whole::Minimum::value(a, b); }
+GS_INLINE int64_t lesser(int64_t a, int64_t b) { return integer::Minimum::value(a, b); }
 
 // A search counts the leading elements that pass a test, in steps that halve.
 GS_INLINE int64_t first_step(int64_t size) {
@@ -95,7 +102,8 @@ GS_INLINE int64_t first_step(int64_t size) {
   return step;
 }
 
-GS_INTEGER(Probe, false, (I count, I step, I size), whole::Minimum::value(count + step, size) - 1);
+GS_INTEGER(Probe, false, (I count, I step, I size),
+           integer::Minimum::value(count + step, size) - 1);
 GS_INTEGER(Advance, false, (I passed, I probe, I count), passed != 0 ? probe + 1 : count);
 
 }  // namespace gs::GS_TARGET

@@ -42,8 +42,8 @@ struct Run {
 template <class T>
 struct Types {
   using Real = Vec<T>;
-  using Whole = Integers<T>;
-  using Truth = Mask<T>;
+  using Int = Integers<T>;
+  using Bool = Mask<T>;
 };
 
 // The vector of lane(0), lane(1), and so on.
@@ -119,7 +119,7 @@ GS_SHARED_CODE Integers<T> one_by_one(Integers<T> a, Integers<T> b) {
 // A function of integers.h, in each lane. Most of them work on whole registers as they stand.
 template <class F, class T, class... Operands>
 GS_INLINE Integers<T> on_parts(Operands... operands) {
-  if constexpr (kSame<F, whole::Multiply>) {
+  if constexpr (kSame<F, integer::Multiply>) {
     if (__builtin_expect((fit_in_32_bits(operands) & ...), 1))
       return on_parts<Times, T>(operands...);
   }
@@ -131,16 +131,16 @@ GS_INLINE Integers<T> on_parts(Operands... operands) {
 }
 
 template <class F, class T, class... Operands>
-GS_INLINE Integers<T> whole_lanes(const Operands&... operands) {
+GS_INLINE Integers<T> int_lanes(const Operands&... operands) {
   return on_parts<F, T>(integers<T>(operands)...);
 }
 
 template <class F, class T, class... Operands>
-GS_INLINE Mask<T> truth_lanes(const Operands&... operands) {
+GS_INLINE Mask<T> bool_lanes(const Operands&... operands) {
   if constexpr (((kSame<Operands, int64_t> || kSame<Operands, int>) && ...)) {
     return Vec<T>(F::template value<int64_t>(operands...)) != 0;
   } else {
-    return truths(whole_lanes<F, T>(operands...));
+    return truths(int_lanes<F, T>(operands...));
   }
 }
 
@@ -208,7 +208,7 @@ struct Place<Integers<T>> : Place<Vec<T>> {};
 #define GS_COMPARISON(op, Function)                             \
   template <class T>                                            \
   GS_INLINE Mask<T> operator op(Integers<T> a, Integers<T> b) { \
-    return truth_lanes<whole::Function, T>(a, b);               \
+    return bool_lanes<integer::Function, T>(a, b);              \
   }
 GS_COMPARISON(<=, LessEqual)
 GS_COMPARISON(>=, GreaterEqual)
@@ -217,7 +217,7 @@ GS_COMPARISON(==, Equal)
 
 template <class T>
 GS_INLINE Integers<T> select(Mask<T> condition, Integers<T> yes, Integers<T> no) {
-  return whole_lanes<whole::Where, T>(condition, yes, no);
+  return int_lanes<integer::Where, T>(condition, yes, no);
 }
 
 // `values` in the live lanes, and `identity` in the others.

@@ -22,7 +22,7 @@ struct Extent {
 };
 
 // What stopped a thread. `found` is 0 until then.
-struct Mishap {
+struct ThreadError {
   enum Kind : int64_t { kOverrun, kUnmet, kTapeFull, kRace };
 
   // Sites are numbered by the compiler. Only a race tells the block and the thread.
@@ -61,7 +61,7 @@ struct Launch {
   // Slots for each thread that is under way at one time.
   int64_t tape_size;
   long long* tape;
-  Mishap* mishap;
+  ThreadError* error;
   // Only the CPU has these three. The last is by buffer.
   Watch* watch;
   char* shared;

@@ -37,12 +37,8 @@ class History {
       const bool is_own = touch.block == clock_.block && touch.first.thread == thread;
       const Visitor other = is_own ? touch.second : touch.first;
       if (is_own && other.thread == thread) continue;
-      throw Mishap{1,
-                   Mishap::kRace,
-                   index,
-                   0,
-                   {site, clock_.block, thread},
-                   {other.site, touch.block, other.thread}};
+      throw ThreadError{1, ThreadError::kRace,           index,
+                        0, {site, clock_.block, thread}, {other.site, touch.block, other.thread}};
     }
     Touch& touch = touches[way];
     const Visitor self{site, thread};

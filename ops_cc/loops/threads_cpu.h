@@ -14,18 +14,18 @@
   extern "C" __attribute__((visibility("default"))) void kernel(const Launch& launch) { \
     try {                                                                               \
       run_blocks(launch);                                                               \
-    } catch (const Mishap& mishap) {                                                    \
-      *launch.mishap = mishap;                                                          \
+    } catch (const ThreadError& error) {                                                \
+      *launch.error = error;                                                            \
     }                                                                                   \
   }                                                                                     \
   static void run_blocks(const Launch& launch)
 
 #define GS_REQUIRE(condition, site, value) \
-  if (!GS_LIKELY(condition)) fail(Mishap::kUnmet, site, value, 0)
+  if (!GS_LIKELY(condition)) fail(ThreadError::kUnmet, site, value, 0)
 
 #define GS_EACH_BLOCK                                                         \
   for (int64_t block = launch.first_block; block < launch.end_block; ++block) \
-    if (const Extent blockIdx = gridDim.place(block); pulse.beat(), true)
+    if (const Extent blockIdx = gridDim.place(block); poll.tick(), true)
 
 #define GS_EACH_GANG                                  \
   for (int gang = 0; gang < gangs.count; ++gang)      \

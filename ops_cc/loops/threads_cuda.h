@@ -8,24 +8,24 @@
 
 #define GS_KERNEL(launch) GS_ENTRY(kernel, Launch, launch)
 
-// Each ends the thread at a mishap.
+// Each ends the thread at an error.
 #define GS_UNLESS(condition, ...) \
   if (!(condition)) return fail(launch, __VA_ARGS__)
 #define GS_CHECK(index, size, site) \
-  GS_UNLESS(is_within(index, size), Mishap::kOverrun, site, index, size)
-#define GS_REQUIRE(condition, site, value) GS_UNLESS(condition, Mishap::kUnmet, site, value, 0)
-#define GS_PUSH(Type, value) GS_UNLESS(tape.push<Type>(value), Mishap::kTapeFull, 0, 0, 0)
+  GS_UNLESS(is_within(index, size), ThreadError::kOverrun, site, index, size)
+#define GS_REQUIRE(condition, site, value) GS_UNLESS(condition, ThreadError::kUnmet, site, value, 0)
+#define GS_PUSH(Type, value) GS_UNLESS(tape.push<Type>(value), ThreadError::kTapeFull, 0, 0, 0)
 
 namespace gs::threads {
 
-__device__ inline void fail(const Launch& launch, Mishap::Kind kind, int64_t site, int64_t index,
-                            int64_t size) {
-  Mishap& mishap = *launch.mishap;
-  if (atomicAdd(&mishap.found, 1ull) != 0) return;
-  mishap.kind = kind;
-  mishap.index = index;
-  mishap.size = size;
-  mishap.access.site = site;
+__device__ inline void fail(const Launch& launch, ThreadError::Kind kind, int64_t site,
+                            int64_t index, int64_t size) {
+  ThreadError& error = *launch.error;
+  if (atomicAdd(&error.found, 1ull) != 0) return;
+  error.kind = kind;
+  error.index = index;
+  error.size = size;
+  error.access.site = site;
 }
 
 __device__ inline int64_t own_thread() {

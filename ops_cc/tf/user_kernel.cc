@@ -6,14 +6,13 @@
 namespace gs::tf {
 namespace {
 
-// Without the compiler, which a bare load of the library lacks, the shapes stay unknown.
+// With neither a compiler nor a plan the shapes stay unknown, and it is for a run to say why.
 absl::Status infer_shapes(InferenceContext* context) {
   std::string graph, label;
   TF_RETURN_IF_ERROR(context->GetAttr("graph", &graph));
   TF_RETURN_IF_ERROR(context->GetAttr("label", &label));
   for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
-  if (!current_compiler()) return absl::OkStatus();
-  return guarded(label, [&] {
+  const absl::Status status = guarded(label, [&] {
     naming_errors(label, [&] {
       OpenShapes inputs;
       for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(input_shape(context, i));
@@ -23,6 +22,7 @@ absl::Status infer_shapes(InferenceContext* context) {
       }
     });
   });
+  return absl::IsFailedPrecondition(status) ? absl::OkStatus() : status;
 }
 
 REGISTER_OP(kKernelTypeName)
@@ -54,9 +54,9 @@ class Kernel final : public tensorflow::OpKernel {
       for (int i = 0; i < context->num_outputs(); ++i)
         wanted.push_back(context->output_required(i));
       const auto device = kMakeDevice(context);
-      const auto launch = kernel_->prepare(*device, inputs, wanted);
+      const Executable& executable = kernel_->executable_for(*device, inputs, wanted);
       const tsl::port::ScopedFlushDenormal flush;
-      launch([&](int output, const Shape& shape, int reusable) {
+      executable.run(*device, inputs, [&](int output, const Shape& shape, int reusable) {
         tensorflow::Tensor* tensor;
         throw_if_error(context->forward_input_or_allocate_output({&reusable, reusable >= 0}, output,
                                                                  to_tensor_shape(shape), &tensor));

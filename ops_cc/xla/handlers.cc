@@ -114,8 +114,11 @@ void run_kernel(Device& device, const ffi::Dictionary& given, const Tensors& ope
                 const Tensors& results) {
   naming_errors(attribute<std::string>(given, "label"), [&] {
     const UserKernel kernel(attribute<std::string>(given, "graph"));
-    const auto launch = kernel.prepare(device, operands, std::vector<bool>(results.size(), true));
-    launch([&](int output, const Shape& shape, int) { return result_of(results, output, shape); });
+    const auto result = [&](int output, const Shape& shape, int) {
+      return result_of(results, output, shape);
+    };
+    const std::vector<bool> wanted(results.size(), true);
+    kernel.executable_for(device, operands, wanted).run(device, operands, result);
   });
 }
 

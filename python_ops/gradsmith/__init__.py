@@ -1,59 +1,20 @@
 """Fast, exact TensorFlow ops with C++ and CUDA kernels, differentiable to any order."""
 
-from gradsmith import _vectorising as _vectorising
+import typing as _typing
+
 from gradsmith import gradients as gradients
 from gradsmith import layers, losses
 from gradsmith._accelerate import accelerate
-from gradsmith._debugging import detect_anomaly, on_gradient
+from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
+from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._gradient_check import check_gradients
-from gradsmith._library import library_path
-from gradsmith._portable import portable
+from gradsmith._tf.debugging import detect_anomaly, on_gradient
+from gradsmith._tf.library import library_path
+from gradsmith._tf.portable import portable
 from gradsmith._version import __version__ as __version__
-from gradsmith.compiler._kernel import kernel
-from gradsmith.compiler.cuda._kernel import cuda_kernel
-from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus, tanh
-from gradsmith.ops._elementwise import (
-    abs,
-    acos,
-    add,
-    asin,
-    atan,
-    atan2,
-    ceil,
-    clip_by_value,
-    copysign,
-    cos,
-    cube,
-    divide,
-    equal,
-    erf,
-    exp,
-    expm1,
-    floor,
-    gaussian,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log10,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    pow,
-    round,
-    rsqrt,
-    sign,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    where,
-)
+from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus
+from gradsmith.ops._elementwise import PLAIN_OPS as _PLAIN_OPS
+from gradsmith.ops._elementwise import atan2, clip_by_value, gaussian, where
 from gradsmith.ops._indexing import gather, pack, scatter_add, spread, unpack, unspread
 from gradsmith.ops._network import mlp
 from gradsmith.ops._products import cross, dense, dot, matmul, outer
@@ -80,66 +41,43 @@ from gradsmith.ops._shape import (
 )
 from gradsmith.ops._softmax import log_softmax, softmax, softmax_cross_entropy
 
+# The table of elementwise ops makes those of one or two plain arguments public.
+globals().update(_PLAIN_OPS)
+if _typing.TYPE_CHECKING:
+    from gradsmith._compiler.elementwise import *  # noqa: F403
+
 __all__ = [
-    "abs",
     "accelerate",
-    "acos",
-    "add",
     "argmax",
     "argmin",
-    "asin",
-    "atan",
     "atan2",
     "cast",
-    "ceil",
     "check_gradients",
     "clip_by_value",
     "concat",
-    "copysign",
-    "cos",
     "cross",
-    "cube",
     "cuda_kernel",
     "dense",
     "detect_anomaly",
-    "divide",
     "dot",
-    "equal",
-    "erf",
-    "exp",
-    "expm1",
-    "floor",
     "gather",
     "gaussian",
     "gelu",
-    "greater",
-    "greater_equal",
     "kernel",
     "layers",
     "leaky_relu",
-    "less",
-    "less_equal",
     "library_path",
-    "log",
-    "log1p",
-    "log10",
     "log_softmax",
     "losses",
     "ltrim",
     "matmul",
-    "maximum",
-    "minimum",
     "mlp",
     "mse",
-    "multiply",
-    "negative",
     "norm",
-    "not_equal",
     "on_gradient",
     "outer",
     "pack",
     "portable",
-    "pow",
     "range",
     "reduce_logsumexp",
     "reduce_max",
@@ -148,31 +86,23 @@ __all__ = [
     "reduce_sum",
     "relu",
     "reshape",
-    "round",
-    "rsqrt",
     "rtrim",
     "scatter_add",
     "searchsorted",
     "sigmoid",
-    "sign",
     "silu",
-    "sin",
     "slice_left",
     "slice_right",
     "softmax",
     "softmax_cross_entropy",
     "softplus",
     "spread",
-    "sqrt",
-    "square",
     "stack",
     "stop_gradient",
-    "subtract",
-    "tan",
-    "tanh",
     "top_k",
     "transpose",
     "unpack",
     "unspread",
     "where",
 ]
+__all__ += list(_PLAIN_OPS)

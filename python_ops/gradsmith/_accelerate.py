@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-from keras.src.models import Functional
 
+from gradsmith._tf import internals
+from gradsmith._tf.internals import Functional, layer_calls
 from gradsmith.layers import _models
 from gradsmith.layers._fused import FUSIBLE, Fused, obstacle
 
@@ -32,22 +33,16 @@ def accelerate(model: keras.Model, *, verbose: bool = False) -> keras.Model:
     rebuilder = _Rebuilder(model)
     result = rebuilder.replacement([model])
     if model.compiled:
-        result.compile(**{**model._compile_config.config, "optimizer": model.optimizer})
+        result.compile(**{**internals.compile_arguments(model), "optimizer": model.optimizer})
     if verbose:
         print("\n".join(rebuilder.report) or "There is no Dense or activation layer to replace")
     return result
 
 
-def _nodes(model: Functional) -> list[Any]:
-    """The calls of its layers, from the inputs on."""
-    by_depth = sorted(model._nodes_by_depth.items(), reverse=True)
-    return [node for _, nodes in by_depth for node in nodes if not node.is_input]
-
-
 def _callees(model: keras.Model) -> list[Any]:
     if isinstance(model, keras.Sequential):
         return model.layers
-    return [node.operation for node in _nodes(model)]
+    return [node.operation for node in layer_calls(model)]
 
 
 def _all_callees(model: keras.Model) -> Iterator[Any]:
@@ -82,7 +77,7 @@ class _Rebuilder:
         if type(last) in _GRAPHS:
             is_sequence = isinstance(last, keras.Sequential)
             model = self._sequential(last) if is_sequence else self._functional(last)
-            model._trainable = last.trainable  # The setter would override each shared layer's own.
+            internals.set_own_trainable(model, last.trainable)
             return model
         if not isinstance(last, FUSIBLE):
             return last
@@ -98,11 +93,12 @@ class _Rebuilder:
             if not (runs and self._continues(runs[-1][-1], layer)):
                 runs.append([])
             runs[-1].append(layer)
-        inputs = [x for x in model._layers[:1] if isinstance(x, keras.layers.InputLayer)]
+        first = internals.tracked_layers(model)[:1]
+        inputs = [x for x in first if isinstance(x, keras.layers.InputLayer)]
         return _models.Sequential([*inputs, *map(self.replacement, runs)], name=model.name)
 
     def _functional(self, model: Functional) -> Functional:
-        nodes = _nodes(model)
+        nodes = layer_calls(model)
         read = [*model.outputs, *(tensor for node in nodes for tensor in node.input_tensors)]
         readers = collections.Counter(map(id, read))
         # By the id of its result: the nodes of each run that nothing has continued so far.
@@ -121,8 +117,7 @@ class _Rebuilder:
                 args, kwargs = [tensors[id(run[0].input_tensors[0])]], {}
             outputs = keras.tree.flatten(operation(*args, **kwargs))
             tensors.update(zip(map(id, run[-1].outputs), outputs, strict=True))
-        outputs = keras.tree.map_structure(
-            lambda tensor: tensors[id(tensor)], model._outputs_struct
-        )
-        result = _models.Functional(model._inputs_struct, outputs, name=model.name)
+        inputs, outputs = internals.nested_inputs_and_outputs(model)
+        outputs = keras.tree.map_structure(lambda tensor: tensors[id(tensor)], outputs)
+        result = _models.Functional(inputs, outputs, name=model.name)
         return result.keep_order(_models.original_order(model))

@@ -57,11 +57,11 @@ def _one(check: _Check) -> _Check:
     return check_one
 
 
-def _each(what: str, values: Any) -> None:
+def _each(what: str, values: Any, may_lack: bool = False) -> None:
     if not (isinstance(values, list | tuple) or getattr(values, "ndim", None)):
         raise TypeError(f"{what} must be a list of tensors, not {values!r:.60}")
     for i, value in enumerate(values if isinstance(values, list | tuple) else [values]):
-        if value is not None:
+        if value is not None or not may_lack:
             _numbers(f"{what}[{i}]", value)
 
 
@@ -85,7 +85,8 @@ _CHECKS: dict[Any, _Check] = {
     **{(op, "axis"): _one(_integers) for op in ("argmax", "argmin", "concat", "stack")},
     **dict.fromkeys(["start", "limit", "delta"], _one(_numbers)),
     **dict.fromkeys(["shape", "perm"], _sequence_of_integers),
-    **dict.fromkeys(["weights", "biases", ("concat", "values"), ("stack", "values")], _each),
+    **dict.fromkeys(["weights", ("concat", "values"), ("stack", "values")], _each),
+    "biases": lambda what, values: _each(what, values, may_lack=True),
     **dict.fromkeys(["activation", "output_activation"], _anything),
     "side": _expect(lambda x: isinstance(x, str) and x in ("left", "right"), "'left' or 'right'"),
     "name": _expect(lambda x: isinstance(x, str), "text"),

@@ -13,7 +13,8 @@ import tensorflow as tf
 from gradsmith._convert import NotFloating
 from gradsmith._integers import ON_INTEGERS
 from gradsmith._mistakes import find_mistake
-from gradsmith._patches import MODES
+from gradsmith._tf.internals import EagerTensor, skip_autograph
+from gradsmith._tf.patches import MODES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +25,6 @@ PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
 ACTIVE_TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
 
-_EagerTensor = tf.__internal__.EagerTensor
 # What NumPy and TensorFlow raise for arguments that they cannot use.
 _FAILURES = (TypeError, ValueError, ArithmeticError, AssertionError, tf.errors.OpError)
 
@@ -74,7 +74,7 @@ def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Fun
         # Even reading a tensor's type is a large part of a small eager call, so the raw op is
         # left to check it. If it refuses, the long way finds the words.
         plain = len(args) == arity and not kwargs and not MODES.get()
-        if plain and type(args[0]) is type(args[-1]) is _EagerTensor:
+        if plain and type(args[0]) is type(args[-1]) is EagerTensor:
             try:
                 return kernel(*args)  # type: ignore[misc]
             except (TypeError, ValueError, tf.errors.OpError):
@@ -105,7 +105,7 @@ def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Fun
 
     op.__module__ = "gradsmith"
     # There is no control flow on tensors below, so AutoGraph need not spend time rewriting it.
-    op.autograph_info__ = None  # type: ignore[attr-defined]
+    skip_autograph(op)
     keras.saving.register_keras_serializable(KERAS_PACKAGE)(op)
     PUBLIC_OPS[function.__name__] = op
     return cast(Function, op)

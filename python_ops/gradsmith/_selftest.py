@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith import _native
+from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._convert import FLOAT_TYPES
-from gradsmith.compiler._kernel import kernel
+from gradsmith._tf.records import RECORDS, Record
 from gradsmith.ops._products import FUSED_ACTIVATIONS
-from gradsmith.ops._record import RECORDS, Record
 from gradsmith.ops._reductions import reduce_logsumexp
 
 # Relative to the largest element. Some of TensorFlow's float64 ops hold float32 constants.
@@ -33,7 +33,7 @@ def calls_of(record: Record) -> list[Call]:
         arity = len(inspect.signature(record.kernel).parameters) - 1
         return [([_MATRIX, (_COLUMNS,), (_ROWS, 1)][:arity], {})]
     if "keepdims" in record.attributes:
-        inputs = [_MATRIX] * len(record.rules)
+        inputs = [_MATRIX] * len(record.derivatives)
         return [(inputs, {"axes": [axis], "all_axes": False, "keepdims": False}) for axis in (0, 1)]
     indexing = {"axis": 0, "batch_dims": 0}
     calls: dict[str, list[Call]] = {

@@ -6,7 +6,8 @@ import keras
 import tensorflow as tf
 
 from gradsmith import _public
-from gradsmith.ops import _record, _reductions, _softmax
+from gradsmith._tf import internals, records
+from gradsmith.ops import _reductions, _softmax
 
 __all__ = ["MeanSquaredError", "SoftmaxCrossEntropy"]
 
@@ -28,8 +29,8 @@ class MeanSquaredError(keras.losses.Loss):
         y_pred, y_true = _match_rank(y_pred, y_true)
         if not (y_true.shape == y_pred.shape and y_true.shape.is_fully_defined()):
             # Keras's loss broadcasts. This copies nothing when the shapes turn out equal.
-            y_true = _record.broadcast_like(y_true, y_pred)
-            y_pred = _record.broadcast_like(y_pred, y_true)
+            y_true = records.broadcast_like(y_true, y_pred)
+            y_pred = records.broadcast_like(y_pred, y_true)
         return _reductions.mse(y_true, y_pred, axis=None if y_pred.shape.rank == 0 else -1)
 
 
@@ -50,12 +51,8 @@ class SoftmaxCrossEntropy(keras.losses.Loss):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        # Before Keras casts y_pred to the type of the loss, which would lose both attributes.
-        logits = tf.cast(getattr(y_pred, "_keras_logits", y_pred), self.dtype)
-        if (mask := getattr(y_pred, "_keras_mask", None)) is not None:
-            logits = tf.identity(logits)
-            logits._keras_mask = mask
-        return super().__call__(y_true, logits, sample_weight)
+        # Before Keras casts y_pred to the type of the loss, which would lose them.
+        return super().__call__(y_true, internals.logits_of(y_pred, self.dtype), sample_weight)
 
     def call(self, y_true: tf.Tensor, y_pred: tf.Tensor) -> tf.Tensor:
         # Keras has made floats of the labels, so only their shape tells what they are.

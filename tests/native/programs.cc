@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/program.h"
+#include "core/executable.h"
 #include "tensors.h"
 
 namespace gs::check {
@@ -17,14 +17,16 @@ constexpr const char* kSizes[] = {"small", "long", "large"};
 constexpr const char* kSizes[] = {"small", "long"};
 #endif
 
-// What follows "// key: " in a source.
+// What follows "// key: " on the lines of a source.
 std::string note(const fs::path& source, const std::string& key) {
   std::ifstream file(source);
   const std::string prefix = "// " + key + ": ";
+  std::string text;
   for (std::string line; std::getline(file, line);) {
-    if (line.rfind(prefix, 0) == 0) return line.substr(prefix.size());
+    if (line.rfind(prefix, 0) == 0) text += line.substr(prefix.size()) + "\n";
   }
-  throw std::runtime_error(source.string() + " has no " + key);
+  if (text.empty()) throw std::runtime_error(source.string() + " has no " + key);
+  return text;
 }
 
 Tensors random_inputs(const std::string& description) {
@@ -42,13 +44,14 @@ Tensors random_inputs(const std::string& description) {
 
 Tensors run(const fs::path& source, const fs::path& compiled, Device& device, Tensors inputs,
             bool timed) {
-  const Program program(device, note(source, "plan"), compiled / (source.filename() += ".bin"));
+  const auto executable = Executable::from_plan(note(source, "plan"));
+  executable->load(device, compiled / (source.filename() += ".bin"));
   for (Tensor& input : inputs) input = moved_to(device, input);
   Tensors outputs;
   const auto once = [&] {
     outputs.clear();
-    program.run(device, inputs, program.match(inputs).value(), [&](int output, const Shape& shape) {
-      return outputs.emplace_back(allocate(device, program.output_type(output), shape));
+    executable->run(device, inputs, [&](int output, const Shape& shape, int) {
+      return outputs.emplace_back(allocate(device, executable->outputs()[output].dtype, shape));
     });
   };
   timed ? print_time("kernel " + source.stem().string(), once) : once();

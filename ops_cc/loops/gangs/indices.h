@@ -1,4 +1,4 @@
-// Which elements a gang reaches. Each access is checked, and a mishap is thrown.
+// Which elements a gang reaches. Each access is checked, and an error is thrown.
 #pragma once
 
 #include <limits>
@@ -12,9 +12,9 @@
 
 namespace gs::threads {
 
-[[noreturn]] __attribute__((cold, noinline)) inline void fail(Mishap::Kind kind, int64_t site,
+[[noreturn]] __attribute__((cold, noinline)) inline void fail(ThreadError::Kind kind, int64_t site,
                                                               int64_t index, int64_t size) {
-  throw Mishap{1, kind, index, size, {site, 0, 0}, {}};
+  throw ThreadError{1, kind, index, size, {site, 0, 0}, {}};
 }
 
 // Who makes an access, and where in the source.
@@ -24,7 +24,7 @@ struct Visit {
 };
 
 GS_INLINE void check(int64_t index, int64_t size, Visit visit) {
-  if (!GS_LIKELY(is_within(index, size))) fail(Mishap::kOverrun, visit.site, index, size);
+  if (!GS_LIKELY(is_within(index, size))) fail(ThreadError::kOverrun, visit.site, index, size);
 }
 
 // An index is `base + offsets`. What the lanes share stands apart, so that offsets stay narrow.

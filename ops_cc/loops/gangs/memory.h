@@ -141,7 +141,7 @@ struct Tape {
 
   template <class T>
   GS_INLINE void push(Gang<T> values, Mask active) {
-    if (any(active && top >= int(slots.size))) fail(Mishap::kTapeFull, 0, 0, 0);
+    if (any(active && top >= int(slots.size))) fail(ThreadError::kTapeFull, 0, 0, 0);
     const auto bits = reinterpreted<long long>(converted<Widest<T>>(values));
     slots.store(0, top + Gang<int>::lane_numbers(), bits, {active, 0});
     top = select(active, top + kGang, top);

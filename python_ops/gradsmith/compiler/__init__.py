@@ -1,1 +1,1 @@
-"""The compiler behind `gradsmith.kernel`. docs/compiler.md describes its stages."""
+"""Holds only a path that `.keras` files name. The compiler is in `gradsmith._compiler`."""

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.cuda.cuda_kernel import CudaKernel
+from gradsmith._compiler.frontends.formula.formula_kernel import FormulaKernel
+from gradsmith._compiler.frontends.saving import Frozen, Spec, most_general, spec_of
 from gradsmith._public import KERAS_PACKAGE
-from gradsmith.compiler import _kernel
-from gradsmith.compiler._keras import Frozen, Spec, most_general, spec_of
-from gradsmith.compiler.cuda._kernel import CudaKernel
 from gradsmith.layers._weights import Weight
 
 
@@ -22,7 +22,7 @@ from gradsmith.layers._weights import Weight
 class _Formula:
     """What a layer was made of. In here it is out of sight of Keras's tracking."""
 
-    kernel: _kernel.Kernel | CudaKernel | Frozen
+    kernel: FormulaKernel | CudaKernel | Frozen
     weights: list[Weight]
     arguments: dict[str, Any]
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
@@ -97,6 +97,8 @@ class Kernel(keras.layers.Layer):
     def call(self, inputs: Any, *more: Any) -> Any:
         tensors = tf.nest.flatten([inputs, more])
         weights = [keras.ops.convert_to_tensor(variable) for variable in self._values]
+        if self.autocast:  # Keras has done this, except in a bare `compute_output_spec`.
+            weights = list(map(tf.cast, weights, (dtype for dtype, _ in self._weight_specs())))
         self._calls.latest = list(map(spec_of, tensors)), list(map(spec_of, weights))
         return self._formula(tensors, weights)
 
@@ -239,7 +241,7 @@ def _formula(kernel: Any, weights: Any, arguments: Any) -> _Formula:
     for what, given in {"weights": weights, "arguments": arguments}.items():
         if not isinstance(given, Mapping | None):
             raise TypeError(f"Kernel: {what} must be a dict by parameter, not {given!r:.60}")
-    if not isinstance(kernel, _kernel.Kernel | CudaKernel | Frozen):
-        kernel = _kernel.kernel(kernel)
+    if not isinstance(kernel, FormulaKernel | CudaKernel | Frozen):
+        kernel = FormulaKernel(kernel)
     described = [Weight.described(name, value) for name, value in (weights or {}).items()]
     return _Formula(kernel, described, dict(arguments or {}))

@@ -13,9 +13,9 @@ from typing import Any
 
 import h5py
 import keras
-from keras.src import models
 
 from gradsmith._public import KERAS_PACKAGE
+from gradsmith._tf import internals
 from gradsmith.layers._fused import Fused
 
 _is_unfused = contextvars.ContextVar("is_unfused", default=False)
@@ -78,12 +78,12 @@ class Sequential(_Accelerated, keras.Sequential):
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
-class Functional(_Accelerated, models.Functional):
+class Functional(_Accelerated, internals.Functional):
     def keep_order(self, names: Sequence[str]) -> "Functional":
         """Takes the names of the original's layers. Fusing reorders a model that branches."""
         self._order = tuple(names)
         # Keras lists weights by these, and a file pairs an optimizer's state with them by position.
-        self._layers[:0] = self._originals(self.layers)
+        internals.tracked_layers(self)[:0] = self._originals(self.layers)
         return self
 
     def _originals(self, layers: list[keras.Layer]) -> list[keras.Layer]:

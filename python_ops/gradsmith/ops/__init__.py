@@ -1,8 +1,13 @@
 """The ops, a module for each family. They are public as `gradsmith.<name>`."""
 
-# Importing a family enters its records, and gradients are registered from those.
+from gradsmith._compiler import elementwise as _table
+from gradsmith._tf import gradients as _gradients
+from gradsmith._tf import vectorising as _vectorising
+
+# Importing a family enters its records.
 from gradsmith.ops import (  # noqa: F401
     _activations,
+    _adjoints,
     _elementwise,
     _indexing,
     _network,
@@ -12,3 +17,7 @@ from gradsmith.ops import (  # noqa: F401
     _shape,
     _softmax,
 )
+
+_table.stop_gradient.on_tensors = _shape.stop_gradient
+_gradients.register()
+_vectorising.register()

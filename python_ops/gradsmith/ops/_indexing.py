@@ -2,11 +2,12 @@
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util
 
 from gradsmith._convert import TensorLike, as_indices, as_mask, floats, static_int
 from gradsmith._integers import with_filler
 from gradsmith._public import public
+from gradsmith._tf.internals import has_tangent
+from gradsmith._tf.records import Record
 from gradsmith.ops._dimensions import (
     count_of,
     dimension,
@@ -15,7 +16,6 @@ from gradsmith.ops._dimensions import (
     reshape_to,
     resolve_axis,
 )
-from gradsmith.ops._record import Record
 from gradsmith.ops._reductions import reduce_sum
 
 
@@ -95,7 +95,7 @@ def gather(
     first_axis = axes["axis"] in (0, -(params.shape.rank or 0))
     sparse = is_variable and first_axis and not fill
     # TensorFlow gets forward mode by transposing the gradient, which it cannot do to a sparse one.
-    sparse = sparse and not forwardprop_util.pack_tangents([params]).tangents
+    sparse = sparse and not has_tangent(params)
     return _GATHER.kernel(
         params, indices, fill_value, **axes, fill=fill, sparse_gradient=sparse, name=name
     )

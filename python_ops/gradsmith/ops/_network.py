@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith import _native
+from gradsmith._compiler.elementwise import add, multiply, tanh, tanh_curve, tanh_slope
 from gradsmith._convert import TensorLike, floats
-from gradsmith._portable import portable
 from gradsmith._public import public
-from gradsmith.ops._activations import sigmoid, tanh, tanh_curve, tanh_slope
-from gradsmith.ops._elementwise import add, multiply
+from gradsmith._tf.portable import portable
+from gradsmith._tf.records import Record, differentiate
+from gradsmith.ops._activations import sigmoid
 from gradsmith.ops._products import (
     FUSED_ACTIVATIONS,
     activate,
@@ -20,7 +21,6 @@ from gradsmith.ops._products import (
     dense,
     no_bias,
 )
-from gradsmith.ops._record import Record, differentiate
 
 Layer = tuple[tf.Tensor, tf.Tensor]
 
@@ -101,6 +101,7 @@ _MLP: Record = Record(
     lambda both, *_, **__: both[1],
     first_step=_both_gradients,
     shortcut=_by_jets,
+    in_steps=mlp_in_steps,
     attributes=["widths", "activation", "parts"],
 )
 

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gradsmith._compiler.elementwise import add, multiply, op_type_of, subtract, up
 from gradsmith._convert import TensorLike, floats
 from gradsmith._public import PUBLIC_OPS, public
+from gradsmith._tf.records import RECORDS, Record
 from gradsmith.ops._activations import DEFAULT_LEAK
-from gradsmith.ops._elementwise import add, multiply, op_type_of, subtract, up
-from gradsmith.ops._record import RECORDS, Record
 from gradsmith.ops._reductions import reduce_sum
 from gradsmith.ops._softmax import log_softmax, softmax
 
@@ -23,20 +23,24 @@ _ROW_ACTIVATIONS: dict[str, Callable[..., tf.Tensor]] = {
 ACTIVATIONS = (*FUSED_ACTIVATIONS, *_ROW_ACTIVATIONS)
 
 
-def _matmul_a_rule(
+def _matmul_a_derivative(
     d: tf.Tensor, a: tf.Tensor, b: tf.Tensor, transpose_a: bool, transpose_b: bool
 ) -> tf.Tensor:
     return matmul(b, d, transpose_b, True) if transpose_a else matmul(d, b, False, not transpose_b)
 
 
-def _matmul_b_rule(
+def _matmul_b_derivative(
     d: tf.Tensor, a: tf.Tensor, b: tf.Tensor, transpose_a: bool, transpose_b: bool
 ) -> tf.Tensor:
     return matmul(d, a, True, transpose_a) if transpose_b else matmul(a, d, not transpose_a, False)
 
 
 _MATMUL = Record(
-    "Matmul", tf.matmul, _matmul_a_rule, _matmul_b_rule, attributes=["transpose_a", "transpose_b"]
+    "Matmul",
+    tf.matmul,
+    _matmul_a_derivative,
+    _matmul_b_derivative,
+    attributes=["transpose_a", "transpose_b"],
 )
 
 
@@ -182,6 +186,7 @@ _DENSE = Record(
     lambda dz, x, w, b, activation: matmul(as_matrix(x), as_matrix(dz), transpose_a=True),
     lambda dz, x, w, b, activation: dz,
     first_step=_to_preactivation,
+    in_steps=dense_in_steps,
     attributes=["activation"],
     saved_outputs=2,
 )

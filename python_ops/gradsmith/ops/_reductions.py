@@ -5,10 +5,20 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from gradsmith._compiler.elementwise import (
+    Derivative,
+    both,
+    divide,
+    equal,
+    exp,
+    multiply,
+    subtract,
+    up,
+    where,
+)
 from gradsmith._convert import Axes, TensorLike, floats, static_axes
 from gradsmith._public import public, publish
-from gradsmith.ops._elementwise import both, divide, equal, exp, multiply, subtract, up, where
-from gradsmith.ops._record import Record, Rule, broadcast_like
+from gradsmith._tf.records import Record, broadcast_like
 
 
 class Reduction(Protocol):
@@ -23,19 +33,21 @@ class Reduction(Protocol):
 
 
 def _record(
-    op_type: str, stock: Callable[..., tf.Tensor], *rules: Rule, saved_outputs: int = 1
+    op_type: str, stock: Callable[..., tf.Tensor], *derivatives: Derivative, saved_outputs: int = 1
 ) -> Record:
-    """The rules take (upstream, *inputs, axis), where the upstream has the inputs' rank."""
+    """The derivatives take (upstream, *inputs, axis), where the upstream has the inputs' rank."""
 
-    def adapt(rule: Callable[..., tf.Tensor]) -> Rule:
-        return lambda *tensors, axes, all_axes, keepdims: rule(*tensors, None if all_axes else axes)
+    def adapt(derivative: Callable[..., tf.Tensor]) -> Derivative:
+        return lambda *tensors, axes, all_axes, keepdims: derivative(
+            *tensors, None if all_axes else axes
+        )
 
     return Record(
         op_type,
         lambda *inputs, axes, all_axes, keepdims: stock(
             *inputs, None if all_axes else axes, keepdims
         ),
-        *map(adapt, rules),
+        *map(adapt, derivatives),
         first_step=_restore_axes,
         attributes=("axes", "all_axes", "keepdims"),
         saved_outputs=saved_outputs,
@@ -77,24 +89,24 @@ def _reduction(op: str, doc: str, record: Record) -> Reduction:
     return publish(function, op, doc)
 
 
-def _mean_rule(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
+def _mean_derivative(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
     count = tf.size(x, tf.int64) // tf.maximum(tf.size(d, tf.int64), 1)
     return broadcast_like(divide(d, tf.cast(count, d.dtype)), x)
 
 
-def _extremum_rule(d: tf.Tensor, x: tf.Tensor, extremum: tf.Tensor, axis: Axes) -> tf.Tensor:
+def _extremum_derivative(d: tf.Tensor, x: tf.Tensor, extremum: tf.Tensor, axis: Axes) -> tf.Tensor:
     ties = tf.cast(equal(x, extremum), x.dtype)
     return both(d, divide(ties, reduce_sum(ties, axis, keepdims=True)))
 
 
-def _logsumexp_rule(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
+def _logsumexp_derivative(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
     peak = tf.stop_gradient(reduce_max(x, axis, keepdims=True))
     weights = exp(subtract(x, peak))
     shares = divide(weights, reduce_sum(weights, axis, keepdims=True))
     return up(d, where(tf.math.is_inf(peak), 0, shares))
 
 
-def _norm_rule(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
+def _norm_derivative(d: tf.Tensor, x: tf.Tensor, axis: Axes) -> tf.Tensor:
     length = norm(x, axis=axis, keepdims=True)
     return where(equal(length, 0), 0, up(d, divide(x, length)))
 
@@ -105,7 +117,7 @@ reduce_sum: Reduction = _reduction(
     _record("ReduceSum", tf.reduce_sum, lambda d, x, axis: broadcast_like(d, x)),
 )
 reduce_mean: Reduction = _reduction(
-    "reduce_mean", "The mean.", _record("ReduceMean", tf.reduce_mean, _mean_rule)
+    "reduce_mean", "The mean.", _record("ReduceMean", tf.reduce_mean, _mean_derivative)
 )
 reduce_max: Reduction = _reduction(
     "reduce_max",
@@ -113,7 +125,7 @@ reduce_max: Reduction = _reduction(
     _record(
         "ReduceMax",
         tf.reduce_max,
-        lambda d, x, axis: _extremum_rule(d, x, reduce_max(x, axis, keepdims=True), axis),
+        lambda d, x, axis: _extremum_derivative(d, x, reduce_max(x, axis, keepdims=True), axis),
     ),
 )
 reduce_min: Reduction = _reduction(
@@ -122,17 +134,19 @@ reduce_min: Reduction = _reduction(
     _record(
         "ReduceMin",
         tf.reduce_min,
-        lambda d, x, axis: _extremum_rule(d, x, reduce_min(x, axis, keepdims=True), axis),
+        lambda d, x, axis: _extremum_derivative(d, x, reduce_min(x, axis, keepdims=True), axis),
     ),
 )
 reduce_logsumexp: Reduction = _reduction(
     "reduce_logsumexp",
     "`log(sum(exp(x)))`, without overflow. Where that is infinite, its gradient is 0.",
-    _record("ReduceLogsumexp", tf.reduce_logsumexp, _logsumexp_rule),
+    _record("ReduceLogsumexp", tf.reduce_logsumexp, _logsumexp_derivative),
 )
 
 _NORM = _record(
-    "Norm", lambda x, axis, keepdims: tf.sqrt(tf.reduce_sum(x * x, axis, keepdims)), _norm_rule
+    "Norm",
+    lambda x, axis, keepdims: tf.sqrt(tf.reduce_sum(x * x, axis, keepdims)),
+    _norm_derivative,
 )
 
 
@@ -144,15 +158,15 @@ def norm(
     return _reduce(_NORM, "norm", floats("norm", tensor), axis, keepdims, name)
 
 
-def _mse_rule(d: tf.Tensor, x: tf.Tensor, other: tf.Tensor, axis: Axes) -> tf.Tensor:
-    return up(_mean_rule(d, x, axis), multiply(2, subtract(x, other)))
+def _mse_derivative(d: tf.Tensor, x: tf.Tensor, other: tf.Tensor, axis: Axes) -> tf.Tensor:
+    return up(_mean_derivative(d, x, axis), multiply(2, subtract(x, other)))
 
 
 _MSE = _record(
     "Mse",
     lambda a, b, axis, keepdims: tf.reduce_mean(tf.math.squared_difference(a, b), axis, keepdims),
-    _mse_rule,
-    lambda d, y_true, y_pred, axis: _mse_rule(d, y_pred, y_true, axis),
+    _mse_derivative,
+    lambda d, y_true, y_pred, axis: _mse_derivative(d, y_pred, y_true, axis),
     saved_outputs=0,
 )
 

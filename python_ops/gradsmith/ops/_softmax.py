@@ -2,26 +2,28 @@
 
 import tensorflow as tf
 
+from gradsmith._compiler.elementwise import negative, subtract, up
 from gradsmith._convert import TensorLike, as_indices, floats, static_int
 from gradsmith._public import public
-from gradsmith.ops._activations import with_logits
-from gradsmith.ops._elementwise import negative, subtract, up
-from gradsmith.ops._record import Record
+from gradsmith._tf.internals import with_logits
+from gradsmith._tf.records import Record
 from gradsmith.ops._reductions import reduce_sum
 
 
-def _softmax_rule(d: tf.Tensor, logits: tf.Tensor, axis: int) -> tf.Tensor:
+def _softmax_derivative(d: tf.Tensor, logits: tf.Tensor, axis: int) -> tf.Tensor:
     y = softmax(logits, axis)
     return up(subtract(d, reduce_sum(up(d, y), axis, keepdims=True)), y)
 
 
-def _log_softmax_rule(d: tf.Tensor, logits: tf.Tensor, axis: int) -> tf.Tensor:
+def _log_softmax_derivative(d: tf.Tensor, logits: tf.Tensor, axis: int) -> tf.Tensor:
     return subtract(d, up(reduce_sum(d, axis, keepdims=True), softmax(logits, axis)))
 
 
-_SOFTMAX = Record("Softmax", tf.nn.softmax, _softmax_rule, attributes=["axis"], saved_outputs=1)
+_SOFTMAX = Record(
+    "Softmax", tf.nn.softmax, _softmax_derivative, attributes=["axis"], saved_outputs=1
+)
 _LOG_SOFTMAX = Record(
-    "LogSoftmax", tf.nn.log_softmax, _log_softmax_rule, attributes=["axis"], saved_outputs=1
+    "LogSoftmax", tf.nn.log_softmax, _log_softmax_derivative, attributes=["axis"], saved_outputs=1
 )
 
 
@@ -44,8 +46,8 @@ def log_softmax(
     return _LOG_SOFTMAX.kernel(*floats("log_softmax", logits), _axis("log_softmax", axis), name)
 
 
-def _logits_rule(d: tf.Tensor, weights: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    return up(d, negative(_log_softmax_rule(weights, logits, -1)))
+def _logits_derivative(d: tf.Tensor, weights: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return up(d, negative(_log_softmax_derivative(weights, logits, -1)))
 
 
 def _one_hot(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -60,13 +62,13 @@ _WEIGHTED = Record(
     "SoftmaxCrossEntropy",
     lambda weights, logits: -tf.reduce_sum(weights * tf.nn.log_softmax(logits), -1),
     lambda d, weights, logits: up(d, negative(log_softmax(logits))),
-    _logits_rule,
+    _logits_derivative,
     first_step=_per_logit,
 )
 _SPARSE = Record(
     "SparseSoftmaxCrossEntropy",
     lambda labels, logits: _WEIGHTED.stock(_one_hot(labels, logits), logits),
-    lambda d, labels, logits: _logits_rule(d, _one_hot(labels, logits), logits),
+    lambda d, labels, logits: _logits_derivative(d, _one_hot(labels, logits), logits),
     first_step=_per_logit,
 )
 

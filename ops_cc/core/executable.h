@@ -1,0 +1,42 @@
+// What a user's kernel of either kind is compiled to: native code, and the plan for running it.
+#pragma once
+
+#include "core/device.h"
+
+namespace gs {
+
+// Each is missing where not even the rank is known.
+using OpenShapes = std::vector<std::optional<Shape>>;
+
+class Executable {
+ public:
+  // Gives an output. That may be the memory of the input `reusable`, unless this is -1.
+  using Allocator = std::function<Tensor(int output, const Shape& shape, int reusable)>;
+
+  // An output that is not wanted is not computed, and has the shape (0,).
+  struct Output {
+    DType dtype;
+    bool is_wanted;
+  };
+
+  // Rejects a plan that is not sound.
+  static std::unique_ptr<Executable> from_plan(const std::string& plan);
+
+  virtual ~Executable() = default;
+
+  const std::vector<Output>& outputs() const { return outputs_; }
+
+  // Nothing, if it is not the code for such inputs. A length may be kUnknown.
+  virtual std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const = 0;
+  virtual bool takes(const std::vector<Tensor>& inputs) const = 0;
+
+  // Only `run` needs this first.
+  virtual void load(Device& device, const std::string& code_path) = 0;
+  virtual void run(Device& device, const std::vector<Tensor>& inputs,
+                   const Allocator& allocate_output) const = 0;
+
+ protected:
+  std::vector<Output> outputs_;
+};
+
+}  // namespace gs

@@ -1,0 +1,208 @@
+#include "core/nests.h"
+
+#include "core/error.h"
+#include "core/ops/indexing.h"
+
+namespace gs {
+namespace {
+
+bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
+
+// Generated code never meets the 16-bit types: they are converted on the way in and out.
+DType seen_as(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
+
+void report(const Fault& fault) {
+  if (fault.index == Fault::kZeroDivisor) reject("an integer is divided by zero");
+  if (fault.index == Fault::kInvalid) {
+    reject("an index that comes from a NaN, an infinity or a huge number is out of range [0, ",
+           fault.size, ")");
+  }
+  reject_index("index", fault.index, fault.size);
+}
+
+}  // namespace
+
+Nests::Nests(const Plan& plan) : checks_indices_(plan.header()["checks_indices"].flag()) {
+  for (const auto& length : plan.all("length", Frame::kMaxLengths)) {
+    bounds_.push_back({length["least"].integer(), length["most"].integer()});
+  }
+  for (const char* kind : {"input", "output", "temporary"}) {
+    for (const auto& buffer : plan.all(kind)) {
+      buffers_.push_back({buffer["type"].dtype(), read_extents(buffer["shape"])});
+    }
+  }
+  input_count_ = plan.all("input").size();
+  for (const auto& output : plan.all("output")) {
+    outputs_.push_back({output["type"].dtype(), output["wanted"].flag()});
+  }
+  for (const auto& nest : plan.all("nest")) nests_.push_back(read_nest(nest));
+}
+
+Nests::Extents Nests::read_extents(const Plan::Value& field) const {
+  Extents extents;
+  for (const Plan::Value& item : field.list(kMaxRank)) {
+    const bool is_fixed = item.text()[0] != 'n';
+    extents.push_back({is_fixed, is_fixed ? item.integer() : item.after(1).index(bounds_.size())});
+  }
+  return extents;
+}
+
+Nests::Nest Nests::read_nest(const Plan::Record& record) const {
+  const auto buffers = record["buffers"].list(Frame::kMaxBuffers);
+  const auto uses = record["uses"].list(Frame::kMaxBuffers);
+  if (uses.size() != buffers.size()) record["uses"].refuse();
+  std::vector<Slot> slots;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Slot slot{buffers[i].index(buffers_.size()),
+                    uses[i].choice<Use>({"sum", "max", "min", "scatter", "plain"})};
+    const bool is_input = static_cast<size_t>(slot.buffer) < input_count_;
+    const bool is_real = buffers_[slot.buffer].dtype >= DType::kFloat32;
+    if (slot.use != Use::kPlain && (is_input || !is_real)) uses[i].refuse();
+    slots.push_back(slot);
+  }
+  return {read_extents(record["grid"]),
+          read_extents(record["sweep"]),
+          read_extents(record["inner"]),
+          record["cost"].integer(1),
+          record["lanes"].choice<NestSize::Lanes>({"grid", "sweep", "inner"}),
+          record["max_segment_length"].integer(),
+          std::move(slots),
+          nullptr};
+}
+
+void Nests::load(Device& device, const std::string& code_path) {
+  const auto find = device.load(code_path);
+  for (size_t i = 0; i < nests_.size(); ++i) nests_[i].code = find("nest" + std::to_string(i));
+}
+
+bool Nests::bind(size_t input, const Shape& shape, Lengths& lengths) const {
+  const Extents& extents = buffers_[input].extents;
+  if (shape.rank() != static_cast<int>(extents.size())) return false;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    const auto [is_fixed, value] = extents[axis];
+    const int64_t length = shape[axis];
+    if (!compatible(length, is_fixed ? value : lengths[value])) return false;
+    if (is_fixed || length == kUnknown) continue;
+    if (length < bounds_[value].least || length > bounds_[value].most) return false;
+    lengths[value] = length;
+  }
+  return true;
+}
+
+std::optional<Nests::Lengths> Nests::lengths_of(const std::vector<Tensor>& inputs) const {
+  if (inputs.size() != input_count_) return std::nullopt;
+  Lengths lengths(bounds_.size(), kUnknown);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool has_type = seen_as(inputs[i].dtype) == buffers_[i].dtype;
+    if (!has_type || !bind(i, inputs[i].shape, lengths)) return std::nullopt;
+  }
+  if (std::count(lengths.begin(), lengths.end(), kUnknown)) return std::nullopt;
+  return lengths;
+}
+
+bool Nests::takes(const std::vector<Tensor>& inputs) const {
+  return lengths_of(inputs).has_value();
+}
+
+std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
+  if (inputs.size() != input_count_) return std::nullopt;
+  Lengths lengths(bounds_.size(), kUnknown);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] && !bind(i, *inputs[i], lengths)) return std::nullopt;
+  }
+  OpenShapes shapes;
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    shapes.push_back(shape_of(buffers_[input_count_ + i].extents, lengths));
+  }
+  return shapes;
+}
+
+Shape Nests::shape_of(const Extents& extents, const Lengths& lengths) {
+  Shape shape;
+  for (const auto [is_fixed, value] : extents) shape.push_back(is_fixed ? value : lengths[value]);
+  return shape;
+}
+
+void Nests::run(Device& device, const std::vector<Tensor>& inputs,
+                const Allocator& allocate_output) const {
+  const Lengths lengths = lengths_of(inputs).value();
+  std::vector<Tensor> buffers, outputs;
+  for (const Tensor& input : inputs) {
+    buffers.push_back(is_half(input.dtype) ? promoted(device, input) : input);
+  }
+  while (outputs.size() < outputs_.size()) {
+    const auto& [dtype, extents] = buffers_[buffers.size()];
+    const Tensor out = allocate_output(outputs.size(), shape_of(extents, lengths), -1);
+    if (seen_as(out.dtype) != dtype) reject("output ", outputs.size(), " has the wrong type");
+    outputs.push_back(out);
+    buffers.push_back(is_half(out.dtype) ? workspace_for(device, out) : out);
+  }
+  while (buffers.size() < buffers_.size()) {
+    const auto& [dtype, extents] = buffers_[buffers.size()];
+    buffers.push_back(allocate(device, dtype, shape_of(extents, lengths)));
+  }
+
+  Frame frame;
+  std::copy(lengths.begin(), lengths.end(), frame.lengths);
+  Tensor fault;
+  if (checks_indices_) {
+    fault = scratch(device, DType::kFloat64, {sizeof(Fault) / sizeof(double)});
+    assign(device, 0.0, fault);
+  }
+  frame.fault = static_cast<Fault*>(fault.data);
+  for (const Nest& nest : nests_) run_nest(device, nest, lengths, buffers, frame);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    finish(device, buffers[inputs.size() + i], outputs[i]);
+
+  if (checks_indices_) {
+    Fault found;
+    device.read(fault.data, sizeof(found), &found);
+    if (found.found) report(found);
+  }
+}
+
+// Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
+void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
+                     const std::vector<Tensor>& buffers, Frame& frame) {
+  NestSize size;
+  size.items = shape_of(nest.grid, lengths).size();
+  size.sweep = shape_of(nest.sweep, lengths).size();
+  size.step_cost = nest.cost;
+  for (int64_t length : shape_of(nest.inner, lengths))
+    size.step_cost *= std::max<int64_t>(length, 1);
+  size.lanes = nest.lanes;
+  size.max_segment_length = nest.max_segment_length;
+  for (const auto& [buffer, use] : nest.slots) {
+    if (use != Use::kPlain)
+      (use == Use::kScatter ? size.scattered : size.folded) += buffers[buffer].size();
+  }
+  const NestCut cut = device.cut(size);
+  frame.items = size.items;
+  frame.segments = cut.segments;
+  frame.segment_length = cut.segment_length;
+
+  std::vector<Tensor> copies;
+  for (const auto& [buffer, use] : nest.slots) {
+    const Tensor& whole = buffers[buffer];
+    const int64_t count = use == Use::kPlain     ? 1
+                          : use == Use::kScatter ? cut.scatter_copies
+                                                 : cut.segments;
+    const DType dtype = use == Use::kScatter ? DType::kFloat64 : whole.dtype;
+    const bool in_place = count == 1 && dtype == whole.dtype;
+    const Tensor& copy =
+        copies.emplace_back(in_place ? whole : scratch(device, dtype, {count, whole.size()}));
+    if (use == Use::kScatter) assign(device, 0.0, copy);
+    frame.buffers[copies.size() - 1] = copy.data;
+  }
+  if (size.items > 0) device.run_nest(nest.code, frame, size);
+
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto& [buffer, use] = nest.slots[i];
+    const Tensor& whole = buffers[buffer];
+    if (copies[i].data == whole.data || whole.size() == 0) continue;
+    const Fold fold = use == Use::kScatter ? Fold::kSum : static_cast<Fold>(use);
+    reduce(device, fold, {copies[i]}, whole.reshaped({whole.size()}));
+  }
+}
+
+}  // namespace gs

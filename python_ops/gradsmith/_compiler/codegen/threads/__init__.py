@@ -1,0 +1,1 @@
+"""Code for the loop form, which tells what one thread of a CUDA kernel does."""

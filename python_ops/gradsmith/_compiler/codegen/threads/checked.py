@@ -1,0 +1,113 @@
+"""The code that the op runs, which checks every access. It builds on ops_cc/loops/threads.h."""
+
+from gradsmith._compiler.codegen.threads.writer import Printed, Writer, in_ascii
+from gradsmith._compiler.loops.expressions import Apply, Constant, Expression, Variable
+from gradsmith._compiler.loops.launch import Launch
+from gradsmith._compiler.loops.names import Names
+from gradsmith._compiler.loops.operators import (
+    C_TYPES,
+    LONG,
+    Type,
+    storage_type,
+)
+from gradsmith._compiler.loops.statements import (
+    Accumulate,
+    Array,
+    Load,
+    Store,
+    reads_of,
+)
+
+_VERBS = {Load: "reads", Store: "writes", Accumulate: "adds to"}
+
+
+def _harmless(name: str) -> str:
+    """A name may come from any file. In this form it is no keyword, macro or name of ours."""
+    return f"v_{in_ascii(name)}"
+
+
+class Checked(Writer):
+    """What the CPU's code and the GPU's have in common."""
+
+    header: str
+
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch, Names(spell=_harmless))
+        used = {*launch.arrays, *reads_of(launch.body)}
+        self.bindings = [x for x in launch.bindings if x.value in used or x.output is not None]
+        # What to say of an error at each site, by its number. See Launcher::report.
+        self.sites: dict[str, int] = {}
+        self._sizes: dict[Array, str] = {}
+
+    def source(self) -> str:
+        with self.braces("GS_KERNEL(launch)"):
+            self._unpack()
+            self.run()
+        opening = [f'#include "{self.header}"\n', "namespace gs::threads {\n"]
+        return "\n".join(
+            [*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"]
+        )
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+    def buffer_type(self, x: Variable | Array) -> Type:
+        return storage_type(x.type, isinstance(x, Variable))
+
+    def site(self, text: str) -> int:
+        return self.sites.setdefault(text, len(self.sites))
+
+    def size(self, array: Array) -> str:
+        return self._sizes.get(array.primal or array, str(array.length))
+
+    def pointee(self, array: Array) -> str:
+        type = self.buffer_type(array) if array.space == "global" else array.type
+        return "const " * (array not in self.launch.written) + C_TYPES[type]
+
+    def bind(self, array: Array, start: str, number: int | None = None) -> None:
+        """Declares it, given the address of its first element and the number of its buffer."""
+        raise NotImplementedError
+
+    def _measure(self, array: Array, length: str) -> None:
+        """An array and its gradient share a size, so that the compiler can merge their checks."""
+        if (array := array.primal or array) not in self._sizes:
+            self._sizes[array] = f"size{len(self._sizes)}"
+            self.line(f"const int64_t {self._sizes[array]} = {length};")
+
+    def _unpack(self) -> None:
+        for number, binding in enumerate(self.bindings):
+            x = binding.value
+            if isinstance(x, Array):
+                self._measure(x, f"launch.sizes[{number}]")
+                self.bind(x, f"buffer<{self.pointee(x)}>(launch, {number})", number)
+                continue
+            given = f"*buffer<const {C_TYPES[self.buffer_type(x)]}>(launch, {number})"
+            self.line(f"const {C_TYPES[x.type]} {self.name(x)} = {given};")
+            if x.type.kind in "iu" and x.type != LONG:
+                site = self.site(
+                    f"the argument {x.name} is {{index}}, which is no {C_TYPES[x.type]}"
+                )
+                self.line(f"GS_REQUIRE((int64_t){self.name(x)} == {given}, {site}, {given});")
+        for number, array in enumerate(self.launch.arrays_in("constant")):
+            self.declare_table(f"table{number}", array)
+            self.bind(array, f"table{number}")
+        if shared := self.launch.arrays_in("shared"):
+            self.line("SharedMemory shared(launch);")
+        for array in shared:
+            if array.unit:
+                self._measure(array, f"launch.shared_bytes / {array.unit}")
+            self.bind(array, f"shared.take<{C_TYPES[array.type]}>({self.size(array)})")
+
+    def printed(self, x: Expression) -> Printed:
+        if isinstance(x, Apply) and x.type.kind in "iu":
+            last = x.operands[-1]
+            if x.op == "cast" and last.type.kind == "f":
+                return self.call(f"truncated<{C_TYPES[x.type]}>", x)
+            if x.op in ("divide", "remainder") and not (
+                isinstance(last, Constant) and last.value > 0
+            ):
+                return self.call(f"safe_{x.op}<{C_TYPES[x.type]}>", x)
+        return super().printed(x)
+
+    def site_of(self, s: Load | Store | Accumulate, array: Array) -> int:
+        return self.site(f"{s.site} {_VERBS[type(s)]} {(array.primal or array).name}[{{index}}]")

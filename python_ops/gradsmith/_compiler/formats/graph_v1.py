@@ -1,0 +1,92 @@
+"""Version 1 of the stored graph.
+
+    {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
+     "outputs": [...], "saved": [...]}
+
+Values are numbered from 0, the inputs first.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from gradsmith._compiler.elementwise import FORMULAS
+from gradsmith._compiler.graph.axes import Lengths
+from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise
+
+VERSION = 1
+
+# From this version's names of primitives and attributes to the compiler's, where they differ.
+_CURRENT_NAMES = {
+    "Best": "ArgTopK",
+    "Embed": "IndexAdjoint",
+    "Gradient": "ElementwiseGradient",
+    "Match": "EnsureShape",
+    "Part": "ConcatAdjoint",
+    "Positions": "Iota",
+    "Rarely": "SparseWhere",
+    "Saved": "StraightThrough",
+    "Search": "SearchSorted",
+    "input": "operand",
+    "needs": "min_length",
+    "of": "op_type",
+}
+_STORED_NAMES = {current: stored for stored, current in _CURRENT_NAMES.items()}
+
+
+def write(graph: Graph) -> bytes:
+    nodes = [node for node in graph.needed() if not isinstance(node.primitive, Input)]
+    numbers = {node: number for number, node in enumerate([*graph.inputs, *nodes])}
+
+    def entry(node: Node) -> list[Any]:
+        name, attributes = node.primitive.name, node.primitive.attributes
+        stored = {_STORED_NAMES.get(key, key): value for key, value in attributes.items()}
+        return [_STORED_NAMES.get(name, name), [numbers[x] for x in node.operands], stored]
+
+    document = {
+        "version": VERSION,
+        "inputs": [[node.dtype, node.rank] for node in graph.inputs],
+        "nodes": list(map(entry, nodes)),
+        "outputs": [numbers[node] for node in graph.outputs],
+        "saved": [numbers[node] for node in graph.saved],
+    }
+    return json.dumps(document, separators=(",", ":"), sort_keys=True).encode()
+
+
+def read(document: Any, shapes: Sequence[Lengths | None] | None) -> Graph:
+    graph, inputs = Graph(), document["inputs"]
+    shapes = [None] * len(inputs) if shapes is None else shapes
+    if len(shapes) != len(inputs):
+        raise ValueError(f"the graph takes {len(inputs)} inputs, not {len(shapes)}")
+    for (dtype, rank), shape in zip(inputs, shapes, strict=True):
+        if dtype not in DTYPES or rank not in range(MAX_RANK + 1):
+            raise ValueError("the graph is damaged (an input has no valid type and rank)")
+        if shape is not None and len(shape) != rank:
+            raise ValueError(f"an input of shape {tuple(shape)} must have rank {rank}")
+        graph.input(dtype, [None] * rank if shape is None else shape)
+
+    values = dict(enumerate(graph.inputs))
+
+    def find(numbers: Any) -> list[Node]:
+        return [values[number] for number in numbers]
+
+    for name, operands, attributes in document["nodes"]:
+        values[len(values)] = graph.add(_primitive(name, attributes), *find(operands))
+    graph.outputs, graph.saved = find(document["outputs"]), find(document["saved"])
+    return graph
+
+
+def _primitive(name: Any, stored: Any) -> Primitive:
+    attributes = {_CURRENT_NAMES.get(key, key): _frozen(value) for key, value in stored.items()}
+    if kind := PRIMITIVES.get(_CURRENT_NAMES.get(name, name)):
+        return kind(**attributes)
+    if name in FORMULAS:
+        return Elementwise(name, **attributes)
+    raise ValueError(f"the graph holds {name!r:.40}, which is no primitive of this Gradsmith")
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, float | dict):
+        raise ValueError("the graph is damaged (an attribute has no valid type)")
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""What users write, turned into one of the compiler's two forms: a graph, or loops."""

@@ -1,0 +1,1 @@
+"""Traces a Python function of `gs` ops into a graph."""

@@ -1,0 +1,244 @@
+"""`gradsmith.kernel`."""
+
+import collections
+import dataclasses
+import functools
+import inspect
+import textwrap
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.formula import forms, index_forms  # noqa: F401
+from gradsmith._compiler.frontends.formula.arguments import Arguments
+from gradsmith._compiler.frontends.formula.traced import tensors_defer
+from gradsmith._compiler.frontends.formula.tracer import OtherFloatType, Tracer
+from gradsmith._compiler.frontends.saving import (
+    Frozen,
+    KernelCall,
+    SavedFunction,
+    Spec,
+    refusing_variables,
+    spec_of,
+    unsavable,
+)
+from gradsmith._compiler.graph import autodiff
+from gradsmith._compiler.graph import printing as graph_printing
+from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.kernels import GraphKernel, Kernel
+from gradsmith._compiler.schedule import printing as nest_printing
+from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._frames import naming_errors
+from gradsmith._public import KERAS_PACKAGE, Symbol
+from gradsmith._tf.internals import skip_autograph
+from gradsmith._tf.kernel_op import run
+
+_MAX_KEPT_TRACES = 256
+
+
+@dataclasses.dataclass
+class Trace:
+    kernel: GraphKernel
+    # What the function returned, with None for each output.
+    structure: Any
+    shapes: list[tuple[int | None, ...]]
+
+
+@keras.saving.register_keras_serializable(KERAS_PACKAGE, "KernelFunction")
+@skip_autograph
+class FormulaKernel:
+    """A function of tensors that runs as one native op, with gradients of every order.
+
+    Attributes:
+        python: The undecorated function, which runs on ordinary tensors.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"gs.kernel takes a function, not {function!r:.60}")
+        functools.update_wrapper(self, function, updated=())
+        self.python = function
+        self._label = getattr(function, "__name__", "kernel")
+        self._signature = inspect.signature(function)
+        self._gradient: Callable[..., Any] | None = None
+        self._traces: dict[Any, Trace] = {}
+        self._latest: Trace | None = None
+        self._recent_inputs: collections.deque[tuple[Spec, ...]] = collections.deque(
+            maxlen=_MAX_KEPT_TRACES
+        )
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = None if "name" in self._signature.parameters else kwargs.pop("name", None)
+        values = tf.nest.flatten([args, kwargs])
+        if any(isinstance(value, Symbol) for value in values):
+            if self._gradient:
+                raise TypeError(f"{self._label} has its own gradient, so no kernel can call it")
+            return self.python(*args, **kwargs)
+
+        if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
+            return KernelCall(self._freeze(symbolic, *args, **kwargs).get_config(), name)(*symbolic)
+
+        arguments, inputs, captures, trace = self._prepare(args, kwargs)
+        if self._gradient:
+            stopped = [tf.stop_gradient(tensor) for tensor in inputs]
+            outputs = run(trace.kernel, [*stopped, *captures], self._label, name)
+            outputs = self._with_own_gradient(arguments, inputs, outputs, trace.structure)
+        else:
+            outputs = run(trace.kernel, [*inputs, *captures], self._label, name)
+        return tf.nest.pack_sequence_as(trace.structure, outputs)
+
+    def gradient(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator that replaces the derived gradient of the arguments.
+
+        `function(upstream, outputs, *inputs)` returns a gradient or None for each input. It is
+        ordinary TensorFlow code, and may call kernels.
+        """
+        self._gradient = function
+        return function
+
+    def source(self, target: str = "cpu", gradient: bool = False) -> str:
+        """The latest call, or its derived gradient, at one stage of the compiler.
+
+        Args:
+            target: "graph" for its operations on tensors, "loops" for the fused loops, and "cpu" or
+                "cuda" for the generated code.
+            gradient: Whether to show the gradient of all real arguments.
+        """
+        if target not in ("graph", "loops", "cpu", "cuda"):
+            raise ValueError(
+                f"source: the target must be 'graph', 'loops', 'cpu' or 'cuda', not {target!r}"
+            )
+        if self._latest is None:
+            raise ValueError(f"source: {self._label} has not been called yet")
+        kernel: Kernel = self._latest.kernel
+        shapes = self._latest.shapes
+        if gradient:
+            graph = kernel.graph(shapes)
+            inputs, outputs = (
+                tuple(i for i, node in enumerate(nodes) if node.is_floating)
+                for nodes in (graph.inputs, graph.outputs)
+            )
+            given = [*graph.inputs, *graph.saved, *(graph.outputs[i] for i in outputs)]
+            kernel, shapes = kernel.gradient(inputs, outputs), [lengths_of(x.shape) for x in given]
+        wanted = [True] * len(kernel.output_types)
+        if target == "graph":
+            return graph_printing.show(kernel.graph(shapes))
+        if target == "loops":
+            return nest_printing.show(*schedule(kernel.graph(shapes), wanted, atomic=False))
+        executable = kernel.executable(shapes, wanted, target == "cuda")
+        plan = textwrap.indent(executable.plan, "// plan: ")
+        return f"// Generated by Gradsmith.\n{plan}{executable.source}"
+
+    def get_config(self) -> dict[str, Any]:
+        """How Keras saves it as a loss, a metric or an activation."""
+        positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        parameters = self._signature.parameters.values()
+        arity = sum(p.kind in positional and p.default is p.empty for p in parameters) or 1
+        met = [specs[:arity] for specs in self._recent_inputs]
+        saved = SavedFunction.of(self._label, lambda x: self._freeze(x, *x), arity, met)
+        return saved.get_config()
+
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> SavedFunction:
+        return SavedFunction.from_config(config)
+
+    def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
+        """The call with these arguments, as a function of those that are `given`."""
+        if self._gradient:
+            raise unsavable(self._label, "its own gradient")
+        with refusing_variables(self._label):
+            _, inputs, captures, trace = self._prepare(args, kwargs)
+        text = trace.kernel.text
+        return Frozen.of(text, self._label, given, [*inputs, *captures], trace.structure)
+
+    def _prepare(
+        self, args: Any, kwargs: Any
+    ) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
+        with naming_errors(self._label):
+            bound = self._signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = Arguments(bound.arguments)
+            try:
+                return arguments, *self._trace(bound, arguments, *arguments.float_type())
+            except OtherFloatType as found:
+                return arguments, *self._trace(bound, arguments, found.args[0], guessed=False)
+
+    def _trace(
+        self, bound: inspect.BoundArguments, arguments: Arguments, float_type: str, guessed: bool
+    ) -> tuple[list[Any], list[tf.Tensor], Trace]:
+        inputs = arguments.inputs(float_type)
+        specs = tuple(map(spec_of, inputs))
+        key = (arguments.key, arguments.weak, specs) if arguments.are_plain else None
+        if trace := self._traces.get(key):
+            self._latest = trace
+            return inputs, [], trace
+
+        tracer = Tracer(float_type, guessed)
+        traced = [
+            tracer.input(*spec, weak) for spec, weak in zip(specs, arguments.weak, strict=True)
+        ]
+        bound.arguments.update(arguments.filled(traced))
+        with tracer.active(), tensors_defer():
+            result = self.python(*bound.args, **bound.kwargs)
+        outputs = tf.nest.flatten(result)
+        if not outputs or any(output is None for output in outputs):
+            raise TypeError("a kernel must return a tensor, or a tuple of tensors")
+        graph = tracer.graph
+        graph.outputs = [tracer.own(tracer.lift(output)) for output in outputs]
+        graph.saved = [] if self._gradient else autodiff.worth_saving(graph)
+        structure = tf.nest.map_structure(lambda _: None, result)
+        shapes = [lengths_of(node.shape) for node in graph.inputs]
+        trace = self._latest = Trace(GraphKernel.of(graph), structure, shapes)
+        if specs not in self._recent_inputs and not isinstance(
+            next(iter(inputs), None), keras.KerasTensor
+        ):
+            self._recent_inputs.append(specs)
+        # What a function captures may be another tensor next time, so it is traced on every call.
+        if key and not tracer.captures:
+            if len(self._traces) >= _MAX_KEPT_TRACES:
+                self._traces.clear()
+            self._traces[key] = trace
+        return inputs, tracer.captures, trace
+
+    def _with_own_gradient(
+        self, arguments: Arguments, inputs: list[tf.Tensor], values: list[tf.Tensor], structure: Any
+    ) -> list[tf.Tensor]:
+        # Once they exist, the final outputs are handed over, so that higher orders go through them.
+        outputs = list(values)
+
+        def backward(*upstreams: tf.Tensor) -> list[Any]:
+            upstream, results = (
+                tf.nest.pack_sequence_as(structure, list(x)) for x in (upstreams, outputs)
+            )
+            given = arguments.filled(inputs)
+            found = self._gradient(upstream, results, *given.values())  # type: ignore[misc]
+            found = list(found) if isinstance(found, list | tuple) else [found]
+            unanswered = list(given)[len(found) :]
+            if len(found) > len(given) or any(arguments.pick(name, None) for name in unanswered):
+                raise ValueError(
+                    f"the gradient of {self._label} must return {len(given)} values, one for each "
+                    f"argument, not {len(found)}"
+                )
+            gradients = {}
+            for name, gradient in zip(given, found, strict=False):
+                gradients.update(arguments.pick(name, gradient))
+            # The upstream gradients go on to whatever the kernel captured.
+            return [*upstreams, *(gradients[i] for i in range(len(inputs)))]
+
+        @tf.custom_gradient
+        def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+            return [tf.identity(tensor) for tensor in tensors[: len(values)]], backward
+
+        outputs[:] = attach(*values, *inputs)
+        return list(outputs)
+
+
+def kernel(function: Callable[..., Any]) -> FormulaKernel:
+    """Compiles a formula in `gs` ops into one fused native op, and derives its gradients."""
+    return FormulaKernel(function)

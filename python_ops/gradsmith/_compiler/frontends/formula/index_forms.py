@@ -1,0 +1,219 @@
+"""The forms of the ops that arrange elements, or compute where they lie. See `forms`."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.formula.forms import (
+    form,
+    indexed,
+    moved_last,
+    position_of,
+    reals,
+)
+from gradsmith._compiler.frontends.formula.traced import Length, Traced
+from gradsmith._compiler.frontends.formula.tracer import Tracer
+from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.graph.ir import FLOATS
+from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
+from gradsmith._compiler.graph.primitives.movement import ALL, Concat, Reshape, Stack, Transpose
+from gradsmith._compiler.graph.primitives.reductions import MAX_K, ArgTopK
+from gradsmith._compiler.graph.primitives.sources import Iota, Range
+from gradsmith._convert import static_int
+from gradsmith.ops._searching import TopK
+
+
+def _fixed(value: Any, what: str) -> int:
+    """A number that is compiled in."""
+    if isinstance(value, Traced) or (tf.is_tensor(value) and not isinstance(value, Length)):
+        raise TypeError(f"{what} must be an int or come from `.shape`, and not be a tensor")
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
+        raise TypeError(f"{what} must be an integer, not {value!r:.60}")
+    return operator.index(value)
+
+
+@form("indexing")
+def _index(t: Tracer, x: Traced, key: Any) -> Traced:
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, slice):
+            bounds = (entry.start, entry.stop, entry.step)
+            entry = tuple(None if b is None else _fixed(b, "a bound of a slice") for b in bounds)
+        elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0) > 0:
+            raise TypeError(
+                "a tensor, a mask or a list cannot be an index; use gs.gather or gs.where"
+            )
+        elif entry is not None and entry is not ...:
+            entry = _fixed(entry, "an index")
+        entries.append(entry)
+    if ... not in entries:
+        entries.append(...)
+    left = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
+    if left < 0 or entries.count(...) > 1:
+        raise ValueError(f"the index does not fit shape {lengths_of(x.node.shape)}")
+    at = entries.index(...)
+    return indexed(t, x, [*entries[:at], *[ALL] * left, *entries[at + 1 :]])
+
+
+def _parts(t: Tracer, values: Any) -> list[Traced]:
+    parts = t.lift_all(list(values))
+    if not parts:
+        raise ValueError("it needs at least one tensor")
+    return parts
+
+
+@form("stack")
+def _stack(t: Tracer, values: Any, axis: Any) -> Traced:
+    parts = _parts(t, values)
+    return t.add(Stack(position_of(axis, parts[0], new=True)), *parts)
+
+
+@form("concat")
+def _concat(t: Tracer, values: Any, axis: Any) -> Traced:
+    parts = _parts(t, [values] if isinstance(values, Traced) else values)
+    return t.add(Concat(position_of(axis, parts[0])), *parts)
+
+
+@form("transpose")
+def _transpose(t: Tracer, x: Any, perm: Any, conjugate: bool) -> Traced:
+    x = t.lift(x)
+    order = reversed(range(x.ndim)) if perm is None else (position_of(axis, x) for axis in perm)
+    return t.add(Transpose(tuple(order)), x)
+
+
+@form("reshape")
+def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
+    """Axes that stay as they are, at either end, keep their run-time lengths."""
+    x = t.lift(x)
+    if isinstance(shape, Traced):
+        raise TypeError("the shape must be a list of ints and lengths from `.shape`")
+    axes, wanted = list(x.node.shape), list(shape)
+
+    def stays(end: int) -> bool:
+        entry = wanted[end]
+        if isinstance(entry, Length) and entry.axis and entry.axis.root is axes[end].root:
+            return True
+        if isinstance(entry, Length) or _fixed(entry, "a length") != -1:
+            return _fixed(entry, "a length") == axes[end].length
+        others = slice(1, None) if end == 0 else slice(-1)
+        before = [axis.length for axis in axes[others]]
+        known = None not in before and not any(isinstance(n, Length) for n in wanted[others])
+        return known and math.prod(before) == math.prod(wanted[others])
+
+    start = 0
+    for end in (0, -1, 0):
+        while axes and wanted and stays(end):
+            del axes[end], wanted[end]
+            start += end == 0
+    lengths = [_fixed(entry, "a length") for entry in wanted]
+    if lengths.count(-1) == 1:
+        size = math.prod(_fixed(n, "a length") for n in x.shape[start : start + len(axes)])
+        lengths[lengths.index(-1)] = size // (-math.prod(lengths) or 1)
+    return t.add(Reshape(start, count=len(axes), lengths=tuple(lengths)), x)
+
+
+def _iota(t: Tracer, size: Any) -> Traced:
+    """0, 1, and so on up to `size`."""
+    if isinstance(size, Length) and size.source:
+        return t.add(Iota(size.source[1]), size.source[0])
+    return t.add(Range(_fixed(size, "a size")))
+
+
+def _count_steps(start: float, limit: float, delta: float, dtype: str) -> int:
+    if dtype not in FLOATS:
+        return int(-((start - limit) // delta))
+    # With the rounding of the range's own type, as TensorFlow counts.
+    start, limit, delta = np.array([start, limit, delta], tf.as_dtype(dtype).as_numpy_dtype)
+    if not math.isfinite(count := (limit - start) / delta):
+        raise ValueError(f"steps of {delta} never lead from {start} to {limit}")
+    return math.ceil(count)
+
+
+@form("range")
+def _range(t: Tracer, start: Any, limit: Any, delta: Any, dtype: Any) -> Traced:
+    start, limit = (0, start) if limit is None else (start, limit)
+    bounds = (start, limit, delta)
+    is_real = any(isinstance(bound, float) for bound in bounds)
+    usual = t.float_type if is_real else "int32"
+    dtype = tf.as_dtype(usual if dtype is None else dtype).name
+    if isinstance(limit, Length) and [(type(n), n) for n in (start, delta)] == [(int, 0), (int, 1)]:
+        return t.cast(_iota(t, limit), dtype)
+    start, limit, delta = (b if isinstance(b, float) else _fixed(b, "a bound") for b in bounds)
+    if delta == 0 or (limit - start) * delta < 0:
+        raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
+    steps = t.cast(_iota(t, _count_steps(start, limit, delta, dtype)), dtype)
+    steps = steps if delta == 1 else steps * delta
+    return steps if start == 0 else steps + start
+
+
+def _indexing(t: Tracer, indices: Any, axis: Any, batch_dims: Any) -> tuple[Traced, int, int]:
+    indices = t.lift(indices)
+    if not indices.dtype.is_integer:
+        raise TypeError(f"indices must be integers, not {indices.node.dtype}")
+    batch_dims = static_int("batch_dims", "it", batch_dims)
+    batch_dims += indices.ndim * (batch_dims < 0)
+    return indices, batch_dims if axis is None else static_int("axis", "it", axis), batch_dims
+
+
+@form("gather")
+def _gather(t: Tracer, params: Any, indices: Any, axis: Any, batch_dims: Any, fill: Any) -> Traced:
+    params, *fill = t.lift_all(
+        [params] if fill is None else [params, fill], floating=not isinstance(params, Traced)
+    )
+    indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
+    return t.add(
+        Gather(axis=position_of(axis, params), batch_dims=batch_dims), params, indices, *fill
+    )
+
+
+@form("scatter_add")
+def _scatter_add(
+    t: Tracer, updates: Any, indices: Any, size: Any, axis: Any, batch_dims: Any, drop: bool
+) -> Traced:
+    (updates,) = reals(t, updates)
+    indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
+    axis += (updates.ndim - indices.ndim + batch_dims + 1) * (axis < 0)
+    return t.add(ScatterAdd(axis, batch_dims, bool(drop)), updates, indices, _iota(t, size))
+
+
+def _top_k_indices(t: Tracer, x: Traced, k: int, largest: bool) -> Traced:
+    values = t.cast(x, "int32") if x.dtype.is_bool else x
+    # Asking for two lets `argmin` share its search with `reduce_min`.
+    best = t.add(ArgTopK(k=max(k, 2), largest=largest, min_length=k), values)
+    return best if k > 1 else best[..., :k]
+
+
+def _arg_extremum(largest: bool, t: Tracer, x: Any, axis: Any, output_type: Any) -> Traced:
+    x = t.lift(x)
+    best = _top_k_indices(
+        t, moved_last(t, x, position_of(0 if axis is None else axis, x)), 1, largest
+    )
+    return t.cast(best[..., 0], tf.as_dtype(output_type).name)
+
+
+form("argmax")(functools.partial(_arg_extremum, True))
+form("argmin")(functools.partial(_arg_extremum, False))
+
+
+@form("top_k")
+def _top_k(t: Tracer, x: Any, k: Any, sorted: bool, index_type: Any) -> Any:
+    x = t.lift(x)
+    last = position_of(-1, x)
+    if not 0 <= (k := _fixed(k, "k")) <= MAX_K:
+        raise ValueError(f"inside a kernel k must be from 0 to {MAX_K}, not {k}")
+    best = _top_k_indices(t, x, k, largest=True)
+    # The fill is never used, and spares a check.
+    values = t.add(Gather(axis=last, batch_dims=last), x, best, t.constant(0, x.node.dtype))
+    return TopK(values, t.cast(best, tf.as_dtype(index_type).name))
+
+
+@form("searchsorted")
+def _searchsorted(t: Tracer, sequence: Any, values: Any, side: str, out_type: Any) -> Traced:
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
+    found = t.add(SearchSorted(right=side == "right"), *t.lift_all([sequence, values]))
+    return t.cast(found, tf.as_dtype(out_type).name)

@@ -1,0 +1,1 @@
+"""The graph form: primitives on whole tensors, and the passes from one graph to another."""

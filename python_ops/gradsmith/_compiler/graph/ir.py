@@ -1,0 +1,208 @@
+"""A kernel as a graph of primitives on whole tensors."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from gradsmith._compiler.graph.axes import Axis, Lengths, Shape, fits_within, settle_last_axis
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int32", "int64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+
+MAX_RANK = 32
+# Gradients of high order are many times as large as what a user may write.
+MAX_NODES = 200_000
+
+TensorType: TypeAlias = tuple[str, Shape]
+# An expression for the position along each axis.
+Position: TypeAlias = tuple[Expr, ...]
+# Computes one element. It yields each node and position that it needs, and is sent that element,
+# so a graph of any depth is lowered without recursion.
+Element: TypeAlias = Generator[tuple["Node", Position], Expr, Expr]
+
+# By name. Defining a subclass of Primitive enters it.
+PRIMITIVES: dict[str, type["Primitive"]] = {}
+
+
+class Scope(Protocol):
+    """What `Primitive.element` may ask of the pass that lowers a graph."""
+
+    builder: Builder
+
+    def extent(self, axis: Axis) -> Extent: ...
+
+    def extents(self, shape: Shape) -> tuple[Extent, ...]: ...
+
+    def fixed_length(self, axis: Axis) -> int:
+        """Of an axis that `infer` has fixed."""
+
+    def length(self, node: "Node", axis: int) -> Expr: ...
+
+    def check(
+        self, node: "Node", size: Expr, as_index: Callable[[Expr], Expr] = ...
+    ) -> Generator[Any, Expr, Any]:
+        """Has every element of `node` checked as an index into an axis of this size."""
+
+
+class Batch(Protocol):
+    """What `Primitive.batch` may ask of the pass that gives values a first axis, the batch."""
+
+    def value(self, node: "Node") -> "Node":
+        """The counterpart of a node of the graph for one item."""
+
+    def is_batched(self, node: "Node") -> bool:
+        """Whether that counterpart has the new axis. Otherwise all items share it."""
+
+    def batched(self, node: "Node") -> "Node":
+        """The counterpart, with the new axis in any case."""
+
+    def padded(self, x: "Node", rank: int) -> "Node":
+        """A batched value with axes of length 1 behind the batch, up to this rank."""
+
+
+class Primitive:
+    """An operation of the graph. A subclass is a frozen dataclass of its attributes.
+
+    Calling an instance on nodes adds one more node to their graph.
+    """
+
+    # Whether its gradient can do without the values of its operands.
+    is_linear: ClassVar[bool] = False
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        if not abstract:
+            PRIMITIVES[cls.__name__] = cls
+
+    def __call__(self, first: "Node", *others: "Node") -> "Node":
+        return first.graph.add(self, first, *others)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return vars(self)
+
+    def infer(self, *args: Any, **kwargs: Any) -> TensorType:
+        """The type and shape of the result for these operands.
+
+        A graph from a file meets no other check, so this raises for any operand or attribute that
+        the later passes could not compile safely.
+        """
+        raise NotImplementedError
+
+    def differentiable_operands(self, node: "Node") -> Iterable[int]:
+        return [0]
+
+    def gradient(self, node: "Node", upstream: "Node", operand: int) -> "Node":
+        """That of the operand with this number."""
+        raise NotImplementedError
+
+    def for_differentiation(self, node: "Node") -> "Node":
+        """A node with the same value, in the form in which it is differentiated."""
+        return node
+
+    def batch(self, batch: Batch, node: "Node") -> "Node":
+        """The result for a whole batch. At least one operand is batched."""
+        return self(*map(batch.batched, node.operands))
+
+    def element(self, scope: Scope, node: "Node", position: Position) -> Element:
+        """One element of the result. Those that may need a buffer leave this to `schedule`."""
+        raise NotImplementedError
+
+    def in_stock_ops(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the module `tf` and tensors, and gives the result for `gradsmith.portable`."""
+        raise ValueError(
+            f"portable: {self.name} belongs to a gradient's graph, and has no stock form"
+        )
+
+    def show(self, operands: Sequence[str]) -> str:
+        attributes = (f"{name}={value!r}" for name, value in self.attributes.items())
+        return f"{self.name}({', '.join([*operands, *attributes])})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Input(Primitive, abstract=True):
+    def differentiable_operands(self, node: "Node") -> Iterable[int]:
+        return []
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    graph: "Graph"
+    number: int
+    primitive: Primitive
+    operands: tuple["Node", ...]
+    dtype: str
+    shape: Shape
+
+    @property
+    def is_floating(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+class Graph:
+    """Nodes in an order in which they can be computed. Equal nodes are made once.
+
+    It holds ranks but no lengths, apart from those that its author wrote. The lengths in its
+    shapes belong to the one call for which it was built, or read from its text.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.inputs: list[Node] = []
+        self.outputs: list[Node] = []
+        # Results of reductions, which are further outputs so that the gradient need not redo them.
+        self.saved: list[Node] = []
+        self._known: dict[tuple[Any, ...], Node] = {}
+
+    def input(self, dtype: str, lengths: Lengths) -> Node:
+        shape = tuple(Axis(length) for length in lengths)
+        settle_last_axis(shape)
+        self.inputs.append(self._append(Input(), (), dtype, shape))
+        return self.inputs[-1]
+
+    def add(self, primitive: Primitive, *operands: Node) -> Node:
+        key = (primitive, operands)
+        if key not in self._known:
+            self._known[key] = self._append(primitive, operands, *primitive.infer(*operands))
+        return self._known[key]
+
+    def _append(
+        self, primitive: Primitive, operands: tuple[Node, ...], dtype: str, shape: Shape
+    ) -> Node:
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"tensors may have at most {MAX_RANK} axes")
+        if len(self.nodes) == MAX_NODES:
+            raise ValueError(f"a kernel or its gradient may have at most {MAX_NODES:,} nodes")
+        self.nodes.append(Node(self, len(self.nodes), primitive, operands, dtype, shape))
+        return self.nodes[-1]
+
+    @property
+    def compute_type(self) -> str:
+        """The one type in which all its real numbers are computed."""
+        wide = any(node.dtype == "float64" for node in [*self.inputs, *self.needed()])
+        return "float64" if wide else "float32"
+
+    def saved_type(self, node: Node) -> str:
+        """A saved value is not rounded."""
+        return self.compute_type if node.is_floating else "int64"
+
+    def needed(self, roots: Iterable[Node] | None = None) -> list[Node]:
+        """The nodes that these, or else all outputs, depend on, in order."""
+        found = set([*self.outputs, *self.saved] if roots is None else roots)
+        for node in reversed(self.nodes):
+            if node in found:
+                found.update(node.operands)
+        return [node for node in self.nodes if node in found]
+
+    def is_product(self, shape: Shape) -> bool:
+        """Whether a tensor of this shape could be far larger than any input or output."""
+        return not fits_within(shape, [node.shape for node in [*self.inputs, *self.outputs]])

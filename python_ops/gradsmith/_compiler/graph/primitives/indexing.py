@@ -1,0 +1,184 @@
+"""Primitives that read or write at computed indices, or that search for one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gradsmith._compiler.graph.axes import Shape, join, lengths_of
+from gradsmith._compiler.graph.ir import (
+    FLOATS,
+    INTEGERS,
+    Batch,
+    Element,
+    Node,
+    Position,
+    Primitive,
+    Scope,
+    TensorType,
+)
+from gradsmith._compiler.graph.primitives.common import (
+    axis_of,
+    checked_flag,
+    checked_integer,
+    common_type,
+    equal_shape,
+    kind_of,
+    number,
+    replaced,
+)
+from gradsmith._compiler.graph.primitives.movement import (
+    ALL,
+    BroadcastLike,
+    Index,
+    SumLike,
+    zeros_like,
+)
+from gradsmith._compiler.graph.primitives.pointwise import Cast, Elementwise, Where
+from gradsmith._compiler.graph.primitives.sources import Constant, Iota, scalar_like
+
+
+def _gathered_shape(table: Shape, indices: Node, axis: int, batch_dims: int) -> Shape | None:
+    """None if the batch axes differ."""
+    common_type([indices], INTEGERS)
+    checked_integer(batch_dims, "batch_dims", 0, min(indices.rank, len(table) - 1))
+    table[checked_integer(axis, "the axis", batch_dims, len(table) - 1)].expect_data()
+    batches = join(table[:batch_dims], indices.shape[:batch_dims])
+    if batches is None:
+        return None
+    return batches + replaced(table, axis, indices.shape[batch_dims:])[batch_dims:]
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """As `gs.gather`. An index out of range gives the third operand, or else is an error."""
+
+    axis: int
+    batch_dims: int
+
+    def infer(self, params: Node, indices: Node, fill: Node | None = None) -> TensorType:
+        shape = _gathered_shape(params.shape, indices, self.axis, self.batch_dims)
+        if shape is None:
+            raise ValueError(
+                f"params of shape {lengths_of(params.shape)} and indices of shape "
+                f"{lengths_of(indices.shape)} differ in their {self.batch_dims} batch axes"
+            )
+        if fill and fill.shape:
+            raise ValueError(f"fill_value must be a scalar, not of shape {lengths_of(fill.shape)}")
+        return common_type([params, fill or params]), shape
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return range(0, len(node.operands), 2)
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        params, indices, *fill = node.operands
+        if operand == 0:
+            scatter = ScatterAdd(self.axis, self.batch_dims, drop=bool(fill))
+            return scatter(upstream, indices, Iota(self.axis)(params))
+        one = scalar_like(upstream, 1)
+        is_filled = self(zeros_like(params), indices, one)
+        return SumLike()(Elementwise("Up")(is_filled, upstream), *fill)
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        gather, fill = Gather(self.axis + 1, self.batch_dims + 1), node.operands[2:]
+        params, indices = map(batch.batched, node.operands[:2])
+        if not any(map(batch.is_batched, fill)):
+            return gather(params, indices, *map(batch.value, fill))
+        # A gather takes one fill for all items, so each item's own is put in afterwards.
+        no, yes = (params.graph.add(Constant("bool", value)) for value in (0, 1))
+        is_filled = gather(BroadcastLike()(no, params), indices, yes)
+        found = gather(params, indices, Cast(node.dtype)(no))
+        return Where()(is_filled, batch.padded(batch.value(*fill), found.rank), found)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, (params, indices, *fill), axis = scope.builder, node.operands, self.axis
+        count, size = indices.rank - self.batch_dims, scope.length(params, axis)
+        if not fill:
+            yield from scope.check(indices, size)
+        otherwise = (yield fill[0], ()) if fill else number(b, kind_of(node.dtype), 0)
+        if size is b.constant(0):
+            return otherwise
+        index = yield indices, position[: self.batch_dims] + position[axis : axis + count]
+        value = yield params, replaced(position, axis, (b.confine(index, size),), count)
+        return b.where(b.is_index(index, size), value, otherwise) if fill else value
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Primitive):
+    """The adjoint of Gather. The new axis is as long as the first axis of the third operand."""
+
+    axis: int
+    batch_dims: int
+    drop: bool
+
+    def infer(self, updates: Node, indices: Node, like: Node) -> TensorType:
+        checked_flag(self.drop, "drop")
+        count = indices.rank - checked_integer(self.batch_dims, "batch_dims", 0, indices.rank)
+        axis = checked_integer(self.axis, "the axis")
+        table = replaced(updates.shape, axis, (axis_of(like, 0),), count)
+        picks = (
+            _gathered_shape(table, indices, axis, self.batch_dims) if axis < len(table) else None
+        )
+        if picks is None or join(picks, updates.shape) is None:
+            raise ValueError(
+                f"updates of shape {lengths_of(updates.shape)} do not fit indices of shape "
+                f"{lengths_of(indices.shape)} at axis {axis}"
+            )
+        return common_type([updates], FLOATS), table
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        fill = [scalar_like(upstream, 0)] if self.drop else []
+        return Gather(self.axis, self.batch_dims)(upstream, node.operands[1], *fill)
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        updates, indices, like = node.operands
+        steps = Iota(int(batch.is_batched(like)))(batch.value(like))
+        scatter = ScatterAdd(self.axis + 1, self.batch_dims + 1, self.drop)
+        return scatter(batch.batched(updates), batch.batched(indices), steps)
+
+
+@dataclass(frozen=True)
+class SearchSorted(Primitive):
+    right: bool
+
+    def infer(self, sequence: Node, values: Node) -> TensorType:
+        checked_flag(self.right, "right")
+        common_type([sequence, values], INTEGERS + FLOATS)
+        axis_of(sequence, sequence.rank - 1).expect_data()
+        if sequence.rank > 1:
+            demand = "may differ in their last axis only"
+            equal_shape(sequence.shape[:-1], values.shape[:-1], sequence, values, demand)
+        return "int64", values.shape
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        sequence, values = node.operands
+        if sequence.rank > 1:
+            return self(batch.batched(sequence), batch.batched(values))
+        if not batch.is_batched(sequence):
+            return self(batch.value(sequence), batch.value(values))
+        # Each value gets a row of its own, in its item's sequence.
+        others = (ALL,) * (values.rank + 1)
+        rows = Index((*others, None))(batch.batched(values))
+        sequences = BroadcastLike()(batch.padded(batch.value(sequence), rows.rank), rows)
+        return Index((*others, 0))(self(sequences, rows))
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, (sequence, values) = scope.builder, node.operands
+        extent = scope.extent(sequence.shape[-1])
+        if extent == 0:
+            return b.constant(0)
+        probe = b.variable((extent,), "probe", (v for entry in position for v in entry.free))
+        element = yield sequence, (*position[: sequence.rank - 1], probe)
+        value = yield values, position
+        # As in TensorFlow's search, which this order of operands also follows for NaN.
+        if self.right:
+            is_before = b.make("not", "bool", b.compare("Less", value, element))
+        else:
+            is_before = b.compare("Less", element, value)
+        return b.loop("search", "int", probe, is_before)
+
+    def in_stock_ops(self, tf: Any, sequence: Any, values: Any) -> Any:
+        side = "right" if self.right else "left"
+        if sequence.shape.rank > 1:
+            return tf.searchsorted(sequence, values, side)
+        found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side)
+        return tf.reshape(found, tf.shape(values))

@@ -1,0 +1,306 @@
+"""Primitives whose element at a position needs only their operands' elements there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradsmith._compiler.elementwise import FORMULAS, Formula, Operand, op_type_of
+from gradsmith._compiler.graph.axes import ones
+from gradsmith._compiler.graph.ir import (
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    Element,
+    Node,
+    Position,
+    Primitive,
+    Scope,
+    TensorType,
+)
+from gradsmith._compiler.graph.primitives.common import (
+    Broadcasting,
+    broadcast_shape,
+    checked_flag,
+    checked_integer,
+    common_type,
+    equal_shape,
+    kind_of,
+    number,
+    one_of,
+    operands_at,
+)
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
+from gradsmith._compiler.graph.primitives.sources import scalar_like
+from gradsmith._compiler.graph.scalars import Expr
+
+_ZERO_DIVISOR = 2**63 - 1  # Fault::kZeroDivisor
+
+
+def _formula_named(op_type: str) -> Formula:
+    if op_type not in FORMULAS or op_type == "Where":
+        raise ValueError(f"there is no formula {op_type!r:.40}")
+    return FORMULAS[op_type]
+
+
+def _unbroadcast(gradient: Node, node: Node, operand: int) -> Node:
+    """Summed to the shape of that operand, unless all the others are scalars."""
+    is_alone = not any(x.rank for i, x in enumerate(node.operands) if i != operand)
+    return gradient if is_alone else SumLike()(gradient, node.operands[operand])
+
+
+@dataclass(frozen=True)
+class Elementwise(Broadcasting, abstract=True):
+    """Any op of the table in `elementwise.py`. A stored graph has it under the name of that op."""
+
+    op_type: str
+
+    @property
+    def formula(self) -> Formula:
+        return _formula_named(self.op_type)
+
+    @property
+    def name(self) -> str:
+        return self.op_type
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def is_linear(self) -> bool:  # type: ignore[override]
+        return self.op_type in ("Add", "Subtract", "Negative")
+
+    def infer(self, *operands: Node) -> TensorType:
+        dtype = common_type(operands, FLOATS + INTEGERS * self.formula.integers)
+        shape = broadcast_shape(operands, self.formula.arity)
+        return "bool" if self.formula.compares else dtype, shape
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return [i for i, derivative in enumerate(self.formula.derivatives) if derivative]
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        if self.formula.inline:
+            gradient = _evaluate(self.formula.derivatives[operand], upstream, *node.operands)
+        else:
+            gradient = ElementwiseGradient(self.op_type, operand)(upstream, *node.operands)
+        return _unbroadcast(gradient, node, operand)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, args = scope.builder, (yield from operands_at(node, position))
+        if self.formula.compares:
+            return b.compare(self.op_type, *args)
+        if node.is_floating:
+            return b.formula(self.op_type, *args)
+        if self.op_type == "Square":
+            return b.make("integer", "int", *args, *args, data="Multiply")
+        if self.op_type in ("FloorDivide", "FloorModulo"):
+
+            def fault_if_zero(divisor: Expr) -> Expr:
+                zero = b.constant(0)
+                return b.where(b.equal(divisor, zero), b.constant(_ZERO_DIVISOR), zero)
+
+            yield from scope.check(node.operands[1], b.constant(1), fault_if_zero)
+        return b.make("integer", "int", *args, data=self.op_type)
+
+    def in_stock_ops(self, tf: Any, *operands: Any) -> Any:
+        return self.formula.stock(tf)(*operands)
+
+
+@dataclass(frozen=True)
+class ElementwiseGradient(Broadcasting):
+    """The gradient formula of ops_cc/math, on an upstream gradient and the inputs of the op."""
+
+    op_type: str
+    operand: int
+
+    def infer(self, *operands: Node) -> TensorType:
+        formula = _formula_named(self.op_type)
+        if formula.compares or not formula.native:
+            raise ValueError(f"{self.op_type} has no gradient formula")
+        checked_integer(self.operand, "the input", 0, formula.arity - 1)
+        return common_type(operands, FLOATS), broadcast_shape(operands, formula.arity + 1)
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return []
+
+    def for_differentiation(self, node: Node) -> Node:
+        """The formula gives the value, and the table's derivative gives the next order."""
+        derivative = FORMULAS[self.op_type].derivatives[self.operand]
+        if derivative is None:
+            return node
+        return StraightThrough()(BroadcastLike()(_evaluate(derivative, *node.operands), node), node)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        name = f"Gradient<{self.op_type}, {self.operand:d}>"
+        return scope.builder.formula(name, *(yield from operands_at(node, position)))
+
+
+class Logical(Broadcasting, abstract=True):
+    arity = 2
+
+    def infer(self, *operands: Node) -> TensorType:
+        return common_type(operands, ("bool",)), broadcast_shape(operands, self.arity)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        args = yield from operands_at(node, position)
+        return scope.builder.make(self.name.lower(), "bool", *args)
+
+    def in_stock_ops(self, tf: Any, *operands: Any) -> Any:
+        return getattr(tf, f"logical_{self.name.lower()}")(*operands)
+
+
+@dataclass(frozen=True)
+class And(Logical):
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return scope.builder.all_of(*(yield from operands_at(node, position)))
+
+
+@dataclass(frozen=True)
+class Or(Logical):
+    pass
+
+
+@dataclass(frozen=True)
+class Not(Logical):
+    arity = 1
+
+
+@dataclass(frozen=True)
+class Where(Broadcasting):
+    def infer(self, condition: Node, x: Node, y: Node) -> TensorType:
+        one_of(condition.dtype, "the type of a condition", ["bool"])
+        return common_type([x, y]), broadcast_shape([condition, x, y], 3)
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return [1, 2]
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        derivative = FORMULAS["Where"].derivatives[operand - 1]
+        return _unbroadcast(_evaluate(derivative, upstream, *node.operands), node, operand)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return scope.builder.where(*(yield from operands_at(node, position)))
+
+    def in_stock_ops(self, tf: Any, *operands: Any) -> Any:
+        return tf.where(*operands)
+
+
+@dataclass(frozen=True)
+class SparseWhere(Broadcasting):
+    """`where(condition, x, 0)`, for a condition so rare that loops should test it first."""
+
+    def infer(self, condition: Node, x: Node) -> TensorType:
+        common_type([x], FLOATS)
+        return Where().infer(condition, x, x)
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return [1]
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        condition, x = node.operands
+        return SumLike()(self(condition, upstream), x)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        condition, value = yield from operands_at(node, position)
+        return scope.builder.sum_of([(condition, value)])
+
+
+@dataclass(frozen=True)
+class Cast(Broadcasting):
+    dtype: str
+
+    is_linear = True
+
+    def infer(self, x: Node) -> TensorType:
+        return one_of(self.dtype, "the type", DTYPES), x.shape
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return Cast(node.operands[0].dtype)(upstream)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, kind = scope.builder, kind_of(self.dtype)
+        value = yield node.operands[0], position
+        if value.kind == kind:
+            return value
+        if value.kind == "bool":
+            return b.where(value, number(b, kind, 1), number(b, kind, 0))
+        if kind == "bool":
+            return b.compare("NotEqual", value, number(b, value.kind, 0))
+        return b.make("convert" if kind == "real" else "truncate", kind, value)
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.cast(x, self.dtype)
+
+
+@dataclass(frozen=True)
+class StopGradient(Broadcasting):
+    def infer(self, x: Node) -> TensorType:
+        return x.dtype, x.shape
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return []
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return (yield node.operands[0], position)
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.stop_gradient(x)
+
+
+@dataclass(frozen=True)
+class StraightThrough(Primitive):
+    """Has the value of its second operand, and hands its gradient to the first, an equal value."""
+
+    def infer(self, x: Node, copy: Node) -> TensorType:
+        common_type([copy], next(kind for kind in (FLOATS, INTEGERS, ("bool",)) if x.dtype in kind))
+        return x.dtype, equal_shape(x.shape, copy.shape, x, copy)
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return upstream
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return (yield node.operands[1], position)
+
+
+@dataclass(frozen=True)
+class EnsureShape(Primitive):
+    """The first operand, whose shape or last axis must be that of the second."""
+
+    last_only: bool = False
+
+    def infer(self, x: Node, like: Node) -> TensorType:
+        if not checked_flag(self.last_only, "last_only"):
+            return x.dtype, equal_shape(x.shape, like.shape, x, like)
+        demand = "must have the same last axis"
+        last = equal_shape(x.shape[-1:], like.shape[-1:] or ones(2), x, like, demand)
+        return x.dtype, x.shape[:-1] + last
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return upstream
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return (yield node.operands[0], position)
+
+    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
+        return x
+
+    def show(self, operands: Sequence[str]) -> str:
+        return f"{self.name}({', '.join([*operands, *['last_only=True'] * self.last_only])})"
+
+
+class _NodeOperand(Operand):
+    _OTHERS = (("where", Where()), ("and", And()), ("or", Or()), ("stop_gradient", StopGradient()))
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def apply(self, function: str, *operands: Any) -> "_NodeOperand":
+        nodes = [x.node for x in operands if isinstance(x, _NodeOperand)]
+        real = next((node for node in nodes if node.is_floating), nodes[0])
+        lifted = (x.node if isinstance(x, _NodeOperand) else scalar_like(real, x) for x in operands)
+        primitive = dict(self._OTHERS).get(function) or Elementwise(op_type_of(function))
+        return _NodeOperand(primitive(*lifted))
+
+
+def _evaluate(derivative: Any, *nodes: Node) -> Node:
+    return derivative(*map(_NodeOperand, nodes)).node

@@ -1,0 +1,175 @@
+"""Primitives that run along an axis. `schedule.reductions` decides where their results are kept."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from gradsmith._compiler.graph.axes import Axis, ones
+from gradsmith._compiler.graph.ir import (
+    FLOATS,
+    INTEGERS,
+    Batch,
+    Element,
+    Node,
+    Position,
+    Primitive,
+    Scope,
+    TensorType,
+)
+from gradsmith._compiler.graph.primitives.common import (
+    axis_of,
+    checked_flag,
+    checked_integer,
+    common_type,
+    equal_shape,
+    replaced,
+)
+from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
+from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Index
+from gradsmith._compiler.graph.primitives.pointwise import (
+    And,
+    Cast,
+    Elementwise,
+    Not,
+    Or,
+    SparseWhere,
+    Where,
+)
+from gradsmith._compiler.graph.primitives.sources import Iota, scalar_like
+
+MAX_K = 64
+
+_equal = Elementwise("Equal")
+
+
+def _shared_among_ties(
+    upstream: Node, extremum: Node, x: Node, axes: tuple[int, ...], only: Node | None = None
+) -> Node:
+    """The gradient of a maximum or minimum. A NaN equals nothing, so its row gets 0 / 0."""
+
+    def gated(value: Node) -> Node:
+        return value if only is None else SparseWhere()(only, value)
+
+    ties = Cast(x.dtype)(_equal(x, extremum))
+    shares = Elementwise("Divide")(ties, ReduceSum(axes)(gated(ties)))
+    return gated(Elementwise("Both")(upstream, shares))
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive, abstract=True):
+    """The reduced axes stay, with length 1."""
+
+    axes: tuple[int, ...]
+
+    # The elementwise op that combines two values.
+    combiner: ClassVar[str]
+
+    def infer(self, x: Node) -> TensorType:
+        shape = x.shape
+        for axis in self.axes:
+            axis_of(x, axis)
+            shape = replaced(shape, axis, ones(1))
+        return common_type([x], INTEGERS + FLOATS), shape
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return _shared_among_ties(upstream, node, node.operands[0], self.axes)
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        axes = tuple(axis + 1 for axis in self.axes)
+        return type(self)(axes)(*map(batch.batched, node.operands))
+
+
+@dataclass(frozen=True)
+class ReduceSum(Reduce):
+    combiner, is_linear = "Add", True
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return BroadcastLike()(upstream, *node.operands)
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.reduce_sum(x, self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ReduceMax(Reduce):
+    combiner = "Maximum"
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.reduce_max(x, self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ReduceMin(Reduce):
+    combiner = "Minimum"
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.reduce_min(x, self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class ArgTopK(Primitive):
+    """Where the k largest or smallest values lie along the last axis. A NaN comes first.
+
+    Ties go to the lower index. On an axis shorter than k, the indices past its end are 0.
+    """
+
+    k: int
+    largest: bool
+    # A shorter axis is an error. Only so many of the indices are the user's to see.
+    min_length: int
+
+    def infer(self, x: Node) -> TensorType:
+        checked_flag(self.largest, "largest")
+        axis, least = axis_of(x, x.rank - 1), checked_integer(self.min_length, "k", 0, MAX_K)
+        if axis.length is not None and axis.length < least:
+            raise ValueError(f"an axis of length {axis.length} does not hold {least} values")
+        # On the CPU an index rides in a lane as wide as a float32.
+        if axis.length is not None and axis.length >= 2**32:
+            raise ValueError(f"cannot choose among {axis.length} values; the limit is 2**32 - 1")
+        axis.require(least, 2**32 - 1)
+        axis.expect_data()
+        common_type([x], INTEGERS + FLOATS)
+        return "int64", (*x.shape[:-1], Axis(checked_integer(self.k, "k", 1, MAX_K), fixed=True))
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        reverse = tf.negative if x.dtype.is_floating else tf.bitwise.invert
+        best = tf.math.top_k(x if self.largest else reverse(x), self.min_length).indices
+        return tf.pad(best, [(0, 0)] * (x.shape.rank - 1) + [(0, self.k - self.min_length)])
+
+
+@dataclass(frozen=True)
+class Extremum(Primitive):
+    """The largest or smallest value along the last axis, given where the best two lie."""
+
+    largest: bool
+
+    def infer(self, x: Node, best: Node) -> TensorType:
+        checked_flag(self.largest, "largest")
+        common_type([best], ("int64",))
+        axis_of(x, x.rank - 1).expect_data()
+        rows = equal_shape((*x.shape[:-1], Axis(2, fixed=True)), best.shape, x, best)[:-1]
+        return common_type([x], FLOATS), rows + ones(1)
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        """Goes straight to the best element, except in the rows where that has an equal."""
+        x, best = node.operands
+        last = x.rank - 1
+        first = Index((*[ALL] * last, (None, 1, None)))(best)
+        second = Index((*[ALL] * last, (1, None, None)))(best)
+        runner_up = Gather(last, last)(x, second, scalar_like(x, 0))
+        is_ahead = Elementwise("Greater" if self.largest else "Less")(node, runner_up)
+        is_untied = Or()(is_ahead, And()(_equal(first, second), _equal(node, node)))
+        along = Iota(last)(x)
+        untied = Where()(is_untied, upstream, scalar_like(upstream, 0))
+        direct = ScatterAdd(last, last, drop=True)(untied, first, along)
+        tied = _shared_among_ties(upstream, node, x, (last,), only=Not()(is_untied))
+        return Elementwise("Add")(direct, tied)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, (x, best) = scope.builder, node.operands
+        size = scope.length(x, -1)
+        if size is b.constant(0):
+            return b.constant(float("-inf" if self.largest else "inf"))
+        return (yield x, (*position[:-1], b.confine((yield best, position), size)))
+
+    def in_stock_ops(self, tf: Any, x: Any, best: Any) -> Any:
+        return (tf.reduce_max if self.largest else tf.reduce_min)(x, -1, keepdims=True)

@@ -1,0 +1,343 @@
+"""Scalar expressions over loop variables: what a graph is lowered to.
+
+Equal expressions are one object, so whatever is computed twice is found and shared.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+MAX_EXPRESSIONS = 1_000_000
+
+Kind: TypeAlias = Literal["real", "int", "bool", "other"]
+
+
+class Dynamic(NamedTuple):
+    """A length that is given at run time."""
+
+    number: int
+
+    def __str__(self) -> str:
+        return f"n{self.number}"
+
+
+# The length of an axis in compiled code.
+Extent: TypeAlias = int | Dynamic
+
+
+class VariableInfo(NamedTuple):
+    # It counts up to the product of these.
+    extents: tuple[Extent, ...]
+    # "outer" for a statement's loop, "inner" for one inside an expression, "probe" for a binary
+    # search, and "segment" for the number of the segment of a sweep.
+    role: str
+    # Tells apart variables that are alike otherwise.
+    number: int
+
+
+class LoopInfo(NamedTuple):
+    # Of a fold: the formula that combines two values.
+    combiner: str = ""
+    # Of a selection: how many it keeps, and whether those are the largest.
+    top_k: tuple[int, bool] = (0, False)
+    # The number of the graph's node, if that could get a buffer in place of this loop.
+    node: int | None = None
+
+
+# A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
+# the guard does not hold, and may be skipped if that holds in none.
+LOOPS = ("for", "fold", "select", "search")
+# Their first argument is an offset into the buffer that is their data.
+ACCESSES = ("load", "store", "accumulate")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Expr:
+    number: int
+    op: str
+    kind: Kind
+    args: tuple["Expr", ...]
+    # What is no expression: a constant's value, a formula's name, a buffer, or one of the above.
+    data: Any
+    # The variables that it depends on.
+    free: frozenset["Expr"]
+
+    def __hash__(self) -> int:
+        return self.number  # So that sets, and with them the code, come out the same in every run.
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        """Of a variable."""
+        return self.data.extents
+
+
+def operands(expr: Expr) -> Sequence[Expr]:
+    """Its arguments, less the constant in an offset, which goes into the address."""
+    if expr.op not in ACCESSES:
+        return expr.args
+    return [*filter(None, Builder.split_constant(expr.args[0])[:1]), *expr.args[1:]]
+
+
+def reachable(
+    roots: Iterable[Expr], children: Callable[[Expr], Iterable[Expr]] = lambda expr: expr.args
+) -> list[Expr]:
+    """The roots and all below them, each after its arguments."""
+    found, pending = set(), list(roots)
+    while pending:
+        expr = pending.pop()
+        if expr not in found:
+            found.add(expr)
+            pending.extend(children(expr))
+    return sorted(found, key=lambda expr: expr.number)
+
+
+class Builder:
+    """Makes expressions, and simplifies them as it goes.
+
+    Gradients are mostly zeros, and the op "terms" keeps track of those. It is a sum of values that
+    each count only where a condition holds. Operations that keep 0 at 0 are applied term by term,
+    so that a sum can in the end visit just the places where a term counts.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Expr] = {}
+        # The run-time extents that cannot be 0.
+        self.positive: set[Extent] = set()
+        self.true, self.false = self.constant(True), self.constant(False)
+        self.nothing = self._intern("terms", "real", ())
+
+    def _intern(self, op: str, kind: Kind, args: tuple[Expr, ...], data: Any = None) -> Expr:
+        key = (op, kind, args, data)
+        if key not in self._known:
+            if len(self._known) == MAX_EXPRESSIONS:
+                raise ValueError(f"the kernel unrolls to more than {MAX_EXPRESSIONS:,} operations")
+            free = frozenset().union(*(arg.free for arg in args))
+            expr = self._known[key] = Expr(len(self._known), op, kind, args, data, free)
+            if op == "variable":
+                expr.free = frozenset([expr])
+            elif op in LOOPS:
+                expr.free -= {args[0]}
+        return self._known[key]
+
+    def make(self, op: str, kind: Kind, *args: Expr, data: Any = None) -> Expr:
+        return self._intern(op, kind, tuple(map(self.dense, args)), data)
+
+    def constant(self, value: bool | int | float) -> Expr:
+        if isinstance(value, float):
+            return self._intern("constant", "real", (), value.hex())
+        return self._intern("constant", "bool" if isinstance(value, bool) else "int", (), value)
+
+    def variable(self, extents: tuple[Extent, ...], role: str, taken: Iterable[Expr] = ()) -> Expr:
+        """The first variable of its kind that is not taken, so that like loops share theirs."""
+        taken = set(taken)
+        infos = (VariableInfo(extents, role, number) for number in range(len(taken) + 1))
+        candidates = (self._intern("variable", "int", (), info) for info in infos)
+        return next(candidate for candidate in candidates if candidate not in taken)
+
+    def loop(
+        self, op: str, kind: Kind, variable: Expr, body: Expr, *more: Expr, **info: Any
+    ) -> Expr:
+        """`more` is the guard, and then any variables whose loops this must stay inside."""
+        return self.make(op, kind, variable, body, *more or [self.true], data=LoopInfo(**info))
+
+    # Arithmetic on positions, which cannot overflow.
+
+    def length(self, *extents: Extent) -> Expr:
+        dynamic = sorted(
+            (extent for extent in extents if isinstance(extent, Dynamic)), reverse=True
+        )
+        symbols = [self._intern("length", "int", (), extent) for extent in dynamic]
+        fixed = self.constant(math.prod(extent for extent in extents if isinstance(extent, int)))
+        return functools.reduce(self.times, [*symbols, fixed])
+
+    def plus(self, a: Expr, b: Expr) -> Expr:
+        """Keeps a constant last, where it becomes part of an address."""
+        (a, first), (b, second) = self.split_constant(a), self.split_constant(b)
+        rest = self._intern("plus", "int", (a, b)) if a and b else a or b
+        offset = self.constant(first + second)
+        return (
+            self._intern("plus", "int", (rest, offset)) if rest and offset.data else rest or offset
+        )
+
+    @staticmethod
+    def split_constant(expr: Expr) -> tuple[Any, int]:
+        if expr.op == "constant":
+            return None, expr.data
+        if expr.op == "plus" and expr.args[1].op == "constant":
+            return expr.args[0], expr.args[1].data
+        return expr, 0
+
+    def times(self, a: Expr, b: Expr) -> Expr:
+        if a.op == "constant":
+            a, b = b, a
+        if b.op != "constant":
+            return self._intern("times", "int", (a, b))
+        rest, offset = self.split_constant(a)
+        if not rest or b.data == 0:
+            return self.constant(offset * b.data)
+        scaled = rest if b.data == 1 else self._intern("times", "int", (rest, b))
+        return self.plus(scaled, self.constant(offset * b.data))
+
+    def shifted(self, index: Expr, by: int) -> Expr:
+        return self.plus(index, self.constant(by))
+
+    def divided(self, position: Expr, by: Expr) -> tuple[Expr, Expr]:
+        """The quotient and remainder of a position that is not negative."""
+        if by.op == "constant" and by.data <= 1:
+            return position, self.constant(0)
+        if by.op == position.op == "constant":
+            return self.constant(position.data // by.data), self.constant(position.data % by.data)
+        quotient = self.make("quotient", "int", position, by)
+        return quotient, self.make("remainder", "int", position, by)
+
+    def unravel(self, position: Expr, extents: Sequence[Extent]) -> tuple[Expr, ...]:
+        index: list[Expr] = []
+        for extent in reversed(extents[1:]):
+            position, last = self.divided(position, self.length(extent))
+            index.insert(0, last)
+        return (position, *index)[: len(extents)]
+
+    def ravel(self, index: Sequence[Expr], extents: Sequence[Extent]) -> Expr:
+        position = self.constant(0)
+        pending: list[tuple[Expr, tuple[Extent, ...]]] = []
+        for entry, extent in zip(index, extents, strict=True):
+            covered: tuple[Extent, ...] = (extent,)
+            if extent == 1:
+                continue
+            # Undoes `unravel`.
+            is_rest = entry.op == "remainder" and entry.args[1] is self.length(extent)
+            before = pending[-1][0] if pending else None
+            if is_rest and before and (before.op, before.args) == ("quotient", entry.args):
+                entry, covered = entry.args[0], (*pending.pop()[1], extent)
+            pending.append((entry, covered))
+        for entry, covered in pending:
+            position = self.plus(self.times(position, self.length(*covered)), entry)
+        return position
+
+    def is_index(self, index: Expr, size: Expr) -> Expr:
+        if size.op == "constant" and (index.op == "constant" or size.data == 0):
+            return self.constant(size.data > 0 and 0 <= index.data < size.data)
+        return self.make("is_index", "bool", index, size)
+
+    def confine(self, index: Expr, size: Expr) -> Expr:
+        valid = self.is_index(index, size)
+        if valid.op == "constant" or size is self.constant(1):
+            return index if valid is self.true else self.constant(0)
+        return self.make("confine", "int", index, size)
+
+    def equal(self, a: Expr, b: Expr) -> Expr:
+        if a is b or a.op == b.op == "constant":
+            return self.constant(a is b)
+        return self.make("integer", "bool", a, b, data="Equal")
+
+    # Conditions.
+
+    def compare(self, name: str, a: Expr, b: Expr) -> Expr:
+        return self.make("integer" if a.kind == "int" else "compare", "bool", a, b, data=name)
+
+    def all_of(self, *conditions: Expr) -> Expr:
+        if self.false in conditions:
+            return self.false
+        rest = list(dict.fromkeys(c for one in conditions for c in self.conjuncts(one)))
+        return functools.reduce(lambda a, b: self.make("and", "bool", a, b), rest or [self.true])
+
+    def conjuncts(self, condition: Expr) -> list[Expr]:
+        found = []
+        while condition.op == "and":
+            condition, last = condition.args
+            found.append(last)
+        return [one for one in (condition, *reversed(found)) if one is not self.true]
+
+    def where(self, condition: Expr, yes: Expr, no: Expr) -> Expr:
+        if condition.op == "constant" or yes is no:
+            return no if condition is self.false else yes
+        if yes.kind == "bool":
+            otherwise = self.all_of(self.make("not", "bool", condition), no)
+            return self.make("or", "bool", self.all_of(condition, yes), otherwise)
+        zero = self.constant(0.0)
+        if yes.op == "terms" and no in (zero, self.nothing):
+            return self.each_term(yes, lambda value: self.where(condition, value, zero))
+        if no.op == "terms" and yes in (zero, self.nothing):
+            return self.each_term(no, lambda value: self.where(condition, zero, value))
+        return self.make("where", yes.kind, condition, yes, no)
+
+    # Real numbers.
+
+    def formula(self, name: str, *args: Expr) -> Expr:
+        """`name` is a formula's type in C++."""
+        sparse = [i for i, arg in enumerate(args) if arg.op == "terms"]
+        if sparse and name in ("Add", "Subtract"):
+            second = args[1] if name == "Add" else self.formula("Negative", args[1])
+            return self.sum_of([*self.terms(args[0]), *self.terms(second)])
+        keeps_zero = name in ("Negative", "Up") or name.startswith("Gradient<")
+        if sparse and (name == "Both" or (keeps_zero and sparse[0] == 0)):
+            before, after = args[: sparse[0]], args[sparse[0] + 1 :]
+            return self.each_term(args[sparse[0]], lambda v: self.formula(name, *before, v, *after))
+        # The gradient of a squared distance, with the work on the upstream gradient done once.
+        if name == "Gradient<Square, 0>":
+            return self.formula("Up", self.formula("Add", args[0], args[0]), args[1])
+        if name == "Negative" and args[0].op == "formula":
+            if args[0].data == "Negative":
+                return args[0].args[0]
+            if args[0].data == "Up" and args[0].args[0].data != "Up":
+                return self.formula(
+                    "Up", self.formula("Negative", args[0].args[0]), args[0].args[1]
+                )
+        return self.make("formula", "real", *args, data=name)
+
+    def terms(self, expr: Expr) -> list[tuple[Expr, Expr]]:
+        """Pairs of a condition and a value."""
+        if expr.op != "terms":
+            return [(self.true, expr)]
+        return list(zip(expr.args[::2], expr.args[1::2], strict=True))
+
+    def sum_of(self, terms: Iterable[tuple[Expr, Expr]]) -> Expr:
+        merged: dict[Expr, Expr] = {}
+        for outer, term in terms:
+            for inner, value in self.terms(term):
+                condition = self.all_of(outer, inner)
+                earlier = merged.get(condition)
+                merged[condition] = self.formula("Add", earlier, value) if earlier else value
+        merged.pop(self.false, None)
+        if list(merged) == [self.true]:
+            return merged[self.true]
+        return self._intern("terms", "real", tuple(one for pair in merged.items() for one in pair))
+
+    def each_term(self, expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
+        return self.sum_of((condition, function(value)) for condition, value in self.terms(expr))
+
+    def dense(self, expr: Expr) -> Expr:
+        if expr.op != "terms":
+            return expr
+        zero = self.constant(0.0)
+        values = [self.where(condition, value, zero) for condition, value in self.terms(expr)]
+        return functools.reduce(functools.partial(self.formula, "Add"), values or [zero])
+
+    def solve(
+        self, condition: Expr, variable: Expr, values: Sequence[Expr]
+    ) -> tuple[Expr, list[Expr]] | None:
+        """If the condition holds at one step of `variable` at most: it and the values, there."""
+        conjuncts = self.conjuncts(condition)
+        for conjunct in conjuncts:
+            is_equation = (conjunct.op, conjunct.data) == ("integer", "Equal")
+            if not is_equation or conjunct.args[0] is not variable:
+                continue
+            index, size = conjunct.args[1], self.length(*variable.extents)
+            rest = self.all_of(*(c for c in conjuncts if c is not conjunct))
+            below = reachable([rest, *values], lambda e: e.args if variable in e.free else ())
+            affected = [expr for expr in below if variable in expr.free and expr is not variable]
+            captures = any(expr.op in LOOPS and expr.args[0] in index.free for expr in affected)
+            if variable in index.free or captures or not self._has_steps(variable):
+                continue
+            new = {variable: self.confine(index, size)}
+            for expr in affected:
+                args = tuple(new.get(arg, arg) for arg in expr.args)
+                new[expr] = self._intern(expr.op, expr.kind, args, expr.data)
+            there = self.all_of(self.is_index(index, size), new.get(rest, rest))
+            return there, [new.get(value, value) for value in values]
+        return None
+
+    def _has_steps(self, variable: Expr) -> bool:
+        return all(e in self.positive if isinstance(e, Dynamic) else e for e in variable.extents)

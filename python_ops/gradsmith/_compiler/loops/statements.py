@@ -1,0 +1,303 @@
+"""What one thread does. There are no calls, no pointers and no jumps, only branches and loops."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from typing import Any, TypeAlias
+
+from gradsmith._compiler.loops.expressions import (
+    Expression,
+    Named,
+    Variable,
+    apply,
+    conjuncts,
+    operands_of,
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Array(Named):
+    # "global" for a parameter, "shared", "local" or "constant". The middle two start as zeros.
+    space: str
+    # None where the call decides it.
+    length: int | None = None
+    # For `extern __shared__`: how many of the call's `shared_bytes` make one element.
+    unit: int = 0
+    values: tuple[Any, ...] = ()
+    # For a gradient: the array whose length it has.
+    primal: "Array | None" = None
+
+    def like(self, name: str) -> "Array":
+        return Array(name, self.type, self.space, self.length, self.unit)
+
+
+@dataclasses.dataclass(eq=False)
+class Slot(Named):
+    """Pairs a Push with its Pop."""
+
+
+Names: TypeAlias = frozenset[Named]
+Body: TypeAlias = Sequence["Statement"]
+
+_EXPRESSIONS = ("index", "value", "condition")
+
+
+class Statement:
+    """Its fields have the same names in every kind of statement that has them."""
+
+    # Whether it must run even if nothing reads what it changes.
+    is_essential = False
+
+    def _named(self, *fields: str) -> Names:
+        return frozenset(getattr(self, field) for field in fields if hasattr(self, field))
+
+    @property
+    def expressions(self) -> dict[str, Expression]:
+        return {field: getattr(self, field) for field in _EXPRESSIONS if hasattr(self, field)}
+
+    @functools.cached_property
+    def reads(self) -> Names:
+        """That whose earlier value it may use."""
+        return self._named("source").union(*(x.variables for x in self.expressions.values()))
+
+    @functools.cached_property
+    def changes(self) -> Names:
+        return self._named("target", "array", "slot")
+
+    @functools.cached_property
+    def replaces(self) -> Names:
+        """That whose earlier value is surely gone."""
+        return self._named("target")
+
+    def mapped(self, function: Callable[[Expression], Expression]) -> "Statement":
+        changed = {field: function(x) for field, x in self.expressions.items()}
+        return dataclasses.replace(self, **changed)  # type: ignore[type-var]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Assign(Statement):
+    target: Variable
+    value: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Load(Statement):
+    target: Variable
+    source: Array
+    index: Expression
+    # Where it stands in the user's source, for messages.
+    site: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Store(Statement):
+    array: Array
+    index: Expression
+    value: Expression
+    site: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulate(Statement):
+    array: Array
+    index: Expression
+    value: Expression
+    site: str
+    atomic: bool = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Declare(Statement):
+    """Stands where a local array is declared: nothing after it depends on what that held before."""
+
+    array: Array
+
+    @functools.cached_property
+    def replaces(self) -> Names:
+        return self.changes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Require(Statement):
+    condition: Expression
+    complaint: str
+
+    is_essential = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Barrier(Statement):
+    is_essential = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Vote(Barrier):
+    """Also finds whether the value is true in any thread of the block."""
+
+    target: Variable
+    value: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Push(Statement):
+    slot: Slot
+    value: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pop(Statement):
+    target: Variable
+    source: Slot
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class If(Statement):
+    condition: Expression
+    then: Body
+    otherwise: Body = ()
+
+    @functools.cached_property
+    def reads(self) -> Names:
+        return self.condition.variables | reads_of(self.then) | reads_of(self.otherwise)
+
+    @functools.cached_property
+    def changes(self) -> Names:
+        return changes_of([*self.then, *self.otherwise])
+
+    @functools.cached_property
+    def replaces(self) -> Names:
+        return replaced_by(self.then) & replaced_by(self.otherwise)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loop(Statement):
+    condition: Expression
+    body: Body
+
+    @functools.cached_property
+    def reads(self) -> Names:
+        return self.condition.variables | reads_of(self.body)
+
+    @functools.cached_property
+    def changes(self) -> Names:
+        return changes_of(self.body)
+
+    @property
+    def flags(self) -> list[Variable]:
+        """Those that are true whenever an iteration begins."""
+        return [x for x, holds in conjuncts(self.condition) if holds and isinstance(x, Variable)]
+
+    @functools.cached_property
+    def steps(self) -> dict[Variable, Expression]:
+        """The integers that grow by the same amount from each iteration to the next."""
+        certain = list(self.body)
+        last = certain[-1] if certain else None
+        # An iteration that passes over this is the final one.
+        if isinstance(last, If) and last.condition in self.flags and not last.otherwise:
+            certain[-1:] = last.then
+        steps: dict[Variable, Expression] = {}
+        seen: set[Named] = set()
+        for statement in certain:
+            for again in statement.changes & seen:
+                steps.pop(again, None)  # type: ignore[call-overload]
+            if isinstance(statement, Assign) and statement.target not in seen:
+                step = increment(statement)
+                if step and step.type.kind in "iu" and not step.variables & self.changes:
+                    steps[statement.target] = step
+            seen |= statement.changes
+        return steps
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    # Scalars, which no statement changes, and global arrays.
+    parameters: Sequence[Variable | Array]
+    body: Body
+
+
+def increment(assign: Assign) -> Expression | None:
+    """What it adds to its target, if that is all that it does."""
+    for op in ("add", "subtract"):
+        sides = operands_of(assign.value, op)
+        if sides and sides[0] is assign.target and assign.target not in sides[1].variables:
+            return sides[1] if op == "add" else apply("negative", sides[1])
+    return None
+
+
+def live_before(statement: Statement, live: Set[Named]) -> Set[Named]:
+    return (live - statement.replaces) | statement.reads
+
+
+def live_after_each(body: Body, live: Set[Named]) -> list[Set[Named]]:
+    """For each statement, what may yet be read. `live` is that for the last of them."""
+    found = []
+    for statement in reversed(body):
+        found.append(live)
+        live = live_before(statement, live)
+    return found[::-1]
+
+
+def reads_of(body: Body) -> Names:
+    reads: set[Named] = set()
+    for statement in reversed(body):
+        reads -= statement.replaces
+        reads |= statement.reads
+    return frozenset(reads)
+
+
+def changes_of(body: Body) -> Names:
+    return frozenset().union(*(statement.changes for statement in body))
+
+
+def replaced_by(body: Body) -> Names:
+    return frozenset().union(*(statement.replaces for statement in body))
+
+
+def variables_in(names: Iterable[Named]) -> set[Variable]:
+    return {name for name in names if isinstance(name, Variable)}
+
+
+def walk(body: Body) -> Iterator[Statement]:
+    pending = list(reversed(body))
+    while pending:
+        yield (statement := pending.pop())
+        if isinstance(statement, If):
+            pending += reversed([*statement.then, *statement.otherwise])
+        elif isinstance(statement, Loop):
+            pending += reversed(statement.body)
+
+
+def holds(body: Body, kind: type[Statement] | tuple[type[Statement], ...]) -> bool:
+    return any(isinstance(statement, kind) for statement in walk(body))
+
+
+def loaded_by(body: Body) -> set[Array]:
+    return {statement.source for statement in walk(body) if isinstance(statement, Load)}
+
+
+def written_by(body: Body) -> set[Array]:
+    return {s.array for s in walk(body) if isinstance(s, Store | Accumulate)}
+
+
+def arrays_of(body: Body) -> set[Array]:
+    return loaded_by(body) | written_by(body)
+
+
+def uses_of_arrays(body: Body) -> collections.Counter[Named]:
+    simple = (s for s in walk(body) if not isinstance(s, If | Loop))
+    return collections.Counter(x for s in simple for x in s.reads | s.changes if type(x) is Array)
+
+
+def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> list[Statement]:
+    """With each statement that holds no others replaced by those that `rewrite` gives."""
+    result: list[Statement] = []
+    for s in body:
+        if isinstance(s, If):
+            branches = (rewritten(branch, rewrite) for branch in (s.then, s.otherwise))
+            result.append(If(s.condition, *branches))
+        elif isinstance(s, Loop):
+            result.append(Loop(s.condition, rewritten(s.body, rewrite)))
+        else:
+            result += rewrite(s)
+    return result

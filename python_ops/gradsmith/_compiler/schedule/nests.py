@@ -1,0 +1,285 @@
+"""Fuses statements into nests of loops, and gives each expression its place in one.
+
+    for i0 in n0, i1 in n1:                      parallel for i0 in n0:
+        out0[i0] += Multiply(a[i0], b[i1])           v0 = a[i0]
+    for i0 in n0, i1 in n1:               ->         for i1 in n1:
+        out1[i0] += Add(a[i0], b[i1])                    v1 = b[i1]
+                                                         v2 += Multiply(v0, v1)
+                                                         v3 += Add(v0, v1)
+                                                     out0[i0], out1[i0] = v2, v3
+
+Statements share a nest if they have the same loops, and neither waits for the other.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.graph.ir import Graph
+from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, operands, reachable
+from gradsmith._compiler.schedule.lowering import lower
+from gradsmith._compiler.schedule.reductions import fold_term
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Statement
+
+MAX_BUFFERS = 400  # Frame::kMaxBuffers
+
+
+@dataclasses.dataclass(eq=False)
+class Loop:
+    """One loop in the code, which serves all its members: folds, effects and the like."""
+
+    members: list[Expr]
+    body: "Block"
+
+    @property
+    def variable(self) -> Expr:
+        return self.members[0].args[0]
+
+    @property
+    def guard(self) -> Expr:
+        return self.members[0].args[2]
+
+
+Block = list[Expr | Loop]
+
+
+@dataclasses.dataclass(eq=False)
+class Nest:
+    """A grid of independent items, and for each a sweep that is cut into segments at run time."""
+
+    grid: tuple[Expr, ...]
+    sweep: Expr | None
+    # It runs after all nests of a lower level, whose results it may read.
+    level: int
+    statements: list[Statement] = dataclasses.field(default_factory=list)
+    # The loops of a statement here that has more than the grid and the sweep.
+    inner: tuple[Expr, ...] = ()
+    buffers: dict[Buffer, None] = dataclasses.field(default_factory=dict)
+    # What is computed once, and what for each item.
+    prologue: Block = dataclasses.field(default_factory=list)
+    body: Block = dataclasses.field(default_factory=list)
+
+    @property
+    def loops(self) -> tuple[Expr, ...]:
+        return (*self.grid, *filter(None, [self.sweep]), *self.inner)
+
+
+def schedule(graph: Graph, wanted: Sequence[bool], atomic: bool) -> tuple[Lowered, list[Nest]]:
+    """`atomic` says that threads may add to the same place, so that a scatter needs no copies."""
+    stored: set[int] = set()
+    while True:
+        lowered = lower(graph, wanted, stored)
+        nests = _fuse(lowered, atomic)
+        # Memory is spent where that is the only way to keep the time from growing faster.
+        repeated = _repeated_reductions(nests) - stored
+        if not repeated:
+            return lowered, nests
+        stored.add(max(repeated))
+
+
+def _fuse(lowered: Lowered, atomic: bool) -> list[Nest]:
+    nests: list[Nest] = []
+    levels: dict[Buffer | None, int] = {}
+    folds, flexible = [], []
+    for statement in lowered.statements:
+        reads = [e.data for e in statement.expressions() if e.op == "load"]
+        level = max((levels[buffer] + 1 for buffer in reads if buffer in levels), default=0)
+        levels[statement.buffer] = level
+        used = dict.fromkeys(x.actual for x in [*reads, statement.buffer] if x)
+        if len(used) > MAX_BUFFERS:
+            raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
+        nest = Nest(*_split(statement, atomic), level, [statement], buffers=used)
+        nest.inner = statement.loops[len(nest.loops) :]
+        # Nothing waits for an output or a check, so they may go wherever their loops are run.
+        if statement.action == "check" or statement.buffer in lowered.outputs:
+            flexible.append(nest)
+        elif statement.action == "fold":
+            folds.append(nest)
+        else:
+            _join(nests, nest, flexible=False)
+    for nest in folds:
+        if not _fuse_into_inner_loop(lowered.builder, nests, nest):
+            _join(nests, nest, flexible=False)
+    for nest in sorted(flexible, key=lambda nest: -nest.level):
+        _join(nests, nest, flexible=True)
+
+    nests.sort(key=lambda nest: nest.level)
+    for nest in nests:
+        _place(lowered.builder, nest, atomic)
+    return nests
+
+
+def _split(statement: Statement, atomic: bool) -> tuple[tuple[Expr, ...], Expr | None]:
+    outer = statement.loops[: statement.outer]
+    if statement.action == "scatter" and not atomic:
+        grid = tuple(loop for loop in outer if loop in statement.owned)
+        return grid, next(iter(outer[len(grid) :]), None)
+    return outer[:-1], next(iter(outer[-1:]), None)
+
+
+def _fuse_into_inner_loop(b: Builder, nests: list[Nest], new: Nest) -> bool:
+    """Puts a fold in a nest whose innermost loop already runs along it, if there is one."""
+    (fold,) = new.statements
+    for nest in nests:
+        fits = nest.level == new.level and len(nest.buffers | new.buffers) <= MAX_BUFFERS
+        if fits and nest.inner == (new.sweep,) and set(nest.loops) == set(new.loops):
+            entries = [
+                Entry(
+                    offset,
+                    fold_term(b, fold.formula, fold.loops[-1], (condition, value)),
+                    b.true,
+                )
+                for offset, value, condition in fold.entries
+            ]
+            nest.statements.append(Statement("store", fold.buffer, new.grid, entries))
+            nest.buffers |= new.buffers
+            return True
+    return False
+
+
+def _join(nests: list[Nest], new: Nest, flexible: bool) -> None:
+    def suits(nest: Nest) -> bool:
+        if len(nest.buffers | new.buffers) > MAX_BUFFERS:
+            return False
+        if nest.level == new.level and (nest.grid, nest.sweep) == (new.grid, new.sweep):
+            return not flexible or set(nest.inner) == set(new.inner)
+        same_loops = set(nest.loops) == set(new.loops) and not new.inner
+        return flexible and nest.level >= new.level and same_loops
+
+    nest = next(filter(suits, nests), None)
+    if nest:
+        nest.statements += new.statements
+        nest.buffers |= new.buffers
+    else:
+        nests.append(new)
+
+
+def segment_of(builder: Builder) -> Expr:
+    return builder.variable((), "segment")
+
+
+def _effects(b: Builder, nest: Nest, statement: Statement, atomic: bool) -> Iterator[Expr]:
+    buffer, segment, zero = statement.buffer, segment_of(b), b.constant(0.0)
+    shared = nest.loops[: len(nest.loops) - len(nest.inner)]
+    loops = [*shared, *(loop for loop in statement.loops if loop not in shared)]
+
+    def in_copy(offset: Expr) -> Expr:
+        return b.plus(b.times(segment, b.length(*buffer.extents)), offset) if buffer else offset
+
+    def under_loops(op: str, offset: Expr, value: Expr, condition: Expr) -> Expr:
+        effect = b.make(op, "other", offset, value, segment, *loops, data=buffer)
+        for depth in reversed(range(len(nest.grid), len(loops))):
+            known = (c for c in b.conjuncts(condition) if c.free <= set(loops[:depth]))
+            effect = b.loop("for", "other", loops[depth], effect, b.all_of(*known))
+        return effect
+
+    if statement.action == "check":
+        yield from (
+            under_loops("check", index, size, b.true) for index, size, _ in statement.entries
+        )
+        return
+    # Entries for one place are added up first. Only a scatter can keep their conditions apart.
+    totals: dict[tuple[Expr, Expr], list[Expr]] = {}
+    for offset, value, condition in statement.entries:
+        if statement.action == "fold":
+            term = (condition, value)
+            value = fold_term(b, statement.formula, loops[-1], term, segment)
+        else:
+            value = b.where(condition, value, zero)
+        place = offset, condition if statement.action == "scatter" else b.true
+        totals.setdefault(place, []).append(value)
+    for (offset, condition), values in totals.items():
+        total = functools.reduce(functools.partial(b.formula, "Add"), values)
+        if statement.action == "fold":
+            yield b.make("store", "other", in_copy(offset), total, segment, *nest.grid, data=buffer)
+        elif statement.action == "scatter":
+            yield under_loops("accumulate", offset if atomic else in_copy(offset), total, condition)
+        else:
+            yield under_loops("store", offset, total, condition)
+
+
+def _place(builder: Builder, nest: Nest, atomic: bool) -> None:
+    effects = [e for one in nest.statements for e in _effects(builder, nest, one, atomic)]
+    placer = _Placer()
+    variables = {*nest.grid, segment_of(builder)}
+    nest.body = placer.block(effects, variables)
+    nest.prologue = placer.block(placer.invariants(effects, variables), None)
+
+
+class _Placer:
+    """Puts each expression in the outermost block that has its variables."""
+
+    def __init__(self) -> None:
+        self._needs: dict[Expr, Sequence[Expr]] = {}
+
+    def needs(self, expr: Expr) -> Sequence[Expr]:
+        """What must be computed before it. For a loop, that is what does not vary inside."""
+        if expr.op not in LOOPS:
+            return operands(expr)
+        if expr not in self._needs:
+            variable, body, *others = expr.args
+            self._needs[expr] = [*self.invariants([body], {variable}), *others]
+        return self._needs[expr]
+
+    def _reach(self, roots: Sequence[Expr], variables: set[Expr]) -> list[Expr]:
+        return reachable(roots, lambda e: self.needs(e) if e.free & variables else ())
+
+    def invariants(self, roots: Sequence[Expr], variables: set[Expr]) -> list[Expr]:
+        return [expr for expr in self._reach(roots, variables) if not expr.free & variables]
+
+    def _is_innermost(self, loop: Expr) -> bool:
+        variables = {loop.args[0]}
+        inside = self._reach([loop.args[1]], variables)
+        return not any(e.op in LOOPS and e.free & variables for e in inside)
+
+    def block(self, roots: Sequence[Expr], variables: set[Expr] | None) -> Block:
+        if variables is None:
+            local = reachable(roots, self.needs)
+        else:
+            local = [expr for expr in self._reach(roots, variables) if expr.free & variables]
+        # Loops that wait for equally many others, one after another, can run as one.
+        waits: dict[Expr, int] = {}
+        for expr in local:
+            before = (waits[e] + (e.op in LOOPS) for e in self.needs(expr) if e in waits)
+            waits[expr] = max(before, default=0)
+        block: Block = []
+        for wait in sorted(set(waits.values())):
+            groups: dict[object, list[Expr]] = {}
+            for expr in (expr for expr in local if waits[expr] == wait):
+                if expr.op not in LOOPS:
+                    block.append(expr)
+                    continue
+                alone = expr.op in ("select", "search") or expr.kind == "int"
+                key = expr if alone else (expr.args[0], expr.args[2], self._is_innermost(expr))
+                groups.setdefault(key, []).append(expr)
+            for members in groups.values():
+                bodies = [member.args[1] for member in members]
+                block.append(Loop(members, self.block(bodies, {members[0].args[0]})))
+        return block
+
+
+def walk(
+    block: Block, around: tuple[Expr, ...] = ()
+) -> Iterator[tuple[Expr | Loop, tuple[Expr, ...]]]:
+    """Every item in a block and below it, with the variables of the loops around it."""
+    for item in block:
+        yield item, around
+        if isinstance(item, Loop):
+            yield from walk(item.body, (*around, item.variable))
+
+
+def _repeated_reductions(nests: list[Nest]) -> set[int]:
+    """The nodes whose reductions would be run again at each step of a long loop around them."""
+
+    def is_long(variable: Expr) -> bool:
+        return any(isinstance(extent, Dynamic) or extent > SHORT for extent in variable.extents)
+
+    repeated = set()
+    for nest in nests:
+        for item, around in walk(nest.body, nest.grid):
+            for reduction in item.members if isinstance(item, Loop) else ():
+                ignored = (variable for variable in around if variable not in reduction.free)
+                if reduction.data.node is not None and any(map(is_long, ignored)):
+                    repeated.add(reduction.data.node)
+    return repeated

@@ -1,0 +1,118 @@
+"""Scheduled nests as a short program."""
+
+import collections
+from collections.abc import Iterator
+
+from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
+from gradsmith._compiler.schedule.lanes import Lanes, choose
+from gradsmith._compiler.schedule.nests import Block, Loop, Nest
+from gradsmith._compiler.schedule.statements import Buffer, Lowered
+
+# With how tightly each binds.
+_INFIX = {"plus": ("+", 1), "times": ("*", 2), "quotient": ("//", 2), "remainder": ("%", 2)}
+_EFFECTS = {"store": "=", "accumulate": "+="}
+# A longer expression gets a line of its own.
+_MAX_INLINED = 50
+
+
+def show(lowered: Lowered, nests: list[Nest]) -> str:
+    names, lines = lowered.buffer_names(), []
+    for buffer, name in names.items():
+        lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]")
+    for nest in nests:
+        lines += ["", *_NestPrinter(choose(nest), names).lines()]
+    return "\n".join(lines) + "\n"
+
+
+class Printer:
+    """Writes an expression out, down to the parts that have a name."""
+
+    def __init__(self, buffers: dict[Buffer, str]) -> None:
+        self._buffers = buffers
+        self._variables: dict[Expr, str] = {}
+        self.names: dict[Expr, str] = {}
+
+    def span(self, variable: Expr) -> str:
+        return f"{self.text(variable)} in {' * '.join(map(str, variable.extents))}"
+
+    def element(self, buffer: Buffer, offset: Expr) -> str:
+        return f"{self._buffers[buffer.actual]}[{self.text(offset)}]"
+
+    def text(self, x: Expr, precedence: int = 0) -> str:
+        if x in self.names:
+            return self.names[x]
+        if x.op == "variable":
+            name = f"i{len(self._variables)}"
+            return self._variables.setdefault(x, name) if x.extents else "segment"
+        if x.op in ("constant", "length"):
+            return str(float.fromhex(x.data) if x.kind == "real" else x.data)
+        if x.op in ACCESSES:
+            return self.element(x.data, x.args[0])
+        if x.op in _INFIX:
+            symbol, own = _INFIX[x.op]
+            text = f"{self.text(x.args[0], own)} {symbol} {self.text(x.args[1], own + 1)}"
+            return text if own >= precedence else f"({text})"
+        if x.op in LOOPS:
+            return f"{_combiner(x)}({self.text(x.args[1])} for {self.span(x.args[0])})"
+        if x.op == "place":
+            return f"{self.text(x.args[0])}[{x.data}]"
+        return f"{x.data or x.op}({', '.join(map(self.text, x.args))})"
+
+
+def _combiner(loop: Expr) -> str:
+    if loop.op == "select":
+        k, largest = loop.data.top_k
+        return f"{'arg_largest' if largest else 'arg_smallest'}_{k}"
+    return {"Add": "sum", "Maximum": "max", "Minimum": "min", "": "bisect"}[loop.data.combiner]
+
+
+class _NestPrinter(Printer):
+    def __init__(self, lanes: Lanes, buffers: dict[Buffer, str]) -> None:
+        super().__init__(buffers)
+        self._lanes, self._count = lanes, 0
+        items = lanes.nest.body
+        roots = [x for item in items for x in (item.members if isinstance(item, Loop) else [item])]
+        self._users = collections.defaultdict(list)
+        for user in reachable(roots):
+            for argument in user.args:
+                self._users[argument].append(user)
+
+    def lines(self) -> Iterator[str]:
+        nest = self._lanes.nest
+        yield from self._block(nest.prologue, "")
+        spans = [*map(self.span, nest.grid), *["segment"] * bool(nest.sweep)]
+        along = "".join(f"  # {self.text(v)} along the lanes" for v in self._lanes.outermost())
+        yield f"parallel for {', '.join(spans)}:{along}" if spans else "once:"
+        yield from self._block(nest.body, "    ")
+
+    def _new_name(self, x: Expr) -> str:
+        self.names[x] = f"v{self._count}"
+        self._count += 1
+        return self.names[x]
+
+    def _block(self, block: Block, indent: str) -> Iterator[str]:
+        for item in block:
+            if isinstance(item, Loop):
+                yield from self._loop(item, indent)
+            elif item.op in _EFFECTS:
+                yield f"{indent}{self.text(item)} {_EFFECTS[item.op]} {self.text(item.args[1])}"
+            elif item.op == "check":
+                yield f"{indent}assert 0 <= {self.text(item.args[0])} < {self.text(item.args[1])}"
+            elif item.args and item.op not in ("plus", "times"):
+                text, (user, *others) = self.text(item), self._users[item]
+                is_hoisted = user.free > item.free and user.op not in (*LOOPS, *_EFFECTS)
+                if others or is_hoisted or len(text) > _MAX_INLINED:
+                    yield f"{indent}{self._new_name(item)} = {text}"
+
+    def _loop(self, loop: Loop, indent: str) -> Iterator[str]:
+        span = self.span(loop.variable)
+        span += "[segment]" * (loop.variable is self._lanes.nest.sweep)
+        guard = "" if loop.guard.op == "constant" else f" if {self.text(loop.guard)}"
+        yield f"{indent}for {span}{guard}:" + "  # along the lanes" * self._lanes.runs_along(loop)
+        outside = dict(self.names)
+        yield from self._block(loop.body, indent + "    ")
+        values = {x: self.text(x.args[1]) for x in loop.members if x.op != "for"}
+        self.names = outside
+        for member, value in values.items():
+            name = self._new_name(member)
+            yield f"{indent}    {name} = {_combiner(member)}({name}, {value})"

@@ -1,0 +1,288 @@
+"""Lowers the primitives that may need a buffer: reductions and scatters.
+
+A result gets a buffer unless it would be as large as a broadcast product. Then it is computed where
+it is needed, in a loop of its own. A reduction over a short axis is unrolled.
+"""
+
+import collections
+import functools
+import math
+from typing import Any
+
+from gradsmith._compiler.graph.ir import Element, Node, Position
+from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
+from gradsmith._compiler.graph.primitives.movement import SumLike
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce, ReduceSum
+from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
+from gradsmith._compiler.schedule.storage import Steps, Storage
+
+_ADD = Elementwise("Add")
+
+# So many scatters may share one buffer.
+_MAX_SHARING = 256
+_IDENTITIES = {
+    "real": {"Add": 0.0, "Maximum": -math.inf, "Minimum": math.inf},
+    "int": {"Add": 0, "Maximum": -(2**63), "Minimum": 2**63 - 1},
+}
+
+
+def identity_of(builder: Builder, formula: str, kind: str) -> Expr:
+    return builder.constant(_IDENTITIES[kind][formula])  # type: ignore[index]
+
+
+def fold_term(
+    b: Builder,
+    formula: str,
+    variable: Expr,
+    term: tuple[Expr, Expr],
+    *context: Expr,
+    node: int | None = None,
+) -> Expr:
+    """A loop that folds a value where a condition holds."""
+    (condition, value), zero = term, b.constant(0.0)
+    inside = b.all_of(*(c for c in b.conjuncts(condition) if variable in c.free))
+    outside = b.all_of(*(c for c in b.conjuncts(condition) if variable not in c.free))
+    body = b.where(inside, value, zero)
+    loop = b.loop(
+        "fold", value.kind, variable, body, outside, *context, combiner=formula, node=node
+    )
+    return b.where(outside, loop, zero)
+
+
+class _Sum:
+    """Sorts the terms of a stored sum by the kind of statement that suits each."""
+
+    def __init__(self, scope: Storage, node: Node) -> None:
+        self._lowering, self._node = scope, node
+        self._shape = scope.temporary(node)
+        self._groups: dict[tuple[Any, ...], list[Entry]] = collections.defaultdict(list)
+
+    def add(self, loops: Position, index: Position, term: tuple[Expr, Expr]) -> None:
+        b, (condition, value) = self._lowering.builder, term
+        # A term that counts at one place along a loop needs no such loop.
+        for loop in reversed(loops):
+            if solved := b.solve(condition, loop, [value, *index]):
+                condition, (value, *entries) = solved
+                loops, index = tuple(v for v in loops if v is not loop), tuple(entries)
+        entry = self._lowering.entry(self._shape, index, value, condition)
+        owned = frozenset(loop for loop in loops if loop in index)
+        scatters = any(e.op != "constant" and e not in owned for e in index)
+        summed = [loop for loop in loops if loop not in owned]
+        costly = costly_variables([entry])
+        if not scatters and not summed:
+            self._groups["store", loops, owned].append(entry)
+        elif scatters or len(summed) > 1 or (summed[0] in costly and not owned <= costly):
+            self._groups["scatter", loops, owned].append(entry)
+        else:
+            self._groups["fold", (*(v for v in loops if v in owned), *summed), owned].append(entry)
+
+    def finish(self) -> None:
+        scope, b = self._lowering, self._lowering.builder
+        scope.buffers[self._node] = []
+        for (action, loops, owned), entries in self._groups.items():
+            buffer = scope.temporary(self._node)
+            whole_loops, indices = scope.space.cover(buffer.extents)
+            offsets = [b.ravel(index, buffer.extents) for index in indices]
+            # Only a scatter starts from zeros, so the others must reach every element.
+            if owned != set(whole_loops) or not {e.offset for e in entries} <= set(offsets):
+                action = "scatter"
+            if action != "scatter":
+                unused = set(offsets) - {entry.offset for entry in entries}
+                entries += [Entry(o, b.constant(0.0), b.true) for o in offsets if o in unused]
+            scope.statements.append(Statement(action, buffer, loops, entries, owned=owned))
+            scope.buffers[self._node].append(buffer)
+
+
+def _sum_like(scope: Storage, node: Node, index: Position) -> Element:
+    x, extents = node.operands[0], scope.extents(node.shape)
+    extra = x.rank - len(extents)
+    axes = tuple(axis for axis, extent in enumerate((1,) * extra + extents) if extent == 1)
+    total = ReduceSum(axes)(x)
+    return (yield total, (scope.builder.constant(0),) * extra + index)
+
+
+def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Element:
+    if node in scope.buffers:
+        return scope.read(node, index)
+    b, graph, (x,) = scope.builder, scope.graph, node.operands
+    formula, extents = reduction.combiner, scope.extents(x.shape)
+    axes = sorted({axis for axis in reduction.axes if extents[axis] != 1})
+    unrolled = scope.space.unrolled(extents)
+    if not axes:
+        return (yield x, index)
+
+    if len(axes) > 1:
+        is_total = x.is_floating and len(axes) == sum(extent != 1 for extent in extents)
+        if is_total and (flat := (yield from scope.flat(x))):
+            _store_fold(scope, node, formula, (flat[0],), [(index, flat[2])])
+            return scope.read(node, index)
+
+        # One axis at a time: the short ones first, and then those that leave least behind.
+        def rank(axis: int) -> tuple[bool, bool, int]:
+            left = x.shape[:axis] + x.shape[axis + 1 :]
+            return axis not in unrolled, graph.is_product(left), -axis
+
+        first = type(reduction)((min(axes, key=rank),))(x)
+        return (yield type(reduction)(tuple(axes))(first), index)
+
+    (axis,) = axes
+
+    def along(index: Position, entry: Expr) -> tuple[Node, Position]:
+        return x, (*index[:axis], entry, *index[axis + 1 :])
+
+    def in_place(index: Position, origin: int | None = None) -> Element:
+        variable = scope.inner_variable(x, axis, index)
+        value = yield along(index, variable)
+        parts = []
+        for condition, term in b.terms(value if formula == "Add" else b.dense(value)):
+            if solved := b.solve(condition, variable, [term]):
+                parts.append((solved[0], solved[1][0]))
+            else:
+                loop = fold_term(b, formula, variable, (condition, term), node=origin)
+                parts.append((b.true, loop))
+        return b.sum_of(parts)
+
+    if isinstance(length := extents[axis], int) and axis in unrolled:
+        values = []
+        for step in range(length):
+            values.append((yield along(index, b.constant(step))))
+        if x.is_floating:
+            combine = functools.partial(b.formula, formula)
+        else:
+            combine = functools.partial(b.make, "integer", "int", data=formula)
+        return functools.reduce(combine, values or [identity_of(b, formula, kind_of(x.dtype))])
+    if scope.is_inlined(node):
+        return (yield from in_place(index, node.number))
+    if not x.is_floating:
+        yield from scope.store(node, in_place)
+        return scope.read(node, index)
+
+    loops, indices = scope.space.cover(scope.extents(node.shape))
+    variable, terms = scope.space.variable(extents[axis], loops), []
+    for kept in indices:
+        terms.append((kept, (yield along(kept, variable))))
+    _store_fold(scope, node, formula, (*loops, variable), terms)
+    return scope.read(node, index)
+
+
+def _store_fold(
+    scope: Storage, node: Node, formula: str, loops: Position, values: list[Any]
+) -> None:
+    if formula == "Add":
+        total = _Sum(scope, node)
+        for index, value in values:
+            for term in scope.builder.terms(value):
+                total.add(loops, index, term)
+        return total.finish()
+    buffer = scope.temporary(node)
+    entries = [scope.entry(buffer, index, value) for index, value in values]
+    scope.statements.append(Statement("fold", buffer, loops, entries, formula))
+    scope.buffers[node] = [buffer]
+
+
+def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Element:
+    b, (x,) = scope.builder, node.operands
+    k, largest = top_k.k, bool(top_k.largest)
+    if top_k.min_length:  # That has been checked, and without it equal searches are one node.
+        return (yield ArgTopK(k, largest, min_length=0)(x), index)
+
+    def in_place(index: Position, origin: int | None = None) -> Element:
+        variable = scope.inner_variable(x, -1, index[:-1])
+        value = yield x, (*index[:-1], variable)
+        selection = b.loop("select", "other", variable, value, top_k=(k, largest), node=origin)
+        places = [b.make("place", "int", selection, data=rank) for rank in range(k)]
+        for rank in range(1, k):
+            places[0] = b.where(b.equal(index[-1], b.constant(rank)), places[rank], places[0])
+        return places[0]
+
+    extents = scope.extents(x.shape)
+    if extents[-1] == 0:
+        return b.constant(0)
+    if len(extents) - 1 in scope.space.unrolled(extents):
+        return (yield from in_place(index))
+    if node.number not in scope.stored and scope.graph.is_product(node.shape[:-1]):
+        return (yield from in_place(index, node.number))
+    if node not in scope.buffers:
+        yield from scope.store(node, in_place)
+    return scope.read(node, index)
+
+
+def _is_stored_scatter(scope: Storage, node: Node) -> bool:
+    """Not so a few updates into each row of a product, as in the gradient of a minimum."""
+    picked = scope.extents(node.operands[1].shape[node.primitive.attributes["batch_dims"] :])
+    return len(scope.space.unrolled(picked)) < len(picked) or not scope.is_inlined(node)
+
+
+def _scatter(scope: Storage, node: Node, total: _Sum) -> Steps:
+    b, space, (updates, indices, _) = scope.builder, scope.space, node.operands
+    scatter: Any = node.primitive
+    axis, batch_dims = scatter.axis, scatter.batch_dims
+    after, size = axis + indices.rank - batch_dims, scope.length(node, axis)
+    if not scatter.drop:
+        yield from scope.check(indices, size)
+    loops, sources = space.cover(space.extents(updates.shape))
+    for source in sources if size is not b.constant(0) else ():
+        place = yield indices, source[:batch_dims] + source[axis:after]
+        valid = b.is_index(place, size) if scatter.drop else b.true
+        target = (*source[:axis], b.confine(place, size), *source[after:])
+        for term in b.terms(b.sum_of([(valid, (yield updates, source))])):
+            total.add(loops, target, term)
+
+
+def _scatters_in(scope: Storage, node: Node) -> list[Node]:
+    """The stored scatters of which a node is the sum, if it is nothing else."""
+    found: list[Node] = []
+    pending = [node]
+    while pending and len(found) + len(pending) <= _MAX_SHARING:
+        part = pending.pop()
+        if scope.extents(part.shape) != scope.extents(node.shape):
+            break
+        if part.primitive == _ADD:
+            pending += part.operands
+        elif isinstance(part.primitive, ScatterAdd) and _is_stored_scatter(scope, part):
+            found.append(part)
+        else:
+            break
+    else:
+        return [] if pending else found[::-1]
+    return []
+
+
+def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
+    if node not in scope.buffers and (scatters := _scatters_in(scope, node)):
+        total = _Sum(scope, node)
+        for term in scatters:
+            yield from _scatter(scope, term, total)
+        total.finish()
+    if node in scope.buffers:
+        return scope.read(node, index)
+    if not isinstance(scatter := node.primitive, ScatterAdd):
+        return (yield from node.primitive.element(scope, node, index))
+
+    b, (updates, indices, _) = scope.builder, node.operands
+    axis, batch_dims = scatter.axis, scatter.batch_dims
+    if not scatter.drop:
+        yield from scope.check(indices, scope.length(node, axis))
+    terms = []
+    for pick in scope.space.cover(scope.extents(indices.shape[batch_dims:]))[1]:
+        place = yield indices, index[:batch_dims] + pick
+        value = yield updates, index[:axis] + pick + index[axis + 1 :]
+        terms.append((b.equal(index[axis], place), value))
+    return b.sum_of(terms)
+
+
+def element(scope: Storage, node: Node, index: Position) -> Element:
+    """That of any node but an input."""
+    primitive = node.primitive
+    if isinstance(primitive, SumLike):
+        return _sum_like(scope, node, index)
+    if isinstance(primitive, Reduce):
+        return _fold(primitive, scope, node, index)
+    if isinstance(primitive, ArgTopK):
+        return _top_k(primitive, scope, node, index)
+    if isinstance(primitive, ScatterAdd) or primitive == _ADD:
+        return _scatter_add(scope, node, index)
+    return primitive.element(scope, node, index)

@@ -1,0 +1,85 @@
+"""Buffers, and the statements that fill them: the lowered kernel, before it is scheduled."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr, Extent, reachable
+
+Action: TypeAlias = Literal["store", "fold", "scatter", "check"]
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    dtype: str
+    extents: tuple[Extent, ...]
+    # The output that this temporary turned out to be.
+    alias: "Buffer | None" = None
+
+    @property
+    def actual(self) -> "Buffer":
+        return self.alias or self
+
+
+class Entry(NamedTuple):
+    """A value for one offset, which counts where the condition holds.
+
+    A check holds an index in `offset`, and the size of its axis in `value`.
+    """
+
+    offset: Expr
+    value: Expr
+    condition: Expr
+
+
+@dataclasses.dataclass(eq=False)
+class Statement:
+    """Entries under loops. A fold combines them along its last loop; a scatter adds them up."""
+
+    action: Action
+    buffer: Buffer | None
+    loops: tuple[Expr, ...]
+    entries: list[Entry]
+    formula: str = "Add"
+    # The loops from this one on must stay innermost, or something costly would be repeated.
+    outer: int = 0
+    # The loops of a scatter whose steps go to separate parts of the buffer.
+    owned: frozenset[Expr] = frozenset()
+
+    def __post_init__(self) -> None:
+        costly = costly_variables(self.entries) if self.action != "fold" else frozenset()
+        first = [loop for loop in self.loops if loop in costly] or list(self.loops)
+        if self.action == "scatter":
+            first.sort(key=lambda loop: loop not in self.owned)
+        self.loops = (*first, *(loop for loop in self.loops if loop not in first))
+        self.outer = len(first)
+
+    def expressions(self) -> list[Expr]:
+        return reachable(part for entry in self.entries for part in entry)
+
+
+def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
+    """Those that the inner loops and the conditions of these entries depend on."""
+    entries = list(entries)
+    inner = [e for e in reachable(entry.value for entry in entries) if e.op in LOOPS]
+    return frozenset().union(*(e.free for e in [*inner, *(entry.condition for entry in entries)]))
+
+
+@dataclasses.dataclass
+class Lowered:
+    builder: Builder
+    compute_type: str
+    # The least and the most that each run-time length may be.
+    bounds: Sequence[tuple[int, int]]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    statements: list[Statement]
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        written = (statement.buffer.actual for statement in self.statements if statement.buffer)
+        return [buffer for buffer in dict.fromkeys(written) if buffer not in self.outputs]
+
+    def buffer_names(self) -> dict[Buffer, str]:
+        groups = {"in": self.inputs, "out": self.outputs, "tmp": self.temporaries}
+        return {x: f"{prefix}{i}" for prefix, group in groups.items() for i, x in enumerate(group)}

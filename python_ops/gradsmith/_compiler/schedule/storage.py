@@ -1,0 +1,102 @@
+"""The state of lowering: the buffers that nodes have got, and the statements that fill them."""
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias
+
+from gradsmith._compiler.graph.axes import Axis, Shape
+from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
+from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.schedule.space import Space
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Statement
+
+# Like an Element, but it may give anything.
+Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
+
+
+class Storage:
+    """An `ir.Scope`. `stored` has the numbers of reductions that get a buffer at any size."""
+
+    def __init__(self, graph: Graph, stored: set[int]) -> None:
+        self.graph, self.stored = graph, stored
+        self.builder = Builder()
+        self.space = Space(graph, self.builder)
+        self.compute_type = graph.compute_type
+        self.statements: list[Statement] = []
+        # A node with several buffers is their sum.
+        self.buffers = {node: [self.buffer_as(node)] for node in graph.inputs}
+        self._checked: set[tuple[Node, Expr, str]] = set()
+
+    def extent(self, axis: Axis) -> Extent:
+        return self.space.extent(axis)
+
+    def extents(self, shape: Shape) -> tuple[Extent, ...]:
+        return self.space.extents(shape)
+
+    def fixed_length(self, axis: Axis) -> int:
+        length = self.extent(axis)
+        assert isinstance(length, int)
+        return length
+
+    def length(self, node: Node, axis: int) -> Expr:
+        return self.builder.length(self.extent(node.shape[axis]))
+
+    def buffer_as(self, node: Node) -> Buffer:
+        dtype = "float32" if node.dtype.endswith("float16") else node.dtype
+        return Buffer(dtype, self.extents(node.shape))
+
+    def temporary(self, node: Node) -> Buffer:
+        dtype = self.compute_type if node.is_floating else "int64"
+        return Buffer(dtype, self.extents(node.shape))
+
+    def entry(self, buffer: Buffer, index: Position, value: Expr, condition: Any = None) -> Entry:
+        b = self.builder
+        return Entry(b.ravel(index, buffer.extents), b.dense(value), condition or b.true)
+
+    def read(self, node: Node, index: Position) -> Expr:
+        b, kind = self.builder, kind_of(node.dtype)
+        loads = [
+            b.make("load", kind, b.ravel(index, x.extents), data=x) for x in self.buffers[node]
+        ]
+        return loads[0] if len(loads) == 1 else b.sum_of((b.true, load) for load in loads)
+
+    def check(
+        self, node: Node, size: Expr, as_index: Callable[[Expr], Expr] = lambda x: x
+    ) -> Steps:
+        """Has every element of `node` checked, whether or not a loop comes to use it."""
+        if (key := (node, size, as_index.__name__)) in self._checked:
+            return
+        self._checked.add(key)
+        b, (loops, indices) = self.builder, self.space.cover(self.extents(node.shape))
+        entries = []
+        for index in indices:
+            place = as_index((yield node, index))
+            if b.is_index(place, size) is not b.true:
+                entries.append(Entry(place, size, b.true))
+        if entries:
+            self.statements.append(Statement("check", None, loops, entries))
+
+    def flat(self, node: Node) -> Steps:
+        """One loop over all of `node` and the element under it, if that needs no division."""
+        if cover := self.space.cover_flat(self.extents(node.shape)):
+            loop, index = cover
+            value = yield node, index
+            if not any(expr.op in ("quotient", "remainder") for expr in reachable([value])):
+                return loop, index, value
+        return None
+
+    def is_inlined(self, node: Node) -> bool:
+        return node.number not in self.stored and self.graph.is_product(node.shape)
+
+    def inner_variable(self, x: Node, axis: int, index: Position) -> Expr:
+        taken = (variable for entry in index for variable in entry.free)
+        return self.builder.variable((self.extent(x.shape[axis]),), "inner", taken)
+
+    def store(self, node: Node, element: Callable[[Position], Element]) -> Steps:
+        buffer = self.temporary(node)
+        loops, indices = self.space.cover(buffer.extents)
+        entries = []
+        for index in indices:
+            entries.append(self.entry(buffer, index, (yield from element(index))))
+        self.statements.append(Statement("store", buffer, loops, entries))
+        self.buffers[node] = [buffer]

@@ -1,0 +1,1 @@
+"""Turns generated source into code that a device can load, and keeps that on disk."""

@@ -1,0 +1,164 @@
+"""Keeps compiled code on disk.
+
+A file's name is three hashes: of all that went into it, of the compiler that made it, and of its
+own bytes. So a damaged file is noticed before it is loaded, and processes that race write the same
+file, each atomically. Its time of modification tells when it was last used.
+"""
+
+import collections
+import contextlib
+import fcntl
+import functools
+import hashlib
+import os
+import pathlib
+import platform
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+from gradsmith import _version
+from gradsmith._runtime.toolchains import INCLUDE, Toolchain
+
+DEFAULT_MEGABYTES = 1000
+# A precompiled header takes 40 MB and two compiles' time to make. It then spares over half of each.
+_COMPILES_BEFORE_HEADER, _LEAST_CAPACITY_FOR_HEADERS = 2, 500 * 10**6
+
+# By a header and the options: how often this process has compiled it, and its precompiled form.
+_compiles: collections.Counter[tuple[str, str]] = collections.Counter()
+_precompiled: dict[tuple[str, str], pathlib.Path] = {}
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:32]
+
+
+@functools.cache
+def _headers() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(INCLUDE.rglob("*.h")))
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot keep compiled code ({error}); name another folder in GRADSMITH_CACHE"
+        raise OSError(message) from None
+
+
+def folder() -> pathlib.Path:
+    """What lies here is run, so no other user may write to it."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = pathlib.Path(os.environ.get("GRADSMITH_CACHE") or f"{base}/gradsmith")
+    root = pathlib.Path(os.path.expanduser(root)).absolute()
+    path = root / f"kernels-{os.getuid()}"
+    with _writing():
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, exist_ok=True)
+        if path.is_symlink() or path.stat().st_uid != os.getuid():
+            raise PermissionError(f"{path} is a link, or belongs to another user")
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o700)
+    return path
+
+
+def compiled(source: str, toolchain: Toolchain) -> pathlib.Path:
+    """Where the compiler at hand cannot build it, what another one built will do."""
+    facts = (source, toolchain.options, platform.machine(), _version.__version__)
+    key, home = _digest(*map(os.fsencode, facts), _headers()), folder()
+    _clear_abandoned_builds(home)
+    try:
+        stem = f"{key}-{_digest(os.fsencode(toolchain.version()))}"
+        return _find(home, stem) or _build(source, toolchain, home, stem)
+    except OSError:
+        if path := _find(home, key):
+            return path
+        raise
+
+
+def _find(home: pathlib.Path, prefix: str) -> pathlib.Path | None:
+    for path in home.glob(f"{prefix}-*"):
+        with contextlib.suppress(OSError):
+            if path.lstat().st_uid == os.getuid() and path.stem.endswith(
+                _digest(path.read_bytes())
+            ):
+                with contextlib.suppress(OSError):  # The cache may be read-only.
+                    os.utime(path)
+                return path
+    return None
+
+
+def _build(source: str, toolchain: Toolchain, home: pathlib.Path, stem: str) -> pathlib.Path:
+    capacity = _capacity()
+    with _lock(home, fcntl.LOCK_SH), contextlib.ExitStack() as stack:
+        with _writing():
+            scratch = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
+            (scratch / "kernel.cc").write_text(source)
+        if capacity >= _LEAST_CAPACITY_FOR_HEADERS:
+            _link_precompiled_header(source, toolchain, scratch)
+        output = scratch / f"kernel{toolchain.suffix}"
+        toolchain.build(scratch / "kernel.cc", output)
+        path = output.replace(home / f"{stem}-{_digest(output.read_bytes())}{toolchain.suffix}")
+    _evict(home, capacity, spared=path)
+    return path
+
+
+def _link_precompiled_header(source: str, toolchain: Toolchain, scratch: pathlib.Path) -> None:
+    """GCC looks for one beside the source, and passes over one that is gone or does not suit."""
+    include = re.match(r'#include "([\w/]+\.h)"', source)
+    if not (include and toolchain.for_headers):
+        return
+    key = (include[1], toolchain.options)
+    _compiles[key] += 1
+    if _compiles[key] > _COMPILES_BEFORE_HEADER:
+        with contextlib.suppress(OSError):  # The build itself will tell what is wrong.
+            if key not in _precompiled:
+                _precompiled[key] = compiled(include[0], toolchain.for_headers)
+            link = scratch / f"{include[1]}.gch"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(_precompiled[key])
+
+
+@contextlib.contextmanager
+def _lock(home: pathlib.Path, mode: int) -> Iterator[bool]:
+    """Whether it was had. Each build holds it shared, and a process that dies lets go."""
+    descriptor = os.open(home, os.O_RDONLY)
+    try:
+        is_held = False
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, mode)
+            is_held = True
+        yield is_held
+    finally:
+        os.close(descriptor)
+
+
+def _clear_abandoned_builds(home: pathlib.Path) -> None:
+    with _lock(home, fcntl.LOCK_EX | fcntl.LOCK_NB) as none_is_building:
+        for entry in os.scandir(home) if none_is_building else ():
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def _capacity() -> int:
+    megabytes = os.environ.get("GRADSMITH_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise OSError(f"GRADSMITH_CACHE_MB must be a whole number, not {megabytes!r:.60}")
+    return int(megabytes) * 10**6
+
+
+def _evict(home: pathlib.Path, capacity: int, spared: pathlib.Path) -> None:
+    """Removes the files that have gone unused for longest. Code that is loaded stays usable."""
+    files = {}
+    for entry in os.scandir(home):
+        with contextlib.suppress(OSError):  # Another process may be at the same work.
+            if entry.is_file():
+                files[entry.name] = entry.stat()
+    excess = sum(file.st_size for file in files.values()) - capacity
+    for name in sorted(files.keys() - {spared.name}, key=lambda name: files[name].st_mtime):
+        if excess <= 0:
+            break
+        (home / name).unlink(missing_ok=True)
+        excess -= files[name].st_size

@@ -1,0 +1,42 @@
+"""What the native op calls, from any thread, to compile a kernel (see ops_cc/core/kernel.h)."""
+
+import functools
+import pathlib
+from collections.abc import Sequence
+
+from gradsmith._compiler.kernels import Kernel, Shapes, load
+from gradsmith._runtime import cache
+from gradsmith._runtime.toolchains import toolchain_for
+
+
+def build(
+    kernel: Kernel, shapes: Shapes, wanted: Sequence[bool], target: str
+) -> tuple[str, pathlib.Path]:
+    """The plan, and the compiled code in the cache."""
+    if len(wanted) != len(kernel.output_types):
+        raise ValueError(f"the graph does not have {len(wanted)} outputs")
+    executable = kernel.executable(shapes, wanted, toolchain_for(target).is_cuda)
+    toolchain = toolchain_for(target, executable.flags)
+    return executable.plan, cache.compiled(executable.source, toolchain)
+
+
+@functools.lru_cache(maxsize=256)
+def _output_shapes(text: bytes, shapes: Shapes) -> Shapes:
+    return load(text).output_shapes(shapes)
+
+
+class Compiler:
+    """On the native side an unknown length is -1."""
+
+    @staticmethod
+    def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int] | None]:
+        given = (None if s is None else tuple(None if n < 0 else n for n in s) for s in shapes)
+        found = _output_shapes(text, tuple(given))
+        return [None if s is None else [-1 if n is None else n for n in s] for s in found]
+
+    @staticmethod
+    def compile(
+        text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
+    ) -> tuple[str, bytes]:
+        plan, path = build(load(text), shapes, wanted, target)
+        return plan, bytes(path)

@@ -1,0 +1,1 @@
+"""The binding to TensorFlow. No other package uses a private name of TensorFlow or Keras."""

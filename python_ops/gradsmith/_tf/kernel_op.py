@@ -1,0 +1,71 @@
+"""GradsmithKernel, the op that carries a kernel: its call, its gradient, and its compiler."""
+
+import atexit
+import functools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradsmith import _native
+from gradsmith._compiler.kernels import Backward, Kernel, load
+from gradsmith._runtime.jit import Compiler
+from gradsmith._tf.library import PREFIX, raw_op
+from gradsmith._tf.operations import is_wanted
+from gradsmith._tf.portable import is_portable
+from gradsmith._tf.replay import replay
+
+OP_TYPE = PREFIX + "Kernel"
+
+_raw_op = raw_op("Kernel")
+
+
+@functools.cache
+def _dtypes(names: tuple[str, ...]) -> tuple[tf.DType, ...]:
+    return tuple(map(tf.as_dtype, names))
+
+
+def run(
+    kernel: Kernel, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
+) -> list[tf.Tensor]:
+    """Its results. `label` is what messages call it."""
+    if not is_portable():
+        return run_with_saved(kernel, inputs, label, name)[: kernel.result_count]
+    try:
+        graph = kernel.graph([x.shape.as_list() for x in inputs])
+    except NotImplementedError as reason:
+        raise ValueError(f"portable: {label} {reason}") from None
+    return replay(graph, inputs)
+
+
+def run_with_saved(
+    kernel: Kernel, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
+) -> list[tf.Tensor]:
+    return _raw_op(inputs, _dtypes(kernel.output_types), kernel.text, label, name)
+
+
+@tf.RegisterGradient(OP_TYPE)
+def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
+    kernel, label = load(op.get_attr("graph")), op.get_attr("label").decode()
+    inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))
+    # A saved value is only a copy. What depends on it is differentiated through its original.
+    outputs = [
+        i
+        for i in range(kernel.result_count)
+        if upstreams[i] is not None and op.outputs[i].dtype.is_floating
+    ]
+    gradients: dict[int, tf.Tensor] = {}
+    if inputs and outputs:
+        label = label if label.startswith("the gradient") else f"the gradient of {label}"
+        given = Backward(
+            inputs=list(op.inputs),
+            saved=[tf.stop_gradient(x) for x in op.outputs[kernel.result_count :]],
+            upstreams={i: tf.convert_to_tensor(upstreams[i]) for i in outputs},
+            run=functools.partial(run_with_saved, label=label),
+            zeros_like=tf.zeros_like,
+        )
+        gradients = kernel.backward(inputs, given)
+    return [gradients.get(i) for i in range(len(op.inputs))]
+
+
+_native.offer_compiler(Compiler)
+atexit.register(_native.offer_compiler, None)

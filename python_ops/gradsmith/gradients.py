@@ -1,0 +1,1 @@
+"""Importing this registers the gradient of every op, as importing `gradsmith` does."""

@@ -1,0 +1,68 @@
+"""Random kernels have the values, and the first and second derivatives, of their own Python."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from random_kernels import draw
+from support import assert_close, gradients, together
+
+import gradsmith as gs
+
+KERNELS_A_BATCH, STEPS = 4, 7
+
+
+def batch(number):
+    """Several kernels as one, which compiles faster."""
+    seeds = range(number * KERNELS_A_BATCH, (number + 1) * KERNELS_A_BATCH)
+    function, inputs = together([draw(seed, STEPS) for seed in seeds])
+    return gs.kernel(function), inputs
+
+
+def two_orders(function, inputs):
+    random = np.random.default_rng(0)
+    values = function(*inputs)
+    upstream, direction = (
+        [tf.constant(random.normal(size=x.shape)) for x in tensors] for tensors in (values, inputs)
+    )
+
+    def slopes(*x):
+        found = gradients(lambda *x: list(function(*x)), list(x), upstream)
+        return [tf.convert_to_tensor(gradient) for gradient in found]
+
+    return [*values, *slopes(*inputs), *gradients(slopes, inputs, direction)]
+
+
+@pytest.mark.parametrize("number", range(60))
+@pytest.mark.quick_for("2")
+def test_random_kernels(number, device):
+    kernel, inputs = batch(number)
+    pairs = zip(two_orders(kernel, inputs), two_orders(kernel.python, inputs), strict=True)
+    for i, (found, expected) in enumerate(pairs):
+        expected = tf.convert_to_tensor(expected).numpy()
+        tolerance = 1e-10 * (1 + np.abs(expected).max())
+        np.testing.assert_allclose(
+            found, expected, 0, tolerance, err_msg=f"result {i}", strict=True
+        )
+
+
+@pytest.mark.parametrize("number", range(40))
+@pytest.mark.quick_for("2")
+def test_random_kernels_vectorise_and_export(number):
+    kernel, inputs = batch(number)
+    stacked = [i for i in range(len(inputs)) if (i + number) % 3]
+    items = [[x * (1 - k / 8) if i in stacked else x for i, x in enumerate(inputs)] for k in (0, 1)]
+
+    def results(function, *x):
+        return [*function(*x), *map(tf.convert_to_tensor, gradients(function, list(x)))]
+
+    def of_item(own):
+        return results(kernel, *(own.get(i, x) for i, x in enumerate(inputs)))
+
+    batches = {i: tf.stack([item[i] for item in items]) for i in stacked}
+    mapped = tf.vectorized_map(of_item, batches, fallback_to_while_loop=False)
+    for k, item in enumerate(items):
+        with gs.portable():
+            replayed = results(kernel, *item)
+        for i, expected in enumerate(results(kernel.python, *item)):
+            assert_close(1 + mapped[i][k], 1 + expected, 1e-10)
+            assert_close(1 + replayed[i], 1 + expected, 1e-6)

@@ -1,0 +1,317 @@
+"""`gs.accelerate` and `gs.layers.MLP`. The table of ops has `gs.mlp`."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import assert_close, gradients, run_python
+from table import by_layers, mlp_sample
+
+import gradsmith as gs
+
+X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+
+
+def our_ops(model, x=X):
+    graph = tf.function(model).get_concrete_function(tf.constant(x)).graph
+    return [op.type[9:] for op in graph.get_operations() if op.type.startswith("Gradsmith")]
+
+
+@pytest.fixture(autouse=True)
+def same_weights_in_every_run():
+    keras.utils.set_random_seed(0)
+
+
+def results(model, x=X):
+    with tf.GradientTape() as tape:
+        outputs = tf.nest.flatten(model(x))
+        loss = sum(tf.reduce_sum(tf.sin(tf.cast(y, tf.float32))) for y in [*outputs, *model.losses])
+    weights = sorted(model.trainable_weights, key=id)
+    return [*outputs, *tape.gradient(loss, weights, unconnected_gradients="zero")]
+
+
+def assert_alike(model, fast, x=X, tolerance=1e-5):
+    for kind in ("weights", "trainable_weights"):
+        assert set(map(id, getattr(fast, kind))) == set(map(id, getattr(model, kind)))
+    for found, expected in zip(results(fast, x), results(model, x), strict=True):
+        assert found.dtype == expected.dtype
+        assert_close(found, expected, tolerance)
+
+
+def test_two_hundred_steps_agree_in_float64():
+    def model():
+        keras.utils.set_random_seed(0)
+        dense = [
+            layers.Dense(n, "tanh" if n > 1 else None, dtype="float64") for n in (20, 20, 20, 1)
+        ]
+        result = keras.Sequential([keras.Input((4,), dtype="float64"), *dense])
+        result.compile(keras.optimizers.Adam(0.01), keras.losses.MeanSquaredError(dtype="float64"))
+        return result
+
+    def losses(model):
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = model.loss(y, model(x))
+            model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            return loss
+
+        x = np.random.default_rng(0).normal(size=(200, 32, 4))
+        return [step(batch, np.sin(batch[:, :1] * batch[:, 1:2])).numpy() for batch in x]
+
+    fast = gs.accelerate(model())
+    assert our_ops(fast, X.astype(np.float64)) == ["Mlp"]
+    found, expected = losses(fast), losses(model())
+    assert found[0].dtype == np.float64 and np.mean(found[-20:]) < np.mean(found[:20]) / 2
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=0)
+
+
+class Doubled(layers.Dense):
+    def call(self, x):
+        return 2 * super().call(x)
+
+
+SEQUENCES = {
+    "Mlp": lambda: [layers.Dense(5), layers.ReLU(), layers.Dense(5, "relu"), layers.Dense(2)],
+    "Mlp Tanh Mlp Softmax": lambda: [
+        layers.Dense(n, name) for n, name in [(5, "gelu"), (5, "tanh"), (5, "silu"), (3, "softmax")]
+    ],
+    "Relu Dense LeakyRelu Mlp": lambda: [
+        layers.Activation("relu"),
+        layers.Dense(5, use_bias=False),
+        layers.LeakyReLU(),
+        layers.Dense(5, kernel_regularizer="l2"),
+        layers.LeakyReLU(0.2),
+        layers.Dense(2, trainable=False),
+    ],
+    "Dense Dense": lambda: [layers.Dense(200, "relu"), layers.Dense(2, "tanh")],
+    "Dense Tanh Dense": lambda: [
+        layers.Dense(5, "relu"),
+        layers.Activation("tanh"),
+        layers.Dropout(0.5),
+        layers.BatchNormalization(),
+        layers.Dense(2, lora_rank=1),
+    ],
+    "": lambda: [
+        Doubled(5),
+        layers.Dense(5, "elu"),
+        layers.ReLU(max_value=1),
+        layers.Dense(2, activity_regularizer="l1"),
+    ],
+}
+
+
+@pytest.mark.parametrize("expected", SEQUENCES)
+def test_runs_are_fused_where_they_match(expected):
+    model = keras.Sequential([keras.Input((4,)), *SEQUENCES[expected]()])
+    fast = gs.accelerate(model)
+    assert our_ops(fast) == expected.split()
+    assert_alike(model, fast)
+    assert_alike(model, gs.accelerate(fast))
+
+
+def tangled():
+    """A branch, a layer that is called twice, nested models, and an output in the middle."""
+    shared = layers.Dense(4, "tanh", name="shared")
+    inner = keras.Sequential([layers.Dense(6, "relu", name="a"), layers.Dense(4, name="b")])
+    inner.trainable = False
+    x = keras.Input((4,), name="x")
+    middle = layers.Dense(4, "tanh", name="middle")(layers.Dense(3, "tanh", name="first")(x))
+    branch = layers.Dense(4, "elu", name="odd")(inner(inner(shared(shared(middle)))))
+    joined = keras.ops.multiply(branch, 2) + layers.Dense(4, name="side")(middle)
+    y = keras.Input((4,))
+    head = keras.Model(
+        y, layers.Dense(1, name="d")(layers.Dense(5, "gelu", name="c")(y)), name="head"
+    )
+    return keras.Model(x, {"middle": middle, "head": head(joined)})
+
+
+def test_a_tangled_model_trains_saves_and_loads(tmp_path, capsys):
+    model = tangled()
+    model.compile("adam", {"middle": "mse", "head": "mae"}, metrics={"head": "mse"})
+    targets = {"middle": X, "head": X[:, :1]}
+    model.fit(X, targets, verbose=0)
+    fast = gs.accelerate(model, verbose=True)
+    assert sorted(capsys.readouterr().out.splitlines()) == [
+        "kept odd: Gradsmith lacks its activation",
+        *(f"replaced {names}" for names in ["a, b", "c, d", "first, middle", "shared", "side"]),
+    ]
+    assert_alike(model, fast)
+    before = model.evaluate(X, targets, verbose=0, return_dict=True)
+    assert fast.evaluate(X, targets, verbose=0, return_dict=True) == pytest.approx(before, 1e-5)
+    fast.fit(X, targets, epochs=3, verbose=0)
+    assert model.evaluate(X, targets, verbose=0)[0] < before["loss"]
+
+    fast.save(tmp_path / "model.keras")
+    np.save(tmp_path / "x.npy", X)
+    program = f"""
+import gradsmith, keras, numpy as np
+model, x = keras.saving.load_model("model.keras"), np.load("x.npy")
+assert len(model.trainable_weights) == {len(model.trainable_weights)}
+model.fit(x, {{"middle": x, "head": x[:, :1]}}, shuffle=False, verbose=0)
+np.save("found.npy", model(x)["head"])
+"""
+    run_python("-c", program, cwd=tmp_path)
+    fast.fit(X, targets, shuffle=False, verbose=0)
+    assert_close(np.load(tmp_path / "found.npy"), fast(X)["head"], 1e-5)
+
+
+def interleaved():
+    """Two branches, whose layers Keras lists in turn, and a model inside a model."""
+    x = keras.Input((4,))
+    left, right = (layers.Dense(4, "tanh")(layers.Dense(4, "relu")(x)) for _ in range(2))
+    inner = keras.Sequential([layers.Dense(4, "gelu"), layers.Dense(4, "elu"), layers.Dense(4)])
+    return keras.Model(x, inner(layers.BatchNormalization()(left * right)))
+
+
+def in_a_row():
+    dense = [layers.Dense(4, name) for name in ("relu", "relu", "elu", "tanh", None)]
+    return keras.Sequential([keras.Input((4,)), *dense])
+
+
+@pytest.mark.parametrize("build", [in_a_row, interleaved])
+def test_weights_move_between_a_model_and_its_twin(build, tmp_path):
+    def trained(change=lambda model: model):
+        model = change(build())
+        model.compile("adam", "mse", run_eagerly=True)
+        model.fit(X, X, verbose=0)
+        return model
+
+    def state(model):
+        return [*model.get_weights(), *(x.numpy() for x in model.optimizer.variables)]
+
+    plain, fast = trained(), trained(gs.accelerate)
+    fast.save(tmp_path / "fast.keras")
+    loaded = keras.saving.load_model(tmp_path / "fast.keras")
+    for source, target in [(plain, loaded), (fast, plain), (loaded, plain), (plain, fast)]:
+        source.save_weights(tmp_path / "model.weights.h5")
+        target.load_weights(tmp_path / "model.weights.h5")
+        np.testing.assert_equal(state(target), state(source))
+        assert_close(target(X), source(X), 1e-5)
+
+    # A whole model's file serves too, and so do weights as early releases laid them out.
+    plain.save(tmp_path / "plain.keras")
+    keras.Model.save_weights(fast, tmp_path / "early.weights.h5")
+    for name in ("plain.keras", "early.weights.h5"):
+        fast.set_weights([0 * w for w in fast.get_weights()])
+        fast.load_weights(tmp_path / name)
+        np.testing.assert_equal(state(fast), state(plain))
+
+
+def test_logits_and_masks_survive():
+    model = keras.Sequential(
+        [layers.Masking(), layers.Dense(3, "tanh"), layers.Dense(1, "sigmoid")]
+    )
+    model.compile(loss="binary_crossentropy")
+    x, fast = np.stack([X, 0 * X], 1), gs.accelerate(model)
+    fast(x)
+    model.layers[-1].bias.assign([-200.0])
+    losses = [each.evaluate(x, np.ones((16, 2, 1)), verbose=0) for each in (fast, model)]
+    assert losses[0] == pytest.approx(losses[1]) and losses[0] > 190
+
+
+def test_each_layer_keeps_its_policy():
+    policies = ["mixed_bfloat16", "mixed_bfloat16", "float32"]
+    model = keras.Sequential([keras.Input((4,)), *(layers.Dense(5, dtype=p) for p in policies)])
+    assert our_ops(gs.accelerate(model)) == ["Mlp", "Dense"]
+    assert_alike(model, gs.accelerate(model), tolerance=3e-2)
+
+
+def test_quantised_later_it_takes_the_path_of_keras():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(5, "relu"), layers.Dense(2)])
+    fast = gs.accelerate(model)
+    model.quantize("int8")
+    assert our_ops(fast) == []
+    np.testing.assert_array_equal(fast(X), model(X))
+
+
+def test_a_subclassed_model_is_refused():
+    class Own(keras.Sequential):
+        pass
+
+    with pytest.raises(TypeError, match="not a Own"):
+        gs.accelerate(Own([layers.Dense(1)]))
+
+
+@pytest.mark.parametrize("activation, ops", [(gs.gelu, ["Mlp", "Softmax"]), ("elu", ["Dense"] * 3)])
+def test_the_mlp_layer(activation, ops, tmp_path):
+    options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}
+    model = keras.Sequential(
+        [keras.Input((4,)), gs.layers.MLP([7, 5, 3], activation, "softmax", **options)]
+    )
+    dense = [
+        layers.Dense(*args, **options)
+        for args in [(7, activation), (5, activation), (3, "softmax")]
+    ]
+    twin = keras.Sequential([keras.Input((4,)), *dense])
+    twin.set_weights(model.get_weights())
+    assert our_ops(model)[: len(ops)] == ops
+    for each in (model, twin):
+        each.compile("adam", gs.losses.SoftmaxCrossEntropy(), jit_compile=True)
+        each.fit(X, np.arange(16) % 3, epochs=2, shuffle=False, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(loaded(X), twin(X), 1e-5)
+    assert_close(sum(loaded.losses), sum(twin.losses), 1e-5)
+    with pytest.raises(ValueError, match="units must list"):
+        gs.layers.MLP(5, "relu")
+
+
+@pytest.mark.parametrize(
+    "widths, ops",
+    [
+        ([130, *[128] * 7, 7, 129, 2], "Dense Mlp Tanh Mlp Tanh Dense Dense"),
+        ([2] * 36, "Mlp Tanh Mlp"),
+    ],
+)
+def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, device):
+    sample = mlp_sample([9], widths, "tanh")
+    inputs, fused = sample.draw(), sample.bind(by_layers(gs.mlp))
+
+    def layer_by_layer(x, *parts):
+        for w, b in zip(parts[:-2:2], parts[1::2], strict=False):
+            x = gs.dense(x, w, b, "tanh")
+        return gs.dense(x, *parts[-2:])
+
+    assert our_ops(lambda x: fused(x, *inputs[1:]), inputs[0]) == ops.split()
+    found, expected = ([f(*inputs), *gradients(f, inputs)] for f in (fused, layer_by_layer))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 1e-13)
+
+
+@pytest.mark.parametrize("in_a_graph", [False, True])
+@pytest.mark.quick_on_this_cpu
+def test_derivatives_by_the_input_to_the_fourth_order(in_a_graph, device):
+    sample = mlp_sample([3, 101], [2, 20, 17, 2], "tanh")
+    inputs = sample.draw()
+
+    def orders(mlp):
+        def slopes(function):
+            if in_a_graph:
+                return lambda *given: tf.gradients(tf.sin(function(*given)), given[0])[0]
+            return lambda x, *rest: gradients(lambda x: tf.sin(function(x, *rest)), [x])[0]
+
+        second = slopes(slopes(sample.bind(by_layers(mlp))))
+        return lambda *given: [
+            *gradients(second, list(given)),
+            *gradients(slopes(second), list(given)),
+        ]
+
+    def stock(x, weights, biases, activation):
+        for w, b in zip(weights[:-1], biases, strict=False):
+            x = tf.tanh(x @ w + b)
+        return x @ weights[-1] + biases[-1]
+
+    wrap = functools.partial(tf.function, autograph=False) if in_a_graph else lambda f: f
+    for found, expected in zip(*(wrap(orders(f))(*inputs) for f in (gs.mlp, stock)), strict=True):
+        assert_close(found, expected, 1e-11)
+
+
+def test_the_gradient_of_many_rows_does_not_drift(instruction_set):
+    w = [tf.Variable([[1.0]]), tf.Variable([[1.0]])]
+    with tf.GradientTape() as tape:
+        y = gs.mlp(tf.fill((3_000_000, 1), 0.1), w, None, "relu")
+    assert_close(tape.gradient(y, w), np.full((2, 1, 1), 300_000), 2e-6)

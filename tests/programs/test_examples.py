@@ -1,0 +1,90 @@
+import runpy
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import ROOT, op_types, run_python
+
+from examples.burgers import draw_points, exact, first_parameters, loss_and_gradient
+
+
+def run(name):
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+def test_gradients():
+    names = run("gradients")
+    assert [float(names["dx"]), float(names["dy"])] == pytest.approx([12, 4 + np.cos(3)])
+
+
+def test_layer():
+    names = run("layer")
+    slopes = 1 - np.tanh(names["x"] @ names["w"]) ** 2
+    np.testing.assert_allclose(names["dw"], names["x"].numpy().T @ slopes, atol=1e-5)
+
+
+def test_training(capsys):
+    run("training")
+    assert "slope: 3.0000\nintercept: -1.0000" in capsys.readouterr().out
+
+
+def test_accumulation(capsys):
+    run("accumulation")
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-5
+
+
+def test_inference():
+    names = run("inference")
+    assert names["d_body"] is None
+    assert np.abs(names["d_head"]).max() > 0
+
+
+def test_hessian(capsys):
+    run("hessian")
+    printed = capsys.readouterr().out
+    assert "[[802.0, -400.0], [-400.0, 200.0]]" in printed
+    assert "[2.0, 0.0]" in printed
+
+
+def last_figure(name, *arguments, folder):
+    printed = run_python(ROOT / f"examples/{name}.py", *arguments, cwd=folder).stdout
+    assert (folder / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+    label, figure = printed.splitlines()[-1].split(": ")
+    return label, float(figure.rstrip("%"))
+
+
+def test_homography(tmp_path):
+    assert last_figure("homography", folder=tmp_path)[1] < 1e-3
+
+
+@pytest.mark.full
+def test_mnist(data, tmp_path):
+    label, percent = last_figure("mnist", "--data", data / "mnist.npz", folder=tmp_path)
+    assert label == "test accuracy" and percent >= 96
+
+
+def test_mnist_names_a_bad_file(tmp_path):
+    np.savez(tmp_path / "other.npz", x_train=np.zeros(3))
+    result = run_python("examples/mnist.py", "--data", tmp_path / "other.npz", check=False)
+    assert "other.npz: 'y_train is not" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments, bound",
+    [(["--points", 500, "--steps", 300], 0.4), ([], 1e-2)],
+)
+@pytest.mark.full
+def test_burgers(arguments, bound, tmp_path):
+    assert last_figure("burgers", *arguments, folder=tmp_path)[1] < bound
+
+
+def test_all_of_a_burgers_step_stays_fused():
+    inputs = first_parameters(tf.float32), draw_points(5, tf.float32)
+    types = op_types(tf.function(loss_and_gradient).get_concrete_function(*inputs))
+    assert {name for name in types if "Gradsmith" in name} == {"GradsmithMlp", "GradsmithMlpGrad"}
+
+
+def test_the_exact_solution_of_burgers():
+    """Basdevant and others (1986) give the steepest slope, and its time."""
+    slope = exact(np.array(1e-6), np.array(1.6037 / np.pi)) / 1e-6
+    assert slope == pytest.approx(-152.00516, abs=1e-3)

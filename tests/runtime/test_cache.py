@@ -1,0 +1,152 @@
+"""The cache of compiled code."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import os
+import signal
+import stat
+import uuid
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import run_python
+
+import gradsmith as gs
+from gradsmith import _native
+from gradsmith._runtime import cache, toolchains
+
+
+@pytest.fixture
+def copying(tmp_path, monkeypatch):
+    """Builds by copying, and counts."""
+    monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path / "cache"))
+    builds = []
+
+    def compiled(source, version="one", meanwhile=lambda: None):
+        def build(source, output):
+            meanwhile()
+            builds.append(output.write_bytes(source.read_bytes()))
+
+        toolchain = toolchains.Toolchain("", False, ".so", build, lambda: version)
+        return cache.compiled(source, toolchain)
+
+    return compiled, builds
+
+
+def test_the_cache_builds_once_and_mends_damage(copying, monkeypatch):
+    compiled, builds = copying
+    path = compiled("code")
+    assert (compiled("code"), len(builds)) == (path, 1)
+    for damage in (b"", b"cod", b"coda"):
+        path.write_bytes(damage)
+        assert compiled("code").read_bytes() == b"code"
+    others = {compiled("other code"), compiled("code", "another compiler")}
+    monkeypatch.setattr("gradsmith._version.__version__", "99")
+    assert len({path, compiled("code"), *others}) == 4
+    assert len(list(path.parent.iterdir())) == 4
+
+
+def test_the_cache_is_private(copying, tmp_path):
+    folder = copying[0]("code").parent
+    folder.chmod(0o777)
+    copying[0]("code")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder.parent)] == [0o700] * 2
+    folder.rename(tmp_path / "elsewhere")
+    folder.symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(OSError, match="GRADSMITH_CACHE"):
+        copying[0]("code")
+
+
+def test_processes_may_race_for_the_cache(tmp_path):
+    program = "import gradsmith as gs; print(float(gs.kernel(lambda x: x * x)(3.0)))"
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        runs = [
+            pool.submit(run_python, "-c", program, GRADSMITH_CACHE=str(tmp_path)) for _ in range(2)
+        ]
+    assert [run.result().stdout for run in runs] == ["9.0\n"] * 2
+    assert len(list(tmp_path.glob("*/*"))) == 1
+
+
+def test_threads_may_race_for_a_kernel():
+    kernel = tf.function(gs.kernel(lambda x: gs.atan(x) + 3))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert [float(y[0]) for y in pool.map(kernel, map(tf.zeros, range(1, 5)))] == [3] * 4
+
+
+def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
+    kernel = gs.kernel(lambda x: x + 0.731)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path / "cache"))
+    with monkeypatch.context() as without:
+        without.setenv("PATH", str(tmp_path))
+        with pytest.raises(
+            tf.errors.FailedPreconditionError, match=r"C\+\+17 compiler.*apt install g\+\+"
+        ):
+            kernel(1.0)
+    assert kernel(0.0) == np.float32(0.731)
+
+
+def test_a_warm_cache_needs_no_compiler(tmp_path):
+    program = """
+import gradsmith as gs
+double = gs.cuda_kernel("__global__ void twice(float* y) { *y *= 2; }")
+print(float(gs.kernel(lambda x: x * x)(double(3.0, 1, 1))))
+"""
+    assert run_python("-c", program).stdout == "36.0\n"
+    assert run_python("-c", program, PATH=str(tmp_path), CXX="").stdout == "36.0\n"
+
+
+def test_a_warm_cache_needs_no_nvrtc(monkeypatch):
+    source = 'extern "C" __global__ void nothing() {}'
+    path = cache.compiled(source, toolchains.toolchain_for("sm_75"))
+
+    def missing():
+        raise FileNotFoundError
+
+    monkeypatch.setattr(toolchains, "_nvrtc_library", missing)
+    assert cache.compiled(source, toolchains.toolchain_for("sm_75")) == path
+    with pytest.raises(FileNotFoundError):
+        cache.compiled(source, toolchains.toolchain_for("sm_89"))
+
+
+def test_from_its_third_compile_a_process_has_a_precompiled_header(monkeypatch):
+    toolchain, links = toolchains.toolchain_for(_native.current_backend()), []
+
+    def build(source, output):
+        links.append([path.resolve().suffix for path in source.parent.glob("loops/*")])
+        toolchain.build(source, output)
+
+    monkeypatch.setattr(cache, "_compiles", collections.Counter())
+    for _ in range(3):
+        source = f'#include "loops/cpu.h"\n// {uuid.uuid4()}'
+        cache.compiled(source, dataclasses.replace(toolchain, build=build))
+    assert links == [[], [], [".gch"]]
+
+
+def test_what_a_killed_compile_leaves_is_cleared(copying):
+    compiled, _ = copying
+    path = compiled("code")
+    program = "import gradsmith as gs; gs.kernel(lambda x: x * x)(3.0)"
+    killed = run_python("-c", program, check=False, CXX="sh -c 'kill -9 $PPID'")
+    assert killed.returncode == -signal.SIGKILL
+    assert len(list(path.parent.iterdir())) == 2
+    assert list(compiled("code").parent.iterdir()) == [path]
+    # A build that is under way is left alone.
+    assert compiled("slow", meanwhile=lambda: compiled("quick")).read_text() == "slow"
+
+
+def test_past_its_size_the_least_used_files_go(copying, monkeypatch):
+    compiled, _ = copying
+    monkeypatch.setenv("GRADSMITH_CACHE_MB", "1")
+    a, b, c, d = (letter * 300_000 for letter in "abcd")
+    paths = list(map(compiled, [a, b, c]))
+    for age, path in enumerate(paths):
+        os.utime(path, (age, age))
+    kept = {compiled(a), paths[2], compiled(d)}
+    assert set(cache.folder().iterdir()) == kept
+    assert [compiled("e" * 2_000_000)] == list(cache.folder().iterdir())
+    monkeypatch.setenv("GRADSMITH_CACHE_MB", "1GB")
+    with pytest.raises(OSError, match="GRADSMITH_CACHE_MB must be a whole number"):
+        compiled("f")

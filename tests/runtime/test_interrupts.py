@@ -1,0 +1,68 @@
+"""Ctrl-C, in a process of its own that can take a real signal."""
+
+import json
+
+from support import run_python
+
+PROGRAM = '''
+import json, os, signal, sys, threading, time
+import tensorflow as tf, gradsmith as gs
+
+delays = {}
+
+def interrupted(name, work, expected=KeyboardInterrupt, is_due=lambda: True):
+    sent = []
+    def press():
+        while not is_due():
+            time.sleep(0.01)
+        time.sleep(0.3)
+        sent.append(time.monotonic())
+        os.kill(os.getpid(), signal.SIGINT)
+    threading.Thread(target=press, daemon=True).start()
+    try:
+        work()
+    except expected:
+        delays[name] = time.monotonic() - sent[0]
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.alarm(600)  # None of the work below would end by itself.
+
+@gs.kernel
+def pairs(x):
+    return gs.reduce_sum(gs.sin(x[:, None] * x), 1)
+
+spin = gs.cuda_kernel("""__global__ void spin(float* y, int stuck) {
+  while (blockIdx.x == stuck && y[0] == 0) y[1] = y[1] * 0.5f + 1;
+  atomicAdd(y + 2, 1.0f);
+}""")
+small, large = tf.ones(20), tf.random.normal([10_000_000])
+expected = pairs(small), spin(tf.zeros(3), -1, 64, 1)
+interrupted("formula", lambda: pairs(large))
+for stuck in (0, 1, 63):  # So that the caller, or else its helper, is the one that is stuck.
+    interrupted(f"block {stuck}", lambda: spin(tf.zeros(3), stuck, 64, 1))
+interrupted("source", lambda: gs.cuda_kernel(
+    "#define A0\\n" + "".join(f"#define A{i + 1} A{i} A{i}\\n" for i in range(60)) + "A60"
+))
+
+os.environ["CXX"] = "sh -c 'touch started; exec sleep 600'"
+fresh = gs.kernel(lambda x: x * (os.getpid() + 0.5))
+interrupted("compile", lambda: fresh(small), is_due=lambda: os.path.exists("started"))
+del os.environ["CXX"]
+
+def stop(*_):
+    raise TimeoutError
+signal.signal(signal.SIGINT, stop)
+interrupted("own handler", lambda: pairs(large), TimeoutError)
+
+assert fresh(small)[0] == os.getpid() + 0.5
+assert all(pairs(small) == expected[0]) and all(spin(tf.zeros(3), -1, 64, 1) == expected[1])
+assert gs.cuda_kernel("__global__ void k(float* y) { *y = 1; }").__name__ == "k"
+print(json.dumps(delays))
+'''
+
+
+def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
+    """That each one ends is the test, since none would by itself."""
+    delays = json.loads(run_python("-c", PROGRAM, cwd=tmp_path).stdout)
+    blocks = ["block 0", "block 1", "block 63"]
+    assert list(delays) == ["formula", *blocks, "source", "compile", "own handler"]
