@@ -1,0 +1,149 @@
+import re
+
+from text import assert_text, call, graph, program
+
+from gradsmith._compiler.codegen import launch_plan, nest_plan
+from gradsmith._compiler.codegen.executable import Plan
+from gradsmith._compiler.codegen.threads.plain import plain_source
+from gradsmith._compiler.codegen.threads.windows import neighbours
+from gradsmith._compiler.loops.launch import Launch
+
+XY = "const float* x, float* y, int n"
+EXP = "def kernel(x: float32[n]): return Exp(x)"
+
+
+def function_in(source):
+    return re.search(r"^(GS_NEST|GS_KERNEL|__global__).*?^}", source, re.M | re.S)[0]
+
+
+def test_a_nest_for_the_cpu():
+    found = nest_plan.executable(graph(EXP), [True], cuda=False).source
+    expected = """
+        GS_NEST(nest0) {
+          [[maybe_unused]] const int64_t n0 = frame.lengths[0];
+          auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
+          auto* __restrict__ out0 = static_cast<float*>(frame.buffers[1]);
+          [[maybe_unused]] InterruptPoll poll(frame.watch);
+          const int64_t first = segment * frame.segment_length;
+          const int64_t last = lesser(n0, first + frame.segment_length);
+          for (int64_t item = begin, taken = 1; item < end; item += taken) {
+            for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+              poll.tick();
+              const int count = lesser(kLanes<T>, last - i0);
+              const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+              const Real v2 = Exp::value(v1);
+              store(out0, Run<T>{i0, 1, count}, v2);
+            }
+          }
+        }
+    """
+    assert_text(function_in(found), expected)
+
+
+def test_a_nest_for_a_gpu():
+    found = nest_plan.executable(graph(EXP), [True], cuda=True).source
+    expected = """
+        GS_NEST(nest0) {
+          [[maybe_unused]] const int64_t n0 = frame.lengths[0];
+          auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
+          auto* __restrict__ out0 = static_cast<float*>(frame.buffers[1]);
+          GS_THREADS(thread, frame.items * frame.segments) {
+            [[maybe_unused]] const int64_t segment = thread % frame.segments;
+            [[maybe_unused]] const int64_t item = thread / frame.segments;
+            for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
+              const Real v1 = load<Real>(in0, i0);
+              const Real v2 = Exp::value(v1);
+              store(out0, i0, v2);
+            }
+          }
+        }
+    """
+    assert_text(function_in(found), expected)
+
+
+def test_the_plan_of_nests():
+    source = graph("def kernel(x: float16[n, 3]): return Divide(x, ReduceMax(x, axes=(0,))), x")
+    expected = """
+        plan version=1 kind=nests checks_indices=false
+        length least=0 most=9223372036854775807
+        input type=float32 shape=n0,3
+        output type=float32 shape=n0,3 wanted=true
+        output type=float32 shape=0 wanted=false
+        temporary type=float32 shape=1,3
+        nest grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
+        nest grid="" sweep=n0 inner="" cost=132 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
+    """
+    assert_text(nest_plan.executable(source, [True, False], cuda=False).plan, expected)
+
+
+def test_the_plan_of_a_launch():
+    source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
+    expected = """
+        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false
+        input type=float32 like=0
+        input type=float32 like=1
+        input type=int64
+        input type=int64 like=3
+        output type=float32 like=1 wanted=true
+        buffer type=float32 like=0 source=0 use=read
+        buffer type=float32 like=1 source=1 output=0 use=summed
+        buffer type=int64 like=2 source=2 use=read
+        shared element_size=4 length=8 unit=0
+        site text="the argument n is {index}, which is no int"
+        site text="line 1 reads x[{index}]"
+        site text="line 1 writes s[{index}]"
+        site text="line 1 reads s[{index}]"
+        site text="line 1 adds to y[{index}]"
+    """
+    assert_text(launch_plan.executable(source, [True], cuda=False).plan, expected)
+
+
+def test_text_in_a_plan_stays_text():
+    plan = Plan("launch")
+    plan.add("site", text='a "b" c=\\')
+    assert plan.text.splitlines()[1] == r'site text="a \"b\" c=\\"'
+
+
+def test_threads_on_a_gpu_check_each_access():
+    found = launch_plan.executable(call("const float* x, float* y", "y[1] = x[0];"), [True], True)
+    expected = """
+        GS_KERNEL(launch) {
+          const int64_t size0 = launch.sizes[0];
+          const float* const v_x = buffer<const float>(launch, 0);
+          const int64_t size1 = launch.sizes[1];
+          float* const v_y = buffer<float>(launch, 1);
+          const Extent gridDim = launch.grid, blockIdx = own_block(launch);
+          GS_CHECK(0, size0, 0);
+          float v_x_value = v_x[0];
+          GS_CHECK(1, size1, 1);
+          v_y[1] = v_x_value;
+        }
+    """
+    assert_text(function_in(found.source), expected)
+
+
+def test_gangs_run_from_barrier_to_barrier_under_a_mask():
+    source = call(XY, "if (threadIdx.x < n) y[threadIdx.x] = 1; __syncthreads(); y[0] = 2;")
+    found = launch_plan.executable(source, [True], cuda=False).source
+    assert (found.count("GS_EACH_GANG"), found.count("any(")) == (2, 1)
+
+
+def test_a_gradient_to_read():
+    source = call(XY, "y[threadIdx.x] = x[threadIdx.x] * x[n];").gradient([0], [0])
+    expected = """
+        __global__ void k_gradient(const float* x, float* d_x, const float* y, const float* d_y, int n) {
+          float x_value = x[threadIdx.x];
+          float x_value_2 = x[n];
+          float d_y_value = d_y[threadIdx.x];
+          float d_x_value = up(d_y_value, x_value_2);
+          float d_x_value_2 = up(d_y_value, x_value);
+          atomicAdd(&d_x[n], d_x_value_2);
+          atomicAdd(&d_x[threadIdx.x], d_x_value);
+        }
+    """
+    assert_text(function_in(plain_source(Launch.of(source, [True]), "k")), expected)
+
+
+def test_windows():
+    body = program(XY + ", const float* mask", "*y = x[3 * n] + x[3 * n + 1] + mask[n];").body
+    assert [(array.name, len(group)) for array, group in neighbours(body)] == [("x", 2)]

@@ -1,0 +1,127 @@
+"""Each primitive: the shape that it gives, and that its gradient and its batch are sound graphs."""
+
+import pytest
+from text import assert_text, graph
+
+from gradsmith._compiler import formats
+from gradsmith._compiler.graph.autodiff import gradient
+from gradsmith._compiler.graph.batching import batched
+from gradsmith._compiler.graph.ir import PRIMITIVES
+from gradsmith._compiler.graph.printing import show
+from gradsmith._compiler.schedule.nests import schedule
+
+INPUTS = "x: float32[n, 4], row: float32[1, 4], i: int32[k]"
+SHAPES = [(50, 4), (1, 4), (70,)]
+
+# An expression in those inputs, and the type of its result.
+CASES = {
+    "float64(2.5)": "float64",
+    "Length(x, axis=0)": "int64",
+    "Range(length=5)": "int64[5]",
+    "Iota(i, axis=0)": "int64[n2]",
+    "BroadcastLike(row, x)": "float32[n0, 4]",
+    "SumLike(x, row)": "float32[1, 4]",
+    "x[:, None, ::-2]": "float32[n0, 1, 2]",
+    "IndexAdjoint(x[:, 0], x, key=((None, None, None), 2))": "float32[n0, 4]",
+    "Transpose(x, order=(1, 0))": "float32[4, n0]",
+    "Reshape(x, start=1, count=1, lengths=(2, 2))": "float32[n0, 2, 2]",
+    "ReshapeLike(x[:, None, :], x, start=1, count=2)": "float32[n0, 4]",
+    "Stack(x, Exp(x), axis=1)": "float32[n0, 2, 4]",
+    "Concat(x, x[:, :1], axis=1)": "float32[n0, 5]",
+    "ConcatAdjoint(x, x[:, :1], x[:, 1:], axis=1, which=1)": "float32[n0, 3]",
+    "Atan2(x, row)": "float32[n0, 4]",
+    "FloorModulo(i, int32(3))": "int32[n2]",
+    "ElementwiseGradient(x, x, row, op_type='Pow', operand=1)": "float32[n0, 4]",
+    "Or(And(Less(x, row), Equal(x, x)), Not(Greater(x, row)))": "bool[n0, 4]",
+    "Where(Less(x, row), x, row)": "float32[n0, 4]",
+    "SparseWhere(Less(x, row), row)": "float32[n0, 4]",
+    "Cast(x, dtype='float64')": "float64[n0, 4]",
+    "StopGradient(x)": "float32[n0, 4]",
+    "StraightThrough(Exp(x), x)": "float32[n0, 4]",
+    "EnsureShape(x, row, last_only=True)": "float32[n0, 4]",
+    "Gather(x, i, float32(0.0), axis=0, batch_dims=0)": "float32[n2, 4]",
+    "ScatterAdd(Cast(i, dtype='float32'), i, x, axis=0, batch_dims=0, drop=False)": "float32[n0]",
+    "SearchSorted(x[:, 0], row, right=True)": "int64[n1, 4]",
+    "ReduceSum(x, axes=(0,))": "float32[1, 4]",
+    "ReduceMax(x, axes=(0, 1))": "float32[1, 1]",
+    "ReduceMin(x, axes=(1,))": "float32[n0, 1]",
+    "Extremum(x, ArgTopK(x, k=2, largest=True, min_length=0), largest=True)": "float32[n0, 1]",
+}
+every_case = pytest.mark.parametrize("expression", CASES)
+
+
+def of(expression):
+    return graph(f"def kernel({INPUTS}): return {expression}")
+
+
+def for_shapes(source, shapes):
+    """By way of the stored form, as the op does it. It must lower for either device."""
+    result = formats.read(formats.write_graph(source), shapes)
+    for atomic in (False, True):
+        schedule(result, [True] * len(result.outputs), atomic)
+    return [tuple(axis.length for axis in node.shape) for node in result.outputs]
+
+
+def test_every_primitive_has_a_case():
+    met = {type(node.primitive) for expression in CASES for node in of(expression).nodes}
+    assert set(PRIMITIVES.values()) <= met
+
+
+@every_case
+def test_type(expression):
+    *_, result, _ = show(of(expression)).splitlines()
+    assert (
+        CASES[expression] == of(expression).outputs[0].dtype or f": {CASES[expression]} =" in result
+    )
+
+
+@pytest.mark.parametrize("expression", [x for x in CASES if CASES[x].startswith("float")])
+def test_two_orders_of_gradient_have_the_shapes_of_the_inputs(expression):
+    source, shapes = of(expression), SHAPES
+    for _ in range(2):
+        shapes = [*shapes, *for_shapes(source, shapes)]
+        source = gradient(source, [0, 1], range(len(source.outputs)))
+        assert for_shapes(source, shapes) == SHAPES[:2]
+
+
+@every_case
+@pytest.mark.parametrize("inputs", [(True, True, True), (True, False, False), (False, True, True)])
+def test_a_batch_is_one_more_axis(expression, inputs):
+    (shape,) = for_shapes(of(expression), SHAPES)
+    result, (is_batched,) = batched(of(expression), inputs)
+    shapes = [(9,) * more + given for given, more in zip(SHAPES, inputs, strict=True)]
+    assert for_shapes(result, shapes) == [(9,) * is_batched + shape]
+
+
+@pytest.mark.parametrize(
+    "expression, message",
+    [
+        ("Add(x, i)", "the types float32 and int32 meet"),
+        ("Add(x, x[:, :3])", r"shapes \(None, 4\) and \(None, 3\) do not broadcast"),
+        ("Exp(i)", "the type must be one of"),
+        ("Exp(x, x)", "1 operands are needed"),
+        ("x[:, 4]", "index 4 is out of range"),
+        ("Transpose(x, order=(0, 0))", "is no order of the axes"),
+        ("Reshape(x, start=1, count=1, lengths=(3,))", "cannot reshape"),
+        ("ReduceSum(x, axes=(2,))", "the axis must be an integer from 0 to 1"),
+        ("ArgTopK(x, k=5, largest=True, min_length=5)", "does not hold 5 values"),
+        ("ElementwiseGradient(x, x, x, op_type='Less', operand=0)", "has no gradient formula"),
+    ],
+)
+def test_refusals(expression, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        of(expression)
+
+
+def test_a_printed_graph_reads_back():
+    source = of("Where(Less(x, float32(0.5)), x[:, ::-1], row[0, :])")
+    expected = """
+        def kernel(x0: float32[n0, 4], x1: float32[1, 4], x2: int32[n1]):
+            v0: bool[n0, 4] = Less(x0, float32(0.5))
+            v1: float32[n0, 4] = x0[:, ::-1]
+            v2: float32[4] = x1[0, :]
+            v3: float32[n0, 4] = Where(v0, v1, v2)
+            return v3
+    """
+    assert_text(show(source), expected)
+    assert show(graph(show(source))) == show(source)

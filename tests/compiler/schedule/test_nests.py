@@ -1,0 +1,90 @@
+from text import assert_text, graph
+
+from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.printing import show
+
+
+def scheduled(text):
+    """Without the list of buffers."""
+    source = graph(text)
+    return show(*schedule(source, [True] * len(source.outputs), atomic=False)).split("\n\n", 1)[1]
+
+
+def test_two_sums_share_a_loop_and_what_is_invariant_leaves_it():
+    found = scheduled("""
+        def kernel(x: float32[n], y: float32[m]):
+            a = Exp(x)[:, None]
+            return ReduceSum(Multiply(a, y), axes=(1,)), ReduceSum(Add(a, y), axes=(1,))
+    """)
+    expected = """
+        parallel for i0 in n0, segment:  # i0 along the lanes
+            v0 = Exp(in0[i0])
+            for i1 in n1[segment]:
+                v1 = in1[i1]
+                v2 = sum(v2, Multiply(v0, v1))
+                v3 = sum(v3, Add(v0, v1))
+            out0[segment * n0 + i0] = v2
+            out1[segment * n0 + i0] = v3
+    """
+    assert_text(found, expected)
+
+
+def test_a_nest_waits_for_the_reduction_that_it_reads():
+    found = scheduled("def kernel(x: float32[n]): return Divide(x, ReduceSum(x, axes=(0,)))")
+    expected = """
+        parallel for segment:
+            for i0 in n0[segment]:  # along the lanes
+                v0 = sum(v0, in0[i0])
+            tmp0[segment] = v0
+
+        v0 = tmp0[0]
+        parallel for segment:
+            for i0 in n0[segment]:  # along the lanes
+                out0[i0] = Divide(in0[i0], v0)
+    """
+    assert_text(found, expected)
+
+
+def test_the_lanes_follow_memory():
+    found = scheduled("""
+        def kernel(x: float32[n, m]):
+            return ReduceSum(x, axes=(0,)), ReduceSum(x, axes=(1,))
+    """)
+    expected = """
+        parallel for i0 in n1, segment:  # i0 along the lanes
+            for i1 in n0[segment]:
+                v0 = sum(v0, in0[i1 * n1 + i0])
+            out0[segment * n1 + i0] = v0
+
+        parallel for i0 in n0, segment:
+            for i1 in n1[segment]:  # along the lanes
+                v0 = sum(v0, in0[i0 * n1 + i1])
+            out1[segment * n0 + i0] = v0
+    """
+    assert_text(found, expected)
+
+
+def test_a_reduction_is_stored_where_it_would_be_repeated():
+    found = scheduled("""
+        def kernel(a: float32[n, k], b: float32[m, k], c: float32[p]):
+            product = ReduceSum(Multiply(a[:, None, :], b[None, :, :]), axes=(2,))
+            return ReduceSum(ReduceMax(Multiply(product, c), axes=(1,)), axes=(0,))
+    """)
+    expected = """
+        parallel for i0 in n0, i1 in n2, segment:
+            for i2 in n1[segment]:  # along the lanes
+                v0 = in0[i0 * n1 + i2]
+                v1 = in1[i1 * n1 + i2]
+                v2 = sum(v2, Multiply(v0, v1))
+            tmp0[segment * (n2 * n0) + (i0 * n2 + i1)] = v2
+
+        parallel for i0 in n3, segment:  # i0 along the lanes
+            v0 = in2[i0]
+            for i1 in n0[segment]:
+                for i2 in n2:
+                    v1 = tmp0[i1 * n2 + i2]
+                    v2 = max(v2, Multiply(v1, v0))
+                v3 = sum(v3, v2)
+            out0[segment * n3 + i0] = v3
+    """
+    assert_text(found, expected)
