@@ -143,7 +143,7 @@ changed = functools.partial(changed_json, GRAPH)
         (changed(["version"], 2), "format version 2"),
         (changed(["nodes", 0, 0], INJECTION), "no primitive"),
         (changed(["nodes", 0, 1], [0, 99]), "damaged"),
-        (changed(["inputs", 0, 1], 3), "must have rank 3"),
+        (changed(["inputs", 0, 1], 3), "the index does not fit shape"),
         (changed(["inputs", 0, 0], "float64"), "types that the graph states|types float"),
         (changed(["outputs"], [0]), "outputs"),
         ("[" * 100_000, "damaged"),

@@ -40,7 +40,7 @@ class _Worker:
         self._process: Any = None
 
     def read(self, *request: Any) -> Any:
-        """What `_lowering.read` returns or raises for these arguments."""
+        """What `lowering.read` returns or raises for these arguments."""
         with self._lock:
             if not self._process or self._process.poll() is not None:
                 self._start()
