@@ -29,10 +29,10 @@ test-passes: $(VENV)/.ready
 	$(PY) -m pytest --quiet tests/compiler
 
 test: test-passes build
-	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8
+	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-full: test-passes build
-	$(PY) -m pytest --quiet --numprocesses 2 -m '' --hypothesis-profile full
+	$(PY) -m pytest --quiet --numprocesses 2 --dist worksteal -m '' --hypothesis-profile full
 
 test-versions: $(VENV)/.ready
 	$(PY) tools/check_versions.py

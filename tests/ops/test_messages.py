@@ -48,7 +48,7 @@ def test_every_argument_of_every_op(name):
         (lambda: gs.reduce_sum(M, dim=0), r"reduce_sum: .*'dim'; it takes \(input_tensor, axis"),
         (lambda: gs.reduce_sum(M, 0, np.ones(2)), "keepdims must be True or False"),
         (lambda: gs.argmax(M, 0, 10**30), "output_type must be a type"),
-        (lambda: gs.mlp(M, [M] * 3, None, ["relu"]), "a list needs 2 activations.* it has 1"),
+        (lambda: gs.mlp(M, [M] * 3, None, ["relu"]), "activation must list 2.* it lists 1"),
         (lambda: gs.mlp(M, [M] * 2, None, ["rleu"]), "no activation 'rleu'"),
         (lambda: gs.layers.Kernel(lambda x, w: x, {"v": (3,)}), "'v' is not among the param"),
         (lambda: gs.layers.Kernel(lambda x, w: x, [(3,)]), "weights must be a dict"),

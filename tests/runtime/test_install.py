@@ -50,6 +50,5 @@ def test_a_wheel_without_cuda(tmp_path, monkeypatch):
 
 
 def test_the_git_url(tmp_path):
-    assert "site-packages" in install_and_train(
-        f"gradsmith[examples] @ git+{ROOT.as_uri()}", tmp_path
-    )
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # An older pip needs a host.
+    assert "site-packages" in install_and_train(f"gradsmith[examples] @ {url}", tmp_path)

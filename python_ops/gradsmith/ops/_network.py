@@ -138,8 +138,8 @@ def activations_by_layer(op: str, count: int, activation: Any, output_activation
     if len(activation) == count and output_activation is None:
         return list(activation)
     raise ValueError(
-        f"{op}: a list needs {count - 1} activations, for all layers but the last, or {count} and "
-        f"no output_activation; it has {len(activation)}"
+        f"{op}: activation must list {count - 1}, for all layers but the last, or {count} with no "
+        f"output_activation; it lists {len(activation)}"
     )
 
 
