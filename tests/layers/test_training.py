@@ -119,6 +119,7 @@ with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
     run_python("-c", program)
 
 
+@pytest.mark.full
 def test_multi_worker_mirrored_strategy():
     with socket.create_server(("localhost", 0)) as a, socket.create_server(("localhost", 0)) as b:
         cluster = {"worker": [f"localhost:{free.getsockname()[1]}" for free in (a, b)]}

@@ -8,7 +8,7 @@ from support import TOLERANCE, TYPES, as_float64, assert_close, gradients, rando
 from table import TABLE
 
 import gradsmith as gs
-from gradsmith import _selftest
+from gradsmith import _native, _selftest
 from gradsmith._public import PUBLIC_OPS
 from gradsmith._tf.records import RECORDS
 
@@ -50,6 +50,7 @@ def test_values(row, backend):
 
 
 @differentiable_ops
+@pytest.mark.quick_for(_native.current_backend(), "emulator")
 def test_gradients_follow_the_reference(row, backend):
     """Along a random direction, so that the large samples take part too."""
     for sample in row.samples:
@@ -69,6 +70,7 @@ def test_gradients_follow_the_reference(row, backend):
 
 
 @differentiable_ops
+@pytest.mark.quick_on_this_cpu
 def test_gradients_agree_across_types(row, device):
     for sample in row.samples:
         op = sample.bind(row.op)
@@ -106,6 +108,7 @@ def test_a_wrong_derivative_is_caught(monkeypatch):
 
 
 @differentiable_ops
+@pytest.mark.quick_for(*(row.name for row in TABLE if row.name not in ("dense", "mlp")))
 def test_three_orders(row):
     for sample in small_samples(row):
         op = sample.bind(row.op)
@@ -162,6 +165,7 @@ def test_reverse_mode_over_forward_mode(row):
 
 
 @rows(lambda row: row.differentiable and row.silences_zero)
+@pytest.mark.quick_on_this_cpu
 def test_zero_upstream_gives_zero(row, backend):
     for sample in small_samples(row):
         op = sample.bind(row.op)

@@ -53,6 +53,7 @@ def last_figure(name, *arguments, folder):
     return label, float(figure.rstrip("%"))
 
 
+@pytest.mark.full
 def test_homography(tmp_path):
     assert last_figure("homography", folder=tmp_path)[1] < 1e-3
 

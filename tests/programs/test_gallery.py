@@ -25,6 +25,7 @@ every_recipe = pytest.mark.parametrize("kernel", RECIPES, ids=lambda kernel: ker
 
 @every_recipe
 @pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("chamfer", "energy", "resample", "sinkhorn_step")
 def test_recipes(kernel, device):
     assert len(inspect.getsourcelines(kernel.python)[0]) <= 25
     inputs = tensors(kernel)

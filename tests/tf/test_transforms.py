@@ -9,6 +9,41 @@ from table import TABLE
 
 import gradsmith as gs
 
+# These take the same paths as others that `make test` keeps.
+ALIKE = [
+    "acos",
+    "asin",
+    "atan",
+    "ceil",
+    "cos",
+    "cube",
+    "erf",
+    "expm1",
+    "floor",
+    "greater",
+    "greater_equal",
+    "less_equal",
+    "log10",
+    "log1p",
+    "log_softmax",
+    "ltrim",
+    "minimum",
+    "negative",
+    "not_equal",
+    "reduce_mean",
+    "reduce_min",
+    "round",
+    "rsqrt",
+    "sin",
+    "slice_left",
+    "softplus",
+    "sqrt",
+    "square",
+    "subtract",
+    "tan",
+    "unspread",
+]
+
 
 def of_row(row):
     def cases(dtype=tf.float64, large=False):
@@ -16,7 +51,7 @@ def of_row(row):
         samples = [s for s in row.samples if large or (s.is_small and s.rank < 5)]
         return [(sample.bind(row.op), sample.draw(dtype)) for sample in samples]
 
-    return pytest.param(cases, id=row.name)
+    return pytest.param(cases, id=row.name, marks=pytest.mark.full if row.name in ALIKE else ())
 
 
 def of_recipe(kernel):
@@ -29,7 +64,7 @@ def of_recipe(kernel):
 
         return [(function, [tf.cast(x, dtype) for x in reals.values()])]
 
-    is_quick = kernel.__name__ in ("chamfer", "field", "resample")
+    is_quick = kernel.__name__ in ("chamfer", "field")
     return pytest.param(cases, id=kernel.__name__, marks=() if is_quick else pytest.mark.full)
 
 

@@ -26,14 +26,14 @@ def assert_values(case, found, tolerance):
 
 
 @every_case
-@pytest.mark.quick_for("bias_act", "histogram", "middle", "newton", "stencil", "tiled_product")
+@pytest.mark.quick_for("bias_act", "histogram", "middle", "tree_reduction")
 def test_values_and_two_orders_of_gradients(case, device):
     assert_values(case, case(*case.arguments), 1e-13)
     gs.check_gradients(case, *case.arguments, order=2)
 
 
 @every_case
-@pytest.mark.quick_for("tree_reduction", "warp")
+@pytest.mark.quick_for("warp")
 @pytest.mark.quick_on_this_cpu
 def test_float32_on_every_instruction_set(case, backend):
     function, wide = case.of_reals()
@@ -75,6 +75,7 @@ def test_no_race_is_found(case):
 
 
 @every_case
+@pytest.mark.quick_for("bias_act", "histogram", "scan", "tiled_product", "warp")
 def test_nvrtc_compiles_what_a_gpu_would_run(case):
     function, inputs = case.of_reals()
     graph = tf.function(lambda *x: (function(*x), gradients(function, list(x))), autograph=False)

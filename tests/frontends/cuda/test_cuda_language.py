@@ -85,7 +85,7 @@ def test_constructs_mean_what_they_do_in_cpp(device):
     gs.check_gradients(lambda x: kernel(x, y, 1, 4), X, order=2)
 
 
-@pytest.mark.quick_on_this_cpu
+@pytest.mark.full
 def test_every_math_function(device):
     """Of a value that differs between threads, and of one that does not."""
     calls = [

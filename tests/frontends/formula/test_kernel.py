@@ -57,6 +57,7 @@ def compiles(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.quick_for("dtype2")
 def test_field_in_every_type(dtype, backend):
     inputs = clouds(37, 101, dtype=dtype)
     assert field(*inputs).dtype == dtype

@@ -92,6 +92,7 @@ def test_the_gradients_of_division(device):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, gs.kernel], ids=["op", "kernel"])
 @pytest.mark.parametrize("width", [2, 40])
+@pytest.mark.quick_on_this_cpu
 def test_an_infinite_logsumexp_has_no_gradient(wrap, width, device):
     logsumexp = wrap(lambda x: gs.reduce_logsumexp(x, 1))
     x = np.full((4, width), -INF, np.float32)
@@ -131,6 +132,7 @@ def test_integer_arithmetic_is_exact_or_marks_its_overflow(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.quick_on_this_cpu
 def test_powers_and_casts(dtype, device):
     powers = [-16, -3, -1, 0, 0.5, 1, 2, 3, 16, 17]
 
@@ -150,6 +152,7 @@ def test_powers_and_casts(dtype, device):
 
 
 @pytest.mark.parametrize("length", [6, 50])
+@pytest.mark.quick_on_this_cpu
 def test_large_integers_are_told_apart(length, device):
     @gs.kernel
     def search(x):
