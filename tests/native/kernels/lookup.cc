@@ -65,7 +65,6 @@ GS_NEST(nest0) {
       store(out2, Run<T>{i0, 1, count}, v15);
     }
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      poll.tick();
       const int count = lesser(kLanes<T>, last - i0);
       const Int v17 = load<Int>(in2, Run<T>{i0, 1, count});
       const Int v18 = int_lanes<integer::Multiply, T>(v17, 2);
@@ -90,7 +89,6 @@ GS_NEST(nest1) {
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      poll.tick();
       const int count = lesser(kLanes<T>, last - i0);
       const int64_t v1 = i0 * 2;
       const Int v2 = load<Int>(tmp0, Run<T>{v1, 2, count});

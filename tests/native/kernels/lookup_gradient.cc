@@ -36,7 +36,6 @@ GS_NEST(nest0) {
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     const int64_t v0 = segment * n1;
     for (int64_t i1 = first; i1 < last; i1 += kLanes<T>) {
-      poll.tick();
       const int count = lesser(kLanes<T>, last - i1);
       const Real v2 = load<Real>(in3, Run<T>{i1, 1, count});
       const Int v3 = load<Int>(in2, Run<T>{i1, 1, count});

@@ -39,7 +39,6 @@ GS_NEST(nest0) {
     const int64_t v3 = v2 + i0;
     Real v4 = Real(-GS_INFINITY);
     for (int64_t i5 = first; i5 < last; i5 += 1) {
-      poll.tick();
       const Real v6 = load<Real>(in1, i5);
       const Real v7 = Subtract::value(v1, v6);
       const Real v8 = Square::value(v7);
@@ -100,7 +99,6 @@ GS_NEST(nest2) {
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      poll.tick();
       const int count = lesser(kLanes<T>, last - i0);
       const Real v1 = load<Real>(out1, Run<T>{i0, 1, count});
       const Real v2 = Abs::value(v1);

@@ -263,7 +263,9 @@ class _Writer:
                 self._poll_interrupts()
                 first, end = block, f"{i}_end"
             with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
-                if not sums:
+                # A flat sweep is short enough for the check between tasks, and a poll slows it.
+                is_flat = not any(isinstance(item, Loop) for item in loop.body)
+                if not sums and not (is_flat and loop.variable is self._nest.sweep):
                     self._poll_interrupts()
                 along_lanes = self._count_lanes(loop, end)
                 self._block(loop.body)
