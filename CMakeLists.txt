@@ -5,6 +5,7 @@ project(gradsmith LANGUAGES CXX)
 option(GRADSMITH_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(GRADSMITH_EMULATOR "Build the CUDA emulator, for the tests" OFF)
 option(GRADSMITH_SANITIZE "Build only the native checks, under ASan and UBSan" OFF)
+option(GRADSMITH_KIT "Build only what replays the kit on a GPU" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -16,7 +17,7 @@ include_directories(ops_cc ops_cuda)
 # Formulas say where they fuse a product and a sum: exact sums and products depend on that.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-O2;-ffp-contract=off;-fno-math-errno;-Wall;-Wextra>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-O2;--fmad=false>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-O2;--fmad=false;-Xptxas=--warn-on-spills>")
 if(GRADSMITH_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
@@ -34,14 +35,12 @@ if(GRADSMITH_CUDA AND NOT GRADSMITH_SANITIZE)
   check_language(CUDA)
 endif()
 if(GRADSMITH_CUDA AND CMAKE_CUDA_COMPILER)
-  # The PTX for 7.5 runs on every later GPU. CUDAARCHS asks for others.
-  if(NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75 CACHE STRING "CUDA architectures")
-  endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
   set(cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
+  include(ops_cuda/architectures.cmake)
+  cuda_architectures_for(${cuda_version} CMAKE_CUDA_ARCHITECTURES)
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " cuda_architectures)
 else()
   message(STATUS "Building without CUDA")
@@ -49,14 +48,16 @@ endif()
 
 # The core: ops and engines, free of TensorFlow.
 file(GLOB core_sources CONFIGURE_DEPENDS ops_cc/core/*.cc ops_cc/core/ops/*.cc ops_cc/cpu/*.cc)
+file(GLOB driver_sources CONFIGURE_DEPENDS ops_cuda/*.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS ops_cuda/*.cu)
 find_package(Threads REQUIRED)
-add_library(gradsmith_core SHARED ${core_sources})
+add_library(gradsmith_core SHARED ${core_sources} ${driver_sources})
 target_link_libraries(gradsmith_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(gradsmith_core PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_options(gradsmith_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
 if(cuda_version)
   target_sources(gradsmith_core PRIVATE ${cuda_sources})
+  set_source_files_properties(ops_cuda/gpu.cc PROPERTIES COMPILE_DEFINITIONS GS_WITH_CUDA)
   # Our CUDA runtime stays private: TensorFlow exports the symbols of its own.
   target_link_options(gradsmith_core PRIVATE LINKER:--exclude-libs,ALL)
 endif()
@@ -87,27 +88,37 @@ function(add_variant name)
 endfunction()
 
 add_variant(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT GRADSMITH_SANITIZE)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT GRADSMITH_SANITIZE AND NOT GRADSMITH_KIT)
   add_variant(avx2 -mavx2 -mfma)
   add_variant(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
   set_source_files_properties(ops_cc/cpu/backends.cc PROPERTIES COMPILE_DEFINITIONS GS_X86_VARIANTS)
 endif()
 
+if(GRADSMITH_KIT)
+  add_library(gradsmith_kit SHARED gpu_kit/native.cc)
+  target_link_libraries(gradsmith_kit PRIVATE gradsmith_core)
+  return()
+endif()
+
 if(GRADSMITH_EMULATOR OR GRADSMITH_SANITIZE)
-  # The same .cu files, as C++.
-  foreach(source ${cuda_sources})
+  # The same files as C++, with a mock in place of NVIDIA's libraries.
+  list(FILTER driver_sources EXCLUDE REGEX "libraries.cc$")
+  foreach(source ${cuda_sources} ${driver_sources})
     cmake_path(GET source STEM stem)
     file(CONFIGURE OUTPUT emulated/${stem}.cc CONTENT "#include \"${source}\"\n")
     list(APPEND emulated_sources ${CMAKE_BINARY_DIR}/emulated/${stem}.cc)
   endforeach()
-  add_library(emulator OBJECT ${emulated_sources} ops_cuda/emulator/emulator.cc)
+  add_library(emulator OBJECT ${emulated_sources} ops_cuda/emulator/emulator.cc
+    ops_cuda/emulator/libraries.cc ops_cuda/emulator/mock.cc)
+  target_compile_definitions(emulator PRIVATE GS_WITH_CUDA)
   # Fortified longjmp checks and shadow stacks assume that there is one stack.
-  target_compile_options(emulator PRIVATE -fvisibility=hidden -Wno-unknown-pragmas -U_FORTIFY_SOURCE
-    -fcf-protection=none)
-  add_library(gradsmith_emulator SHARED ops_cuda/emulator/backend.cc)
+  target_compile_options(emulator PRIVATE -O1 -fvisibility=hidden -Wno-unknown-pragmas
+    -fno-strict-aliasing -U_FORTIFY_SOURCE -fcf-protection=none)
+  add_library(gradsmith_emulator SHARED ops_cuda/emulator/backend.cc gpu_kit/native.cc)
   target_compile_options(gradsmith_emulator PRIVATE -fvisibility=hidden)
   target_link_libraries(gradsmith_emulator PRIVATE emulator gradsmith_core)
-  set_target_properties(gradsmith_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+  set_target_properties(gradsmith_emulator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}
+    INSTALL_RPATH "$ORIGIN;${GRADSMITH_PACKAGE_DIR}")
 endif()
 
 if(GRADSMITH_SANITIZE)
@@ -134,7 +145,6 @@ endif()
 # The adapter that tf.load_op_library loads.
 file(GLOB adapter_sources CONFIGURE_DEPENDS ops_cc/xla/*.cc ops_cc/tf/*.cc)
 add_library(gradsmith_ops MODULE ${adapter_sources})
-target_compile_definitions(gradsmith_ops PRIVATE $<$<BOOL:${cuda_version}>:GS_WITH_CUDA>)
 target_compile_options(gradsmith_ops PRIVATE ${ADAPTER_COMPILE_FLAGS})
 target_link_libraries(gradsmith_ops PRIVATE gradsmith_core ${ADAPTER_LINK_FLAGS})
 
@@ -154,7 +164,7 @@ file(GLOB_RECURSE shipped CONFIGURE_DEPENDS RELATIVE ${CMAKE_SOURCE_DIR}/ops_cc
 foreach(file ${shipped})
   configure_file(ops_cc/${file} ${GRADSMITH_PACKAGE_DIR}/include/${file} COPYONLY)
 endforeach()
-configure_file(ops_cuda/cuda_device.h ${GRADSMITH_PACKAGE_DIR}/include COPYONLY)
+configure_file(ops_cuda/gpu.h ${GRADSMITH_PACKAGE_DIR}/include COPYONLY)
 
 set_target_properties(gradsmith_core gradsmith_ops _native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${GRADSMITH_PACKAGE_DIR})

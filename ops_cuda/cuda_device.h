@@ -1,39 +1,57 @@
 // The engines in CUDA. This header needs no CUDA toolkit.
 #pragma once
 
-#include "core/device.h"
+#include "driver.h"
+#include "gpu.h"
 
 namespace gs::cuda {
 
 // Issues every job on one stream. Those that give a result wait, and only for that stream.
 class CudaDevice final : public Device {
  public:
-  // Device memory that is ordered on the same stream.
-  using Allocator = std::function<std::shared_ptr<void>(int64_t bytes)>;
+  CudaDevice(const Card& card, Handle stream, Allocator allocator, bool allows_tf32)
+      : card_(card), stream_(stream), allocator_(std::move(allocator)), allows_tf32_(allows_tf32) {}
 
-  CudaDevice(void* stream, Allocator allocator)
-      : stream_(stream), allocator_(std::move(allocator)) {}
+  // Why this build cannot run on a card, and what to do about it. It is empty if it can.
+  static const std::string& obstacle_on(const Card& card);
 
   std::shared_ptr<void> allocate(int64_t bytes) override { return allocator_(bytes); }
   void map(const MapJob& job) override;
   void reduce(const ReduceJob& job) override;
+  bool try_softmax(const SoftmaxJob& job) override;
   void multiply(const ProductJob& job) override;
+  int64_t segments_for(const ProductJob& job) const override;
   void run_network(const NetworkJob& job) override;
   void gather(const IndexJob& job, const void* fill) override;
   void scatter_add(const IndexJob& job) override;
   std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) override;
-  void fill(void* to, const void* from, int64_t bytes) override;
-  void read(const void* from, int64_t bytes, void* to) override;
+  bool takes_halves() const override { return true; }
+
+  void fill(void* to, const void* from, int64_t bytes) override {
+    from ? stream_.copy(from, bytes, to) : stream_.set(to, 0, bytes);
+  }
+  void read(const void* from, int64_t bytes, void* to) override {
+    stream_.download(from, bytes, to);
+    stream_.wait();
+  }
 
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
+  ScatterCopies scatter_copies(const Frame& frame, const Tensor& result) const override {
+    return {atomic_copies(frame, result.size()), result.dtype};
+  }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
+  std::string entry_for(int64_t threads) const override {
+    return threads <= Launch::kNarrowBlock ? "kernel" : "wide_kernel";
+  }
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 
  private:
-  void* stream_;
+  const Card& card_;
+  Stream stream_;
   Allocator allocator_;
+  bool allows_tf32_;
 };
 
 }  // namespace gs::cuda

@@ -1,67 +1,81 @@
 // Loads and launches the compiled loops of users' kernels.
-#include "core/error.h"
 #include "cuda_device.h"
 #include "launch.cuh"
 
 namespace gs::cuda {
 namespace {
 
-// Enough threads to fill a large GPU, and the fewest steps that repay a copy of a fold's result.
-constexpr int64_t kEnoughThreads = 1 << 18, kMinFoldSteps = 8;
+// The fewest steps of one thread that repay its share in merging a fold.
+constexpr int64_t kMinSteps = 4;
+
+int64_t count_blocks(const NestSize& size, int64_t segments, int64_t team_size) {
+  const int64_t teams = Frame::kThreads / team_size;
+  if (size.tile_items == 0) return ceil_div(Shape{size.items, segments}.size(), teams);
+  return size.items / size.tile_items * ceil_div(size.tile_items, teams) * segments;
+}
 
 }  // namespace
 
 std::string CudaDevice::target() const {
 #ifdef __CUDACC__
-  int device, major, minor;
-  check(cudaGetDevice(&device), "find its device");
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), "describe it");
-  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device), "describe it");
-  return "sm_" + std::to_string(10 * major + minor);
+  return "sm_" + std::to_string(card_.capability);
 #else
   return "emulator";
 #endif
 }
 
 Device::Symbols CudaDevice::load(const std::string& path) {
-#if defined(__CUDACC__) && CUDART_VERSION < 12080
-  throw Unavailable("kernels run on a GPU only if Gradsmith is built with CUDA 12.8 or later");
-#else
-  cudaLibrary_t library;
-  check(cudaLibraryLoadFromFile(&library, path.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "load a compiled kernel");
-  return [library](const std::string& name) -> const void* {
-    cudaKernel_t kernel;
-    check(cudaLibraryGetKernel(&kernel, library, name.c_str()), "find a compiled kernel");
+  // Code from too new an NVRTC may be refused at any of the three steps.
+  const auto explaining = [](const auto& step) {
+    try {
+      step();
+    } catch (const Unavailable& error) {
+      throw Unavailable("the driver, which runs CUDA " + driver_version() +
+                        ", cannot load a compiled kernel (" + error.what() +
+                        "). Use an NVRTC no newer than the driver");
+    }
+  };
+  Handle library;
+  explaining([&] {
+    driver().load_library.checked<Unavailable>(&library, path.c_str(), nullptr, nullptr, 0, nullptr,
+                                               nullptr, 0);
+  });
+  return [library, explaining](const std::string& name) -> const void* {
+    Handle kernel, in_this_context;
+    explaining([&] {
+      driver().find_kernel.checked<Unavailable>(&kernel, library, name.c_str());
+      driver().load_kernel.checked<Unavailable>(&in_this_context, kernel);
+    });
     return kernel;
   };
-#endif
 }
 
-// A thread takes one segment of one item. Scatters are atomic, and share one copy.
+// If there are too few items to fill the card, teams share each one's loop, and then segments do.
 NestCut CudaDevice::cut(const NestSize& size) const {
-  int64_t segments = size.sweep;
-  if (size.folded > 0) {
-    const int64_t coalescing = size.lanes == NestSize::Lanes::kSweep ? kWarp : 1;
-    segments = std::max(kEnoughThreads / std::max<int64_t>(size.items, 1), coalescing);
-    segments = std::min(segments, size.sweep / kMinFoldSteps);
+  const int64_t enough = card_.enough_threads() / std::max<int64_t>(size.items, 1);
+  int64_t team_size = size.team_steps;  // A team reads neighbouring memory.
+  if (size.lanes == NestSize::Lanes::kGrid) {
+    // Teams would part the threads that read neighbouring memory, unless all read from tiles.
+    // Even then segments come first, so that a tile serves as many items as it can.
+    const int64_t lacking = enough / std::max<int64_t>(size.sweep / Frame::kThreads, 1);
+    const int64_t wanted = size.tile_items   ? std::max(lacking, Frame::kThreads / size.tile_items)
+                           : size.folded > 0 ? 1
+                                             : enough;
+    team_size = std::min(wanted, size.team_steps / kMinSteps);
   }
-  return {std::max<int64_t>(segments, 1), 0, 1};
+  team_size = power_of_two_from(std::min<int64_t>(team_size, kWarp));
+
+  const int64_t sharers = size.lanes == NestSize::Lanes::kInner ? 1 : team_size;
+  const int64_t least_steps = size.tile_items ? Frame::kThreads : sharers * kMinSteps;
+  const int64_t segments = std::min(enough / team_size, size.sweep / least_steps);
+  return {std::max<int64_t>(segments, 1), 0, team_size};
 }
 
-void CudaDevice::run_nest(const void* code, Frame& frame, const NestSize&) {
-  const int64_t threads = Shape{frame.items, frame.segments}.size();
-  const unsigned blocks = std::min(ceil_div(threads, kThreads), kMaxBlocks);
+void CudaDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
+  const unsigned blocks = grid_for(count_blocks(size, frame.segments, frame.team_size));
   void* arguments[] = {&frame};
-  check(cudaLaunchKernel(code, dim3{blocks}, dim3{kThreads}, arguments, 0,
-                         static_cast<cudaStream_t>(stream_)),
-        "launch a kernel");
-}
-
-void CudaDevice::read(const void* from, int64_t bytes, void* to) {
-  const auto stream = static_cast<cudaStream_t>(stream_);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream), "copy a value");
-  check(cudaStreamSynchronize(stream), "finish the work on its stream");
+  driver().launch.checked(code, blocks, 1, 1, Frame::kThreads, 1, 1, 0, stream_.handle, arguments,
+                          nullptr);
 }
 
 }  // namespace gs::cuda

@@ -42,14 +42,14 @@ __device__ void on_jet(T* value, T* sum, int distance, const T* upstream) {
 
 // `values` and `sums` each hold a matrix for every stage, one after another, with `rows` rows for
 // each part. The sums, which the activation was given, give way to their gradients on the way back.
-template <int kParts, class T>
+template <int kParts, class S, class T>
 __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* values, T* sums,
                          T* share, bool adds) {
   const int all_rows = kParts * rows;
   const auto in_memory = [&](int r) { return r / rows * job.rows + first + r % rows; };
-  const T* w = static_cast<const T*>(job.parameters);
+  const S* w = static_cast<const S*>(job.parameters);
   for_elements(all_rows, job.widths[0], [&](int r, int k) {
-    values[r * job.widths[0] + k] = static_cast<const T*>(job.x)[in_memory(r) * job.widths[0] + k];
+    values[r * job.widths[0] + k] = static_cast<const S*>(job.x)[in_memory(r) * job.widths[0] + k];
   });
 
   for (int layer = 0; layer < job.layers; ++layer) {
@@ -61,13 +61,13 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
     for_elements(all_rows, out, [&](int r, int j) {
       T& sum = sums[r * out + j];
       if (is_last && job.upstream) {
-        sum = static_cast<const T*>(job.upstream)[in_memory(r) * out + j];
+        sum = static_cast<const S*>(job.upstream)[in_memory(r) * out + j];
         return;
       }
       T total = 0;
-      for (int k = 0; k < in; ++k) total = math::fma(inputs[r * in + k], w[k * out + j], total);
-      sum = r < rows ? total + w[in * out + j] : total;
-      if (is_last) static_cast<T*>(job.y)[in_memory(r) * out + j] = sum;
+      for (int k = 0; k < in; ++k) total = math::fma(inputs[r * in + k], T(w[k * out + j]), total);
+      sum = r < rows ? total + T(w[in * out + j]) : total;
+      if (is_last) static_cast<S*>(job.y)[in_memory(r) * out + j] = S(sum);
     });
     for_elements(!is_last, rows * out, [&](int, int at) {
       if constexpr (kParts == 1) {
@@ -90,7 +90,7 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
       for (int r = 0; r < (k < in ? all_rows : rows); ++r) {
         sum = math::fma(k < in ? values[r * in + k] : T(1), d[r * out + j], sum);
       }
-      T& total = share[w - static_cast<const T*>(job.parameters) + k * out + j];
+      T& total = share[w - static_cast<const S*>(job.parameters) + k * out + j];
       total = adds ? total + sum : sum;
     });
     for_elements(layer > 0 || job.dx ? rows : 0, in, [&](int r, int k) {
@@ -98,8 +98,8 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
       for (int part = 0; part < kParts; ++part) {
         const int row = part * rows + r;
         T& sum = upstream[part];
-        for (int j = 0; j < out; ++j) sum = math::fma(d[row * out + j], w[k * out + j], sum);
-        if (layer == 0) static_cast<T*>(job.dx)[in_memory(row) * in + k] = sum;
+        for (int j = 0; j < out; ++j) sum = math::fma(d[row * out + j], T(w[k * out + j]), sum);
+        if (layer == 0) static_cast<S*>(job.dx)[in_memory(row) * in + k] = S(sum);
       }
       const int at = r * in + k;
       if (layer == 0) return;
@@ -112,9 +112,10 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
   }
 }
 
-template <int kParts, class T>
+template <int kParts, class S>
 __global__ void network_kernel(const __grid_constant__ NetworkJob job, int features,
                                int64_t parameter_count) {
+  using T = Computed<S>;
   GS_SHARED(Memory<T>, memory);
   constexpr int kHalf = kSharedBytes / sizeof(T) / 2;
   const int64_t most = kHalf / kParts / features;
@@ -123,8 +124,8 @@ __global__ void network_kernel(const __grid_constant__ NetworkJob job, int featu
     const int64_t end = math::at_most(begin + job.segment_rows, job.rows);
     T* share = job.shares ? static_cast<T*>(job.shares) + segment * parameter_count : nullptr;
     for (int64_t first = begin; first < end; first += most) {
-      run_rows<kParts>(job, first, math::at_most(most, end - first), memory.values,
-                       memory.values + kHalf, share, first > begin);
+      run_rows<kParts, S>(job, first, math::at_most(most, end - first), memory.values,
+                          memory.values + kHalf, share, first > begin);
     }
   }
 }
@@ -134,10 +135,10 @@ __global__ void network_kernel(const __grid_constant__ NetworkJob job, int featu
 void CudaDevice::run_network(const NetworkJob& job) {
   int features = 0;
   for (int i = 0; i <= job.layers; ++i) features += job.widths[i];
-  with_compute_type(job.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const auto for_jets = job.parts == 2 ? network_kernel<2, T> : network_kernel<4, T>;
-    launch_blocks(job.parts == 1 ? network_kernel<1, T> : for_jets, job.segments, stream_, job,
+  with_stored_type(job.dtype, [&](auto element) {
+    using S = decltype(element);
+    const auto for_jets = job.parts == 2 ? network_kernel<2, S> : network_kernel<4, S>;
+    launch_blocks(job.parts == 1 ? network_kernel<1, S> : for_jets, job.segments, stream_, job,
                   features, job.parameter_count());
   });
 }

@@ -1,18 +1,17 @@
-import ctypes
 import os
 import pathlib
 
 import hypothesis
+import mock_gpu
 import pytest
+from mock_gpu import EMULATOR
 from support import ROOT
 
 from gradsmith import _native
 from gradsmith._runtime import toolchains
 
-EMULATOR = ROOT / "build/native/libgradsmith_emulator.so"
-ctypes.CDLL(str(EMULATOR))
 toolchains.EXTRA["emulator"] = toolchains.host(
-    ["-fwrapv", "-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
+    ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
 os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
 
@@ -63,6 +62,15 @@ def instruction_set(request):
 def device(request):
     """This CPU's own instruction set and the emulator, for tests that compile as they go."""
     yield from _use(request.param)
+
+
+@pytest.fixture
+def gpu():
+    """The emulator, which keeps a log. Its settings are brought back afterwards."""
+    mock_gpu.configure(keeps_log=True)
+    for _ in _use("emulator"):
+        yield mock_gpu
+    mock_gpu.reset()
 
 
 @pytest.fixture

@@ -29,6 +29,10 @@ class Case:
     def kernel(self):
         return gs.cuda_kernel(self.path, entry=self.entry, **self.options)
 
+    @property
+    def takes_doubles(self):
+        return any(x.type == np.float64 for x in self.kernel._program.parameters)
+
     def __call__(self, *arguments):
         return self.kernel(*arguments, **self.launch)
 

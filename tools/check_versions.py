@@ -12,7 +12,7 @@ TENSORFLOWS = ["tensorflow==2.20.*", "tensorflow==2.21.*", "tensorflow==2.22.*",
 # What leans on TensorFlow's private parts, and the packages that those tests need.
 TESTS = [f"{ROOT}/tests/tf/test_{name}.py" for name in ("debugging", "portable", "xla")]
 TESTS.append(f"{ROOT}/tests/test_stored.py")
-TOOLS = ["ai-edge-litert", "matplotlib", "pytest", "scipy"]
+TOOLS = ["ai-edge-litert", "cuda-pathfinder", "matplotlib", "pytest", "scipy"]
 
 
 def passes(wheel: pathlib.Path, tensorflow: str) -> bool:

@@ -51,7 +51,7 @@ def main(folder: pathlib.Path) -> None:
         ]
         tf.function(kernel).get_concrete_function(*specs)
         lines = ""
-        for size, lengths in [("small", (67, 45)), ("long", (3, 4200)), ("large", (20_000, 4096))]:
+        for size, lengths in [("small", (67, 45)), ("long", (3, 4200))]:
             described = [
                 (DTYPES.index(dtype if t is REAL else t), len(s), *s) for t, s in inputs(*lengths)
             ]

@@ -4,12 +4,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <thread>
+#include <cfenv>
 
 #include "core/folder.h"
 #include "core/kernel.h"
 #include "core/op.h"
 #include "cpu/backends.h"
+#include "driver.h"
 
 namespace py = pybind11;
 
@@ -36,11 +37,9 @@ Tensor view_of(const py::array& array) {
   return tensor;
 }
 
-class ArrayCall final : public Call {
+class Arrays final : public Outputs {
  public:
-  ArrayCall(const Op& op, Device& device, const Attributes& attributes,
-            const std::vector<py::array>& arrays)
-      : Call(device, attributes), outputs(op.outputs.size()), op_(op) {
+  Arrays(const Op& op, const std::vector<py::array>& arrays) : outputs(op.outputs.size()), op_(op) {
     if (arrays.size() != op.inputs.size()) reject(op.name, " takes ", op.inputs.size(), " inputs");
     for (size_t i = 0; i < arrays.size(); ++i) {
       inputs.push_back(view_of(arrays[i]));
@@ -50,6 +49,7 @@ class ArrayCall final : public Call {
     }
   }
 
+  Tensors inputs;
   std::vector<py::array> outputs;
 
  private:
@@ -62,7 +62,7 @@ class ArrayCall final : public Call {
     return type >= DType::kFloat16 && type == to_dtype(*float_type_);
   }
 
-  Tensor allocate(int output, const Shape& shape, bool) override {
+  Tensor allocate(int output, const Shape& shape, int) override {
     const py::dtype dtype =
         op_.outputs[output].role == Role::kBool ? py::dtype::of<bool>() : *float_type_;
     return view_of(outputs[output] = py::array(dtype, lengths_of(shape)));
@@ -82,11 +82,10 @@ std::vector<py::array> run(const std::string& name, const std::vector<py::array>
     }
     attributes[key] = value;
   }
-  const auto start = [](std::function<void()> work) { std::thread(std::move(work)).detach(); };
-  const auto device = cpu::current_backend().make_device({threads, start});
-  ArrayCall call(op, *device, attributes, inputs);
-  op.run(call);
-  return call.outputs;
+  Arrays arrays(op, inputs);
+  Placement placement = cpu::current_backend().place({cpu::Threads::spawned(threads)});
+  placement.run(op, attributes, arrays.inputs, arrays);
+  return arrays.outputs;
 }
 
 std::atomic<unsigned long> main_thread;
@@ -124,11 +123,25 @@ bool signal_has_raised() {
   return true;
 }
 
+// Ops flush subnormals to zero, which would change the constants that the compiler works out.
+class DefaultRounding {
+ public:
+  DefaultRounding() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultRounding() { std::fesetenv(&before_); }
+
+ private:
+  std::fenv_t before_;
+};
+
 // Calls a method of the Python object, from any thread. No Python exception leaves it.
 template <class Result, class... Arguments>
 Result call(py::handle object, const char* method, const std::string& graph,
             const Arguments&... arguments) {
   const py::gil_scoped_acquire lock;
+  const DefaultRounding rounding;
   try {
     return object.attr(method)(py::bytes(graph), arguments...).template cast<Result>();
   } catch (const py::error_already_set& error) {
@@ -157,7 +170,7 @@ void offer_compiler(py::object object) {
     }
     return shapes;
   };
-  compiler.compile = [handle](const std::string& graph, const std::vector<Tensor>& inputs,
+  compiler.compile = [handle](const std::string& graph, const Tensors& inputs,
                               const std::vector<bool>& wanted, const std::string& target) {
     std::vector<Integers> shapes;
     for (const Tensor& input : inputs) shapes.push_back(lengths_of(input.shape));
@@ -199,6 +212,8 @@ PYBIND11_MODULE(_native, module) {
     for (const Op& op : all_ops()) names.push_back(op.name);
     return names;
   });
+  module.def("driver_version", cuda::driver_version);
+  module.def("fallbacks", fallbacks);
   module.def("offer_compiler", offer_compiler, "compiler"_a);
   module.def("name_in_folder", KernelFolder::name_of, "graph"_a, "target"_a, "plan"_a, "code"_a);
   module.def("run", run, "name"_a, "inputs"_a, "attributes"_a = py::dict(), "threads"_a = 1);

@@ -86,6 +86,7 @@ struct ReduceJob {
 // One side of a matrix product: many matrices, and a way to each one's elements.
 struct Matrices {
   const void* data;
+  DType dtype;
   int64_t row_stride, column_stride;
   Indexer matrix;  // From batch * terms + term, to the number of a matrix.
 };
@@ -94,13 +95,14 @@ struct Matrices {
 // The terms * k products behind each element are cut into segments, and c has the shape
 // [batches, segments, m, n]. No extent is 0.
 struct ProductJob {
-  DType dtype;  // float32 or float64
+  // That of c. It is summed in the compute type of that.
+  DType dtype;
   Matrices a, b;
   int64_t batches, terms, m, n, k;
   int64_t segments, segment_depth;
   void* c;
   // Only a job of one segment has these. `activated` receives activation(c), and may be c.
-  const void* bias = nullptr;
+  const void* bias = nullptr;  // Of the type of c.
   Formula activation = kIdentity;
   void* activated = nullptr;
 };
@@ -111,7 +113,7 @@ inline constexpr int kMaxNetworkLayers = 32, kMaxNetworkWidth = 128, kMaxNetwork
 // Dense layers with an activation between each and the next. It fills `y` or, if it has an
 // `upstream` gradient, those of `dx` and `shares` that are not null. No extent is 0.
 struct NetworkJob {
-  DType dtype;  // float32 or float64
+  DType dtype;  // That of all but `shares`, which have its compute type.
   int layers;
   int widths[kMaxNetworkLayers + 1];
   Formula activation;
@@ -143,6 +145,16 @@ struct IndexJob {
   void* picks;
 };
 
+// result[o, r, i] = the softmax along r of logits[o, r, i], or its logarithm. With an `upstream`
+// gradient the result is the gradient of the logits, and `value` is what the first job gave.
+struct SoftmaxJob {
+  DType dtype;
+  int64_t outer, length, inner;
+  bool is_logarithm;
+  const void *logits, *value, *upstream;
+  void* result;
+};
+
 // A scatter of more indices than this to a table takes care over the rounding of its sums.
 inline constexpr int64_t kPlainSumLength = 16;
 
@@ -160,10 +172,19 @@ struct NestSize {
   // The elements of the results that are folded along the sweep, and of those that are scattered
   // to.
   int64_t folded = 0, scattered = 0;
+  // On a GPU: the steps of the loop that a team of threads can share, and how many items in a row
+  // use the same tiles. Each is 0 if there is no such thing.
+  int64_t team_steps = 0, tile_items = 0;
 };
 
 struct NestCut {
-  int64_t segments, segment_length, scatter_copies;
+  int64_t segments, segment_length, team_size;
+};
+
+// Where a nest adds up what it scatters: in so many copies of the result, of this type.
+struct ScatterCopies {
+  int64_t count;
+  DType dtype;
 };
 
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
@@ -177,6 +198,8 @@ struct LaunchJob {
 
   Launch launch;
   bool has_barriers, has_loops, is_serial;
+  // On a GPU, what each thread needs for the arrays that are too large for its stack.
+  int64_t local_bytes;
   std::vector<Sum> sums;
 };
 
@@ -190,11 +213,13 @@ class Device {
   virtual void map(const MapJob& job) = 0;
   virtual void reduce(const ReduceJob& job) = 0;
   virtual void multiply(const ProductJob& job) = 0;
+  // How many segments suit a product. The rest of the job is filled in.
+  virtual int64_t segments_for(const ProductJob& job) const = 0;
   virtual void run_network(const NetworkJob& job) = 0;
 
   // Fills picks; an index out of range gives *fill, which may be null if there is no such index.
   virtual void gather(const IndexJob& job, const void* fill) = 0;
-  // Adds picks to the table, in float32 or float64; an index out of range adds nothing.
+  // Adds picks to the table, which has their compute type; an index out of range adds nothing.
   virtual void scatter_add(const IndexJob& job) = 0;
   // The first of these indices that is outside [0, size).
   virtual std::optional<int64_t> find_out_of_range(const Tensor& indices, int64_t size) = 0;
@@ -209,13 +234,22 @@ class Device {
   virtual std::string target() const = 0;
   virtual Symbols load(const std::string& path) = 0;
   virtual NestCut cut(const NestSize& size) const = 0;
+  virtual ScatterCopies scatter_copies(const Frame& frame, const Tensor& result) const = 0;
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
+  // The name of the code for a user's CUDA kernel that suits a block of so many threads.
+  virtual std::string entry_for(int64_t /*threads*/) const { return "kernel"; }
   // Runs a grid that is not empty, and waits to learn how it went.
   virtual ThreadError run_grid(const void* code, const LaunchJob& job) = 0;
 
   // True only if all these values, of a compute type, are within the bounds. A device that would
   // have to wait to find out says no, and its caller takes the careful way.
   virtual bool surely_within(const Tensor&, double /*low*/, double /*high*/) const { return false; }
+
+  // Whether it did the job in one go. If not, its caller takes several steps.
+  virtual bool try_softmax(const SoftmaxJob&) { return false; }
+
+  // Whether products, networks and scatters take 16-bit tensors as they lie.
+  virtual bool takes_halves() const { return false; }
 
   // Whether a run of jobs is faster when issued for one cache-sized tile after another.
   virtual bool prefers_tiles() const { return false; }

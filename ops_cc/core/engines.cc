@@ -72,18 +72,19 @@ struct Walk {
 
 Matrices matrices(const Factor& factor, const Walk& batches) {
   const int64_t width = factor.tensor.shape[-1];
-  return {factor.tensor.data, factor.transposed ? 1 : width, factor.transposed ? width : 1,
-          batches.indexer(factor.tensor.shape.before(-2))};
+  return {factor.tensor.data, factor.tensor.dtype, factor.transposed ? 1 : width,
+          factor.transposed ? width : 1, batches.indexer(factor.tensor.shape.before(-2))};
 }
 
 bool is_dense(const Indexer& at) { return at.rank == 1 && at.strides[0] == 1; }
 bool is_shared(const Indexer& at) { return at.rank == 1 && at.strides[0] == 0; }
 
-ProductJob plan_product(const Factor& a, const Factor& b, const Shape& out) {
+ProductJob plan_product(const Device& device, const Factor& a, const Factor& b, const Tensor& c) {
+  const Shape& out = c.shape;
   const Walk walk(broadcast(a.tensor.shape.before(-2), b.tensor.shape.before(-2)), out.before(-2),
                   /*keep_inner=*/false);
   ProductJob job;
-  job.dtype = a.tensor.dtype;
+  job.dtype = c.dtype;
   job.a = matrices(a, walk);
   job.b = matrices(b, walk);
   job.batches = walk.outer;
@@ -100,11 +101,8 @@ ProductJob plan_product(const Factor& a, const Factor& b, const Shape& out) {
     job.k *= std::exchange(job.terms, 1);
   }
 
-  // Segments cascade a long sum, and give a small result enough tasks. Their partial results stay
-  // well below the size of the factors.
   const int64_t depth = job.terms * job.k;
-  job.segments = std::max<int64_t>(1, depth / std::max<int64_t>(2048, 8 * std::min(job.m, job.n)));
-  job.segment_depth = ceil_div(depth, job.segments);
+  job.segment_depth = ceil_div(depth, device.segments_for(job));
   job.segments = ceil_div(depth, job.segment_depth);
   return job;
 }
@@ -133,6 +131,14 @@ Tensor promoted(Device& device, const Tensor& tensor) {
   const Tensor copy = workspace_for(device, tensor);
   finish(device, tensor, copy);
   return copy;
+}
+
+Tensor operand_for(Device& device, const Tensor& tensor) {
+  return device.takes_halves() ? tensor : promoted(device, tensor);
+}
+
+Tensor result_for(Device& device, const Tensor& out) {
+  return device.takes_halves() ? out : workspace_for(device, out);
 }
 
 void map(Device& device, const Inputs& inputs, const std::vector<Output>& outputs) {
@@ -182,8 +188,8 @@ ReduceJob second_pass(const ReduceJob& first, const void* partial, int64_t segme
 void multiply(Device& device, const Factor& a, const Factor& b, const Tensor& out,
               const Epilogue& epilogue) {
   if (out.size() == 0) return;
-  const Tensor y = workspace_for(device, out);
-  const Tensor z = epilogue.preactivation ? workspace_for(device, *epilogue.preactivation) : y;
+  const Tensor y = result_for(device, out);
+  const Tensor z = epilogue.preactivation ? result_for(device, *epilogue.preactivation) : y;
   const auto separate_epilogue = [&] {
     if (epilogue.bias) map<math::Add>(device, {z, *epilogue.bias}, z);
     if (epilogue.activation != kIdentity) map(device, {z}, {{epilogue.activation, y}});
@@ -193,17 +199,18 @@ void multiply(Device& device, const Factor& a, const Factor& b, const Tensor& ou
     assign(device, 0.0, z);
     separate_epilogue();
   } else {
-    const Factor left{promoted(device, a.tensor), a.transposed};
-    const Factor right{promoted(device, b.tensor), b.transposed};
-    ProductJob job = plan_product(left, right, out.shape);
+    const Factor left{operand_for(device, a.tensor), a.transposed};
+    const Factor right{operand_for(device, b.tensor), b.transposed};
+    ProductJob job = plan_product(device, left, right, z);
     if (job.segments > 1) {
       const Tensor partial = scratch(device, z.dtype, {job.batches, job.segments, job.m * job.n});
       job.c = partial.data;
+      job.dtype = partial.dtype;
       device.multiply(job);
       reduce(device, Fold::kSum, {partial}, z.reshaped({job.batches, 1, job.m * job.n}));
       separate_epilogue();
     } else {
-      const Tensor bias = epilogue.bias ? promoted(device, *epilogue.bias) : Tensor{};
+      const Tensor bias = epilogue.bias ? operand_for(device, *epilogue.bias) : Tensor{};
       job.c = z.data;
       job.bias = bias.data;
       job.activation = epilogue.activation;

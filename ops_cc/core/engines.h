@@ -34,6 +34,10 @@ Tensor promoted(Device& device, const Tensor& tensor);
 Tensor workspace_for(Device& device, const Tensor& out);
 void finish(Device& device, const Tensor& workspace, const Tensor& out);
 
+// As `promoted` and `workspace_for`, but only if the device's engines need that.
+Tensor operand_for(Device& device, const Tensor& tensor);
+Tensor result_for(Device& device, const Tensor& out);
+
 // Fills outputs of one shape, to which the inputs broadcast, in a single pass.
 void map(Device& device, const Inputs& inputs, const std::vector<Output>& outputs);
 

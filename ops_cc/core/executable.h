@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/device.h"
+#include "core/outputs.h"
 
 namespace gs {
 
@@ -10,9 +11,6 @@ using OpenShapes = std::vector<std::optional<Shape>>;
 
 class Executable {
  public:
-  // Gives an output. That may be the memory of the input `reusable`, unless this is -1.
-  using Allocator = std::function<Tensor(int output, const Shape& shape, int reusable)>;
-
   // An output that is not wanted is not computed, and has the shape (0,).
   struct Output {
     DType dtype;
@@ -25,18 +23,20 @@ class Executable {
   virtual ~Executable() = default;
 
   const std::vector<Output>& outputs() const { return outputs_; }
+  // Whether several of its threads may add real numbers to one place.
+  bool scatters() const { return scatters_; }
 
   // Nothing, if it is not the code for such inputs. A length may be kUnknown.
   virtual std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const = 0;
-  virtual bool takes(const std::vector<Tensor>& inputs) const = 0;
+  virtual bool takes(const Tensors& inputs) const = 0;
 
   // Only `run` needs this first.
   virtual void load(Device& device, const std::string& code_path) = 0;
-  virtual void run(Device& device, const std::vector<Tensor>& inputs,
-                   const Allocator& allocate_output) const = 0;
+  virtual void run(Device& device, const Tensors& inputs, Outputs& results) const = 0;
 
  protected:
   std::vector<Output> outputs_;
+  bool scatters_ = false;
 };
 
 }  // namespace gs

@@ -71,11 +71,11 @@ std::string KernelFolder::explain_miss(const std::string& target, const OpenShap
   for (const Entry& entry : entries) targets.insert(entry.target);
 
   std::ostringstream text;
+  if (is_named()) text << "GRADSMITH_KERNELS names " << root_.string() << ", which ";
   if (!is_named()) {
     text << "a kernel runs only in a process that has imported gradsmith, or from a folder of "
             "compiled kernels that GRADSMITH_KERNELS names";
-  } else if (text << "GRADSMITH_KERNELS names " << root_.string() << ", which ";
-             !damaged_.empty()) {
+  } else if (!damaged_.empty()) {
     text << "has a damaged or unreadable copy of this kernel, " << damaged_;
   } else if (listing(root_).empty()) {
     text << "is empty, or is no folder that can be read";

@@ -52,7 +52,7 @@ OpenShapes shapes_from_plans(const std::string& graph, const OpenShapes& inputs,
 }
 
 std::unique_ptr<Executable> load_executable(const std::string& graph, Device& device,
-                                            const std::vector<Tensor>& inputs,
+                                            const Tensors& inputs,
                                             const std::vector<bool>& wanted) {
   const std::string target = device.target();
   KernelFolder folder(graph);
@@ -99,6 +99,9 @@ struct UserKernel::Loaded {
   // By target and wanted outputs.
   using Key = std::pair<std::string, std::vector<bool>>;
   std::map<Key, std::vector<std::unique_ptr<const Executable>>> executables;
+  // By target: why the latest attempt failed, and until when that stands. While the host stands in
+  // for a GPU, each call would otherwise pay for generating code that cannot be built.
+  std::map<std::string, std::pair<std::string, Clock::time_point>> setbacks;
 };
 
 UserKernel::UserKernel(const std::string& graph) {
@@ -119,18 +122,28 @@ OpenShapes UserKernel::output_shapes(const std::string& graph, const OpenShapes&
   return shapes;
 }
 
-const Executable& UserKernel::executable_for(Device& device, const std::vector<Tensor>& inputs,
-                                             const std::vector<bool>& wanted) const {
+const Executable& UserKernel::executable_for(Device& device, const Tensors& inputs,
+                                             const std::vector<bool>& wanted,
+                                             Clock::duration patience) const {
   const std::pair key(device.target(), wanted);
   std::unique_lock lock(loaded_->mutex);
   auto& executables = loaded_->executables[key];
   for (const auto& executable : executables) {
     if (executable->takes(inputs)) return *executable;
   }
+  auto& [reason, until] = loaded_->setbacks[key.first];
+  if (Clock::now() < until) throw Unavailable(reason);
   lock.unlock();  // The compiler waits for Python's lock.
-  auto fresh = load_executable(*loaded_->graph, device, inputs, wanted);
-  lock.lock();
-  return *executables.emplace_back(std::move(fresh));
+  try {
+    auto fresh = load_executable(*loaded_->graph, device, inputs, wanted);
+    lock.lock();
+    return *executables.emplace_back(std::move(fresh));
+  } catch (const Unavailable& error) {
+    lock.lock();
+    reason = error.what();
+    until = Clock::now() + patience;
+    throw;
+  }
 }
 
 }  // namespace gs

@@ -2,6 +2,7 @@
 // Its executables come from a folder of compiled kernels, or else are compiled on demand.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -17,7 +18,7 @@ struct Compiler {
   };
 
   std::function<OpenShapes(const std::string& graph, const OpenShapes& inputs)> output_shapes;
-  std::function<Code(const std::string& graph, const std::vector<Tensor>& inputs,
+  std::function<Code(const std::string& graph, const Tensors& inputs,
                      const std::vector<bool>& wanted, const std::string& target)>
       compile;
 };
@@ -33,9 +34,12 @@ class UserKernel {
   // compiler nor a plan to tell.
   static OpenShapes output_shapes(const std::string& graph, const OpenShapes& inputs, size_t count);
 
-  // One that takes these inputs, and computes at least the wanted outputs. It is never freed.
-  const Executable& executable_for(Device& device, const std::vector<Tensor>& inputs,
-                                   const std::vector<bool>& wanted) const;
+  // One that takes these inputs, and computes at least the wanted outputs. It is never freed. If
+  // this throws Unavailable, so does each call that needs new code for as long as `patience` lasts.
+  using Clock = std::chrono::steady_clock;
+  const Executable& executable_for(Device& device, const Tensors& inputs,
+                                   const std::vector<bool>& wanted,
+                                   Clock::duration patience = {}) const;
 
  private:
   struct Loaded;

@@ -7,7 +7,8 @@ namespace {
 
 constexpr int64_t kTapeGrowth = 8;
 // CUDA's own limits. No GPU has as much shared memory for a block as the last allows.
-constexpr int64_t kMaxGridSide = 0x7fffffff, kMaxBlockThreads = 1024, kMaxBlockDepth = 64;
+constexpr int64_t kMaxGridSide = 0x7fffffff, kMaxBlockThreads = Launch::kWideBlock,
+                  kMaxBlockDepth = 64;
 constexpr int64_t kMaxSharedBytes = 256 * 1024;
 
 std::ostream& operator<<(std::ostream& stream, const Extent& extent) {
@@ -33,13 +34,15 @@ std::string text_of(const Shape& sides) {
 void fill(Device& device, const Tensor* source, const Tensor& out) {
   if (source && source->dtype != out.dtype) return assign(device, source->reshaped(out.shape), out);
   if (source && source->data == out.data) return;
-  device.fill(out.data, source ? source->data : nullptr, out.size() * size_of(out.dtype));
+  device.fill(out.data, source ? source->data : nullptr, out.bytes());
 }
 
 }  // namespace
 
 Launcher::Launcher(const Plan& plan) {
+  const Plan::Record& header = plan.header();
   const size_t count = plan.all("input").size();
+  sizes_input_ = header["sizes_input"].index(count);
   for (const auto& input : plan.all("input")) {
     inputs_.push_back({input["type"].dtype(), input.optional_index("like", count)});
   }
@@ -57,6 +60,7 @@ Launcher::Launcher(const Plan& plan) {
         inputs_[buffer.source].like != buffer.like) {
       record["source"].refuse();
     }
+    if (buffer.source == sizes_input_) record["source"].refuse();
     if (buffer.output >= 0 &&
         (!outputs_[buffer.output].is_wanted || output_likes_[buffer.output] != buffer.like)) {
       record["output"].refuse();
@@ -69,8 +73,6 @@ Launcher::Launcher(const Plan& plan) {
   }
   for (const auto& site : plan.all("site")) sites_.push_back(site["text"].text());
 
-  const Plan::Record& header = plan.header();
-  sizes_input_ = header["sizes_input"].index(count);
   if (inputs_[sizes_input_].dtype != DType::kInt64) header["sizes_input"].refuse();
   const auto flat = header["flat"].list(std::size(is_flat_));
   if (flat.size() != std::size(is_flat_)) header["flat"].refuse();
@@ -79,10 +81,14 @@ Launcher::Launcher(const Plan& plan) {
   has_barriers_ = header["barriers"].flag();
   has_loops_ = header["loops"].flag();
   is_serial_ = header["serial"].flag();
+  scatters_ = header["scatters"].flag();
+  local_bytes_ = header["local_bytes"].integer(0, INT32_MAX);
 }
 
 void Launcher::load(Device& device, const std::string& code_path) {
-  code_ = device.load(code_path)("kernel");
+  const auto find = device.load(code_path);
+  narrow_code_ = find(device.entry_for(Launch::kNarrowBlock));
+  wide_code_ = find(device.entry_for(kMaxBlockThreads));
 }
 
 std::optional<OpenShapes> Launcher::output_shapes(const OpenShapes& inputs) const {
@@ -94,12 +100,15 @@ std::optional<OpenShapes> Launcher::output_shapes(const OpenShapes& inputs) cons
   return shapes;
 }
 
-void Launcher::check(const std::vector<Tensor>& inputs) const {
+void Launcher::check(const Tensors& inputs) const {
   if (inputs.size() != inputs_.size()) reject("the loops take ", inputs_.size(), " inputs");
   for (size_t i = 0; i < inputs.size(); ++i) {
     const auto& [dtype, like] = inputs_[i];
     const Shape& shape = inputs[i].shape;
     if (inputs[i].dtype != dtype) reject("input ", i, " has the wrong type");
+    if (inputs[i].is_on_host && static_cast<int64_t>(i) != sizes_input_) {
+      reject("the sizes of the launch must be input ", sizes_input_, ", not ", i);
+    }
     if (like < 0 && shape.size() != 1) reject("argument ", i, " must be one number, not ", shape);
     if (like >= 0 && shape != inputs[like].shape) {
       reject("an upstream gradient has the shape ", shape, ", not ", inputs[like].shape);
@@ -110,7 +119,11 @@ void Launcher::check(const std::vector<Tensor>& inputs) const {
 LaunchJob Launcher::job_for(Device& device, const Tensor& sizes) const {
   int64_t given[7];
   if (sizes.size() != 7) reject("a launch has 7 sizes, not ", sizes.shape);
-  device.read(sizes.data, sizeof(given), given);
+  if (sizes.is_on_host) {
+    std::copy_n(static_cast<const int64_t*>(sizes.data), std::size(given), given);
+  } else {
+    device.read(sizes.data, sizeof(given), given);
+  }
   const Shape grid{given[0], given[1], given[2]}, block{given[3], given[4], given[5]};
   if (!fits(grid, 0, kMaxGridSide, kMaxElements / kMaxBlockThreads)) {
     reject("the grid ", text_of(grid), " has a negative side, or is too large");
@@ -126,7 +139,7 @@ LaunchJob Launcher::job_for(Device& device, const Tensor& sizes) const {
     if (is_flat_[side] && given[side] != 1) reject("the launch has more axes than the loops allow");
   }
 
-  LaunchJob job{{}, has_barriers_, has_loops_, is_serial_, {}};
+  LaunchJob job{{}, has_barriers_, has_loops_, is_serial_, local_bytes_, {}};
   Launch& launch = job.launch;
   launch.grid = extent_of(grid);
   launch.block = extent_of(block);
@@ -138,22 +151,22 @@ LaunchJob Launcher::job_for(Device& device, const Tensor& sizes) const {
   return job;
 }
 
-void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
-                   const Allocator& allocate_output) const {
+void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) const {
   check(inputs);
   LaunchJob job = job_for(device, inputs[sizes_input_]);
   Launch& launch = job.launch;
+  const void* const code = launch.block.size() <= Launch::kNarrowBlock ? narrow_code_ : wide_code_;
 
-  std::vector<int> reusable(outputs_.size(), -1);
+  std::vector<int> reusable(outputs_.size(), Outputs::kNoInput);
   for (const Buffer& buffer : buffers_) {
     // A launch that is repeated needs its inputs again.
     if (buffer.output >= 0 && !has_tape_) reusable[buffer.output] = buffer.source;
   }
-  std::vector<Tensor> outputs, tensors;
+  Tensors outputs, tensors;
   for (const auto& [dtype, is_wanted] : outputs_) {
     const int i = outputs.size();
     const Shape shape = is_wanted ? inputs[output_likes_[i]].shape : Shape{0};
-    outputs.push_back(allocate_output(i, shape, reusable[i]));
+    outputs.push_back(results.allocate(i, shape, reusable[i]));
     if (outputs[i].dtype != dtype) reject("output ", i, " has the wrong type");
   }
   const auto is_borrowed = [](const Buffer& buffer) {
@@ -175,7 +188,7 @@ void Launcher::run(Device& device, const std::vector<Tensor>& inputs,
     for (size_t i = 0; i < buffers_.size(); ++i) {
       fill(device, buffers_[i].source < 0 ? nullptr : &inputs[buffers_[i].source], tensors[i]);
     }
-    const ThreadError error = launch.grid.size() > 0 ? device.run_grid(code_, job) : ThreadError{};
+    const ThreadError error = launch.grid.size() > 0 ? device.run_grid(code, job) : ThreadError{};
     if (!error.found) break;
     if (error.kind != ThreadError::kTapeFull || launch.tape_size == kMaxTapeSize)
       report(error, launch);
@@ -207,8 +220,7 @@ void Launcher::report(const ThreadError& error, const Launch& launch) const {
     case ThreadError::kTapeFull:
       reject("a thread would have to keep more than ", kMaxTapeSize,
              " values on its tape. Give each thread fewer iterations of its loops: use more "
-             "threads, or "
-             "several calls");
+             "threads, or several calls");
     case ThreadError::kRace:
       reject("a race: ", with_thread(error.earlier), ", and ", with_thread(error.access),
              ", with no barrier between them");

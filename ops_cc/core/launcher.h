@@ -20,10 +20,9 @@ class Launcher final : public Executable {
 
   std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
   // There is no other code to try, so `run` tells what is wrong with them.
-  bool takes(const std::vector<Tensor>&) const override { return true; }
+  bool takes(const Tensors&) const override { return true; }
   void load(Device& device, const std::string& code_path) override;
-  void run(Device& device, const std::vector<Tensor>& inputs,
-           const Allocator& allocate_output) const override;
+  void run(Device& device, const Tensors& inputs, Outputs& results) const override;
 
  private:
   // `like` is the input whose shape it has. It is -1 for a scalar.
@@ -47,7 +46,7 @@ class Launcher final : public Executable {
     int64_t element_size, length, unit;
   };
 
-  void check(const std::vector<Tensor>& inputs) const;
+  void check(const Tensors& inputs) const;
   LaunchJob job_for(Device& device, const Tensor& sizes) const;
   [[noreturn]] void report(const ThreadError& error, const Launch& launch) const;
 
@@ -60,7 +59,8 @@ class Launcher final : public Executable {
   std::vector<SharedArray> shared_;
   bool has_tape_, has_barriers_, has_loops_, is_serial_;
   std::vector<std::string> sites_;
-  const void* code_ = nullptr;
+  int64_t local_bytes_;
+  const void *narrow_code_ = nullptr, *wide_code_ = nullptr;
   // A tape starts short. When it overflows, the launch is repeated with a longer one.
   mutable std::atomic<int64_t> tape_size_ = 16;
 };

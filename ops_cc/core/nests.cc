@@ -6,10 +6,10 @@
 namespace gs {
 namespace {
 
-bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
-
-// Generated code never meets the 16-bit types: they are converted on the way in and out.
-DType seen_as(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
+// Code for the CPU never meets the 16-bit types: they are converted on the way in and out.
+bool suits(DType given, DType buffer) {
+  return given == buffer || (is_half(given) && buffer == DType::kFloat32);
+}
 
 void report(const Fault& fault) {
   if (fault.index == Fault::kZeroDivisor) reject("an integer is divided by zero");
@@ -36,6 +36,9 @@ Nests::Nests(const Plan& plan) : checks_indices_(plan.header()["checks_indices"]
     outputs_.push_back({output["type"].dtype(), output["wanted"].flag()});
   }
   for (const auto& nest : plan.all("nest")) nests_.push_back(read_nest(nest));
+  for (const Nest& nest : nests_) {
+    for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
+  }
 }
 
 Nests::Extents Nests::read_extents(const Plan::Value& field) const {
@@ -60,12 +63,17 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
     if (slot.use != Use::kPlain && (is_input || !is_real)) uses[i].refuse();
     slots.push_back(slot);
   }
+  const auto optional_extents = [&](const char* field) {
+    return record.has(field) ? read_extents(record[field]) : Extents{{true, 0}};
+  };
   return {read_extents(record["grid"]),
           read_extents(record["sweep"]),
           read_extents(record["inner"]),
           record["cost"].integer(1),
           record["lanes"].choice<NestSize::Lanes>({"grid", "sweep", "inner"}),
           record["max_segment_length"].integer(),
+          optional_extents("team_steps"),
+          optional_extents("tile_items"),
           std::move(slots),
           nullptr};
 }
@@ -89,20 +97,18 @@ bool Nests::bind(size_t input, const Shape& shape, Lengths& lengths) const {
   return true;
 }
 
-std::optional<Nests::Lengths> Nests::lengths_of(const std::vector<Tensor>& inputs) const {
+std::optional<Nests::Lengths> Nests::lengths_of(const Tensors& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
   Lengths lengths(bounds_.size(), kUnknown);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const bool has_type = seen_as(inputs[i].dtype) == buffers_[i].dtype;
+    const bool has_type = !inputs[i].is_on_host && suits(inputs[i].dtype, buffers_[i].dtype);
     if (!has_type || !bind(i, inputs[i].shape, lengths)) return std::nullopt;
   }
   if (std::count(lengths.begin(), lengths.end(), kUnknown)) return std::nullopt;
   return lengths;
 }
 
-bool Nests::takes(const std::vector<Tensor>& inputs) const {
-  return lengths_of(inputs).has_value();
-}
+bool Nests::takes(const Tensors& inputs) const { return lengths_of(inputs).has_value(); }
 
 std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
@@ -123,19 +129,20 @@ Shape Nests::shape_of(const Extents& extents, const Lengths& lengths) {
   return shape;
 }
 
-void Nests::run(Device& device, const std::vector<Tensor>& inputs,
-                const Allocator& allocate_output) const {
+void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
   const Lengths lengths = lengths_of(inputs).value();
-  std::vector<Tensor> buffers, outputs;
+  Tensors buffers, outputs;
   for (const Tensor& input : inputs) {
-    buffers.push_back(is_half(input.dtype) ? promoted(device, input) : input);
+    buffers.push_back(input.dtype == buffers_[buffers.size()].dtype ? input
+                                                                    : promoted(device, input));
   }
   while (outputs.size() < outputs_.size()) {
     const auto& [dtype, extents] = buffers_[buffers.size()];
-    const Tensor out = allocate_output(outputs.size(), shape_of(extents, lengths), -1);
-    if (seen_as(out.dtype) != dtype) reject("output ", outputs.size(), " has the wrong type");
+    const Tensor out =
+        results.allocate(outputs.size(), shape_of(extents, lengths), Outputs::kNoInput);
+    if (!suits(out.dtype, dtype)) reject("output ", outputs.size(), " has the wrong type");
     outputs.push_back(out);
-    buffers.push_back(is_half(out.dtype) ? workspace_for(device, out) : out);
+    buffers.push_back(out.dtype == dtype ? out : workspace_for(device, out));
   }
   while (buffers.size() < buffers_.size()) {
     const auto& [dtype, extents] = buffers_[buffers.size()];
@@ -147,7 +154,7 @@ void Nests::run(Device& device, const std::vector<Tensor>& inputs,
   Tensor fault;
   if (checks_indices_) {
     fault = scratch(device, DType::kFloat64, {sizeof(Fault) / sizeof(double)});
-    assign(device, 0.0, fault);
+    device.fill(fault.data, nullptr, sizeof(Fault));
   }
   frame.fault = static_cast<Fault*>(fault.data);
   for (const Nest& nest : nests_) run_nest(device, nest, lengths, buffers, frame);
@@ -163,13 +170,15 @@ void Nests::run(Device& device, const std::vector<Tensor>& inputs,
 
 // Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
 void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
-                     const std::vector<Tensor>& buffers, Frame& frame) {
+                     const Tensors& buffers, Frame& frame) {
   NestSize size;
   size.items = shape_of(nest.grid, lengths).size();
   size.sweep = shape_of(nest.sweep, lengths).size();
-  size.step_cost = nest.cost;
-  for (int64_t length : shape_of(nest.inner, lengths))
-    size.step_cost *= std::max<int64_t>(length, 1);
+  double inner_steps = 1;
+  for (int64_t length : shape_of(nest.inner, lengths)) inner_steps *= std::max<int64_t>(length, 1);
+  size.step_cost = nest.cost * inner_steps;
+  size.team_steps = shape_of(nest.team_steps, lengths).size();
+  size.tile_items = shape_of(nest.tile_items, lengths).size();
   size.lanes = nest.lanes;
   size.max_segment_length = nest.max_segment_length;
   for (const auto& [buffer, use] : nest.slots) {
@@ -180,14 +189,15 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   frame.items = size.items;
   frame.segments = cut.segments;
   frame.segment_length = cut.segment_length;
+  frame.team_size = cut.team_size;
+  frame.steps = std::min<double>(inner_steps * size.items * size.sweep, kMaxElements);
 
-  std::vector<Tensor> copies;
+  Tensors copies;
   for (const auto& [buffer, use] : nest.slots) {
     const Tensor& whole = buffers[buffer];
-    const int64_t count = use == Use::kPlain     ? 1
-                          : use == Use::kScatter ? cut.scatter_copies
-                                                 : cut.segments;
-    const DType dtype = use == Use::kScatter ? DType::kFloat64 : whole.dtype;
+    const auto [count, dtype] =
+        use == Use::kScatter ? device.scatter_copies(frame, whole)
+                             : ScatterCopies{use == Use::kPlain ? 1 : cut.segments, whole.dtype};
     const bool in_place = count == 1 && dtype == whole.dtype;
     const Tensor& copy =
         copies.emplace_back(in_place ? whole : scratch(device, dtype, {count, whole.size()}));

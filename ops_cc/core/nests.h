@@ -14,10 +14,9 @@ class Nests final : public Executable {
   explicit Nests(const Plan& plan);
 
   std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
-  bool takes(const std::vector<Tensor>& inputs) const override;
+  bool takes(const Tensors& inputs) const override;
   void load(Device& device, const std::string& code_path) override;
-  void run(Device& device, const std::vector<Tensor>& inputs,
-           const Allocator& allocate_output) const override;
+  void run(Device& device, const Tensors& inputs, Outputs& results) const override;
 
  private:
   // The values of the lengths that are given at run time.
@@ -52,6 +51,7 @@ class Nests final : public Executable {
     int64_t cost;
     NestSize::Lanes lanes;
     int64_t max_segment_length;
+    Extents team_steps, tile_items;
     std::vector<Slot> slots;
     const void* code;
   };
@@ -61,10 +61,10 @@ class Nests final : public Executable {
 
   // Whether an input may have this shape. It fills in the lengths that this reveals.
   bool bind(size_t input, const Shape& shape, Lengths& lengths) const;
-  std::optional<Lengths> lengths_of(const std::vector<Tensor>& inputs) const;
+  std::optional<Lengths> lengths_of(const Tensors& inputs) const;
   static Shape shape_of(const Extents& extents, const Lengths& lengths);
   static void run_nest(Device& device, const Nest& nest, const Lengths& lengths,
-                       const std::vector<Tensor>& buffers, Frame& frame);
+                       const Tensors& buffers, Frame& frame);
 
   std::vector<Bounds> bounds_;
   // The inputs, the outputs, and then the temporaries.

@@ -12,18 +12,25 @@ bool is_skipped(const Attributes& attributes, int output) {
 
 }  // namespace
 
-bool Call::wants(int output) const { return !is_skipped(attributes, output) && is_read(output); }
+bool Call::wants(int output) const {
+  return !is_skipped(attributes, output) && outputs_.is_read(output);
+}
+
+void Call::pass_through(int input, int index) {
+  if (outputs_.share(input, index, shapes_[index])) return;
+  assign(device, inputs[input].reshaped(shapes_[index]), output(index));
+}
 
 Shapes Op::output_shapes(const Shapes& shapes, const Attributes& attributes) const {
   return naming_errors(name, [&] { return shape_rule(shapes, attributes); });
 }
 
-void Op::run(Call& call) const {
+void Op::run(Device& device, const Attributes& attributes, Tensors given, Outputs& results) const {
   naming_errors(name, [&] {
     Shapes shapes;
     shapes.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const Tensor& input = call.inputs[i];
+      const Tensor& input = given[i];
       if (inputs[i].role != Role::kSize) {
         shapes.push_back(input.shape);
       } else if (input.shape.rank() == 0) {
@@ -32,14 +39,15 @@ void Op::run(Call& call) const {
         reject(inputs[i].name, " must be a scalar, not of shape ", input.shape);
       }
     }
-    call.shapes_ = shape_rule(shapes, call.attributes);
+    shapes = shape_rule(shapes, attributes);
     // The other axes of an empty result may be too long for any scratch memory.
     const auto is_empty = [](const Shape& shape) { return shape.size() == 0; };
     const auto is_index = [](const Port& port) { return port.role == Role::kIndex; };
-    const bool idle = std::all_of(call.shapes_.begin(), call.shapes_.end(), is_empty) &&
+    const bool idle = std::all_of(shapes.begin(), shapes.end(), is_empty) &&
                       std::none_of(inputs.begin(), inputs.end(), is_index);
+    Call call(device, attributes, std::move(given), results, std::move(shapes));
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (idle || is_skipped(call.attributes, i)) call.output(i);
+      if (idle || is_skipped(attributes, i)) call.output(i);
     }
     if (!idle) kernel(call);
   });

@@ -7,6 +7,7 @@
 
 #include "core/engines.h"
 #include "core/error.h"
+#include "core/outputs.h"
 
 namespace gs {
 
@@ -36,34 +37,34 @@ struct Attributes : std::map<std::string, Attribute, std::less<>> {
   }
 };
 
-// One execution of an op. The framework behind it owns the memory.
+// One execution of an op.
 class Call {
  public:
-  Call(Device& device, const Attributes& attributes) : device(device), attributes(attributes) {}
-  virtual ~Call() = default;
+  Call(Device& device, const Attributes& attributes, Tensors inputs, Outputs& outputs,
+       Shapes shapes)
+      : device(device),
+        attributes(attributes),
+        inputs(std::move(inputs)),
+        outputs_(outputs),
+        shapes_(std::move(shapes)) {}
 
   Device& device;
   const Attributes& attributes;
-  std::vector<Tensor> inputs;
+  const Tensors inputs;
 
   // Whether anything will read this output. If not, an op may leave it alone.
   bool wants(int output) const;
-  Tensor output(int index) { return allocate(index, shapes_[index], false); }
+  Tensor output(int index) { return outputs_.allocate(index, shapes_[index], Outputs::kNoInput); }
   // May take over the memory of an input that has the same shape, and no other use.
-  Tensor output_in_place(int index) { return allocate(index, shapes_[index], true); }
-  // Makes an output equal to an input of the same size.
-  void pass_through(int input, int output) { share(input, output, shapes_[output]); }
-
- protected:
-  virtual bool is_read(int) const { return true; }
-  virtual Tensor allocate(int output, const Shape& shape, bool in_place) = 0;
-  virtual void share(int input, int output, const Shape& shape) {
-    assign(device, inputs[input].reshaped(shape), allocate(output, shape, false));
+  Tensor output_in_place(int index) {
+    return outputs_.allocate(index, shapes_[index], Outputs::kAnyInput);
   }
+  // Makes an output equal to an input of the same size.
+  void pass_through(int input, int index);
 
  private:
-  friend struct Op;
-  Shapes shapes_;
+  Outputs& outputs_;
+  const Shapes shapes_;
 };
 
 struct Op {
@@ -76,10 +77,12 @@ struct Op {
   // Rejects whatever the kernel could not run on, at trace time and again before each call.
   ShapeRule shape_rule;
   Kernel kernel;
+  // Whether several of its threads may add to one place.
+  bool scatters = false;
 
   // The rule and the kernel, with the op's name on their errors.
   Shapes output_shapes(const Shapes& inputs, const Attributes& attributes) const;
-  void run(Call& call) const;
+  void run(Device& device, const Attributes& attributes, Tensors given, Outputs& results) const;
 };
 
 // The companion `<name>Grad` of an op. It takes the gradient of the op's first output, the op's

@@ -52,7 +52,7 @@ Plan::Value Plan::Record::operator[](const std::string& field) const {
 }
 
 int64_t Plan::Record::optional_index(const std::string& field, size_t count) const {
-  return fields_.count(field) ? (*this)[field].index(count) : -1;
+  return has(field) ? (*this)[field].index(count) : -1;
 }
 
 Plan::Plan(const std::string& text) {

@@ -49,6 +49,7 @@ class Plan {
     explicit Record(const std::string& line);
 
     const std::string& name() const { return name_; }
+    bool has(const std::string& field) const { return fields_.count(field); }
     Value operator[](const std::string& field) const;
     // Of a field that may be left out, which gives -1.
     int64_t optional_index(const std::string& field, size_t count) const;

@@ -18,6 +18,10 @@ constexpr DType compute_type(DType dtype) {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
+constexpr bool is_half(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
 // The DType of float or double.
 template <class T>
 inline constexpr DType kDType = sizeof(T) == 4 ? DType::kFloat32 : DType::kFloat64;
@@ -28,8 +32,10 @@ struct Tensor {
   DType dtype = DType::kFloat32;
   Shape shape;
   std::shared_ptr<void> owner = nullptr;  // Only scratch memory has one.
+  bool is_on_host = false;                // As sizes are, even in a call on a GPU.
 
   int64_t size() const { return shape.size(); }
+  int64_t bytes() const { return size() * size_of(dtype); }
 
   Tensor reshaped(const Shape& to) const { return {data, dtype, to, owner}; }
 
@@ -42,5 +48,7 @@ struct Tensor {
     return part;
   }
 };
+
+using Tensors = std::vector<Tensor>;
 
 }  // namespace gs

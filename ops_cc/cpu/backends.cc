@@ -24,9 +24,10 @@ namespace gs::cpu {
 namespace {
 
 Backend backend_of(const Variant& variant, bool runs_here) {
-  return {variant.name, runs_here, [&variant](Threads threads) {
-            return std::make_unique<CpuDevice>(variant, std::move(threads));
-          }};
+  const auto place = [&variant](Host host) {
+    return Placement(std::make_unique<CpuDevice>(variant, std::move(host.threads)));
+  };
+  return {variant.name, runs_here, place, &variant};
 }
 
 std::deque<Backend>& registry() {
@@ -46,7 +47,7 @@ std::deque<Backend>& registry() {
   return *all;
 }
 
-const Backend& default_backend() {
+const Backend& choose_default() {
   if (const char* setting = std::getenv("GRADSMITH_ISA"); setting && *setting) {
     std::string name = setting;
     for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
@@ -60,6 +61,11 @@ const Backend& default_backend() {
                        [](const Backend& backend) { return backend.runs_here; });
 }
 
+const Backend& default_backend() {
+  static const Backend& chosen = choose_default();
+  return chosen;
+}
+
 std::atomic<const Backend*>& selection() {
   static std::atomic<const Backend*> selected{&default_backend()};
   return selected;
@@ -71,6 +77,10 @@ std::vector<const Backend*> backends() {
   std::vector<const Backend*> all;
   for (const Backend& backend : registry()) all.push_back(&backend);
   return all;
+}
+
+std::unique_ptr<Device> make_device(Threads threads) {
+  return std::make_unique<CpuDevice>(*default_backend().variant, std::move(threads));
 }
 
 void add_backend(Backend backend) {

@@ -3,19 +3,34 @@
 
 #include <string>
 
-#include "core/device.h"
+#include "core/placement.h"
 #include "cpu/threads.h"
 
 namespace gs::cpu {
 
+// What a framework lends to a call, and asks of it.
+struct Host {
+  Threads threads;
+  bool is_deterministic = false;
+  // Whether a GPU may round the factors of a float32 product to 10 bits.
+  bool allows_tf32 = false;
+};
+
+struct Variant;
+
 struct Backend {
   std::string name;
   bool runs_here;
-  std::function<std::unique_ptr<Device>(Threads)> make_device;
+  std::function<Placement(Host)> place;
+  // Null for one that was added.
+  const Variant* variant = nullptr;
 };
 
 // The instruction sets in this binary, from the oldest, and then whatever add_backend was given.
 std::vector<const Backend*> backends();
+
+// On the instruction set that GRADSMITH_ISA names, or else the newest that the CPU has.
+std::unique_ptr<Device> make_device(Threads threads);
 
 // For the CUDA emulator, when it is loaded.
 void add_backend(Backend backend);
@@ -23,7 +38,7 @@ void add_backend(Backend backend);
 // Rejects a name that is unknown, or that this CPU cannot run.
 const Backend& find_backend(const std::string& name);
 
-// At first the one that GRADSMITH_ISA names, or else the newest instruction set that the CPU has.
+// At first that of `make_device`.
 const Backend& current_backend();
 void use_backend(const std::string& name);
 

@@ -20,6 +20,12 @@ class CpuDevice final : public Device {
   void map(const MapJob& job) override;
   void reduce(const ReduceJob& job) override;
   void multiply(const ProductJob& job) override;
+  // Segments cascade a long sum, and give a small result enough tasks. Their partial results stay
+  // well below the size of the factors.
+  int64_t segments_for(const ProductJob& job) const override {
+    const int64_t least_depth = std::max<int64_t>(2048, 8 * std::min(job.m, job.n));
+    return std::max<int64_t>(1, job.terms * job.k / least_depth);
+  }
   void run_network(const NetworkJob& job) override;
   void gather(const IndexJob& job, const void* fill) override;
   void scatter_add(const IndexJob& job) override;
@@ -30,6 +36,9 @@ class CpuDevice final : public Device {
   std::string target() const override;
   Symbols load(const std::string& path) override;
   NestCut cut(const NestSize& size) const override;
+  ScatterCopies scatter_copies(const Frame& frame, const Tensor&) const override {
+    return {frame.segments, DType::kFloat64};
+  }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 

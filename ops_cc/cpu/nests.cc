@@ -54,7 +54,7 @@ NestCut CpuDevice::cut(const NestSize& size) const {
   const int64_t sweep = std::max<int64_t>(size.sweep, 1);
   int64_t length = ceil_div(sweep, std::clamp<double>(segments, 1, sweep));
   if (size.lanes == NestSize::Lanes::kSweep) length = round_up(length, kLaneUnit);
-  return {ceil_div(sweep, length), length, ceil_div(sweep, length)};
+  return {ceil_div(sweep, length), length, 1};
 }
 
 void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {

@@ -91,6 +91,10 @@ class Work {
 
 // Waking a thread can take longer than the whole job, so the caller takes tasks too, and waits
 // only for those that a helper has begun.
+Threads Threads::spawned(int count) {
+  return {count, [](std::function<void()> work) { std::thread(std::move(work)).detach(); }};
+}
+
 void Threads::parallel_for(int64_t tasks, Interruption& interruption,
                            const std::function<void(int64_t)>& task) const {
   if (count <= 1 || tasks <= 1) {

@@ -13,6 +13,9 @@ struct Threads {
   // Starts a function on another thread, which has the caller's floating-point mode.
   std::function<void(std::function<void()>)> schedule;
 
+  // For a caller that has no pool: each helper is a new thread.
+  static Threads spawned(int count);
+
   // Runs task(0) to task(tasks - 1), and returns when all are done, or throws once those that
   // have begun are.
   void parallel_for(int64_t tasks, Interruption& interruption,

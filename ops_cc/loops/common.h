@@ -38,47 +38,4 @@ GS_OUTLINE V call(V first, Rest... rest) {
 
 GS_INLINE bool any(bool condition) { return condition; }
 
-// How a Selection holds an index beside each value. lanes.h has the way of vectors.
-template <class V>
-struct Place {
-  using Type = int64_t;
-  static GS_INLINE Type of(int64_t index) { return index; }
-};
-
-GS_INLINE int64_t index_of(int64_t place) { return place; }
-
-// The k best of the values that it is offered in order, best first. NaN is best of all, and the
-// earlier value wins a tie.
-template <class V, int k, bool kLargest>
-struct Selection {
-  V values[k] = {};
-  typename Place<V>::Type places[k] = {};
-
-  GS_INLINE void offer(V value, int64_t index) {
-    const V worst = values[k - 1];
-    if (index < k || any(!(kLargest ? value <= worst : value >= worst))) {
-      insert(value, index);
-    }
-  }
-
-  // From the last place up, each takes its neighbour's entry if the value beats that too.
-  GS_INLINE void insert(V value, int64_t index) {
-    const auto place = Place<V>::of(index);
-    const auto beats = [&](int rank) {
-      const V held = values[rank];
-      const auto is_vacant = V(int64_t{rank}) >= V(index);
-      return is_vacant || (held == held && !(kLargest ? value <= held : value >= held));
-    };
-    auto here = beats(k - 1);
-    for (int rank = k - 1; rank > 0; --rank) {
-      const auto above = beats(rank - 1);
-      values[rank] = select(above, values[rank - 1], select(here, value, values[rank]));
-      places[rank] = select(above, places[rank - 1], select(here, place, places[rank]));
-      here = above;
-    }
-    values[0] = select(here, value, values[0]);
-    places[0] = select(here, place, places[0]);
-  }
-};
-
 }  // namespace gs::GS_TARGET

@@ -3,20 +3,14 @@
 
 #include "loops/frame.h"
 
-#ifdef __CUDACC__
-#define GS_THREAD_INLINE __host__ __device__ __forceinline__
-#else
-#define GS_THREAD_INLINE inline __attribute__((always_inline))
-#endif
-
 namespace gs {
 
 // The size of a grid or a block, or a place in one.
 struct Extent {
   unsigned x, y, z;
 
-  GS_THREAD_INLINE int64_t size() const { return int64_t{x} * y * z; }
-  GS_THREAD_INLINE Extent place(int64_t number) const {
+  GS_EITHER_DEVICE int64_t size() const { return int64_t{x} * y * z; }
+  GS_EITHER_DEVICE Extent place(int64_t number) const {
     return {unsigned(number % x), unsigned(number / x % y), unsigned(number / x / y)};
   }
 };
@@ -50,17 +44,21 @@ struct Launch {
   static constexpr int kMaxBuffers = 240;
   // The CPU runs up to this many threads at one time, even if a block has no barriers.
   static constexpr int kMaxGang = 16;
+  // A GPU has code for blocks of up to so many threads. The first has all the registers it wants.
+  static constexpr int kNarrowBlock = 256, kWideBlock = 1024;
   // Each shared array starts at a multiple of this.
   static constexpr int kSharedAlignment = 16;
 
   Extent grid, block;
   // What the user asked for, and what all shared arrays take together.
   int64_t shared_bytes, shared_size;
-  // The blocks to run now, numbered along x first.
+  // On the CPU, the blocks to run now, numbered along x first.
   int64_t first_block, end_block;
   // Slots for each thread that is under way at one time.
   int64_t tape_size;
   long long* tape;
+  // On a GPU, room for the large local arrays of those threads.
+  char* locals;
   ThreadError* error;
   // Only the CPU has these three. The last is by buffer.
   Watch* watch;

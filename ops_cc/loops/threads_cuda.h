@@ -1,12 +1,21 @@
 // Blocks, threads and memory, as the code for a user's CUDA kernel has them on a GPU.
 //
-// A large grid may take several launches, which share one tape. So the real grid is a flat piece of
-// the user's, and the kernel hides gridDim and blockIdx behind variables of its own.
+// Each real block runs one of the user's blocks after another, so tapes and large local arrays need
+// memory only for the threads that are under way. The code hides gridDim and blockIdx behind
+// variables of its own.
 #pragma once
 
 #include "loops/threads.h"
 
-#define GS_KERNEL(launch) GS_ENTRY(kernel, Launch, launch)
+// Opens what one thread of the user's block number `block` does. It gives whether that went well.
+#define GS_KERNEL(launch)                                                              \
+  static GS_ON_DEVICE bool run_thread(const Launch& launch, int64_t block);            \
+  GS_ENTRY(kernel, Launch::kNarrowBlock, Launch, launch) { GS_EACH_BLOCK(launch); }    \
+  GS_ENTRY(wide_kernel, Launch::kWideBlock, Launch, launch) { GS_EACH_BLOCK(launch); } \
+  static GS_ON_DEVICE bool run_thread(const Launch& launch, int64_t block)
+#define GS_EACH_BLOCK(launch)                                                                \
+  for (int64_t block = blockIdx.x; block < launch.grid.size() && run_thread(launch, block);) \
+  block += gridDim.x
 
 // Each ends the thread at an error.
 #define GS_UNLESS(condition, ...) \
@@ -18,56 +27,78 @@
 
 namespace gs::threads {
 
-__device__ inline void fail(const Launch& launch, ThreadError::Kind kind, int64_t site,
+__device__ inline bool fail(const Launch& launch, ThreadError::Kind kind, int64_t site,
                             int64_t index, int64_t size) {
   ThreadError& error = *launch.error;
-  if (atomicAdd(&error.found, 1ull) != 0) return;
+  if (atomicAdd(&error.found, 1ull) != 0) return false;
   error.kind = kind;
   error.index = index;
   error.size = size;
   error.access.site = site;
+  return false;
 }
 
 __device__ inline int64_t own_thread() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 
-__device__ inline Extent own_block(const Launch& launch) {
-  const int64_t number = launch.first_block + blockIdx.x;
+__device__ inline Extent place_of_block(const Launch& launch, int64_t number) {
   const bool is_flat = launch.grid.y == 1 && launch.grid.z == 1;
   return is_flat ? Extent{unsigned(number), 0, 0} : launch.grid.place(number);
 }
 
-// The tapes of all threads are interleaved, so that neighbours push to neighbouring slots.
+// A thread's own array. Those of all real threads are interleaved, so that neighbouring threads
+// reach neighbouring memory.
+template <class T>
+class Interleaved {
+ public:
+  __device__ Interleaved(const Launch& launch, T* all)
+      : first_(all + blockIdx.x * launch.block.size() + own_thread()),
+        stride_(gridDim.x * launch.block.size()) {}
+
+  __device__ T& operator[](int64_t index) const { return first_[index * stride_]; }
+
+ private:
+  T* first_;
+  int64_t stride_;
+};
+
+// A local array that would not fit on the stack, which a GPU reserves for every thread that it
+// could ever run at once. `offset` counts the bytes of the thread's earlier ones.
+template <class T>
+__device__ Interleaved<T> large_local(const Launch& launch, int64_t offset, int64_t length) {
+  char* const all = launch.locals + offset * gridDim.x * launch.block.size();
+  const Interleaved<T> array(launch, reinterpret_cast<T*>(all));
+  for (int64_t i = 0; i < length; ++i) array[i] = 0;
+  return array;
+}
+
 class Tape {
  public:
   __device__ explicit Tape(const Launch& launch)
-      : slots_(launch.tape + blockIdx.x * launch.block.size() + own_thread()),
-        stride_(gridDim.x * launch.block.size()),
-        end_(launch.tape_size * stride_) {}
+      : slots_(launch, launch.tape), end_(launch.tape_size) {}
 
   template <class T>
   __device__ bool push(T value) {
     if (top_ == end_) return false;
     long long bits = 0;
     memcpy(&bits, &value, sizeof(T));
-    slots_[top_] = bits;
-    top_ += stride_;
+    slots_[top_++] = bits;
     return true;
   }
 
   // Only a kernel with a race can take another way back, and so pop more than it pushed.
   template <class T>
   __device__ T pop() {
-    const long long bits = top_ > 0 ? slots_[top_ -= stride_] : 0;
+    const long long bits = top_ > 0 ? slots_[--top_] : 0;
     T value;
     memcpy(&value, &bits, sizeof(T));
     return value;
   }
 
  private:
-  long long* slots_;
-  int64_t stride_, end_, top_ = 0;
+  Interleaved<long long> slots_;
+  int end_, top_ = 0;
 };
 
 struct SharedMemory : Carver {
@@ -78,6 +109,7 @@ struct SharedMemory : Carver {
   __device__ void clear() const {
     int* const words = reinterpret_cast<int*>(start());
     const int64_t count = launch.shared_size / sizeof(int);
+    __syncthreads();  // The block before may still be at work.
     for (int64_t i = own_thread(); i < count; i += launch.block.size()) words[i] = 0;
     __syncthreads();
   }

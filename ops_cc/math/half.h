@@ -29,6 +29,19 @@ struct BFloat16 {
 struct Float16 {
   static constexpr unsigned kRebias = (127 - 15) << 23;
 
+#ifdef __CUDA_ARCH__
+  static GS_INLINE float widen(unsigned short half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+  }
+
+  static GS_INLINE unsigned short narrow(float value) {
+    unsigned short half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+    return half;
+  }
+#else
   static GS_INLINE float widen(unsigned short half) {
     const unsigned magnitude = half & 0x7fffu, normal = (magnitude << 13) + kRebias;
     const unsigned subnormal = bit_cast<unsigned>(bit_cast<float>(normal + (1 << 23)) - 0x1p-14f);
@@ -47,6 +60,17 @@ struct Float16 {
     const unsigned magnitude = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
     return magnitude | (bit_cast<unsigned>(value) >> 16 & 0x8000);
   }
+#endif
+};
+
+// An element of a 16-bit tensor.
+template <class Format>
+struct Half {
+  unsigned short bits;
+
+  Half() = default;
+  GS_INLINE explicit Half(float value) : bits(Format::narrow(value)) {}
+  GS_INLINE operator float() const { return Format::widen(bits); }
 };
 
 }  // namespace gs::GS_TARGET

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "cpu/backends.h"
+#include "gpu.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/denormal.h"
+#include "tensorflow/core/platform/tensor_float_32_utils.h"
 #include "tensorflow/core/platform/threadpool.h"
+#include "tensorflow/core/util/determinism.h"
 #include "tf/definitions.h"
-
-#ifdef GS_WITH_CUDA
-#include "cuda_device.h"
 #include "xla/stream_executor/stream.h"
-#endif
 
 namespace gs::tf {
 
@@ -68,27 +67,78 @@ void register_kernel(tensorflow::KernelDefBuilder& definition, Maker create) {
                                                 std::make_unique<Factory>(create));
 }
 
-using DeviceFactory = std::unique_ptr<Device> (*)(OpKernelContext*);
+// The number of the input that holds the sizes of a launch, if the op has one.
+inline std::optional<int> sizes_input_of(const tensorflow::OpKernel& kernel) {
+  int first, end;
+  return kernel.InputRange("sizes", &first, &end).ok() ? std::optional(first) : std::nullopt;
+}
 
-inline std::unique_ptr<Device> host_device(OpKernelContext* context) {
+inline Tensors inputs_of(OpKernelContext* context) {
+  Tensors inputs;
+  inputs.reserve(context->num_inputs());
+  for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(view_of(context->input(i)));
+  return inputs;
+}
+
+class ContextOutputs final : public Outputs {
+ public:
+  explicit ContextOutputs(OpKernelContext* context) : context_(context) {}
+
+  bool is_read(int output) const override { return context_->output_required(output); }
+
+  Tensor allocate(int output, const Shape& shape, int reusable) override {
+    const tensorflow::TensorShape dims = to_tensor_shape(shape);
+    tensorflow::Tensor* tensor = nullptr;
+    for (int input = 0; reusable != kNoInput && input < context_->num_inputs(); ++input) {
+      const bool is_offered = reusable == kAnyInput || reusable == input;
+      if (is_offered && context_->forward_input_to_output_with_shape(input, output, dims, &tensor))
+        return view_of(*tensor);
+    }
+    throw_if_error(context_->allocate_output(output, dims, &tensor));
+    return view_of(*tensor);
+  }
+
+  bool share(int input, int output, const Shape& shape) override {
+    tensorflow::Tensor alias;
+    if (!alias.CopyFrom(context_->input(input), to_tensor_shape(shape))) return false;
+    context_->set_output(output, std::move(alias));
+    return true;
+  }
+
+ private:
+  OpKernelContext* context_;
+};
+
+inline cpu::Host host_with(cpu::Threads threads) {
+  return {std::move(threads), tensorflow::OpDeterminismRequired(),
+          tensorflow::tensor_float_32_execution_enabled()};
+}
+
+inline cpu::Host host_of(OpKernelContext* context) {
   const auto* pool = context->device()->tensorflow_cpu_worker_threads();
   // TensorFlow's pools flush subnormals to zero, as our kernels do.
   const auto schedule = [pool](std::function<void()> work) {
     pool->workers->Schedule(std::move(work));
   };
-  return cpu::current_backend().make_device({pool->num_threads, schedule});
+  return host_with({pool->num_threads, schedule});
 }
 
-#ifdef GS_WITH_CUDA
-inline std::unique_ptr<Device> gpu_device(OpKernelContext* context) {
+using Placer = Placement (*)(OpKernelContext*);
+
+inline Placement on_cpu(OpKernelContext* context) {
+  return cpu::current_backend().place(host_of(context));
+}
+
+inline Placement on_gpu(OpKernelContext* context) {
   void* stream = context->op_device_context()->stream()->platform_specific_handle().stream;
-  return std::make_unique<cuda::CudaDevice>(stream, [context](int64_t bytes) {
+  return cuda::place(host_of(context), stream, [context](int64_t bytes) {
     const auto buffer = std::make_shared<tensorflow::Tensor>();
-    throw_if_error(
-        context->allocate_temp(tensorflow::DT_UINT8, to_tensor_shape({bytes}), buffer.get()));
+    if (!context->allocate_temp(tensorflow::DT_UINT8, to_tensor_shape({bytes}), buffer.get())
+             .ok()) {
+      throw std::bad_alloc();
+    }
     return std::shared_ptr<void>(buffer, buffer->data());
   });
 }
-#endif
 
 }  // namespace gs::tf

@@ -9,6 +9,8 @@ namespace gs::tf {
 
 inline std::string type_name(const Op& op) { return "Gradsmith" + op.name; }
 inline constexpr char kKernelTypeName[] = "GradsmithKernel";
+// The same for CUDA source, with the sizes of the launch as an input of its own, on the host.
+inline constexpr char kLaunchTypeName[] = "GradsmithLaunch";
 
 // `Context` is a shape function's or a kernel constructor's.
 template <class Context>

@@ -4,40 +4,10 @@
 namespace gs::tf {
 namespace {
 
-class TensorFlowCall final : public Call {
- public:
-  TensorFlowCall(OpKernelContext* context, Device& device, const Attributes& attributes)
-      : Call(device, attributes), context_(context) {}
-
- private:
-  bool is_read(int output) const override { return context_->output_required(output); }
-
-  Tensor allocate(int output, const Shape& shape, bool in_place) override {
-    const tensorflow::TensorShape dims = to_tensor_shape(shape);
-    tensorflow::Tensor* tensor = nullptr;
-    for (int input = 0; in_place && input < context_->num_inputs(); ++input) {
-      if (context_->forward_input_to_output_with_shape(input, output, dims, &tensor))
-        return view_of(*tensor);
-    }
-    throw_if_error(context_->allocate_output(output, dims, &tensor));
-    return view_of(*tensor);
-  }
-
-  void share(int input, int output, const Shape& shape) override {
-    tensorflow::Tensor alias;
-    if (!alias.CopyFrom(context_->input(input), to_tensor_shape(shape))) {
-      throw std::logic_error("an input was passed through to an output of another size");
-    }
-    context_->set_output(output, std::move(alias));
-  }
-
-  OpKernelContext* context_;
-};
-
 class Kernel final : public tensorflow::OpKernel {
  public:
-  Kernel(tensorflow::OpKernelConstruction* context, const Op& op, DeviceFactory make_device)
-      : OpKernel(context), op_(op), make_device_(make_device) {
+  Kernel(tensorflow::OpKernelConstruction* context, const Op& op, Placer place)
+      : OpKernel(context), op_(op), place_(place) {
     OP_REQUIRES_OK(context, read_attributes(op, context, attributes_));
   }
 
@@ -47,42 +17,38 @@ class Kernel final : public tensorflow::OpKernel {
 
   void Compute(OpKernelContext* context) override {
     const tsl::port::ScopedFlushDenormal flush;
-    OP_REQUIRES_OK(context, guarded(op_.name, [&] {
-                     const std::unique_ptr<Device> device = make_device_(context);
-                     TensorFlowCall call(context, *device, attributes_);
-                     call.inputs.reserve(context->num_inputs());
-                     naming_errors(op_.name, [&] {
-                       for (int i = 0; i < context->num_inputs(); ++i)
-                         call.inputs.push_back(view_of(context->input(i)));
-                     });
-                     op_.run(call);
-                   }));
+    const auto run = [&] {
+      Tensors inputs = naming_errors(op_.name, [&] { return inputs_of(context); });
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        inputs[i].is_on_host = op_.inputs[i].role == Role::kSize;
+      }
+      ContextOutputs outputs(context);
+      place_(context).run(op_, attributes_, std::move(inputs), outputs);
+    };
+    OP_REQUIRES_OK(context, guarded(op_.name, run));
   }
 
  private:
   const Op& op_;
-  const DeviceFactory make_device_;
+  const Placer place_;
   Attributes attributes_;
 };
 
-bool register_kernels(const char* device_type, DeviceFactory make_device) {
+bool register_kernels(const char* device_type, Placer place) {
   for (const Op& op : all_ops()) {
     tensorflow::KernelDefBuilder builder(type_name(op).c_str());
     builder.Device(device_type);
     for (const Port& input : op.inputs) {
       if (input.role == Role::kSize) builder.HostMemory(input.name.c_str());
     }
-    register_kernel(builder, [&op, make_device](auto* context) {
-      return new Kernel(context, op, make_device);
-    });
+    register_kernel(builder,
+                    [&op, place](auto* context) { return new Kernel(context, op, place); });
   }
   return true;
 }
 
-const bool cpu_registered = register_kernels(tensorflow::DEVICE_CPU, host_device);
-#ifdef GS_WITH_CUDA
-const bool gpu_registered = register_kernels(tensorflow::DEVICE_GPU, gpu_device);
-#endif
+const bool cpu_registered = register_kernels(tensorflow::DEVICE_CPU, on_cpu);
+const bool gpu_registered = register_kernels(tensorflow::DEVICE_GPU, on_gpu);
 
 }  // namespace
 }  // namespace gs::tf

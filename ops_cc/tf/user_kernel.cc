@@ -1,4 +1,4 @@
-// GradsmithKernel, the one op behind every user's kernel and all its gradients.
+// GradsmithKernel and GradsmithLaunch, the ops behind every user's kernel and all its gradients.
 #include "core/kernel.h"
 #include "tensorflow/core/framework/op.h"
 #include "tf/context.h"
@@ -25,19 +25,34 @@ absl::Status infer_shapes(InferenceContext* context) {
   return absl::IsFailedPrecondition(status) ? absl::OkStatus() : status;
 }
 
+#define GS_TYPES "list({bool, int32, int64, half, bfloat16, float, double})"
+
 REGISTER_OP(kKernelTypeName)
     .Input("inputs: Tin")
     .Output("outputs: Tout")
-    .Attr("Tin: list({bool, int32, int64, half, bfloat16, float, double}) >= 0")
-    .Attr("Tout: list({bool, int32, int64, half, bfloat16, float, double})")
+    .Attr("Tin: " GS_TYPES " >= 0")
+    .Attr("Tout: " GS_TYPES)
     .Attr("graph: string")
     .Attr("label: string = 'kernel'")
     .SetShapeFn(infer_shapes);
 
-template <DeviceFactory kMakeDevice>
+REGISTER_OP(kLaunchTypeName)
+    .Input("arguments: Targuments")
+    .Input("sizes: int64")
+    .Input("upstreams: Tupstreams")
+    .Output("outputs: Tout")
+    .Attr("Targuments: " GS_TYPES " >= 0")
+    .Attr("Tupstreams: " GS_TYPES " >= 0")
+    .Attr("Tout: " GS_TYPES)
+    .Attr("graph: string")
+    .Attr("label: string = 'kernel'")
+    .SetShapeFn(infer_shapes);
+
+template <Placer kPlace>
 class Kernel final : public tensorflow::OpKernel {
  public:
-  explicit Kernel(tensorflow::OpKernelConstruction* context) : OpKernel(context) {
+  explicit Kernel(tensorflow::OpKernelConstruction* context)
+      : OpKernel(context), sizes_input_(sizes_input_of(*this)) {
     std::string graph;
     OP_REQUIRES_OK(context, context->GetAttr("graph", &graph));
     OP_REQUIRES_OK(context, context->GetAttr("label", &label_));
@@ -47,35 +62,27 @@ class Kernel final : public tensorflow::OpKernel {
   bool IsExpensive() override { return false; }  // As for the other ops.
 
   void Compute(OpKernelContext* context) override {
+    const tsl::port::ScopedFlushDenormal flush;
     const auto run = [&] {
-      std::vector<Tensor> inputs;
-      for (int i = 0; i < context->num_inputs(); ++i) inputs.push_back(view_of(context->input(i)));
-      std::vector<bool> wanted;
-      for (int i = 0; i < context->num_outputs(); ++i)
-        wanted.push_back(context->output_required(i));
-      const auto device = kMakeDevice(context);
-      const Executable& executable = kernel_->executable_for(*device, inputs, wanted);
-      const tsl::port::ScopedFlushDenormal flush;
-      executable.run(*device, inputs, [&](int output, const Shape& shape, int reusable) {
-        tensorflow::Tensor* tensor;
-        throw_if_error(context->forward_input_or_allocate_output({&reusable, reusable >= 0}, output,
-                                                                 to_tensor_shape(shape), &tensor));
-        return view_of(*tensor);
-      });
+      Tensors inputs = inputs_of(context);
+      if (sizes_input_) inputs[*sizes_input_].is_on_host = true;
+      ContextOutputs outputs(context);
+      kPlace(context).run(*kernel_, inputs, context->num_outputs(), outputs);
     };
     OP_REQUIRES_OK(context, guarded(label_, [&] { naming_errors(label_, run); }));
   }
 
  private:
+  const std::optional<int> sizes_input_;
   std::string label_;
   std::optional<UserKernel> kernel_;
 };
 
-REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_CPU),
-                        Kernel<host_device>);
-#ifdef GS_WITH_CUDA
-REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_GPU), Kernel<gpu_device>);
-#endif
+REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_CPU), Kernel<on_cpu>);
+REGISTER_KERNEL_BUILDER(Name("GradsmithKernel").Device(tensorflow::DEVICE_GPU), Kernel<on_gpu>);
+REGISTER_KERNEL_BUILDER(Name("GradsmithLaunch").Device(tensorflow::DEVICE_CPU), Kernel<on_cpu>);
+REGISTER_KERNEL_BUILDER(Name("GradsmithLaunch").Device(tensorflow::DEVICE_GPU).HostMemory("sizes"),
+                        Kernel<on_gpu>);
 
 }  // namespace
 }  // namespace gs::tf

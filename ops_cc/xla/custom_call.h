@@ -10,5 +10,8 @@ inline constexpr char kOpAttribute[] = "op";
 
 // The target for users' kernels, with the attributes "graph" and "label".
 inline constexpr char kKernelTarget[] = "gradsmith_kernel";
+// If the sizes of a launch are known by then, they are an attribute too, beside their operand's
+// number.
+inline constexpr char kSizesAttribute[] = "sizes", kSizesOperandAttribute[] = "sizes_operand";
 
 }  // namespace gs::xla

@@ -1,5 +1,6 @@
 // Runs the custom calls of lowering.cc on XLA's buffers, threads and stream.
-#include "core/kernel.h"
+#include <thread>
+
 #include "tf/context.h"
 #include "xla/custom_call.h"
 #include "xla/ffi/api/ffi.h"
@@ -13,7 +14,6 @@ namespace gs::xla {
 namespace {
 
 namespace ffi = ::xla::ffi;
-using Tensors = std::vector<Tensor>;
 
 DType to_dtype(ffi::DataType dtype) {
   switch (dtype) {
@@ -51,12 +51,26 @@ Tensors views_of(const Buffers& buffers) {
   return tensors;
 }
 
-// XLA has allocated the results already.
-const Tensor& result_of(const Tensors& results, size_t output, const Shape& shape) {
-  if (output >= results.size() || results[output].shape != shape) {
-    reject("the custom call has no result of shape ", shape);
+// XLA has allocated them already.
+class Results final : public Outputs {
+ public:
+  explicit Results(Tensors tensors) : tensors_(std::move(tensors)) {}
+
+  int count() const { return tensors_.size(); }
+
+  Tensor allocate(int output, const Shape& shape, int) override {
+    if (output >= count() || tensors_[output].shape != shape) {
+      reject("the custom call has no result of shape ", shape);
+    }
+    return tensors_[output];
   }
-  return results[output];
+
+ private:
+  const Tensors tensors_;
+};
+
+Tensor on_host(int64_t* values, const Shape& shape) {
+  return {values, DType::kInt64, shape, nullptr, /*is_on_host=*/true};
 }
 
 template <class T>
@@ -73,21 +87,7 @@ T attribute(const ffi::Dictionary& attributes, std::string_view name) {
   }
 }
 
-class BufferCall final : public Call {
- public:
-  BufferCall(Device& device, const Attributes& attributes, const Tensors& results)
-      : Call(device, attributes), results_(results) {}
-
- private:
-  Tensor allocate(int output, const Shape& shape, bool) override {
-    return result_of(results_, output, shape);
-  }
-
-  const Tensors& results_;
-};
-
-void run_op(Device& device, const ffi::Dictionary& given, const Tensors& operands,
-            const Tensors& results) {
+void run_op(Placement placement, const ffi::Dictionary& given, Tensors operands, Results results) {
   const Op& op = find_op(attribute<std::string_view>(given, kOpAttribute));
   Attributes attributes = op.defaults;
   for (auto& entry : attributes) {
@@ -96,53 +96,52 @@ void run_op(Device& device, const ffi::Dictionary& given, const Tensors& operand
     };
     std::visit(read, entry.second);
   }
-  BufferCall call(device, attributes, results);
-  size_t next = 0;
   int64_t size;
-  for (const Port& port : op.inputs) {
-    if (port.role != Role::kSize) {
-      call.inputs.push_back(operands.at(next++));
-      continue;
-    }
-    size = attribute<int64_t>(given, port.name);
-    call.inputs.push_back({&size, DType::kInt64, {}});
+  for (size_t i = 0; i < op.inputs.size() && i <= operands.size(); ++i) {
+    if (op.inputs[i].role != Role::kSize) continue;
+    size = attribute<int64_t>(given, op.inputs[i].name);
+    operands.insert(operands.begin() + i, on_host(&size, {}));
   }
-  op.run(call);
+  if (operands.size() != op.inputs.size()) reject("the custom call lacks an operand");
+  placement.run(op, attributes, std::move(operands), results);
 }
 
-void run_kernel(Device& device, const ffi::Dictionary& given, const Tensors& operands,
-                const Tensors& results) {
+void run_kernel(Placement placement, const ffi::Dictionary& given, Tensors operands,
+                Results results) {
   naming_errors(attribute<std::string>(given, "label"), [&] {
+    Integers sizes;
+    if (given.contains(kSizesAttribute)) {
+      sizes = attribute<Integers>(given, kSizesAttribute);
+      operands.at(attribute<int64_t>(given, kSizesOperandAttribute)) =
+          on_host(sizes.data(), {static_cast<int64_t>(sizes.size())});
+    }
     const UserKernel kernel(attribute<std::string>(given, "graph"));
-    const auto result = [&](int output, const Shape& shape, int) {
-      return result_of(results, output, shape);
-    };
-    const std::vector<bool> wanted(results.size(), true);
-    kernel.executable_for(device, operands, wanted).run(device, operands, result);
+    placement.run(kernel, operands, results.count(), results);
   });
 }
 
-using Runner = void (*)(Device&, const ffi::Dictionary&, const Tensors&, const Tensors&);
+using Runner = void (*)(Placement, const ffi::Dictionary&, Tensors, Results);
 
-template <Runner kRun, class MakeDevice>
-ffi::Error handle(const MakeDevice& make_device, const ffi::RemainingArgs& operands,
+template <Runner kRun, class Place>
+ffi::Error handle(const Place& place, const ffi::RemainingArgs& operands,
                   const ffi::RemainingRets& results, const ffi::Dictionary& attributes) {
   const tsl::port::ScopedFlushDenormal flush;
   const absl::Status status = tf::guarded("Gradsmith", [&] {
-    kRun(*make_device(), attributes, views_of(operands), views_of(results));
+    kRun(place(), attributes, views_of(operands), Results(views_of(results)));
   });
   return {static_cast<ffi::ErrorCode>(status.code()), std::string(status.message())};
 }
 
 template <Runner kRun>
-ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   ffi::Dictionary attributes) {
+ffi::Error on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
   // XLA's pool is TensorFlow's, whose threads flush subnormals as ours must.
   const auto schedule = [&](std::function<void()> work) { pool.Schedule(std::move(work)); };
-  const auto make_device = [&] {
-    return cpu::current_backend().make_device({static_cast<int>(pool.num_threads()), schedule});
+  const auto place = [&] {
+    return cpu::current_backend().place(
+        tf::host_with({static_cast<int>(pool.num_threads()), schedule}));
   };
-  return handle<kRun>(make_device, operands, results, attributes);
+  return handle<kRun>(place, operands, results, attributes);
 }
 
 #define GS_XLA_HANDLER(symbol, target, platform, function, contexts)                         \
@@ -150,10 +149,9 @@ ffi::Error on_host(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
                          ffi::Ffi::Bind() contexts.RemainingArgs().RemainingRets().Attrs()); \
   XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), target, platform, symbol)
 
-GS_XLA_HANDLER(kHostOp, kOpTarget, "Host", on_host<run_op>, .Ctx<ffi::ThreadPool>());
-GS_XLA_HANDLER(kHostKernel, kKernelTarget, "Host", on_host<run_kernel>, .Ctx<ffi::ThreadPool>());
+GS_XLA_HANDLER(kHostOp, kOpTarget, "Host", on_cpu<run_op>, .Ctx<ffi::ThreadPool>());
+GS_XLA_HANDLER(kHostKernel, kKernelTarget, "Host", on_cpu<run_kernel>, .Ctx<ffi::ThreadPool>());
 
-#ifdef GS_WITH_CUDA
 template <Runner kRun>
 ffi::Error on_gpu(void* stream, ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
                   ffi::RemainingRets results, ffi::Dictionary attributes) {
@@ -163,14 +161,16 @@ ffi::Error on_gpu(void* stream, ffi::ScratchAllocator scratch, ffi::RemainingArg
     if (!memory) throw std::bad_alloc();
     return std::shared_ptr<void>(*memory, [](void*) {});
   };
-  const auto make_device = [&] { return std::make_unique<cuda::CudaDevice>(stream, allocate); };
-  return handle<kRun>(make_device, operands, results, attributes);
+  const auto place = [&] {
+    static const int cores = std::max(1u, std::thread::hardware_concurrency());
+    return cuda::place(tf::host_with(cpu::Threads::spawned(cores)), stream, allocate);
+  };
+  return handle<kRun>(place, operands, results, attributes);
 }
 
 #define GS_GPU_CONTEXTS .Ctx<ffi::PlatformStream<void*>>().Ctx<ffi::ScratchAllocator>()
 GS_XLA_HANDLER(kGpuOp, kOpTarget, "CUDA", on_gpu<run_op>, GS_GPU_CONTEXTS);
 GS_XLA_HANDLER(kGpuKernel, kKernelTarget, "CUDA", on_gpu<run_kernel>, GS_GPU_CONTEXTS);
-#endif
 
 }  // namespace
 }  // namespace gs::xla

@@ -121,6 +121,15 @@ class KernelLowering final : public tensorflow::XlaOpKernel {
       CustomCall call(context, {{"graph", graph_}, {"label", label_}});
       OpenShapes shapes;
       for (int i = 0; i < context->num_inputs(); ++i) shapes.push_back(call.add_operand(i));
+      if (const auto input = tf::sizes_input_of(*this)) {
+        const auto sizes =
+            context->InputExpression(*input).ResolveConstant(context->compiler()->client());
+        if (sizes.ok() && sizes->has_value()) {
+          const auto values = (*sizes)->flat<int64_t>();
+          call.attributes[kSizesAttribute] = Integers(values.data(), values.data() + values.size());
+          call.attributes[kSizesOperandAttribute] = int64_t{*input};
+        }
+      }
       Shapes results;
       for (const auto& shape : UserKernel::output_shapes(graph_, shapes, context->num_outputs())) {
         results.push_back(shape.value());
@@ -140,15 +149,15 @@ bool register_lowerings(const char* device_type) {
     tf::register_kernel(tensorflow::KernelDefBuilder(tf::type_name(op).c_str()).Device(device_type),
                         [&op](auto* context) { return new OpLowering(context, op); });
   }
-  tf::register_kernel(tensorflow::KernelDefBuilder(tf::kKernelTypeName).Device(device_type),
-                      [](auto* context) { return new KernelLowering(context); });
+  for (const char* name : {tf::kKernelTypeName, tf::kLaunchTypeName}) {
+    tf::register_kernel(tensorflow::KernelDefBuilder(name).Device(device_type),
+                        [](auto* context) { return new KernelLowering(context); });
+  }
   return true;
 }
 
 const bool cpu_registered = register_lowerings("XLA_CPU_JIT");
-#ifdef GS_WITH_CUDA
 const bool gpu_registered = register_lowerings("XLA_GPU_JIT");
-#endif
 
 // XLA learns only from this macro which arguments must be constants. It makes no kernel, because
 // there is no such device.

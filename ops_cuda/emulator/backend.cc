@@ -1,16 +1,15 @@
-// Loading this offers the emulated CUDA engines as backends of the host, so that every test of the
-// CPU kernels can run on them too.
-#include "cpu/backends.h"
-#include "cuda_device.h"
+// Loading this offers the emulated GPU as backends of the host, so that every test of the CPU
+// kernels can run on it too.
 #include "emulator/emulator.h"
+#include "gpu.h"
 
 namespace gs::emulator {
 namespace {
 
 bool add_backend(const char* name, bool backward) {
-  cpu::add_backend({name, true, [backward](cpu::Threads) {
+  cpu::add_backend({name, true, [backward](cpu::Host host) {
                       reversed = backward;
-                      return std::make_unique<cuda::CudaDevice>(nullptr, allocate);
+                      return cuda::place(std::move(host), nullptr, allocate);
                     }});
   return true;
 }

@@ -1,6 +1,5 @@
 #include "emulator/emulator.h"
 
-#include <dlfcn.h>
 #include <ucontext.h>
 
 #include <deque>
@@ -58,7 +57,8 @@ struct Fiber {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
 };
 
-struct Warp {
+// The threads of one warp that shuffle with the same mask.
+struct Shuffle {
   std::vector<Fiber*> waiting;
   uint64_t offers[2][kWarpSize];  // Two rounds: a lane may offer again before all have taken.
   int round = 0;
@@ -69,8 +69,7 @@ class Block {
   Block(const std::function<void()>& kernel, size_t shared_bytes)
       : dynamic_shared(shared_bytes, '\xff'),
         kernel_(kernel),
-        threads_(extent_of(blockDim).size()),
-        warps_((threads_ + kWarpSize - 1) / kWarpSize) {}
+        threads_(extent_of(blockDim).size()) {}
 
   static thread_local Block* current;
   std::vector<char> dynamic_shared;
@@ -92,7 +91,7 @@ class Block {
     }
     if (finished_ < threads_) {
       pool().clear();
-      throw std::runtime_error("emulated threads are deadlocked");
+      throw std::runtime_error(fault_);
     }
   }
 
@@ -102,17 +101,24 @@ class Block {
     return verdict_;
   }
 
-  uint64_t exchange(uint64_t value, unsigned lane) {
-    Warp& warp = warps_[threadIdx.x / kWarpSize];
-    uint64_t* offers = warp.offers[warp.round];
-    offers[threadIdx.x % kWarpSize] = value;
-    if (warp.waiting.size() + 1 < kWarpSize) {
-      wait_in(warp.waiting);
-    } else {
-      warp.round ^= 1;
-      wake(warp.waiting);
+  uint64_t exchange(unsigned mask, uint64_t value, unsigned distance) {
+    const unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    const unsigned lane = thread % kWarpSize;
+    if (!(mask >> lane & 1) || !(mask >> (lane ^ distance) & 1)) {
+      fault_ = "the mask of a shuffle lacks a thread that takes part";
+      std::vector<Fiber*> never_woken;  // A fiber cannot throw.
+      wait_in(never_woken);
     }
-    return offers[lane];
+    Shuffle& shuffle = shuffles_[{thread / kWarpSize, mask}];
+    uint64_t* offers = shuffle.offers[shuffle.round];
+    offers[lane] = value;
+    if (int(shuffle.waiting.size()) + 1 < __builtin_popcount(mask)) {
+      wait_in(shuffle.waiting);
+    } else {
+      shuffle.round ^= 1;
+      wake(shuffle.waiting);
+    }
+    return offers[lane ^ distance];
   }
 
   void* shared_memory(int key, size_t bytes) {
@@ -167,13 +173,15 @@ class Block {
 
   const std::function<void()>& kernel_;
   const unsigned threads_;
+  const char* fault_ = "emulated threads are deadlocked";
   bool any_vote_ = false, verdict_ = false;
   Continuation scheduler_;
   Fiber* running_ = nullptr;
   unsigned started_ = 0, finished_ = 0, fibers_ = 0;
   std::deque<Fiber*> ready_;
   std::vector<Fiber*> at_barrier_;
-  std::vector<Warp> warps_;
+  // By warp and mask.
+  std::map<std::pair<unsigned, unsigned>, Shuffle> shuffles_;
   std::map<int, std::vector<unsigned char>> shared_;
 };
 
@@ -185,6 +193,8 @@ void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel, size
   const int64_t count = extent_of(blocks).size();
   if (count * extent_of(threads).size() == 0)
     throw std::runtime_error("invalid launch configuration");
+  log("launch", count);
+  if (!mock.runs_kernels) return;
   gridDim = blocks;
   blockDim = threads;
   for (int64_t turn = 0; turn < count; ++turn) {
@@ -193,35 +203,14 @@ void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel, size
   }
 }
 
-std::shared_ptr<void> allocate(int64_t bytes) {
-  const std::shared_ptr<char[]> memory(new char[bytes]);
-  std::memset(memory.get(), 0xff, bytes);
-  return memory;
-}
-
 bool sync_block(bool vote) { return Block::current->sync(vote); }
 
-uint64_t exchange(uint64_t value, unsigned lane) { return Block::current->exchange(value, lane); }
+uint64_t exchange(unsigned mask, uint64_t value, unsigned distance) {
+  return Block::current->exchange(mask, value, distance);
+}
 
 void* shared_memory(int key, size_t bytes) { return Block::current->shared_memory(key, bytes); }
 
 char* dynamic_shared_memory() { return Block::current->dynamic_shared.data(); }
 
 }  // namespace gs::emulator
-
-cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...) {
-  if (!(*library = dlopen(path, RTLD_NOW | RTLD_LOCAL))) throw std::runtime_error(dlerror());
-  return cudaSuccess;
-}
-
-cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
-  if (!(*kernel = dlsym(library, name))) throw std::runtime_error(dlerror());
-  return cudaSuccess;
-}
-
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
-                             size_t shared_bytes, cudaStream_t) {
-  const auto entry = reinterpret_cast<void (*)(const void*)>(kernel);
-  gs::emulator::launch(blocks, threads, [&] { entry(arguments[0]); }, shared_bytes);
-  return cudaSuccess;
-}

@@ -12,10 +12,11 @@
 #include <functional>
 #include <memory>
 
+#include "mock.h"
+
 #define __global__
 #define __device__
 #define __grid_constant__
-#define GS_EMULATOR_API __attribute__((visibility("default")))
 
 struct dim3 {
   unsigned x = 1, y = 1, z = 1;
@@ -38,9 +39,10 @@ std::shared_ptr<void> allocate(int64_t bytes);
 
 // Whether any thread of the block came with a true vote.
 GS_EMULATOR_API bool sync_block(bool vote);
-// Each thread of a whole warp offers a value, and takes the one that `lane` offered.
-uint64_t exchange(uint64_t value, unsigned lane);
-void* shared_memory(int key, size_t bytes);
+// Each thread of a warp that is in `mask` offers a value, and takes the one that the thread offered
+// whose lane differs from its own by the bits of `distance`.
+GS_EMULATOR_API uint64_t exchange(unsigned mask, uint64_t value, unsigned distance);
+GS_EMULATOR_API void* shared_memory(int key, size_t bytes);
 GS_EMULATOR_API char* dynamic_shared_memory();
 
 template <class T>
@@ -54,10 +56,10 @@ inline void __syncthreads() { gs::emulator::sync_block(false); }
 inline int __syncthreads_or(int vote) { return gs::emulator::sync_block(vote); }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
-  bits = gs::emulator::exchange(bits, threadIdx.x % 32 ^ distance);
+  bits = gs::emulator::exchange(mask, bits, distance);
   std::memcpy(&value, &bits, sizeof(T));
   return value;
 }
@@ -80,31 +82,21 @@ T atomicMin(T* address, T value) {
   return old;
 }
 
-enum cudaError_t { cudaSuccess };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-using cudaStream_t = void*;
+// Of CUDA's runtime. libraries.cc has the driver.
+#define CUDART_VERSION 13000
 
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInsufficientDriver = 35,
+  cudaErrorInvalidDeviceFunction = 98,
+  cudaErrorNoKernelImageForDevice = 209,
+  cudaErrorUnsupportedPtxVersion = 222,
+  cudaErrorUnknown = 999
+};
+struct cudaFuncAttributes {};
+
+inline const char* cudaGetErrorString(cudaError_t) { return "unknown error"; }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-
-// Compiled code is a shared library here, whose kernels each take one argument by address.
-using cudaLibrary_t = void*;
-using cudaKernel_t = void*;
-cudaError_t cudaLibraryLoadFromFile(cudaLibrary_t* library, const char* path, ...);
-cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name);
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 blocks, dim3 threads, void** arguments,
-                             size_t, cudaStream_t);
-
-inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t) {
-  std::memset(to, byte, bytes);
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                                   cudaStream_t) {
-  std::memcpy(to, from, bytes);
-  return cudaSuccess;
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
+  return static_cast<cudaError_t>(gs::emulator::mock.probe_status);
 }

@@ -11,6 +11,14 @@ import tensorflow as tf
 
 import gradsmith
 from gradsmith import _native, _selftest, _shipping
+from gradsmith._runtime import nvrtc
+
+
+def _nvrtc_version() -> str:
+    try:
+        return "{}.{}".format(*nvrtc.version())
+    except OSError:
+        return "not found"
 
 
 def _facts() -> dict[str, str]:
@@ -31,6 +39,8 @@ def _facts() -> dict[str, str]:
         "instruction set": _native.current_backend(),
         "variants": ", ".join(variants),
         "cuda": cuda,
+        "driver": f"for CUDA {driver}" if (driver := _native.driver_version()) else "none",
+        "nvrtc": _nvrtc_version(),
         "gpus": ", ".join(gpu.name for gpu in tf.config.list_physical_devices("GPU")) or "none",
         "library": gradsmith.library_path(),
     }

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradsmith import _native
+from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
 from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._convert import FLOAT_TYPES
 from gradsmith._tf.records import RECORDS, Record
@@ -118,33 +119,61 @@ def _pairwise(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     return reduce_logsumexp(x[:, None] * y, axis=1)
 
 
-def _check_compiler(device: str) -> bool:
-    calls: list[Call] = [([(_ROWS,), (_COLUMNS,)], {})]
+def _scaled(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return x[:, None] * tf.sin(y)
+
+
+def _scaled_in_cuda(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    return _cuda_kernel()(x, y, tf.zeros(_MATRIX, x.dtype), grid=_ROWS, block=_COLUMNS)
+
+
+@cache
+def _cuda_kernel() -> Callable[..., tf.Tensor]:
+    return cuda_kernel("""__global__ void scaled(const float* x, const float* y, float* out) {
+        out[blockIdx.x * blockDim.x + threadIdx.x] = x[blockIdx.x] * sinf(y[threadIdx.x]);
+    }""")
+
+
+def _failures_of_ops(device: str) -> Iterator[str]:
+    for name, record in RECORDS.items():
+        yield from _failures(name, record.kernel, record.stock, calls_of(record), device)
+
+
+def _check(device: str, subject: str, failures: Iterator[str]) -> bool:
+    """Prints how it went. Right results do not count for a GPU if the CPU has computed them."""
+    before = _native.fallbacks()
     try:
-        failures = list(_failures("kernel", kernel(_pairwise), _pairwise, calls, device))
-    except tf.errors.FailedPreconditionError as error:  # The ops need no compiler.
-        print(f"{device}: gs.kernel was not checked: {error.message}")
-        return True
-    for line in failures:
+        lines = list(failures)
+    except (tf.errors.OpError, OSError) as error:
+        print(f"{device}: {subject}: cannot run: {getattr(error, 'message', error)}")
+        return False
+    reasons = [why for why, count in _native.fallbacks().items() if count != before.get(why)]
+    for line in lines:
         print("FAILED", line)
-    print(f"{device}: gs.kernel is {'wrong' if failures else 'right'}")
-    return not failures
+    verdict = "wrong" if lines else "right, with gradients, in 4 types and under XLA"
+    print(f"{device}: {subject}: {verdict}")
+    for reason in reasons:
+        print(f"{device}: {subject}: ran on the CPU, because {reason}")
+    return not lines and not reasons
 
 
 def run() -> bool:
-    """Prints a line for each device, and one for each failure. Returns whether all passed."""
-    devices = [device.name for device in tf.config.list_logical_devices("CPU")]
-    if _native.cuda_version:
-        devices += [device.name for device in tf.config.list_logical_devices("GPU")]
+    """Prints a line for each part on each device, and for each failure. Returns whether all passed."""
+    gpus = tf.config.list_logical_devices("GPU")
+    if not gpus:
+        driver = _native.driver_version()
+        cause = (
+            f"though there is a driver for CUDA {driver}" if driver else "and there is no driver"
+        )
+        print(f"TensorFlow sees no GPU, {cause}. So only the CPU is checked.")
+    calls: list[Call] = [([(_ROWS,), (_COLUMNS,)], {})]
     passed = True
-    for device in devices:
-        failures = [
-            list(_failures(name, record.kernel, record.stock, calls_of(record), device))
-            for name, record in RECORDS.items()
-        ]
-        for line in (line for lines in failures for line in lines):
-            print("FAILED", line)
-        good = sum(not lines for lines in failures)
-        print(f"{device}: {good} of {len(RECORDS)} ops are right: gradients, 4 types and XLA too")
-        passed &= _check_compiler(device) and good == len(RECORDS)
+    for device in (device.name for device in [*tf.config.list_logical_devices("CPU"), *gpus]):
+        parts = {
+            f"{len(RECORDS)} ops": _failures_of_ops(device),
+            "gs.kernel": _failures("kernel", kernel(_pairwise), _pairwise, calls, device),
+            "gs.cuda_kernel": _failures("cuda_kernel", _scaled_in_cuda, _scaled, calls, device),
+        }
+        for subject, failures in parts.items():
+            passed &= _check(device, subject, failures)
     return passed

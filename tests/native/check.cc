@@ -1,5 +1,5 @@
 // Holds every op on the CUDA engines to the same op on the CPU, without TensorFlow.
-// `make gpu-check` runs this on a GPU, and `make sanitize` in the emulator.
+// `make sanitize` runs this in the emulator, under AddressSanitizer and UBSan.
 #include "cases.h"
 #include "programs.h"
 #include "tensors.h"
@@ -15,37 +15,18 @@ Tensors random_inputs(const Case& one, DType dtype) {
   return inputs;
 }
 
-class PlainCall final : public Call {
- public:
-  PlainCall(const Case& one, Device& device, const Tensors& given, DType dtype)
-      : Call(device, one.attributes), outputs(one.op->outputs.size()), op_(*one.op), dtype_(dtype) {
-    for (size_t i = 0; i < given.size(); ++i) {
-      inputs.push_back(op_.inputs[i].role == Role::kSize ? given[i] : moved_to(device, given[i]));
-    }
-  }
-
-  Tensors outputs;
-
- private:
-  Tensor allocate(int output, const Shape& shape, bool) override {
-    const DType dtype = op_.outputs[output].role == Role::kBool ? DType::kBool : dtype_;
-    return outputs[output] = gs::allocate(device, dtype, shape);
-  }
-
-  const Op& op_;
-  const DType dtype_;
-};
-
 // Nothing, if the op refuses its inputs.
 std::optional<Tensors> run(const Case& one, Device& device, const Tensors& inputs, DType dtype) {
-  PlainCall call(one, device, inputs, dtype);
+  std::vector<DType> dtypes;
+  for (const Port& port : one.op->outputs)
+    dtypes.push_back(port.role == Role::kBool ? DType::kBool : dtype);
+  FreshOutputs outputs(dtypes);
   try {
-    one.op->run(call);
+    one.op->run(device, one.attributes, inputs, outputs);
   } catch (const InvalidArgument&) {
     return std::nullopt;
   }
-  for (Tensor& output : call.outputs) output = moved_to(host(), output);
-  return call.outputs;
+  return outputs.tensors;
 }
 
 std::string describe(const Case& one, const FloatType& type) {
@@ -62,11 +43,6 @@ std::string describe(const Case& one, const FloatType& type) {
     }
   }
   return text.str();
-}
-
-void print_time(const Case& one, const Tensors& inputs, const FloatType& type) {
-  PlainCall call(one, accelerator(), inputs, type.dtype);
-  check::print_time(describe(one, type), [&] { one.op->run(call); });
 }
 
 struct Checker {
@@ -86,11 +62,10 @@ struct Checker {
   }
 
   // A good call, and then the call of its gradient op.
-  void check(Case one, const FloatType& type, bool timed) {
+  void check(Case one, const FloatType& type) {
     Tensors inputs = random_inputs(one, type.dtype);
     const auto outputs = compare(one, inputs, type);
     if (!outputs) return fail(one, type, "refused");
-    if (timed) print_time(one, inputs, type);
 
     const auto is_gradient = [&](const Op& op) { return op.name == one.op->name + "Grad"; };
     const auto gradient = std::find_if(all_ops().begin(), all_ops().end(), is_gradient);
@@ -101,8 +76,7 @@ struct Checker {
                   random_input(Role::kFloat, outputs->front().shape, type.dtype, 1));
     inputs.insert(inputs.end(), outputs->begin(), outputs->end());
     inputs.resize(gradient->inputs.size());
-    if (!compare(one, inputs, type)) return fail(one, type, "refused");
-    if (timed) print_time(one, inputs, type);
+    if (!compare(one, inputs, type)) fail(one, type, "refused");
   }
 
   void fail(const Case& one, const FloatType& type, const char* why) {
@@ -112,28 +86,22 @@ struct Checker {
 };
 
 int check_everything(const std::string& sources, const std::string& compiled) {
-  const std::string name = device_name();
   Checker checker;
   for (const FloatType& type : kFloatTypes) {
-    for (const Case& one : cases(67, 45)) checker.check(one, type, false);
+    for (const Case& one : cases(67, 45)) checker.check(one, type);
     for (const Case& one : random_cases(25)) {
       checker.compare(one, random_inputs(one, type.dtype), type);
     }
   }
   // Long enough for several segments and passes, along either axis.
   for (const Case& one : cases(3, 4200)) {
-    if (one.op->name != "Matmul") checker.check(one, kFloatTypes[0], false);
+    if (one.op->name != "Matmul") checker.check(one, kFloatTypes[0]);
   }
-#ifdef GS_ON_GPU
-  for (const FloatType& type : {kFloatTypes[0], kFloatTypes[1]}) {
-    for (const Case& one : cases(1024, 1024)) checker.check(one, type, true);
-  }
-#endif
   for (const bool passed : check_programs(sources, compiled)) {
     ++checker.calls;
     checker.failures += !passed;
   }
-  std::printf("%d calls on %s, %d failed\n", checker.calls, name.c_str(), checker.failures);
+  std::printf("%d calls, %d failed\n", checker.calls, checker.failures);
   return checker.failures > 0;
 }
 

@@ -11,12 +11,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-#ifdef GS_ON_GPU
-constexpr const char* kSizes[] = {"small", "long", "large"};
-#else
-constexpr const char* kSizes[] = {"small", "long"};
-#endif
-
 // What follows "// key: " on the lines of a source.
 std::string note(const fs::path& source, const std::string& key) {
   std::ifstream file(source);
@@ -42,21 +36,15 @@ Tensors random_inputs(const std::string& description) {
   return inputs;
 }
 
-Tensors run(const fs::path& source, const fs::path& compiled, Device& device, Tensors inputs,
-            bool timed) {
+Tensors run(const fs::path& source, const fs::path& compiled, Device& device,
+            const Tensors& inputs) {
   const auto executable = Executable::from_plan(note(source, "plan"));
   executable->load(device, compiled / (source.filename() += ".bin"));
-  for (Tensor& input : inputs) input = moved_to(device, input);
-  Tensors outputs;
-  const auto once = [&] {
-    outputs.clear();
-    executable->run(device, inputs, [&](int output, const Shape& shape, int) {
-      return outputs.emplace_back(allocate(device, executable->outputs()[output].dtype, shape));
-    });
-  };
-  timed ? print_time("kernel " + source.stem().string(), once) : once();
-  for (Tensor& output : outputs) output = moved_to(host(), output);
-  return outputs;
+  std::vector<DType> dtypes;
+  for (const auto& output : executable->outputs()) dtypes.push_back(output.dtype);
+  FreshOutputs outputs(dtypes);
+  executable->run(device, inputs, outputs);
+  return outputs.tensors;
 }
 
 }  // namespace
@@ -66,11 +54,11 @@ std::vector<bool> check_programs(const std::string& sources, const std::string& 
   for (const auto& entry : fs::directory_iterator(sources)) {
     const fs::path& cuda = entry.path();
     if (cuda.extension() != ".cu") continue;
-    for (const std::string size : kSizes) {
+    for (const std::string size : {"small", "long"}) {
       const Tensors inputs = random_inputs(note(cuda, size));
       const Tensors expected =
-          run(fs::path(cuda).replace_extension(".cc"), compiled, host(), inputs, false);
-      const Tensors found = run(cuda, compiled, accelerator(), inputs, size == "large");
+          run(fs::path(cuda).replace_extension(".cc"), compiled, host(), inputs);
+      const Tensors found = run(cuda, compiled, accelerator(), inputs);
       const double tolerance = kFloatTypes[inputs[0].dtype == DType::kFloat64].tolerance;
       const auto agree = [&](const Tensor& a, const Tensor& b) {
         return is_close(a, b, tolerance);

@@ -1,19 +1,17 @@
 // Tensors on the two devices of the native check: random ones, and their comparison.
 #pragma once
 
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <random>
 
 #include "core/op.h"
 #include "cpu/backends.h"
-#include "cuda_memory.h"
+#include "cuda_device.h"
+#include "emulator/emulator.h"
 #include "math/half.h"
 
 namespace gs::check {
-
-using Tensors = std::vector<Tensor>;
 
 struct FloatType {
   DType dtype;
@@ -27,19 +25,13 @@ inline constexpr FloatType kFloatTypes[] = {{DType::kFloat32, "float32", 2e-5},
                                             {DType::kBFloat16, "bfloat16", 2e-2}};
 
 inline Device& host() {
-  static const auto device = cpu::current_backend().make_device({});
+  static const auto device = cpu::make_device({});
   return *device;
 }
 
 inline Device& accelerator() {
-  static cuda::CudaDevice device(stream(), allocate_on_device);
+  static cuda::CudaDevice device(cuda::Card::current(), nullptr, emulator::allocate, false);
   return device;
-}
-
-inline Tensor moved_to(Device& device, const Tensor& tensor) {
-  const Tensor moved = allocate(device, tensor.dtype, tensor.shape);
-  if (tensor.size() > 0) copy(moved.data, tensor.data, tensor.size() * size_of(tensor.dtype));
-  return moved;
 }
 
 inline double element(const Tensor& tensor, int64_t i) {
@@ -99,16 +91,17 @@ inline bool is_close(const Tensor& found, const Tensor& expected, double toleran
   return true;
 }
 
-template <class Job>
-void print_time(const std::string& description, const Job& job) {
-  constexpr int kRepeats = 20;
-  job();
-  wait_for_device();
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < kRepeats; ++i) job();
-  wait_for_device();
-  const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  std::printf("%9.1f us  %s\n", time.count() / kRepeats, description.c_str());
-}
+// Fresh memory for each output, which is filled with NaN.
+struct FreshOutputs final : Outputs {
+  explicit FreshOutputs(const std::vector<DType>& dtypes) {
+    for (DType dtype : dtypes) tensors.push_back({nullptr, dtype, {0}});
+  }
+
+  Tensor allocate(int output, const Shape& shape, int) override {
+    return tensors[output] = gs::allocate(accelerator(), tensors[output].dtype, shape);
+  }
+
+  Tensors tensors;
+};
 
 }  // namespace gs::check

@@ -98,7 +98,11 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_check_passes():
-    assert f"{len(RECORDS)} of {len(RECORDS)} ops" in run_python("-m", "gradsmith", "check").stdout
+    assert re.findall(r": (.*): right", run_python("-m", "gradsmith", "check").stdout) == [
+        f"{len(RECORDS)} ops",
+        "gs.kernel",
+        "gs.cuda_kernel",
+    ]
 
 
 def test_check_fails_on_a_wrong_kernel(monkeypatch, capsys):

@@ -17,6 +17,7 @@ from gradsmith import __main__ as command_line
 from gradsmith import _native
 from gradsmith._runtime import folder as kernel_folder
 from gradsmith._runtime import jit
+from gradsmith._tf.kernel_op import OP_TYPES
 from gradsmith._tf.saved_graphs import graphs_of
 
 BATCHES = [0, 1, 5, 300]
@@ -132,7 +133,7 @@ def test_python_serves_without_gradsmith_and_never_runs_a_wrong_folder(shipped):
 def texts(home):
     (graph,) = graphs_of(home / "model")
     nodes = (node for function in graph.library.function for node in function.node_def)
-    return [node.attr["graph"].s for node in nodes if node.op == "GradsmithKernel"]
+    return [node.attr["graph"].s for node in nodes if node.op in OP_TYPES]
 
 
 def name_of(text):

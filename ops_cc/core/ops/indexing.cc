@@ -36,7 +36,7 @@ struct Indexing {
             shape[axis],
             indices.shape.from(batch_dims).size(),
             shape.from(axis + 1).size(),
-            table.dtype,
+            picks.dtype,
             indices.dtype,
             indices.data,
             table.data,
@@ -90,7 +90,7 @@ void scatter_add(Call& call) {
   const Tensor sums = workspace_for(call.device, out);
   assign(call.device, 0.0, sums);
   if (updates.size() > 0 && out.size() > 0) {
-    call.device.scatter_add(indexing.job(sums, indices, promoted(call.device, updates)));
+    call.device.scatter_add(indexing.job(sums, indices, operand_for(call.device, updates)));
   }
   finish(call.device, sums, out);
 }
@@ -123,7 +123,8 @@ void add_indexing_ops(std::vector<Op>& ops) {
                  {"result"},
                  {{"axis", int64_t{0}}, {"batch_dims", int64_t{0}}, {"drop", false}},
                  scatter_shape,
-                 scatter_add});
+                 scatter_add,
+                 /*scatters=*/true});
 }
 
 }  // namespace gs

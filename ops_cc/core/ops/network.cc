@@ -56,7 +56,7 @@ NetworkJob job_for(const Call& call, const Tensor& x, const Tensor& parameters) 
   job.rows = x.shape.before(-1).size() / job.parts;
   // Enough segments to keep the device busy, and none so long that its sums would drift. They
   // depend on the shape alone, and so does the result.
-  const int64_t shortest = call.device.prefers_tiles() ? 256 : 32;
+  const int64_t shortest = call.device.prefers_tiles() ? 256 : 16;
   const int64_t enough = call.device.prefers_tiles() ? 64 : 512;
   job.segment_rows = std::clamp<int64_t>(round_up(job.rows / enough, shortest), shortest, 4096);
   job.segments = ceil_div(job.rows, job.segment_rows);
@@ -65,8 +65,9 @@ NetworkJob job_for(const Call& call, const Tensor& x, const Tensor& parameters) 
 
 void network(Call& call) {
   Device& device = call.device;
-  const Tensor x = promoted(device, call.inputs[0]), parameters = promoted(device, call.inputs[1]);
-  const Tensor out = call.output(0), y = workspace_for(device, out);
+  const Tensor x = operand_for(device, call.inputs[0]),
+               parameters = operand_for(device, call.inputs[1]);
+  const Tensor out = call.output(0), y = result_for(device, out);
   NetworkJob job = job_for(call, x, parameters);
   job.y = y.data;
   device.run_network(job);
@@ -76,11 +77,11 @@ void network(Call& call) {
 // It computes the layers again, so that the forward op need store none.
 void network_gradient(Call& call) {
   Device& device = call.device;
-  const Tensor d = promoted(device, call.inputs[0]), x = promoted(device, call.inputs[1]);
-  const Tensor parameters = promoted(device, call.inputs[2]);
+  const Tensor d = operand_for(device, call.inputs[0]), x = operand_for(device, call.inputs[1]);
+  const Tensor parameters = operand_for(device, call.inputs[2]);
   NetworkJob job = job_for(call, x, parameters);
   Tensor out, dx, shares;
-  if (call.wants(0)) dx = workspace_for(device, out = call.output(0));
+  if (call.wants(0)) dx = result_for(device, out = call.output(0));
   if (call.wants(1)) shares = scratch(device, x.dtype, Shape{job.segments} + parameters.shape);
   job.upstream = d.data;
   job.dx = dx.data;

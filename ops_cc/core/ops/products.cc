@@ -64,7 +64,7 @@ void add_vector_product(std::vector<Op>& ops, const char* name, const Op::ShapeR
                      out.reshaped(views[0]));
   };
   const auto gradient = [](Call& call) {
-    const std::vector<Tensor>& in = call.inputs;
+    const Tensors& in = call.inputs;
     const Shapes views = kViews(in[0].shape, in[1].shape, in[2].shape);
     for (int i : {0, 1}) {
       if (!call.wants(i)) continue;
@@ -130,7 +130,7 @@ void dense(Call& call) {
 void dense_gradient(Call& call) {
   const Activation& activation = activation_of(call.attributes);
   const Tensor d = as_matrix(call.inputs[0]), x = as_matrix(call.inputs[1]);
-  const Tensor w = promoted(call.device, call.inputs[2]);
+  const Tensor w = operand_for(call.device, call.inputs[2]);
   const Tensor z = as_matrix(call.inputs[activation.is_piecewise ? 4 : 5]);
   const int64_t rows = x.shape[0], in = w.shape[0], out = w.shape[1];
   // Threads share a few tiles badly, and do better on the products of a single one.
@@ -150,7 +150,7 @@ void dense_gradient(Call& call) {
   tiling.run([&](Device& device, const Tiling::Tile& tile) {
     Tensor dz = tile(d);
     if (activation.value != kIdentity) {
-      dz = scratch(device, d.dtype, dz.shape);
+      dz = allocate(device, w.dtype, dz.shape);
       map(device, {tile(d), tile(z)}, {{activation.gradient, dz}});
     }
     const auto share = [&](const Tensor& shares) {

@@ -31,6 +31,8 @@ Tensor exponentiate(const Rows& rows, const Tensor& x, const Tensor& exponential
 }
 
 struct Softmax {
+  static constexpr bool kIsLogarithm = false;
+
   static void value(const Rows& rows, const Tensor& x, const Tensor& y) {
     const Tensor exponentials = workspace_for(rows.device, y);
     map<Divide>(rows.device, {exponentials, exponentiate(rows, x, exponentials)}, y);
@@ -41,6 +43,8 @@ struct Softmax {
 };
 
 struct LogSoftmax {
+  static constexpr bool kIsLogarithm = true;
+
   static void value(const Rows& rows, const Tensor& x, const Tensor& y) {
     const auto [peak, log_sum] = Normaliser(rows, x);
     map<LogProbability>(rows.device, {x, peak, log_sum}, y);
@@ -50,6 +54,17 @@ struct LogSoftmax {
   }
 };
 
+// `value` and `upstream` are given for a gradient.
+template <class Function>
+bool in_one_go(Call& call, const Tensor& x, const Tensor& out, const void* value = nullptr,
+               const void* upstream = nullptr) {
+  const int axis = resolve_axis(call.attributes.get<int64_t>("axis"), x.shape);
+  return x.size() > 0 &&
+         call.device.try_softmax({x.dtype, x.shape.before(axis).size(), x.shape[axis],
+                                  x.shape.from(axis + 1).size(), Function::kIsLogarithm, x.data,
+                                  value, upstream, out.data});
+}
+
 template <class Function>
 void add_softmax(std::vector<Op>& ops, const char* name) {
   const auto shape_rule = [](const Shapes& inputs, const Attributes& attributes) {
@@ -58,12 +73,14 @@ void add_softmax(std::vector<Op>& ops, const char* name) {
   };
   const auto value = [](Call& call) {
     const Tensor &x = call.inputs[0], y = call.output_in_place(0);
+    if (in_one_go<Function>(call, x, y)) return;
     for_rows_along(call.attributes.get<int64_t>("axis"), x, call,
                    [&](const Rows& rows) { Function::value(rows, rows.full(x), rows.full(y)); });
   };
   const auto gradient = [](Call& call) {
     if (!call.wants(0)) return;
     const Tensor &d = call.inputs[0], &x = call.inputs[1], &y = call.inputs[2], dx = call.output(0);
+    if (in_one_go<Function>(call, x, dx, y.data, d.data)) return;
     for_rows_along(call.attributes.get<int64_t>("axis"), x, call, [&](const Rows& rows) {
       // A 16-bit result is too coarse to take differences from.
       const Tensor precise = workspace_for(rows.device, rows.full(y));

@@ -10,7 +10,7 @@ from gradsmith._compiler import formats
 from gradsmith._compiler.codegen import launch_plan, nest_plan
 from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.graph import autodiff, batching, variants
-from gradsmith._compiler.graph.axes import Lengths
+from gradsmith._compiler.graph.axes import Lengths, lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.loops.call import Call
 
@@ -62,6 +62,11 @@ class Kernel(abc.ABC):
         found = given.run(gradient, [*given.inputs, *given.saved, *given.upstreams.values()])
         return dict(zip(inputs, found, strict=True))
 
+    @property
+    def sizes_input(self) -> int | None:
+        """The number of the input that holds the sizes of its launch, which the host reads."""
+        return None
+
     def graph(self, shapes: Shapes | None = None) -> Graph:
         raise NotImplementedError("is CUDA source, which has no form in stock ops")
 
@@ -94,13 +99,13 @@ class GraphKernel(Kernel):
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
         graph = self.graph(shapes)
-        return [[axis.length for axis in node.shape] for node in graph.outputs + graph.saved]
+        return [lengths_of(node.shape) for node in graph.outputs + graph.saved]
 
     def executable(self, shapes: Shapes, wanted: Sequence[bool], cuda: bool) -> Executable:
         return nest_plan.executable(self.graph(shapes), wanted, cuda)
 
     def variants(self, shapes: Shapes) -> tuple[Sequence[Shapes], bool]:
-        ranked = [[axis.length for axis in node.shape] for node in self.graph(shapes).inputs]
+        ranked = [lengths_of(node.shape) for node in self.graph(shapes).inputs]
         return variants.variants(self.graph, ranked)
 
     @_cached
@@ -123,6 +128,10 @@ class LoopKernel(Kernel):
         return LoopKernel(
             text, types, tuple(types[i] for i in call.outputs), len(call.outputs), call
         )
+
+    @property
+    def sizes_input(self) -> int:
+        return len(self.call.program.parameters)
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
         return self.call.output_shapes(shapes)

@@ -3,8 +3,8 @@
 ops_cc/core/folder.h tells its layout, and reads it.
 """
 
-import os
 import pathlib
+import uuid
 
 from gradsmith import _native
 
@@ -14,6 +14,6 @@ def add(folder: pathlib.Path, text: bytes, target: str, plan: str, code: bytes) 
     stem.parent.mkdir(parents=True, exist_ok=True)
     # A server may be reading the folder. It looks for plans, so the code comes first.
     for suffix, content in {".code": code, ".plan": plan.encode()}.items():
-        unfinished = stem.with_suffix(f".{os.getpid()}")
+        unfinished = stem.with_suffix(f".{uuid.uuid4().hex}")
         unfinished.write_bytes(content)
         unfinished.replace(stem.with_suffix(suffix))

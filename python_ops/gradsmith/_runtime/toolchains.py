@@ -1,9 +1,6 @@
 """The compilers that turn generated source into something that a device can load."""
 
-import ctypes
 import dataclasses
-import functools
-import importlib.util
 import os
 import pathlib
 import shlex
@@ -12,6 +9,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from gradsmith import _native
+from gradsmith._runtime import nvrtc
 
 INCLUDE = pathlib.Path(_native.__file__).with_name("include")
 # Past this, the last few percent of speed would double the wait for the compiler.
@@ -40,7 +38,7 @@ def toolchain_for(target: str, cpu_flags: Sequence[str] = ()) -> Toolchain:
     if target in EXTRA:
         return EXTRA[target]
     if target.startswith("sm_"):
-        return _nvrtc(target)
+        return _nvrtc(int(target.removeprefix("sm_")))
     instruction_set = (INCLUDE / f"{target}.flags").read_text().split()
     return host([f"-DGS_TARGET={target}", *instruction_set, *cpu_flags])
 
@@ -91,52 +89,8 @@ def _compiler_version() -> str:
     return repr([str(program), program.stat().st_size, program.stat().st_mtime, *arguments])
 
 
-@functools.cache
-def _nvrtc_library() -> ctypes.CDLL:
-    package = importlib.util.find_spec("nvidia")
-    folders = map(pathlib.Path, (package and package.submodule_search_locations) or [])
-    found = [str(path) for folder in folders for path in folder.glob("*/lib/libnvrtc.so.12")]
-    for name in [*found, "libnvrtc.so.12", "libnvrtc.so.13"]:
-        try:
-            return ctypes.CDLL(name)
-        except OSError:
-            continue
-    raise FileNotFoundError(
-        "a kernel needs NVRTC to run on a GPU: `pip install nvidia-cuda-nvrtc-cu12`"
-    )
-
-
-def _nvrtc(architecture: str) -> Toolchain:
-    options = ["--std=c++17", "--fmad=false", "-default-device", f"-arch={architecture}"]
-
-    def fetch(program: ctypes.c_void_p, what: str) -> bytes:
-        nvrtc, size = _nvrtc_library(), ctypes.c_size_t()
-        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value)
-        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer.raw
-
+def _nvrtc(capability: int) -> Toolchain:
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
-        nvrtc, program = _nvrtc_library(), ctypes.c_void_p()
-        words = [os.fsencode(word) for word in [*options, f"-I{INCLUDE}"]]
-        if nvrtc.nvrtcCreateProgram(
-            ctypes.byref(program), source.read_bytes(), None, 0, None, None
-        ):
-            raise MemoryError("NVRTC could not start")
-        try:
-            if nvrtc.nvrtcCompileProgram(
-                program, len(words), (ctypes.c_char_p * len(words))(*words)
-            ):
-                log = fetch(program, "ProgramLog").decode(errors="replace")
-                raise OSError(f"NVRTC could not compile a kernel:\n{log[:2000]}")
-            output.write_bytes(fetch(program, "CUBIN"))
-        finally:
-            nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        output.write_bytes(nvrtc.compiled(source.read_bytes(), capability, INCLUDE)[0])
 
-    return Toolchain(" ".join(options), True, ".cubin", build, _nvrtc_version)
-
-
-def _nvrtc_version() -> str:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    _nvrtc_library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return f"NVRTC {major.value}.{minor.value}"
+    return Toolchain(f"{' '.join(nvrtc.OPTIONS)} sm_{capability}", True, ".gpu", build, nvrtc.name)

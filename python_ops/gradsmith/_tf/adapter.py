@@ -23,7 +23,6 @@ def rebuilt() -> pathlib.Path:
     """The adapter for the TensorFlow at hand, from the cache if it is there."""
     package = INCLUDE.parent
     options = ["-std=c++17", "-O1", "-fPIC", "-w", f"-I{INCLUDE}", *adapter_flags.compile_flags()]
-    options += ["-DGS_WITH_CUDA"] * bool(_native.cuda_version)
     libraries = [f"-L{package}", "-lgradsmith_core", "-Xlinker", f"-rpath={package}"]
     libraries += adapter_flags.link_flags()
     sources = sorted(INCLUDE.rglob("*.cc"), reverse=True)  # Those for XLA take longest.

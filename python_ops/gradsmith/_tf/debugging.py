@@ -12,7 +12,7 @@ from tensorflow.python.util import tf_stack
 
 from gradsmith._convert import TensorLike, floats
 from gradsmith._frames import users_line
-from gradsmith._tf.library import PREFIX
+from gradsmith._tf.kernel_op import OP_TYPES
 from gradsmith._tf.patches import MODES, Patches, mode
 
 _MODE = "detect_anomaly"
@@ -66,7 +66,7 @@ def _after(asserts: list[tf.Operation], values: Sequence[Any]) -> list[Any]:
 
 
 def _name_of(op_type: str, attribute: Callable[[str], Any]) -> str:
-    if op_type != PREFIX + "Kernel":
+    if op_type not in OP_TYPES:
         return op_type
     label = attribute("label")
     return tf.compat.as_text(getattr(label, "s", label))  # A graph gives a protocol buffer.

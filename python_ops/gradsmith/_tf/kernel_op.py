@@ -1,4 +1,7 @@
-"""GradsmithKernel, the op that carries a kernel: its call, its gradient, and its compiler."""
+"""The ops that carry a kernel: their call, their gradient, and their compiler.
+
+GradsmithLaunch differs from GradsmithKernel only in that one of its inputs stays on the host.
+"""
 
 import atexit
 import functools
@@ -14,9 +17,9 @@ from gradsmith._tf.operations import is_wanted
 from gradsmith._tf.portable import is_portable
 from gradsmith._tf.replay import replay
 
-OP_TYPE = PREFIX + "Kernel"
+OP_TYPES = (PREFIX + "Kernel", PREFIX + "Launch")
 
-_raw_op = raw_op("Kernel")
+_raw_kernel, _raw_launch = raw_op("Kernel"), raw_op("Launch")
 
 
 @functools.cache
@@ -40,10 +43,12 @@ def run(
 def run_with_saved(
     kernel: Kernel, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
 ) -> list[tf.Tensor]:
-    return _raw_op(inputs, _dtypes(kernel.output_types), kernel.text, label, name)
+    attributes = _dtypes(kernel.output_types), kernel.text, label, name
+    if (sizes := kernel.sizes_input) is None:
+        return _raw_kernel(inputs, *attributes)
+    return _raw_launch(inputs[:sizes], inputs[sizes], inputs[sizes + 1 :], *attributes)
 
 
-@tf.RegisterGradient(OP_TYPE)
 def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
     kernel, label = load(op.get_attr("graph")), op.get_attr("label").decode()
     inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))
@@ -67,5 +72,7 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
     return [gradients.get(i) for i in range(len(op.inputs))]
 
 
+for _op_type in OP_TYPES:
+    tf.RegisterGradient(_op_type)(_gradient)
 _native.offer_compiler(Compiler)
 atexit.register(_native.offer_compiler, None)

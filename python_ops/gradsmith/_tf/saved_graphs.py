@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.saved_model import loader_impl
 
-from gradsmith._tf.kernel_op import OP_TYPE
+from gradsmith._tf.kernel_op import OP_TYPES
 
 Shape: TypeAlias = tuple[int | None, ...] | None
 
@@ -62,7 +62,7 @@ class _Body:
     def kernel_uses(self) -> Iterator[KernelUse]:
         inputs = (tensor for node in self._nodes.values() for tensor in _data_inputs(node))
         read = set(map(self._source, [*self._returned, *inputs]))
-        for node in (node for node in self._nodes.values() if node.op == OP_TYPE):
+        for node in (node for node in self._nodes.values() if node.op in OP_TYPES):
             yield KernelUse(
                 node.attr["graph"].s,
                 node.attr["label"].s.decode(errors="replace") or "kernel",

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
 from gradsmith._compiler.kernels import load
-from gradsmith._tf.kernel_op import OP_TYPE, run_with_saved
+from gradsmith._tf.kernel_op import OP_TYPES, run_with_saved
 from gradsmith._tf.library import PREFIX
 from gradsmith._tf.operations import attributes_of
 from gradsmith._tf.records import RECORDS, Record
@@ -166,7 +166,8 @@ def _kernel(call: Call) -> list[Any]:
 
 
 def register() -> None:
-    pfor.RegisterPFor(OP_TYPE)(_kernel)
+    for op_type in OP_TYPES:
+        pfor.RegisterPFor(op_type)(_kernel)
     for record in RECORDS.values():
         op_type = PREFIX + record.op_type
         pfor.RegisterPFor(op_type)(functools.partial(_convert, _converter_of(record), record))

@@ -7,7 +7,7 @@ from gradsmith._compiler.schedule.printing import show
 def scheduled(text):
     """Without the list of buffers."""
     source = graph(text)
-    return show(*schedule(source, [True] * len(source.outputs), atomic=False)).split("\n\n", 1)[1]
+    return show(*schedule(source, [True] * len(source.outputs), gpu=False)).split("\n\n", 1)[1]
 
 
 def test_two_sums_share_a_loop_and_what_is_invariant_leaves_it():

@@ -38,7 +38,7 @@ def test_values_and_two_orders_of_gradients(case, device):
 def test_float32_on_every_instruction_set(case, backend):
     function, wide = case.of_reals()
     narrow = [tf.cast(x, tf.float32) for x in wide]
-    if case.entry == "scale":
+    if case.takes_doubles:
         with pytest.raises(TypeError, match=r"double\* in takes float64, not float32"):
             function(*narrow)
         return
@@ -80,7 +80,7 @@ def test_nvrtc_compiles_what_a_gpu_would_run(case):
     function, inputs = case.of_reals()
     graph = tf.function(lambda *x: (function(*x), gradients(function, list(x))), autograph=False)
     operations = graph.get_concrete_function(*inputs).graph.get_operations()
-    texts = {op.get_attr("graph") for op in operations if op.type == "GradsmithKernel"}
+    texts = {op.get_attr("graph") for op in operations if op.type == "GradsmithLaunch"}
     assert len(texts) == 2
     for kernel in map(load, texts):
         source = kernel.executable([], [True] * kernel.result_count, cuda=True).source

@@ -109,7 +109,7 @@ np.save("found.npy", found)
 def stored_loops():
     case = CASES["softmax_rows"]
     graph = tf.function(lambda: case(*case.arguments)).get_concrete_function().graph
-    (op,) = [op for op in graph.get_operations() if op.type == "GradsmithKernel"]
+    (op,) = [op for op in graph.get_operations() if op.type == "GradsmithLaunch"]
     return json.loads(op.get_attr("graph"))
 
 

@@ -8,7 +8,21 @@ from gradsmith._compiler.codegen.threads.gpu import OnGpu
 from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.expressions import Variable
 from gradsmith._compiler.loops.launch import Binding, Launch
-from gradsmith._compiler.loops.statements import Barrier, Loop, Push, holds
+from gradsmith._compiler.loops.statements import (
+    Accumulate,
+    Barrier,
+    Loop,
+    Push,
+    Statement,
+    holds,
+    walk,
+)
+
+
+def _adds_reals_atomically(s: Statement) -> bool:
+    if not isinstance(s, Accumulate):
+        return False
+    return s.atomic and s.array.space != "local" and s.array.type.kind == "f"
 
 
 def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
@@ -33,6 +47,8 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
         barriers=holds(launch.body, Barrier),
         loops=holds(launch.body, Loop),
         serial=call.check_races,
+        scatters=any(map(_adds_reals_atomically, walk(launch.body))),
+        local_bytes=writer.local_bytes if isinstance(writer, OnGpu) else 0,
     )
     likes = [None if isinstance(x, Variable) else i for i, x in enumerate(parameters)]
     likes += [len(parameters), *(call.results if call.sources else [])]

@@ -1,4 +1,4 @@
-"""Chooses the loop of a nest that runs along the lanes of a vector, or along a GPU's threads.
+"""Chooses the loop of a nest that runs along the lanes of a vector.
 
     parallel for i0 in n0:                       parallel for i0 in n0:  # along the lanes
         for i1 in n1:                 ->             for i1 in n1:
@@ -132,7 +132,7 @@ def choose(nest: Nest) -> Lanes:
     # Its order depends on the lanes, so they always run along it.
     loops = (item for item, _ in walk(nest.prologue + nest.body) if isinstance(item, Loop))
     members = (m for loop in loops if loop.variable not in nest.loops for m in loop.members)
-    if any((m.op, m.kind) == ("fold", "real") and m.data.combiner == "Add" for m in members):
+    if any(map(Loop.is_sum, members)):
         return Lanes(nest, None)
     candidates = [*filter(None, [nest.sweep]), *reversed(nest.grid), None]
     return min((Lanes(nest, variable) for variable in candidates), key=Lanes.cost)

@@ -20,14 +20,16 @@ from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
 from gradsmith._compiler.schedule.storage import Steps, Storage
 
 
-def lower(graph: Graph, wanted: Sequence[bool], stored: set[int]) -> Lowered:
+def lower(
+    graph: Graph, wanted: Sequence[bool], stored: set[int], keeps_halves: bool = False
+) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
-    return _Lowering(graph, stored).run(wanted)
+    return _Lowering(graph, stored, keeps_halves).run(wanted)
 
 
 class _Lowering(Storage):
-    def __init__(self, graph: Graph, stored: set[int]) -> None:
-        super().__init__(graph, stored)
+    def __init__(self, graph: Graph, stored: set[int], keeps_halves: bool) -> None:
+        super().__init__(graph, stored, keeps_halves)
         self._elements: dict[tuple[Node, Position], Expr] = {}
 
     def run(self, wanted: Sequence[bool]) -> Lowered:

@@ -40,6 +40,11 @@ class Loop:
     def guard(self) -> Expr:
         return self.members[0].args[2]
 
+    @staticmethod
+    def is_sum(member: Expr) -> bool:
+        """Of real numbers, whose order matters."""
+        return (member.op, member.kind, member.data.combiner) == ("fold", "real", "Add")
+
 
 Block = list[Expr | Loop]
 
@@ -65,12 +70,12 @@ class Nest:
         return (*self.grid, *filter(None, [self.sweep]), *self.inner)
 
 
-def schedule(graph: Graph, wanted: Sequence[bool], atomic: bool) -> tuple[Lowered, list[Nest]]:
-    """`atomic` says that threads may add to the same place, so that a scatter needs no copies."""
+def schedule(graph: Graph, wanted: Sequence[bool], gpu: bool) -> tuple[Lowered, list[Nest]]:
+    """On a `gpu` threads may add to the same place, and 16-bit tensors are used as they lie."""
     stored: set[int] = set()
     while True:
-        lowered = lower(graph, wanted, stored)
-        nests = _fuse(lowered, atomic)
+        lowered = lower(graph, wanted, stored, keeps_halves=gpu)
+        nests = _fuse(lowered, gpu)
         # Memory is spent where that is the only way to keep the time from growing faster.
         repeated = _repeated_reductions(nests) - stored
         if not repeated:
@@ -78,7 +83,7 @@ def schedule(graph: Graph, wanted: Sequence[bool], atomic: bool) -> tuple[Lowere
         stored.add(max(repeated))
 
 
-def _fuse(lowered: Lowered, atomic: bool) -> list[Nest]:
+def _fuse(lowered: Lowered, gpu: bool) -> list[Nest]:
     nests: list[Nest] = []
     levels: dict[Buffer | None, int] = {}
     folds, flexible = [], []
@@ -89,7 +94,7 @@ def _fuse(lowered: Lowered, atomic: bool) -> list[Nest]:
         used = dict.fromkeys(x.actual for x in [*reads, statement.buffer] if x)
         if len(used) > MAX_BUFFERS:
             raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
-        nest = Nest(*_split(statement, atomic), level, [statement], buffers=used)
+        nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
         nest.inner = statement.loops[len(nest.loops) :]
         # Nothing waits for an output or a check, so they may go wherever their loops are run.
         if statement.action == "check" or statement.buffer in lowered.outputs:
@@ -106,13 +111,16 @@ def _fuse(lowered: Lowered, atomic: bool) -> list[Nest]:
 
     nests.sort(key=lambda nest: nest.level)
     for nest in nests:
-        _place(lowered.builder, nest, atomic)
+        # A GPU has a thread for every step, so only a fold needs a sweep there.
+        if gpu and nest.sweep and all(s.action != "fold" for s in nest.statements):
+            nest.grid, nest.sweep = (*nest.grid, nest.sweep), None
+        _place(lowered.builder, nest, gpu)
     return nests
 
 
-def _split(statement: Statement, atomic: bool) -> tuple[tuple[Expr, ...], Expr | None]:
+def _split(statement: Statement, gpu: bool) -> tuple[tuple[Expr, ...], Expr | None]:
     outer = statement.loops[: statement.outer]
-    if statement.action == "scatter" and not atomic:
+    if statement.action == "scatter" and not gpu:
         grid = tuple(loop for loop in outer if loop in statement.owned)
         return grid, next(iter(outer[len(grid) :]), None)
     return outer[:-1], next(iter(outer[-1:]), None)
@@ -159,7 +167,7 @@ def segment_of(builder: Builder) -> Expr:
     return builder.variable((), "segment")
 
 
-def _effects(b: Builder, nest: Nest, statement: Statement, atomic: bool) -> Iterator[Expr]:
+def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterator[Expr]:
     buffer, segment, zero = statement.buffer, segment_of(b), b.constant(0.0)
     shared = nest.loops[: len(nest.loops) - len(nest.inner)]
     loops = [*shared, *(loop for loop in statement.loops if loop not in shared)]
@@ -194,13 +202,13 @@ def _effects(b: Builder, nest: Nest, statement: Statement, atomic: bool) -> Iter
         if statement.action == "fold":
             yield b.make("store", "other", in_copy(offset), total, segment, *nest.grid, data=buffer)
         elif statement.action == "scatter":
-            yield under_loops("accumulate", offset if atomic else in_copy(offset), total, condition)
+            yield under_loops("accumulate", offset if gpu else in_copy(offset), total, condition)
         else:
             yield under_loops("store", offset, total, condition)
 
 
-def _place(builder: Builder, nest: Nest, atomic: bool) -> None:
-    effects = [e for one in nest.statements for e in _effects(builder, nest, one, atomic)]
+def _place(builder: Builder, nest: Nest, gpu: bool) -> None:
+    effects = [e for one in nest.statements for e in _effects(builder, nest, one, gpu)]
     placer = _Placer()
     variables = {*nest.grid, segment_of(builder)}
     nest.body = placer.block(effects, variables)

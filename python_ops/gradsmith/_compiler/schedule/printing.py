@@ -1,12 +1,13 @@
 """Scheduled nests as a short program."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.lanes import Lanes, choose
 from gradsmith._compiler.schedule.nests import Block, Loop, Nest
 from gradsmith._compiler.schedule.statements import Buffer, Lowered
+from gradsmith._compiler.schedule.teams import Teams
 
 # With how tightly each binds.
 _INFIX = {"plus": ("+", 1), "times": ("*", 2), "quotient": ("//", 2), "remainder": ("%", 2)}
@@ -15,7 +16,7 @@ _EFFECTS = {"store": "=", "accumulate": "+="}
 _MAX_INLINED = 50
 
 
-def show(lowered: Lowered, nests: list[Nest]) -> str:
+def show(lowered: Lowered, nests: list[Nest], choose: Callable[[Nest], Lanes] = choose) -> str:
     names, lines = lowered.buffer_names(), []
     for buffer, name in names.items():
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]")
@@ -104,11 +105,18 @@ class _NestPrinter(Printer):
                 if others or is_hoisted or len(text) > _MAX_INLINED:
                     yield f"{indent}{self._new_name(item)} = {text}"
 
+    def _remark(self, loop: Loop) -> str:
+        lanes = self._lanes
+        if not isinstance(lanes, Teams):
+            return "  # along the lanes" * lanes.runs_along(loop)
+        tiles = f", with {len(lanes.tiles[loop])} from a tile" if loop in lanes.tiles else ""
+        return f"  # shared by a team{tiles}" * (loop in lanes.shared)
+
     def _loop(self, loop: Loop, indent: str) -> Iterator[str]:
         span = self.span(loop.variable)
         span += "[segment]" * (loop.variable is self._lanes.nest.sweep)
         guard = "" if loop.guard.op == "constant" else f" if {self.text(loop.guard)}"
-        yield f"{indent}for {span}{guard}:" + "  # along the lanes" * self._lanes.runs_along(loop)
+        yield f"{indent}for {span}{guard}:{self._remark(loop)}"
         outside = dict(self.names)
         yield from self._block(loop.body, indent + "    ")
         values = {x: self.text(x.args[1]) for x in loop.members if x.op != "for"}

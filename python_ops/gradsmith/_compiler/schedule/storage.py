@@ -17,8 +17,8 @@ Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
 class Storage:
     """An `ir.Scope`. `stored` has the numbers of reductions that get a buffer at any size."""
 
-    def __init__(self, graph: Graph, stored: set[int]) -> None:
-        self.graph, self.stored = graph, stored
+    def __init__(self, graph: Graph, stored: set[int], keeps_halves: bool) -> None:
+        self.graph, self.stored, self._keeps_halves = graph, stored, keeps_halves
         self.builder = Builder()
         self.space = Space(graph, self.builder)
         self.compute_type = graph.compute_type
@@ -42,8 +42,8 @@ class Storage:
         return self.builder.length(self.extent(node.shape[axis]))
 
     def buffer_as(self, node: Node) -> Buffer:
-        dtype = "float32" if node.dtype.endswith("float16") else node.dtype
-        return Buffer(dtype, self.extents(node.shape))
+        is_widened = node.dtype.endswith("float16") and not self._keeps_halves
+        return Buffer("float32" if is_widened else node.dtype, self.extents(node.shape))
 
     def temporary(self, node: Node) -> Buffer:
         dtype = self.compute_type if node.is_floating else "int64"

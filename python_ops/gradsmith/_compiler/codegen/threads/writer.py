@@ -154,10 +154,13 @@ class Writer:
     def array_declaration(self, array: Array) -> str:
         return f"{C_TYPES[array.type]} {self.name(array)}[{array.length or 1}]"
 
+    def declare_local(self, array: Array) -> None:
+        self.line(f"{self.array_declaration(array)} = {{}};")
+
     def thread(self) -> None:
         """All that one thread does, with its own arrays."""
         for array in self.launch.arrays_in("local"):
-            self.line(f"{self.array_declaration(array)} = {{}};")
+            self.declare_local(array)
         declared = set(self.given)
         self.declare(reads_of(self.launch.body), declared)
         self.body(self.launch.body, set(), declared)

@@ -1,22 +1,12 @@
-"""Writes nests as C++ or CUDA, on top of the headers in ops_cc/loops.
-
-    parallel for i0 in n0:              for (int64_t item = begin, ...) {
-        out0[i0] = Exp(in0[i0])   ->      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-                                          const Real v2 = Exp::value(v1);
-                                          store(out0, Run<T>{i0, 1, count}, v2);
-                                        }
-
-`Real`, `Int` and `Bool` are vectors on the CPU and scalars on a GPU. A `Run` is an index that moves
-evenly from lane to lane.
-"""
+"""What the code for a nest is on both devices: its expressions, and its loops."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule.lanes import SAME, Lanes, Stride, is_costly, stride_of
+from gradsmith._compiler.schedule.lanes import Lanes, Stride, is_costly, stride_of
 from gradsmith._compiler.schedule.nests import Block, Loop, walk
 from gradsmith._compiler.schedule.reductions import identity_of
 from gradsmith._compiler.schedule.statements import Buffer, Lowered
@@ -25,6 +15,8 @@ _C_TYPES = {
     "bool": "uint8_t",
     "int32": "int32_t",
     "int64": "int64_t",
+    "float16": "Half<Float16>",
+    "bfloat16": "Half<BFloat16>",
     "float32": "float",
     "float64": "double",
 }
@@ -36,10 +28,9 @@ _OPERATORS = {
 _MAX_INLINED = 48
 
 
-def emit(lowered: Lowered, choices: list[Lanes], names: dict[Buffer, str], cuda: bool) -> str:
-    writer = _CudaWriter if cuda else _CpuWriter
+def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> str:
     lines = [
-        f'#include "loops/{"cuda" if cuda else "cpu"}.h"',
+        f'#include "{header}"',
         "",
         "namespace gs::GS_TARGET {",
         "",
@@ -48,12 +39,12 @@ def emit(lowered: Lowered, choices: list[Lanes], names: dict[Buffer, str], cuda:
         "using Int = Types<T>::Int;",
         "using Bool = Types<T>::Bool;",
     ]
-    for number, lanes in enumerate(choices):
-        lines += ["", *writer(lowered, lanes, names).write(number)]
+    for number, writer in enumerate(writers):
+        lines += ["", *writer.write(number)]
     return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""])
 
 
-def _length(*extents: Extent) -> str:
+def length_of(*extents: Extent) -> str:
     factors = [str(extent) for extent in extents if extent != 1]
     return factors[0] if len(factors) == 1 else f"({' * '.join(factors)})" if factors else "1"
 
@@ -70,8 +61,10 @@ def _literal(expr: Expr) -> str:
     return f"int64_t{{{expr.data}}}" if abs(expr.data) >= 2**31 else str(expr.data)
 
 
-class _Writer:
-    """What both devices share. Its subclasses write the loops that they share out."""
+class Writer:
+    """Its subclasses write the loops that they share out among lanes or threads."""
+
+    header: str
 
     def __init__(self, lowered: Lowered, lanes: Lanes, names: dict[Buffer, str]) -> None:
         self._lowered, self._lanes, self._nest, self._buffers = lowered, lanes, lanes.nest, names
@@ -79,7 +72,8 @@ class _Writer:
         self._depth = 0
         self._names: dict[Expr, str] = {}
         self._strides: dict[Expr, Stride] = {}
-        self._count = "1"  # Of the live lanes.
+        # Of the live lanes of a vector.
+        self._count: str | None = None
         items = [item for item, _ in walk(self._nest.prologue + self._nest.body)]
         self._outlines = sum(isinstance(i, Expr) and is_costly(i) for i in items) > _MAX_INLINED
 
@@ -90,17 +84,20 @@ class _Writer:
                 self._line(f"[[maybe_unused]] const int64_t n{symbol} = frame.lengths[{symbol}];")
             actions = {s.buffer.actual: s.action for s in nest.statements if s.buffer}
             for slot, buffer in enumerate(nest.buffers):
-                element = "double" if actions.get(buffer) == "scatter" else _C_TYPES[buffer.dtype]
-                pointer = f"{'' if buffer in actions else 'const '}{element}*"
-                name = self._buffers[buffer]
-                self._line(
-                    f"auto* __restrict__ {name} = static_cast<{pointer}>(frame.buffers[{slot}]);"
-                )
+                pointer = f"{'' if buffer in actions else 'const '}{_C_TYPES[buffer.dtype]}*"
+                start = f"static_cast<{pointer}>(frame.buffers[{slot}])"
+                if actions.get(buffer) == "scatter":
+                    start = self._scatter_target(buffer, slot)
+                self._line(f"auto* __restrict__ {self._buffers[buffer]} = {start};")
             self._declare_poll()
             self._block(nest.prologue)
             with self._items():
                 self._block(nest.body)
         return self._lines
+
+    def _scatter_target(self, buffer: Buffer, slot: int) -> str:
+        """The address at which a scatter adds up."""
+        raise NotImplementedError
 
     def _items(self) -> contextlib.AbstractContextManager:
         """The loop over the items of the grid."""
@@ -118,12 +115,12 @@ class _Writer:
         self._lines.append("  " * self._depth + text)
 
     @contextlib.contextmanager
-    def _braces(self, head: str) -> Iterator[None]:
+    def _braces(self, head: str, closing: str = "}") -> Iterator[None]:
         self._line(head + " {")
         self._depth += 1
         yield
         self._depth -= 1
-        self._line("}")
+        self._line(closing)
 
     def _grid(self) -> list[Expr]:
         """Its variables, from the one that changes fastest."""
@@ -132,7 +129,7 @@ class _Writer:
     def _unravel_item(self) -> None:
         rest, grid = "item", self._grid()
         for variable in grid:
-            length = _length(*variable.extents)
+            length = length_of(*variable.extents)
             value = rest if variable is grid[-1] else f"{rest} % {length}"
             self._line(f"const int64_t {self._name(variable)} = {value};")
             rest += f" / {length}"
@@ -173,9 +170,9 @@ class _Writer:
 
     def _effect(self, expr: Expr) -> str:
         first, second = map(self._value, expr.args[:2])
+        count = f", {self._count}" if self._count and expr.op != "store" else ""
         if expr.op == "check":
-            return f"check<T>(frame.fault, {first}, {second}, {self._count})"
-        count = f", {self._count}" if expr.op == "accumulate" else ""
+            return f"check<T>(frame.fault, {first}, {second}{count})"
         return f"{expr.op}({self._address(expr)}, {second}{count})"
 
     def _compute(self, expr: Expr) -> str:
@@ -224,14 +221,15 @@ class _Writer:
             else contextlib.nullcontext()
         ):
             self._search(loop) if loop.members[0].op == "search" else self._steps(loop)
-        along_lanes = self._count != count
         self._strides, self._count = outside, count
-        for member in (m for m in loop.members if (m.op, m.kind) == ("fold", "real")):
-            name, formula = self._name(member), member.data.combiner
-            total = f"{name}_sum.high" if formula == "Add" else name
-            total = f"across_lanes<{formula}>({total})" if along_lanes else total
-            if total != name:
-                self._line(f"{name} = {total};")
+        for member in (m for m in loop.members if m.op in ("fold", "select")):
+            if Loop.is_sum(member):
+                self._line(f"{self._name(member)} = {self._name(member)}_sum.high;")
+            self._merge(loop, member)
+
+    def _merge(self, loop: Loop, member: Expr) -> None:
+        """Brings together what the lanes or threads that shared a loop have found."""
+        raise NotImplementedError
 
     def _identity(self, fold: Expr) -> str:
         return _literal(identity_of(self._lowered.builder, fold.data.combiner, fold.kind))
@@ -248,12 +246,12 @@ class _Writer:
             self._line(
                 f"{'Real' if member.kind == 'real' else 'Int'} {name} = {self._identity(member)};"
             )
-            if (member.kind, member.data.combiner) == ("real", "Add"):
+            if Loop.is_sum(member):
                 self._line(f"LongSum<Real> {name}_sum;")
 
     def _steps(self, loop: Loop) -> None:
         i, (first, end, step) = self._name(loop.variable), self._range(loop)
-        sums = [self._name(m) for m in loop.members if (m.kind, m.data.combiner) == ("real", "Add")]
+        sums = any(map(Loop.is_sum, loop.members))
         with contextlib.ExitStack() as stack:
             if sums:
                 block, span = f"{i}_block", f"kBlockSteps * {step}"
@@ -270,9 +268,15 @@ class _Writer:
                 along_lanes = self._count_lanes(loop, end)
                 self._block(loop.body)
                 for member in loop.members:
-                    self._update(member, along_lanes)
-            for name in sums:
-                self._line(f"{name}_sum.take({name});")
+                    value = self._value(member.args[1]) if member.op != "for" else ""
+                    if along_lanes and (member.op, member.kind) == ("fold", "real"):
+                        value = f"live({value}, {self._count}, {self._identity(member)})"
+                    self._update(member, value)
+            self._cascade_sums(loop)
+
+    def _cascade_sums(self, loop: Loop) -> None:
+        for name in map(self._name, filter(Loop.is_sum, loop.members)):
+            self._line(f"{name}_sum.take({name});")
 
     def _count_lanes(self, loop: Loop, end: str) -> bool:
         return False
@@ -283,21 +287,16 @@ class _Writer:
     def _poll_interrupts(self) -> None:
         pass
 
-    def _update(self, member: Expr, along_lanes: bool) -> None:
+    def _update(self, member: Expr, value: str) -> None:
         if member.op == "for":
             return
-        name, value = self._name(member), self._value(member.args[1])
+        name, combiner = self._name(member), member.data.combiner
         if member.op == "select":
             self._line(f"{name}.offer({value}, {self._name(member.args[0])});")
         elif member.kind == "int":
-            self._line(
-                f"{name} = {self._apply(f'integer::{member.data.combiner}', 'Int', [name, value])};"
-            )
+            self._line(f"{name} = {self._apply(f'integer::{combiner}', 'Int', [name, value])};")
         else:
-            value = (
-                f"live({value}, {self._count}, {self._identity(member)})" if along_lanes else value
-            )
-            self._line(f"{name} = {member.data.combiner}::value({name}, {value});")
+            self._line(f"{name} = {combiner}::value({name}, {value});")
 
     def _search(self, loop: Loop) -> None:
         """Counts the leading elements that come before a value, by halves."""
@@ -305,84 +304,10 @@ class _Writer:
         name, probe, size = (
             self._name(member),
             self._name(loop.variable),
-            _length(*loop.variable.extents),
+            length_of(*loop.variable.extents),
         )
         with self._braces(f"for (int64_t step = first_step({size}); step > 0; step /= 2)"):
             self._line(f"const Int {probe} = {self._apply('Probe', 'Int', [name, 'step', size])};")
             self._block(loop.body)
             found = self._apply("Advance", "Int", [self._name(member.args[1]), probe, name])
             self._line(f"{name} = {found};")
-
-
-class _CpuWriter(_Writer):
-    @contextlib.contextmanager
-    def _items(self) -> Iterator[None]:
-        if self._nest.sweep:
-            length = _length(*self._nest.sweep.extents)
-            self._line("const int64_t first = segment * frame.segment_length;")
-            self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
-        along_lanes = self._lanes.outermost()
-        self._strides |= along_lanes
-        with self._braces("for (int64_t item = begin, taken = 1; item < end; item += taken)"):
-            self._unravel_item()
-            for variable in along_lanes:
-                left = f"lesser(end - item, {_length(*variable.extents)} - {self._name(variable)})"
-                self._line(f"const int count = taken = lesser(kLanes<T>, {left});")
-                self._count = "count"
-            yield
-
-    def _range(self, loop: Loop) -> tuple[str, str, str]:
-        step = "kLanes<T>" if self._lanes.runs_along(loop) else "1"
-        if loop.variable is self._nest.sweep:
-            return "first", "last", step
-        return "0", _length(*loop.variable.extents), step
-
-    def _count_lanes(self, loop: Loop, end: str) -> bool:
-        if self._lanes.runs_along(loop):
-            self._line(f"const int count = lesser(kLanes<T>, {end} - {self._name(loop.variable)});")
-            self._count = "count"
-        return self._lanes.runs_along(loop)
-
-    def _declare_poll(self) -> None:
-        self._line("[[maybe_unused]] InterruptPoll poll(frame.watch);")
-
-    def _poll_interrupts(self) -> None:
-        self._line("poll.tick();")
-
-    def _varies(self, expr: Expr) -> bool:
-        return self._strides.get(expr, SAME) is None
-
-    def _value(self, expr: Expr) -> str:
-        stride = self._strides.get(expr, SAME) if expr.kind == "int" else None
-        if stride is None or stride == SAME:
-            return self._name(expr)
-        factor = _length(abs(stride[0]), *stride[1])
-        return f"Run<T>{{{self._name(expr)}, {'-' * (stride[0] < 0)}{factor}, count}}"
-
-    def _apply(self, function: str, result: str, args: list[str]) -> str:
-        if result == "int64_t":
-            return super()._apply(function, result, args)
-        return f"{result.lower()}_lanes<{function}, T>({', '.join(args)})"
-
-
-class _CudaWriter(_Writer):
-    @contextlib.contextmanager
-    def _items(self) -> Iterator[None]:
-        with self._braces("GS_THREADS(thread, frame.items * frame.segments)"):
-            # Neighbouring threads take what would be neighbouring lanes.
-            fast, slow = ("item", "segment") if self._lanes.outermost() else ("segment", "item")
-            self._line(f"[[maybe_unused]] const int64_t {fast} = thread % frame.{fast}s;")
-            self._line(f"[[maybe_unused]] const int64_t {slow} = thread / frame.{fast}s;")
-            self._unravel_item()
-            yield
-
-    def _range(self, loop: Loop) -> tuple[str, str, str]:
-        length = _length(*loop.variable.extents)
-        return (
-            ("segment", length, "frame.segments")
-            if loop.variable is self._nest.sweep
-            else ("0", length, "1")
-        )
-
-    def _varies(self, expr: Expr) -> bool:
-        return False

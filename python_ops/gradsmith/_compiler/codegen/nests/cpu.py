@@ -1,0 +1,86 @@
+"""C++, in which one loop runs along the lanes of a vector.
+
+    parallel for i0 in n0:              for (int64_t item = begin, ...) {
+        out0[i0] = Exp(in0[i0])   ->      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+                                          const Real v2 = Exp::value(v1);
+                                          store(out0, Run<T>{i0, 1, count}, v2);
+                                        }
+
+`Real`, `Int` and `Bool` are vectors. A `Run` is an index that moves evenly from lane to lane.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from gradsmith._compiler.codegen.nests.writer import Writer, length_of
+from gradsmith._compiler.graph.scalars import Expr
+from gradsmith._compiler.schedule.lanes import SAME, Lanes
+from gradsmith._compiler.schedule.nests import Loop
+from gradsmith._compiler.schedule.statements import Buffer, Lowered
+
+
+class OnCpu(Writer):
+    header = "loops/cpu.h"
+
+    def __init__(self, lowered: Lowered, lanes: Lanes, names: dict[Buffer, str]) -> None:
+        super().__init__(lowered, lanes, names)
+        self._count = "1"
+
+    def _scatter_target(self, buffer: Buffer, slot: int) -> str:
+        return f"static_cast<double*>(frame.buffers[{slot}])"
+
+    @contextlib.contextmanager
+    def _items(self) -> Iterator[None]:
+        if self._nest.sweep:
+            length = length_of(*self._nest.sweep.extents)
+            self._line("const int64_t first = segment * frame.segment_length;")
+            self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
+        along_lanes = self._lanes.outermost()
+        self._strides |= along_lanes
+        with self._braces("for (int64_t item = begin, taken = 1; item < end; item += taken)"):
+            self._unravel_item()
+            for variable in along_lanes:
+                left = (
+                    f"lesser(end - item, {length_of(*variable.extents)} - {self._name(variable)})"
+                )
+                self._line(f"const int count = taken = lesser(kLanes<T>, {left});")
+                self._count = "count"
+            yield
+
+    def _range(self, loop: Loop) -> tuple[str, str, str]:
+        step = "kLanes<T>" if self._lanes.runs_along(loop) else "1"
+        if loop.variable is self._nest.sweep:
+            return "first", "last", step
+        return "0", length_of(*loop.variable.extents), step
+
+    def _count_lanes(self, loop: Loop, end: str) -> bool:
+        if self._lanes.runs_along(loop):
+            self._line(f"const int count = lesser(kLanes<T>, {end} - {self._name(loop.variable)});")
+            self._count = "count"
+        return self._lanes.runs_along(loop)
+
+    def _merge(self, loop: Loop, member: Expr) -> None:
+        if self._lanes.runs_along(loop) and (member.op, member.kind) == ("fold", "real"):
+            name = self._name(member)
+            self._line(f"{name} = across_lanes<{member.data.combiner}>({name});")
+
+    def _declare_poll(self) -> None:
+        self._line("[[maybe_unused]] InterruptPoll poll(frame.watch);")
+
+    def _poll_interrupts(self) -> None:
+        self._line("poll.tick();")
+
+    def _varies(self, expr: Expr) -> bool:
+        return self._strides.get(expr, SAME) is None
+
+    def _value(self, expr: Expr) -> str:
+        stride = self._strides.get(expr, SAME) if expr.kind == "int" else None
+        if stride is None or stride == SAME:
+            return self._name(expr)
+        factor = length_of(abs(stride[0]), *stride[1])
+        return f"Run<T>{{{self._name(expr)}, {'-' * (stride[0] < 0)}{factor}, count}}"
+
+    def _apply(self, function: str, result: str, args: list[str]) -> str:
+        if result == "int64_t":
+            return super()._apply(function, result, args)
+        return f"{result.lower()}_lanes<{function}, T>({', '.join(args)})"
