@@ -1,16 +1,22 @@
-# Every target but gpu-check sets up what it needs, in a virtual environment of its own.
+# Every target but gpu-check and gpu-bench sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 VENV := .venv
+# The machine's own, which has its PyTorch.
+CARD_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# A checkout is built for this machine's cards. Without one, a single kind shows that CUDA compiles.
+export CUDAARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null \
+	| grep -x '[0-9.]*' | sort -u | tr -d .),80)
 # By its path: make would look a bare name up before it has changed PATH.
 PY := $(VENV)/bin/python
 
 # Generated, and kept here so that the native check needs no Python.
 KERNELS := tests/native/kernels
-NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
+NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find gpu_kit ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
-.PHONY: demo build test test-passes test-full test-versions lint format bench sanitize gpu-check docs clean
+.PHONY: demo build test test-passes test-full test-versions lint format bench sanitize docs clean
+.PHONY: gpu-kit gpu-audit gpu-library gpu-check gpu-bench
 
 demo: build
 	$(PY) main.py
@@ -63,30 +69,20 @@ docs: build
 clean:
 	rm -rf build python_ops/gradsmith/*.so python_ops/gradsmith/include
 
-# gpu-check needs nvcc and a GPU, and neither Python nor CMake.
-NVCC ?= nvcc
-CUDA_ARCH ?= native
-GPU_SOURCES := $(wildcard ops_cc/core/*.cc ops_cc/core/ops/*.cc ops_cc/cpu/*.cc ops_cuda/*.cu) \
-	ops_cc/cpu/isa/variant.cc $(wildcard tests/native/*.cc)
-GPU_FLAGS := -std=c++17 -O2 -arch=$(CUDA_ARCH) --fmad=false -Xcompiler -ffp-contract=off \
-	-Iops_cc -Iops_cuda -DGS_ON_GPU
+# The kit proves and times the CUDA side on a machine without TensorFlow. See docs/gpu.md.
+KIT ?= build/kit/kit.npz
+REPORTS ?= build/reports
+EMULATOR := build/native/libgradsmith_emulator.so
 
-build/gpu/ops_cc/cpu/isa/variant.cc.o: GPU_FLAGS += -DGS_TARGET=baseline
+gpu-kit: build
+	$(PY) -m gpu_kit.record $(KIT)
 
-build/gpu/%.o: % $(filter %.h %.cuh,$(NATIVE_FILES))
-	@mkdir -p $(@D)
-	$(NVCC) $(GPU_FLAGS) -c $< -o $@
+gpu-audit: build
+	$(PY) -m gpu_kit.audit $(KIT) $(EMULATOR) --report $(REPORTS)/audit.md $(OPTIONS)
 
-build/gpu/$(KERNELS)/%.cc.bin: $(KERNELS)/%.cc $(filter %.h,$(NATIVE_FILES))
-	@mkdir -p $(@D)
-	$(NVCC) $(GPU_FLAGS) -DGS_TARGET=baseline -Xcompiler -fPIC,-fvisibility=hidden -shared $< -o $@
+gpu-library:
+	cmake -S . -B build/gpu -DGRADSMITH_KIT=ON
+	cmake --build build/gpu --parallel $$(nproc)
 
-build/gpu/$(KERNELS)/%.cu.bin: $(KERNELS)/%.cu $(filter %.h,$(NATIVE_FILES))
-	@mkdir -p $(@D)
-	$(NVCC) $(GPU_FLAGS) -cubin $< -o $@
-
-build/gpu/check: $(GPU_SOURCES:%=build/gpu/%.o) | $(patsubst %,build/gpu/%.bin,$(wildcard $(KERNELS)/*))
-	$(NVCC) -arch=$(CUDA_ARCH) $^ -o $@
-
-gpu-check: build/gpu/check
-	build/gpu/check $(KERNELS) build/gpu/$(KERNELS)
+gpu-check gpu-bench: gpu-%: gpu-library
+	$(CARD_PYTHON) -m gpu_kit.$* $(KIT) build/gpu/libgradsmith_kit.so --report $(REPORTS)/$*.md $(OPTIONS)

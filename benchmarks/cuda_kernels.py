@@ -44,6 +44,13 @@ def _nbody() -> tuple[Function, list[tuple[int, ...]]]:
     return forces, [(n, 4), ()]
 
 
+CASES = {
+    "stencil, 2048 x 2048": _stencil,
+    "product, 512 x 512 x 512 in tiles of 16": _product,
+    "n-body, 4096": _nbody,
+}
+
+
 def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
     """The graph of the gradients holds no forward op, since their kernel redoes what it needs."""
 
@@ -72,12 +79,7 @@ def run(only: list[str]) -> None:
     print_header(
         "A gradient's cost (milliseconds: gradient / forward)", "kernel", "float32", "float64"
     )
-    cases = {
-        "stencil, 2048 x 2048": _stencil,
-        "product, 512 x 512 x 512 in tiles of 16": _product,
-        "n-body, 4096": _nbody,
-    }
-    for name, make in cases.items():
+    for name, make in CASES.items():
         if not only or name.split(",")[0] in only:
             function, shapes = make()
             arrays = [np.random.default_rng(0).uniform(0.1, 1, shape) for shape in shapes]

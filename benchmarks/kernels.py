@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import gradsmith as gs
 from benchmarks import stock
+from benchmarks.inputs import turned_points
 from benchmarks.timing import Function, compare, print_header, print_row
 from examples.bundle_adjustment import residuals, scene
 from examples.gallery.chamfer import chamfer
@@ -30,6 +31,9 @@ def _chain(ops: Any) -> Function:
     return chain
 
 
+chain = gs.kernel(_chain(gs))
+
+
 def _normal(*shapes: tuple[int, ...]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     return [random.normal(size=shape) for shape in shapes]
@@ -40,13 +44,10 @@ def clouds(count: int) -> list[np.ndarray]:
 
 
 def turned_images() -> list[np.ndarray]:
-    """Each is turned, and a little larger than its frame."""
-    images, (y, x) = _normal((8, 512, 512, 3))[0], np.mgrid[-256:256, -256:256]
-    turned = (x + 1j * y) * 1.05 * np.exp(1j * np.linspace(-0.5, 0.5, 8))[:, None, None]
-    return [images, np.stack([turned.real, turned.imag], -1) + 256.3]
+    return [*_normal((8, 512, 512, 3)), turned_points()]
 
 
-def _atoms() -> list[np.ndarray]:
+def atoms() -> list[np.ndarray]:
     x, neighbours, box = crystal(28, 64, 2.75)
     kept = np.where(neighbours < 20_000, neighbours, -1)[:20_000]
     return [x[:20_000], kept, box, np.array(1.0), np.array(1.0)]
@@ -66,11 +67,11 @@ _CASES: dict[str, tuple[Function, Function, Callable[[], list[np.ndarray]]]] = {
     "field, beside a stock version tuned by hand": (field, stock.tuned_field, _FIELD),
     "field, beside another formula of matrix products": (field, stock.field_by_products, _FIELD),
     "bundle adjustment, 500,000 observations": (residuals, stock.residuals, _SCENE),
-    "chain of ten ops, a million elements": (gs.kernel(_chain(gs)), _chain(tf), _vectors),
+    "chain of ten ops, a million elements": (chain, _chain(tf), _vectors),
     "chamfer, 8 x 2048 x 2048": (chamfer, stock.chamfer, _pairs),
     "chamfer, beside the same formula in stock ops": (chamfer, stock.plain_chamfer, _pairs),
     "resample, 8 x 512 x 512 x 3": (resample, stock.resample, turned_images),
-    "lennard-jones, 20,000 x 64": (energy, stock.energy, _atoms),
+    "lennard-jones, 20,000 x 64": (energy, stock.energy, atoms),
 }
 
 

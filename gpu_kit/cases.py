@@ -1,0 +1,144 @@
+"""The work that goes into the kit.
+
+The small cases come from the table of ops, the gallery's recipes and the suite of CUDA kernels, so
+whatever joins those joins the kit. The large ones have the sizes of the benchmarks.
+"""
+
+import dataclasses
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import gradsmith as gs
+from benchmarks import cuda_kernels, dense, kernels, networks, ops
+from examples.bundle_adjustment import scene
+from examples.homography import warp
+from gpu_kit.kit import ROOT, Input
+from gradsmith import _selftest
+from gradsmith._tf.records import RECORDS
+
+sys.path.append(str(ROOT / "tests"))
+import cuda_cases
+import recipes
+
+_FULL = ("float32", "float64")
+_ALL = ("float16", "bfloat16", *_FULL)
+
+
+@dataclasses.dataclass
+class Work:
+    name: str
+    family: str
+    function: Callable[..., Any]
+    # Each an array or an Input. Real ones take on the type of the case.
+    arguments: Sequence[Any]
+    dtypes: Sequence[str]
+    is_large: bool = False
+    torch_form: str = ""
+
+
+_seeds = itertools.count()
+
+
+def _random(*shape: int, low: float = -1, high: float = 1) -> Input:
+    return Input("float64", list(shape), seed=next(_seeds), low=low, high=high)
+
+
+def _taking_tensors(kernel: Any, arguments: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """The kernel with those of its arguments that are text filled in, and the others."""
+
+    def function(*tensors: tf.Tensor) -> Any:
+        given = iter(tensors)
+        return kernel(*(x if isinstance(x, str) else next(given) for x in arguments))
+
+    return function, [x for x in arguments if not isinstance(x, str)]
+
+
+def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
+    for name, record in RECORDS.items():
+        for specs, attributes in _selftest.calls_of(record):
+            arrays = [x.numpy() for x in _selftest.draw(specs, tf.float64)]
+            label = " ".join([name, *(f"{key}={value}" for key, value in attributes.items())])
+            yield Work(label, "ops", functools.partial(record.kernel, **attributes), arrays, _ALL)
+    for kernel, arguments in recipes.RECIPES.items():
+        name = kernel.__name__
+        function, arrays = _taking_tensors(kernel, arguments)
+        yield Work(name, "gallery", function, arrays, kernel_types, torch_form=name)
+    for name, case in cuda_cases.CASES.items():
+        function, tensors = case.of_reals()
+        dtypes = ("float64",) if case.takes_doubles else kernel_types
+        yield Work(name, "CUDA source", function, [x.numpy() for x in tensors], dtypes)
+
+
+def _gallery() -> Iterator[Work]:
+    by_name = {kernel.__name__: kernel for kernel in recipes.RECIPES}
+    by_name |= {"chain": kernels.chain, "warp": warp}
+    cameras, _, *observations = scene(500, 100_000, 500_000)
+    images = [_random(8, 512, 512, 3), Input("float64", [8, 512, 512, 2], made_by="turned_points")]
+    arguments: dict[str, list[Any]] = {
+        "field": kernels.clouds(4096),
+        "chamfer": [_random(8, 2048, 3), _random(8, 2048, 3)],
+        "resample": images,
+        "energy": kernels.atoms(),
+        "residuals": [cameras, _random(100_000, 3), *observations],
+        "chain": [_random(10**6), _random(10**6)],
+        "sinkhorn_step": [_random(4096, 3), _random(4096, 3), _random(4096), np.array(0.5)],
+        "three_interpolate": [_random(8, 8192, 3), _random(8, 1024, 3), _random(8, 1024, 64)],
+        "spline": [_random(8192, 64), _random(64, 19, 64)],
+        "bias_act": [_random(2**17, 128), _random(128), "silu", np.array(1.4), np.array(9.0)],
+    }
+    for name, given in arguments.items():
+        function, tensors = _taking_tensors(by_name[name], given)
+        yield Work(name, "gallery", function, tensors, _FULL, True, name)
+    yield Work("warp", "CUDA source", warp, images, ["float32"], True, "resample")
+    for name, make in cuda_kernels.CASES.items():
+        function, shapes = make()
+        tensors = [_random(*shape, low=0.1) for shape in shapes]
+        yield Work(name, "CUDA source", function, tensors, ["float32"], True)
+
+
+def _products() -> Iterator[Work]:
+    square = [_random(4096, 4096), _random(4096, 4096)]
+    yield Work(
+        "matmul, 4096³", "products", gs.matmul, square, ["float32", "bfloat16"], True, "matmul"
+    )
+    for rows, width, units in dense.SIZES:
+        tensors = [_random(rows, width), _random(width, units, low=-0.1, high=0.1), _random(units)]
+        layer = functools.partial(gs.dense, activation="tanh")
+        name = f"dense, {rows} x {width} x {units}"
+        yield Work(name, "products", layer, tensors, ["float32"], True, "dense")
+
+    def network(x: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:
+        return gs.mlp(x, parts[::2], parts[1::2], "tanh")
+
+    for rows, widths in networks.SIZES[::2]:
+        tensors = [_random(rows, widths[0])]
+        for m, n in itertools.pairwise(widths):
+            tensors += [_random(m, n, low=-0.2, high=0.2), _random(n)]
+        name = f"mlp, {rows} x {widths[0]} x {len(widths) - 1}"
+        yield Work(name, "products", network, tensors, ["float32"], True, "mlp")
+
+
+def _ops() -> Iterator[Work]:
+    # Several times the cache of any card, so that it is memory that sets the pace.
+    for name, count in [("add", 2), ("multiply", 2), ("exp", 1), ("gelu", 1), ("softmax", 1)]:
+        tensors = [_random(8192, 4096) for _ in range(count)]
+        types = ["float32", "bfloat16"]
+        yield Work(
+            f"{name}, 8192 x 4096", "large ops", getattr(gs, name), tensors, types, True, name
+        )
+    for case in ops.CASES:
+        tensors = [
+            spec(1000) if callable(spec) else _random(1000, 1000, low=spec[0], high=spec[1])
+            for spec in case.inputs
+        ]
+        yield Work(f"{case.name}, 1000 x 1000", "ops", case.ours, tensors, ["float32"], True)
+
+
+def large() -> Iterator[Work]:
+    return itertools.chain(_gallery(), _products(), _ops())
