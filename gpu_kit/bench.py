@@ -22,9 +22,9 @@ _ROUNDS, _BURST_SECONDS = 7, 0.01
 _SLACK = 30
 _METHOD = (
     "Microseconds for the value and all gradients: the median of {rounds} bursts, which take turns "
-    "with the other paths and end by waiting for the card. PyTorch {version} is called from Python, "
-    "and our ops from C++. Neither uses TF32. The last column is for the value alone: the time of a "
-    "copy that moves as many bytes as its inputs and outputs have, over ours.\n"
+    "with the other paths and end by waiting for the card. PyTorch {version} is called from "
+    "Python, and our ops from C++. Neither uses TF32. The last column is for the value alone: the "
+    "time of a copy that moves as many bytes as its inputs and outputs have, over ours.\n"
 )
 
 Call = Callable[[], Any]

@@ -54,7 +54,7 @@ def as_numbers(stored: np.ndarray) -> np.ndarray:
 
 @dataclasses.dataclass
 class Input:
-    """It is an `array` of the kit, or made by a function in benchmarks/inputs.py, or else random."""
+    """An `array` of the kit, or made by a function in benchmarks/inputs.py, or else random."""
 
     dtype: str
     shape: list[int]

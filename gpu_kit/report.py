@@ -6,7 +6,7 @@ from gpu_kit.native import Card
 
 
 class Report:
-    """Each line is printed and written at once, so that a run that is cut short leaves what it had."""
+    """Each line is printed and written at once, so that a run cut short leaves what it had."""
 
     def __init__(self, path: pathlib.Path | None, title: str, card: Card) -> None:
         self._path = path

@@ -158,7 +158,7 @@ def _check(device: str, subject: str, failures: Iterator[str]) -> bool:
 
 
 def run() -> bool:
-    """Prints a line for each part on each device, and for each failure. Returns whether all passed."""
+    """Prints a line for each part on each device, and each failure. Returns whether all passed."""
     gpus = tf.config.list_logical_devices("GPU")
     if not gpus:
         driver = _native.driver_version()

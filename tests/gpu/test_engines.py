@@ -1,5 +1,7 @@
 """How the built-in ops use a card: their launches, their copies, their waits, and cuBLAS."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -41,7 +43,9 @@ def test_chunks_and_what_is_left_over(gpu, dtype, shapes):
 
 
 @pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float32, tf.float64])
-@pytest.mark.parametrize("shape", [(1, 70_001), (9, 1028), (1027, 12), (3000, 3), (70, 2, 68)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 70_001), (9, 1028), (1027, 12), (3000, 3), (70, 2, 68)], ids=str
+)
 def test_reductions_along_each_axis(gpu, dtype, shape):
     (x,) = drawn(dtype, shape)
     for axis in [None, *range(len(shape))]:
@@ -51,9 +55,11 @@ def test_reductions_along_each_axis(gpu, dtype, shape):
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.float32])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-@pytest.mark.parametrize("shape, axis", [((70, 3), 1), ((3, 1500), 1), ((200, 9), 0), ((2, 5, 300), 1)])
+@pytest.mark.parametrize(
+    "shape, axis", [((70, 3), 1), ((3, 1500), 1), ((200, 9), 0), ((2, 5, 300), 1)]
+)
 def test_softmax_is_one_launch(gpu, name, dtype, shape, axis):
-    ours, stock = (lambda x, f=getattr(module, name): f(x, axis) for module in (gs, tf.nn))
+    ours, stock = (functools.partial(getattr(module, name), axis=axis) for module in (gs, tf.nn))
     inputs = drawn(dtype, shape)
     assert_as_stock(ours, stock, inputs)
     events = gpu.events_of(lambda: gradients(ours, inputs))
@@ -83,17 +89,25 @@ def test_16_bit_tensors_are_not_copied(gpu, dtype):
 def test_the_gradient_of_weights_splits_its_long_axis(gpu):
     gpu.pose_as_a_large_card()
     x, d = drawn(tf.float32, (4096, 64), (4096, 64))
-    events = gpu.events_of(lambda: assert_close(gs.matmul(x, d, True), as_float64(x).T @ as_float64(d), 4e-6))
+    events = gpu.events_of(
+        lambda: assert_close(gs.matmul(x, d, True), as_float64(x).T @ as_float64(d), 4e-6)
+    )
     assert events["launch"][0] >= 132
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("transposes", [(False, False), (True, False), (False, True), (True, True)], ids=str)
+@pytest.mark.parametrize(
+    "transposes", [(False, False), (True, False), (False, True), (True, True)], ids=str
+)
 def test_large_products_go_to_cublas(gpu, dtype, transposes):
     shapes = [(3, 250, 330), (330, 290)]
-    inputs = drawn(dtype, *(s[:-2] + s[:-3:-1] if t else s for s, t in zip(shapes, transposes, strict=True)))
+    inputs = drawn(
+        dtype, *(s[:-2] + s[:-3:-1] if t else s for s, t in zip(shapes, transposes, strict=True))
+    )
     expected = tf.matmul(*(tf.cast(x, tf.float64) for x in inputs), *transposes)
-    events = gpu.events_of(lambda: assert_close(gs.matmul(*inputs, *transposes), expected, TOLERANCE[dtype]))
+    events = gpu.events_of(
+        lambda: assert_close(gs.matmul(*inputs, *transposes), expected, TOLERANCE[dtype])
+    )
     assert (len(events["blas"]), events["launch"], events["allocate"]) == (1, [], [])
 
 

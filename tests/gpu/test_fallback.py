@@ -114,7 +114,9 @@ WITHOUT_NVCC = """#include <cstdio>
 using namespace gs;
 struct Out : Outputs {
   float value = 0;
-  Tensor allocate(int, const Shape& shape, int) override { return {&value, DType::kFloat32, shape}; }
+  Tensor allocate(int, const Shape& shape, int) override {
+    return {&value, DType::kFloat32, shape};
+  }
 };
 int main() {
   float x = 3;
@@ -142,7 +144,9 @@ def test_a_build_without_nvcc_finds_the_driver_and_stands_in(tmp_path):
 def test_users_kernels_need_nothing_of_a_late_runtime(gpu):
     """The mock's runtime cannot load code, as that of nvcc before 12.8 cannot. Its driver does."""
     gpu.configure(driver_version=12000)
-    assert gpu.events_of(lambda: assert_close(gs.kernel(lambda x: x * 2.75)(X), X * 2.75, 0))["launch"]
+    assert gpu.events_of(lambda: assert_close(gs.kernel(lambda x: x * 2.75)(X), X * 2.75, 0))[
+        "launch"
+    ]
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")
@@ -256,7 +260,8 @@ def test_nvrtc_gives_ptx_for_a_newer_card(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "version, card, message", [((11, 8), 80, "11.8 is too old"), ((13, 0), 70, "no longer compiles")]
+    "version, card, message",
+    [((11, 8), 80, "11.8 is too old"), ((13, 0), 70, "no longer compiles")],
 )
 def test_an_nvrtc_that_will_not_do(monkeypatch, version, card, message):
     with pytest.raises(OSError, match=message):

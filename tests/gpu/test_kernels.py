@@ -107,13 +107,17 @@ LOCAL = """__global__ void local(const float* x, float* y, int n) {
 }"""
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_allocation": 10**6}, {"memory_bytes": 10**6}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"max_allocation": 10**6}, {"memory_bytes": 10**6}], ids=str
+)
 def test_large_local_arrays_take_memory_only_for_threads_under_way(gpu, settings):
     gpu.pose_as_a_large_card()
     gpu.configure(**settings)
     kernel, x = gs.cuda_kernel(LOCAL), tf.range(40.0)
     events = gpu.events_of(lambda: assert_close(kernel(x, x, 399, 10, 4), 2 * x * x, 0))
-    assert len(events["launch"]) == 1 and max(events["allocate"]) <= (10**6 if settings else 40 * 70_000)
+    assert len(events["launch"]) == 1 and max(events["allocate"]) <= (
+        10**6 if settings else 40 * 70_000
+    )
     assert_close(gradients(lambda x: kernel(x, x * 0, 399, 10, 4), [x])[0], 4 * x, 0)
     assert set(re.findall(r"(\d+) bytes stack frame", code_of(kernel)[1])) == {"0"}
 
@@ -157,7 +161,9 @@ def test_more_shared_memory_is_asked_for(gpu):
         s[i] = *x; __syncthreads(); *x = 2 * s[i];
     }""")
     assert kernel([3.0], 49_999, 1, 1, 200_000) == [6]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="250000 bytes .* the emulator has 232448"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"250000 bytes .* the emulator has 232448"
+    ):
         kernel([3.0], 0, 1, 1, 250_000)
 
 
@@ -166,7 +172,8 @@ __global__ void edges(const double* x, long long* out, int most, long long wides
     int i = threadIdx.x;
     out[i] = (int)x[i];
     out[4 + i] = (long long)table[i];
-    out[8 + i] = (most + i > most) + 2 * (widest + i > widest) + 4 * (most * (i + 1) / (i + 1) == most);
+    out[8 + i] = (most + i > most) + 2 * (widest + i > widest)
+        + 4 * (most * (i + 1) / (i + 1) == most);
 }"""
 
 
@@ -180,4 +187,6 @@ def test_nans_infinities_and_overflow_mean_the_same_on_both_devices(device):
     # Only unsigned sums wrap in CUDA, and its conversion of a NaN from a double is not 0.
     source = load(kernel._latest.text).executable([], [True], cuda=True).source
     ptx = nvrtc.compiled(source.encode(), 999, ROOT / "ops_cc")[0].decode()
-    assert re.search(r"setp\.(nan|num|neu?|eq)\.f64", ptx) and re.search(r"setp\.[gl][te]\.s32", ptx)
+    assert re.search(r"setp\.(nan|num|neu?|eq)\.f64", ptx) and re.search(
+        r"setp\.[gl][te]\.s32", ptx
+    )

@@ -22,7 +22,13 @@ def replay(tmp_path):
 
     def replay(kit, command, *options):
         kit.save(tmp_path / "kit.npz")
-        words = [f"gpu_kit.{command}", tmp_path / "kit.npz", EMULATOR, "--report", tmp_path / "report"]
+        words = [
+            f"gpu_kit.{command}",
+            tmp_path / "kit.npz",
+            EMULATOR,
+            "--report",
+            tmp_path / "report",
+        ]
         settings = {"PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
         result = subprocess.run(
             [sys.executable, "-m", *words, *options],
@@ -116,7 +122,9 @@ def test_the_audit_compiles_for_both_cards_and_counts_blocks(replay):
 def test_pytorch_computes_the_same_and_is_timed(replay, names, compile_seconds):
     options = ["--small", "--seconds", "1000", "--compile-seconds", str(compile_seconds)]
     status, report = replay(kit_of(*names), "bench", *options)
-    assert status == 0 and "PyTorch's result" not in report and "PyTorch failed" not in report, report
+    assert status == 0 and "PyTorch's result" not in report and "PyTorch failed" not in report, (
+        report
+    )
     cells = 3 if compile_seconds else 2
     for name in names:
         assert re.search(rf"\| {name}, float64 (\| [\d,.]+ ){{{cells}}}\|", report), report

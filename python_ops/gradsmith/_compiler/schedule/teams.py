@@ -1,7 +1,7 @@
-"""Lays a nest out on a GPU: what neighbouring threads take, and what a block keeps in shared memory.
+"""Lays a nest out on a GPU: what neighbouring threads take, and what a block shares.
 
     parallel for i0 in n0:                  parallel for i0 in n0:  # along the lanes
-        for i1 in n1:                 ->        for i1 in n1:  # shared by a team, with 1 from a tile
+        for i1 in n1:                 ->        for i1 in n1:  # shared by a team, from a tile
             v0 += f(in0[i0], in1[i1])               v0 += f(in0[i0], in1[i1])
 
 A *team* is up to a warp of threads that take one item together. They share the steps of its loops,

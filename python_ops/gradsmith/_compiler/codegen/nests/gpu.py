@@ -6,7 +6,7 @@
         out0[i0] = v2                v2 = team.fold<Maximum>(v2);
                                      if (leads) store(out0, i0, v2);
 
-Outside the loops that they share, all threads of a team compute the same, and one of them stores it.
+Outside the loops that they share, all threads of a team compute the same, and one stores it.
 """
 
 import contextlib

@@ -41,7 +41,7 @@ class OnGpu(Checked):
                 self.local_bytes += _bytes_of(array)
 
     def buffer_type(self, x: Variable | Array) -> Type:
-        """Every thread adds to a scalar's gradient, which would drown in the rounding of a float."""
+        """Every thread adds to a scalar's gradient, which would drown in a float's rounding."""
         parameters = self.launch.call.program.parameters
         of_scalars = (b.value for b in self.bindings if isinstance(parameters[b.like], Variable))
         is_widened = x.type.kind == "f" and x in self.launch.only_summed and x in of_scalars
