@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import mpmath as mp
 import numpy as np
+import scipy.special
 import tensorflow as tf
 
 import gradsmith as gs
@@ -29,6 +30,8 @@ class Function:
     delicate: Callable | None = None
     # Where the error is counted in ULPs of 1, and not of the result.
     absolute: Callable | None = None
+    # Near a zero that terms of this size cancel to, the error is counted in ULPs of that size.
+    terms: Callable | None = None
     draw: Callable | None = None
     op: Callable | None = None
 
@@ -91,6 +94,52 @@ def gelu_tanh(x):
     return x * sigmoid(mp.sqrt(8 / mp.pi) * (x + mp.mpf("0.044715") * x**3))
 
 
+def whole_numbers(random, count, info):
+    return random.integers(1, 10, count) * random.choice([1, 1, -1], count)
+
+
+def erfinv(x):
+    if abs(x) < 1e-30:
+        return x * mp.sqrt(mp.pi) / 2
+    return mp.erfinv(x) if abs(x) <= 1 else mp.nan
+
+
+def is_pole(x):
+    return x <= 0 and x == mp.floor(x)
+
+
+def lgamma(x):
+    return mp.inf if is_pole(x) else mp.loggamma(x).real
+
+
+def digamma(x):
+    if is_pole(x):
+        return mp.nan
+    return mp.digamma(x) if x > 0 else mp.digamma(1 - x) - mp.pi * mp.cospi(x) / mp.sinpi(x)
+
+
+def lgamma_terms(x):
+    return np.where(x < 0, 1 + np.abs(scipy.special.gammaln(-x)), 0)
+
+
+def digamma_terms(x):
+    return np.where(x < 0, 1 + np.log1p(np.abs(x)), x < 3)
+
+
+def trigamma(x):
+    return mp.polygamma(1, x) if x < 1e20 else 1 / x
+
+
+def reflected_trigamma(x):
+    return mp.inf if is_pole(x) else (mp.pi / mp.sinpi(x)) ** 2 - trigamma(1 - x)
+
+
+def scaled_bessel(order, x):
+    if abs(x) > 1e20:
+        return mp.sign(x) ** order / mp.sqrt(2 * mp.pi * abs(x))
+    return mp.besseli(order, x) * mp.exp(-abs(x))
+
+
 FUNCTIONS = [
     Function("square", lambda x: x**2),
     Function("cube", lambda x: x**3),
@@ -114,6 +163,26 @@ FUNCTIONS = [
     Function("atan", mp.atan, (-3, 3), delicate=ones),
     Function("erf", lambda x: mp.erf(min(max(x, -9), 9)), (-6, 6), delicate=ones),
     Function("tanh", lambda x: mp.tanh(min(max(x, -99), 99)), (-2, 2), delicate=normal_range),
+    Function("sinh", lambda x: mp.sinh(min(max(x, -999), 999)), (-3, 3), delicate=exponent_range),
+    Function("cosh", lambda x: mp.cosh(min(max(x, -999), 999)), (-3, 3), delicate=exponent_range),
+    Function("asinh", mp.asinh, (-3, 3)),
+    Function("acosh", lambda x: mp.acosh(x) if x >= 1 else mp.nan, (1, 4), delicate=ones),
+    Function("atanh", lambda x: mp.atanh(x) if abs(x) <= 1 else mp.nan, (-1, 1), delicate=ones),
+    Function("erfc", lambda x: mp.erfc(min(max(x, -9), 99)), (-3, 9), delicate=normal_range),
+    Function("erfinv", erfinv, (-1, 1), delicate=ones),
+    Function("lgamma", lgamma, (0, 12), delicate=whole_numbers, terms=lgamma_terms),
+    Function("digamma", digamma, (0, 12), delicate=whole_numbers, terms=digamma_terms),
+    Function(
+        "polygamma, order 1",
+        lambda x: trigamma(x) if x > 0 else reflected_trigamma(x),
+        (0, 12),
+        op=lambda x: gs.polygamma(1, x),
+    ),
+    Function("bessel_i0e", functools.partial(scaled_bessel, 0), (-20, 20)),
+    Function("bessel_i1e", functools.partial(scaled_bessel, 1), (-20, 20)),
+    Function("elu", lambda x: x if x > 0 else mp.expm1(max(x, -999)), (-3, 1)),
+    Function("xlogy", real(lambda x, y: x * mp.log(y)), (0, 4), arity=2),
+    Function("xlog1py", real(lambda x, y: x * mp.log1p(y)), (-1, 2), arity=2),
     Function("sigmoid", sigmoid, delicate=exponent_range),
     Function("softplus", lambda x: max(x, 0) + mp.log1p(exp(-abs(x))), delicate=exponent_range),
     Function("silu", lambda x: x * sigmoid(x), delicate=exponent_range),
@@ -197,6 +266,9 @@ def errors_in_ulps(function, dtype, count):
     )
     if function.absolute:
         unit = np.where(function.absolute(*args), info.eps, unit)
+
+    if function.terms:
+        unit = np.fmax(unit, info.eps * function.terms(*args.astype(np.float64)))
 
     worst, before = {}, _native.current_backend()
     for name, runs_here in _native.backends().items():

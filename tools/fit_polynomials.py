@@ -4,6 +4,7 @@ Each is a weighted least-squares fit on Chebyshev nodes, which is close to minim
 terms whose share of the final function's relative error stays under a quarter of a rounding.
 """
 
+import functools
 import pathlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import mpmath as mp
 
 HEADER = pathlib.Path(__file__).parents[1] / "ops_cc/math/polynomials.h"
 NODES = 100
-mp.mp.dps = 60
+mp.mp.dps = 120
 
 
 @dataclass
@@ -32,6 +33,101 @@ def odd_series(function: Callable[[mp.mpf], mp.mpf]) -> Callable[[mp.mpf], mp.mp
 def normal_tail(centred: mp.mpf) -> mp.mpf:
     a = 3 / (0.5 - centred) - 3
     return (a + 3) * mp.ncdf(-a) * mp.exp(a * a / 2)
+
+
+def erfinv_ratio(depth: mp.mpf) -> mp.mpf:
+    x = mp.sqrt(-mp.expm1(-depth))
+    return mp.erfinv(x) / x
+
+
+def scaled_bessel(order: int, x: mp.mpf) -> mp.mpf:
+    return mp.besseli(order, x) * mp.exp(-x)
+
+
+def bessel_tail(order: int, centred: mp.mpf) -> mp.mpf:
+    x = 1 / (centred + 0.0625)
+    return scaled_bessel(order, x) * mp.sqrt(x)
+
+
+def relative(
+    name: str, meaning: str, function: Callable[[mp.mpf], mp.mpf], low: float, high: float
+) -> Fit:
+    """Of a polynomial that is a factor of the result."""
+    return Fit(name, meaning, function, lambda x: 1 / function(x), (low, high))
+
+
+def special_fits(bits: int) -> list[Fit]:
+    centre, deepest = (0.375, 16) if bits == 24 else (0.3125, 36.1)
+
+    def stirling_rest(z: mp.mpf) -> mp.mpf:
+        x = 1 / mp.sqrt(z)
+        return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+    def near(t: mp.mpf) -> mp.mpf:
+        return 4 / (mp.mpf(2) / 3 - t) - 4
+
+    return [
+        relative(
+            "erfinv",
+            "erfinv(x) = x p(w - 2), with w = -log(1 - x^2) up to 4",
+            lambda t: erfinv_ratio(t + 2),
+            -2,
+            2,
+        ),
+        relative(
+            "erfinv_tail",
+            "erfinv(x) = x sqrt(w) p(1 / sqrt(w) - c), with c = 3/8, or 5/16 in float64",
+            lambda t: erfinv_ratio((t + centre) ** -2) * (t + centre),
+            deepest**-0.5 - centre,
+            0.5 - centre,
+        ),
+        relative("lgamma", "lgamma(2 + t) = t p(t)", lambda t: mp.loggamma(2 + t) / t, -0.5, 0.5),
+        Fit(
+            "lgamma_tail",
+            "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + p(1 / x^2) / x",
+            stirling_rest,
+            lambda z: z,
+            (0, 1 / 64),
+        ),
+        Fit(
+            "digamma",
+            "digamma(2 + t) = p(t)",
+            lambda t: mp.digamma(2 + t),
+            lambda t: 1,
+            (-0.5, 0.5),
+        ),
+        Fit(
+            "digamma_tail",
+            "digamma(x) = log(x) - 1 / (2 x) - p(1 / x^2) / x^2",
+            lambda z: (-mp.log(z) / 2 - mp.sqrt(z) / 2 - mp.digamma(1 / mp.sqrt(z))) / z,
+            lambda z: z,
+            (0, 1 / 64),
+        ),
+        relative(
+            "bessel_i0e",
+            "i0e(a) = p(a / (a + 4) - 1/3), up to 8",
+            lambda t: scaled_bessel(0, near(t)),
+            -1 / 3,
+            1 / 3,
+        ),
+        relative(
+            "bessel_i1e",
+            "i1e(a) = a p(a / (a + 4) - 1/3) / (a + 4)^2, up to 8",
+            lambda t: scaled_bessel(1, near(t)) * (near(t) + 4) ** 2 / near(t),
+            -1 / 3,
+            1 / 3,
+        ),
+        *(
+            relative(
+                f"bessel_i{order}e_tail",
+                f"i{order}e(a) = p(1 / a - 1/16) / sqrt(a)",
+                functools.partial(bessel_tail, order),
+                -1 / 16,
+                1 / 16,
+            )
+            for order in (0, 1)
+        ),
+    ]
 
 
 def fits(bits: int) -> list[Fit]:
@@ -79,6 +175,7 @@ def fits(bits: int) -> list[Fit]:
             lambda t: 1 / normal_tail(t),
             (-0.5, tail_end / (tail_end + 3) - 0.5),
         ),
+        *special_fits(bits),
     ]
 
 

@@ -5,6 +5,8 @@
 #include "math/activations.h"
 #include "math/binary.h"
 #include "math/division.h"
+#include "math/hyperbolic.h"
+#include "math/special.h"
 #include "math/steps.h"
 #include "math/unary.h"
 
@@ -35,7 +37,5 @@ template <class F, class V, class... Rest>
 GS_OUTLINE V call(V first, Rest... rest) {
   return F::value(first, rest...);
 }
-
-GS_INLINE bool any(bool condition) { return condition; }
 
 }  // namespace gs::GS_TARGET

@@ -48,6 +48,19 @@ GS_INLINE I checked_difference(I a, I b) {
   return (overflows ? zero + kInvalid : a) - (overflows ? zero : b);
 }
 
+// The same bits without a sign, whose arithmetic wraps around.
+template <class I>
+GS_INLINE auto as_unsigned(I a) {
+  if constexpr (sizeof(I) == sizeof(int64_t)) {
+    return static_cast<unsigned long long>(a);
+  } else {
+#ifndef __CUDACC__
+    typedef unsigned long long Register __attribute__((vector_size(sizeof(I))));
+    return (Register)a;
+#endif
+  }
+}
+
 // Arithmetic on users' integers, under the names of the primitives.
 namespace integer {
 
@@ -63,6 +76,12 @@ GS_INTEGER(ClipByValue, false, (I a, I low, I high), Maximum::value(Minimum::val
 GS_INTEGER(Where, false, (I condition, I yes, I no), condition != 0 ? yes : no);
 // On the way to an int32 output.
 GS_INTEGER(Narrow, false, (I a), (a < -0x80000000LL) | (a > 0x7fffffff) ? I{} - 0x80000000LL : a);
+
+// TensorFlow's own integers wrap around.
+GS_INTEGER(WrappingAdd, false, (I a, I b), (I)(as_unsigned(a) + as_unsigned(b)));
+GS_INTEGER(WrappingSubtract, false, (I a, I b), (I)(as_unsigned(a) - as_unsigned(b)));
+GS_INTEGER(WrappingMultiply, false, (I a, I b), (I)(as_unsigned(a) * as_unsigned(b)));
+GS_INTEGER(WrapToInt32, false, (I a), ((a & 0xffffffffLL) ^ 0x80000000LL) - 0x80000000LL);
 
 // A divisor of 0 is reported by a check of its own.
 GS_INTEGER(FloorDivide, true, (I a, I b),

@@ -30,6 +30,12 @@ struct DefaultLeakyRelu : Unary {
   GS_FORMULA grad0(V d, V x) { return LeakyRelu::grad0(d, x, V(0.2)); }
 };
 
+struct Elu : Unary {
+  static constexpr auto name = "Elu";
+  GS_FORMULA value(V x) { return select(x < 0, expm1(x), x); }
+  GS_FORMULA grad0(V d, V x) { return up(d, exp(at_most(x, V(0)))); }
+};
+
 struct Sigmoid : Unary {
   static constexpr auto name = "Sigmoid";
   GS_FORMULA value(V x) {
@@ -134,8 +140,8 @@ struct Gelu : Unary {
   }
 };
 
-using ActivationOps = List<Relu, LeakyRelu, Sigmoid, Tanh, TanhSlope, TanhCurve, Softplus, Silu,
-                           Swish, GeluTanh, Gelu>;
+using ActivationOps = List<Relu, LeakyRelu, Elu, Sigmoid, Tanh, TanhSlope, TanhCurve, Softplus,
+                           Silu, Swish, GeluTanh, Gelu>;
 
 // What a matrix product can apply to its result on the way out.
 using FusedActivations = List<Relu, DefaultLeakyRelu, Sigmoid, Tanh, Softplus, Silu, Gelu>;

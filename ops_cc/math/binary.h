@@ -52,6 +52,35 @@ struct Divide : Binary {
   GS_FORMULA grad1(V d, V x, V y) { return over(up(-d, x / y), y); }
 };
 
+struct MultiplyNoNan : Binary {
+  static constexpr auto name = "MultiplyNoNan";
+  GS_FORMULA value(V x, V y) { return up(y, x); }
+  GS_FORMULA grad0(V d, V, V y) { return both(d, y); }
+  GS_FORMULA grad1(V d, V x, V) { return up(d, x); }
+};
+
+struct DivideNoNan : Binary {
+  static constexpr auto name = "DivideNoNan";
+  GS_FORMULA value(V x, V y) { return gated(y, x / y); }
+  GS_FORMULA grad0(V d, V x, V y) { return gated(y, Divide::grad0(d, x, y)); }
+  GS_FORMULA grad1(V d, V x, V y) { return gated(y, Divide::grad1(d, x, y)); }
+};
+
+// Where x = 0 hides a logarithm that is not finite, it hides it from the gradient too.
+struct Xlogy : Binary {
+  static constexpr auto name = "Xlogy";
+  GS_FORMULA value(V x, V y) { return up(x, log(y)); }
+  GS_FORMULA grad0(V d, V x, V y) { return up(d, log(select(x == 0 && y <= 0, V(1), y))); }
+  GS_FORMULA grad1(V d, V x, V y) { return up(d, over(x, y)); }
+};
+
+struct Xlog1py : Binary {
+  static constexpr auto name = "Xlog1py";
+  GS_FORMULA value(V x, V y) { return up(x, log1p(y)); }
+  GS_FORMULA grad0(V d, V x, V y) { return up(d, log1p(select(x == 0 && y <= -1, V(0), y))); }
+  GS_FORMULA grad1(V d, V x, V y) { return up(d, over(x, 1 + y)); }
+};
+
 struct Pow : Binary {
   static constexpr auto name = "Pow";
   GS_FORMULA value(V x, V y) { return pow(x, y); }
@@ -155,8 +184,9 @@ struct Gaussian : Ternary {
   }
 };
 
-using BinaryOps = List<Add, Subtract, Multiply, Up, Both, Divide, Pow, Maximum, Minimum, Atan2,
-                       Copysign, ClipByValue, Where, Gaussian>;
+using BinaryOps =
+    List<Add, Subtract, Multiply, Up, Both, Divide, MultiplyNoNan, DivideNoNan, Xlogy, Xlog1py, Pow,
+         Maximum, Minimum, Atan2, Copysign, ClipByValue, Where, Gaussian>;
 
 #define GS_COMPARISON(Name, op)                                       \
   struct Name : Binary {                                              \

@@ -3,12 +3,14 @@
 
 #include "math/activations.h"
 #include "math/binary.h"
+#include "math/hyperbolic.h"
+#include "math/special.h"
 #include "math/steps.h"
 #include "math/unary.h"
 
 namespace gs::GS_TARGET {
 
-using DifferentiableOps = Join<UnaryOps, BinaryOps, ActivationOps>;
+using DifferentiableOps = Join<UnaryOps, BinaryOps, HyperbolicOps, SpecialOps, ActivationOps>;
 
 using Formulas =
     Join<List<Identity, DefaultLeakyRelu, Gradient<DefaultLeakyRelu, 0>>, DifferentiableOps,

@@ -101,4 +101,7 @@ GS_INLINE T select(bool condition, T yes, T no) {
   return condition ? yes : no;
 }
 
+// Whether the condition holds in any lane. A scalar has one.
+GS_INLINE bool any(bool condition) { return condition; }
+
 }  // namespace gs::GS_TARGET

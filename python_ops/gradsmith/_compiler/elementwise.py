@@ -60,6 +60,7 @@ class Formula(Function):
         derivatives: One for each real input, or None where that is 0. A comparison has none.
         doc: If it is given, the op is public as `gs.<name>(x)` or `gs.<name>(x, y)`.
         integers: Whether ops_cc/loops/integers.h has it too, so that a kernel may apply it to them.
+        reals: Whether it is one of ops_cc/math, and so takes real numbers.
         inline: Whether a kernel evaluates the derivatives in place of the gradient formula. That
             is for those that are as exact, and that share work with the value.
         native: Whether it is an op outside kernels too.
@@ -72,12 +73,13 @@ class Formula(Function):
         *derivatives: Derivative | None,
         doc: str = "",
         integers: bool = False,
+        reals: bool = True,
         inline: bool = False,
         native: bool = True,
     ) -> None:
         super().__init__(name)
         self.op_type, self.derivatives, self.doc = op_type_of(name), derivatives, doc
-        self.integers, self.inline, self.native = integers, inline, native
+        self.integers, self.reals, self.inline, self.native = integers, reals, inline, native
         self._stock = stock
         FORMULAS[self.op_type] = self
 
@@ -193,6 +195,20 @@ divide: Formula = Formula(
     lambda d, x, y: up(d, negative(divide(divide(x, y), y))),
     doc="`x / y`.",
 )
+multiply_no_nan = Formula(
+    "multiply_no_nan",
+    "math.multiply_no_nan",
+    lambda d, x, y: both(d, y),
+    lambda d, x, y: up(d, x),
+    doc="`x * y`, but 0 wherever `y` is 0.",
+)
+divide_no_nan: Formula = Formula(
+    "divide_no_nan",
+    "math.divide_no_nan",
+    lambda d, x, y: up(d, divide_no_nan(1, y)),
+    lambda d, x, y: up(d, negative(divide_no_nan(divide_no_nan(x, y), y))),
+    doc="`x / y`, but 0 wherever `y` is 0.",
+)
 square = Formula("square", "square", lambda d, x: up(d, add(x, x)), doc="`x * x`.", integers=True)
 cube = Formula(
     "cube", lambda tf, x: x * x * x, lambda d, x: up(d, multiply(3, square(x))), doc="`x * x * x`."
@@ -232,6 +248,18 @@ floor_modulo = Formula(
     native=False,
 )
 
+# TensorFlow's integers wrap around, where those of a kernel stay out of range once they overflow.
+
+
+def _wrapping(name: str, stock: str | Callable[..., Any], arity: int) -> Formula:
+    return Formula(name, stock, *[None] * arity, integers=True, reals=False, native=False)
+
+
+wrapping_add = _wrapping("wrapping_add", "add", 2)
+wrapping_subtract = _wrapping("wrapping_subtract", "subtract", 2)
+wrapping_multiply = _wrapping("wrapping_multiply", "multiply", 2)
+wrap_to_int32 = _wrapping("wrap_to_int32", lambda tf, x: tf.cast(tf.cast(x, "int32"), x.dtype), 1)
+
 # Powers and logarithms.
 
 pow: Formula = Formula(
@@ -264,6 +292,21 @@ log10 = Formula(
     lambda d, x: up(d, divide(1 / math.log(10), x)),
     doc="The logarithm to base 10.",
 )
+
+
+def _weighted_logarithm(name: str, logarithm: Formula, pole: int, doc: str) -> Formula:
+    """Where x = 0 hides a logarithm that is not finite, it hides it from the gradient too."""
+    return Formula(
+        name,
+        f"math.{name}",
+        lambda d, x, y: up(d, logarithm(where(equal(x, 0) & less_equal(y, pole), pole + 1, y))),
+        lambda d, x, y: up(d, up(x, divide(1, subtract(y, pole)))),
+        doc=doc,
+    )
+
+
+xlogy = _weighted_logarithm("xlogy", log, 0, "`x * log(y)`, but 0 wherever `x` is 0.")
+xlog1py = _weighted_logarithm("xlog1py", log1p, -1, "`x * log1p(y)`, but 0 wherever `x` is 0.")
 
 # Angles.
 
@@ -298,6 +341,66 @@ atan2 = Formula(
     lambda d, y, x: up(d, _over_squared_radius(negative(y), x)),
 )
 
+# Hyperbolic functions.
+
+sinh: Formula = Formula("sinh", "sinh", lambda d, x: up(d, cosh(x)), doc="The hyperbolic sine.")
+cosh: Formula = Formula("cosh", "cosh", lambda d, x: up(d, sinh(x)), doc="The hyperbolic cosine.")
+asinh = Formula(
+    "asinh", "asinh", lambda d, x: up(d, rsqrt(add(1, square(x)))), doc="The inverse of `sinh`."
+)
+acosh = Formula(
+    "acosh",
+    "acosh",
+    lambda d, x: up(d, multiply(rsqrt(subtract(x, 1)), rsqrt(add(x, 1)))),
+    doc="The inverse of `cosh`.",
+)
+atanh = Formula(
+    "atanh",
+    "atanh",
+    lambda d, x: up(d, divide(1, multiply(subtract(1, x), add(1, x)))),
+    doc="The inverse of `tanh`.",
+)
+
+# Gamma and Bessel functions.
+
+polygamma: Formula = Formula(
+    "polygamma", "math.polygamma", None, lambda d, a, x: up(d, polygamma(add(a, 1), x))
+)
+digamma = Formula(
+    "digamma",
+    "math.digamma",
+    lambda d, x: up(d, polygamma(1, x)),
+    doc="The derivative of `lgamma`.",
+)
+lgamma = Formula(
+    "lgamma", "math.lgamma", lambda d, x: up(d, digamma(x)), doc="`log(|gamma(x)|)`.", inline=True
+)
+
+
+def _bessel_i1e_derivative(d: Any, x: Any) -> Any:
+    # Near 0 the quotient's derivatives cancel, so its series takes over.
+    is_near, squared = less(abs(x), 0.05), square(x)
+    series: Any = 0.5
+    for k in (4, 3, 2, 1):
+        series = add(0.5, multiply(multiply(squared, 1 / (4 * k * (k + 1))), series))
+    near = multiply(series, exp(negative(abs(x))))
+    over_x = where(is_near, near, divide(bessel_i1e(x), x))
+    return up(d, subtract(subtract(bessel_i0e(x), multiply(sign(x), bessel_i1e(x))), over_x))
+
+
+bessel_i0e: Formula = Formula(
+    "bessel_i0e",
+    "math.bessel_i0e",
+    lambda d, x: up(d, subtract(bessel_i1e(x), multiply(sign(x), bessel_i0e(x)))),
+    doc="The modified Bessel function of order 0, times `exp(-|x|)`.",
+)
+bessel_i1e: Formula = Formula(
+    "bessel_i1e",
+    "math.bessel_i1e",
+    _bessel_i1e_derivative,
+    doc="The modified Bessel function of order 1, times `exp(-|x|)`.",
+)
+
 # The normal distribution.
 
 
@@ -320,11 +423,22 @@ def _gaussian_derivative(factor: Callable[[Any], Any]) -> Derivative:
     return derivative
 
 
-erf = Formula(
-    "erf",
-    "math.erf",
-    lambda d, x: up(d, multiply(2 / math.sqrt(math.pi), exp(negative(square(x))))),
-    doc="The error function.",
+def _erf_slope(x: Any) -> Any:
+    return multiply(2 / math.sqrt(math.pi), exp(negative(square(x))))
+
+
+erf = Formula("erf", "math.erf", lambda d, x: up(d, _erf_slope(x)), doc="The error function.")
+erfc = Formula(
+    "erfc",
+    "math.erfc",
+    lambda d, x: up(d, negative(_erf_slope(x))),
+    doc="`1 - erf(x)`, precise where that is small.",
+)
+erfinv: Formula = Formula(
+    "erfinv",
+    "math.erfinv",
+    lambda d, x: up(d, divide(1, _erf_slope(erfinv(x)))),
+    doc="The inverse of `erf`.",
 )
 gaussian: Formula = Formula(
     "gaussian",
@@ -380,6 +494,12 @@ leaky_relu = Formula(
     lambda tf, x, alpha: tf.where(x > 0, x, alpha * x),
     lambda d, x, alpha: both(d, where(less_equal(x, 0), alpha, sign(x))),
     lambda d, x, alpha: both(d, minimum(x, 0)),
+)
+elu = Formula(
+    "elu",
+    "nn.elu",
+    lambda d, x: up(d, exp(where(greater_equal(x, 0), 0, x))),
+    doc="`x` where that is positive, and `exp(x) - 1` elsewhere.",
 )
 sigmoid: Formula = Formula("sigmoid", "sigmoid", lambda d, x: up(d, _sigmoid_slope(x)))
 softplus = Formula("softplus", "nn.softplus", lambda d, x: up(d, sigmoid(x)))

@@ -40,6 +40,12 @@ def atan2(y: TensorLike, x: TensorLike, *, name: str | None = None) -> tf.Tensor
     return RECORDS["Atan2"].kernel(*floats("atan2", y, x), name)
 
 
+@public_with(RECORDS["Polygamma"].kernel)
+def polygamma(a: TensorLike, x: TensorLike, *, name: str | None = None) -> tf.Tensor:
+    """The derivative of order `a` of `digamma`. It is NaN unless `a` is one of 0, 1, ..., 170."""
+    return RECORDS["Polygamma"].kernel(*floats("polygamma", a, x), name)
+
+
 @public
 def clip_by_value(
     t: TensorLike,

@@ -71,7 +71,9 @@ class Elementwise(Broadcasting, abstract=True):
         return self.op_type in ("Add", "Subtract", "Negative")
 
     def infer(self, *operands: Node) -> TensorType:
-        dtype = common_type(operands, FLOATS + INTEGERS * self.formula.integers)
+        dtype = common_type(
+            operands, FLOATS * self.formula.reals + INTEGERS * self.formula.integers
+        )
         shape = broadcast_shape(operands, self.formula.arity)
         return "bool" if self.formula.compares else dtype, shape
 
