@@ -82,3 +82,10 @@ def unspread(a, axis, index=None, size=None):
         return a.sum(axis)
     size = size or a.shape[axis]
     return scatter_add(a.sum(axis, keepdims=True), np.array([index % size]), size, axis)
+
+
+def gather_nd(params, indices, batch_dims=0):
+    if batch_dims:
+        pairs = zip(params, indices, strict=True)
+        return np.array([gather_nd(table, picks, batch_dims - 1) for table, picks in pairs])
+    return params[tuple(np.moveaxis(indices, -1, 0))]

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from gradsmith._compiler.frontends.formula.tracer import FORMS
+from gradsmith._compiler.frontends.tracing.tracer import FORMS
 from gradsmith._convert import FLOAT_TYPES
 from gradsmith._integers import ON_INTEGERS
 from gradsmith._public import PUBLIC_OPS
-from gradsmith.ops import _searching, _shape
+from gradsmith.ops import _arrays, _searching, _shape
 
 FAMILIES = {
     "_elementwise": "Arithmetic, functions and comparisons",
@@ -16,8 +16,10 @@ FAMILIES = {
     "_softmax": "Softmax",
     "_reductions": "Reductions",
     "_products": "Products",
+    "_einsum": "Contractions",
     "_network": "Networks",
     "_indexing": "Indexing",
+    "_arrays": "Repeating and picking",
     "_shape": "Shape",
     "_searching": "Types, ranges and searches",
 }
@@ -34,7 +36,7 @@ def row(op: Callable[..., Any], module: str) -> str:
     types, kernels = ", ".join(dtype.name for dtype in FLOAT_TYPES), "CPU, CUDA"
     if module in (_shape.__name__, _searching.__name__):
         types, kernels = "any", "TensorFlow's"
-    if op.__name__ in ON_INTEGERS:
+    if op.__name__ in ON_INTEGERS or module == _arrays.__name__:
         kernels += "; TensorFlow's for integers"
     cells = [
         f"`{signature(op)}`",

@@ -22,13 +22,11 @@ void report(const Fault& fault) {
 
 }  // namespace
 
-Nests::Nests(const Plan& plan) : checks_indices_(plan.header()["checks_indices"].flag()) {
-  for (const auto& length : plan.all("length", Frame::kMaxLengths)) {
-    bounds_.push_back({length["least"].integer(), length["most"].integer()});
-  }
+Nests::Nests(const Plan& plan)
+    : rules_(plan), checks_indices_(plan.header()["checks_indices"].flag()) {
   for (const char* kind : {"input", "output", "temporary"}) {
     for (const auto& buffer : plan.all(kind)) {
-      buffers_.push_back({buffer["type"].dtype(), read_extents(buffer["shape"])});
+      buffers_.push_back({buffer["type"].dtype(), rules_.read_dimensions(buffer["shape"])});
     }
   }
   input_count_ = plan.all("input").size();
@@ -39,15 +37,6 @@ Nests::Nests(const Plan& plan) : checks_indices_(plan.header()["checks_indices"]
   for (const Nest& nest : nests_) {
     for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
   }
-}
-
-Nests::Extents Nests::read_extents(const Plan::Value& field) const {
-  Extents extents;
-  for (const Plan::Value& item : field.list(kMaxRank)) {
-    const bool is_fixed = item.text()[0] != 'n';
-    extents.push_back({is_fixed, is_fixed ? item.integer() : item.after(1).index(bounds_.size())});
-  }
-  return extents;
 }
 
 Nests::Nest Nests::read_nest(const Plan::Record& record) const {
@@ -63,17 +52,17 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
     if (slot.use != Use::kPlain && (is_input || !is_real)) uses[i].refuse();
     slots.push_back(slot);
   }
-  const auto optional_extents = [&](const char* field) {
-    return record.has(field) ? read_extents(record[field]) : Extents{{true, 0}};
+  const auto optional_dimensions = [&](const char* field) {
+    return record.has(field) ? rules_.read_dimensions(record[field]) : Dimensions{{true, 0}};
   };
-  return {read_extents(record["grid"]),
-          read_extents(record["sweep"]),
-          read_extents(record["inner"]),
+  return {rules_.read_dimensions(record["grid"]),
+          rules_.read_dimensions(record["sweep"]),
+          rules_.read_dimensions(record["inner"]),
           record["cost"].integer(1),
           record["lanes"].choice<NestSize::Lanes>({"grid", "sweep", "inner"}),
           record["max_segment_length"].integer(),
-          optional_extents("team_steps"),
-          optional_extents("tile_items"),
+          optional_dimensions("team_steps"),
+          optional_dimensions("tile_items"),
           std::move(slots),
           nullptr};
 }
@@ -83,27 +72,15 @@ void Nests::load(Device& device, const std::string& code_path) {
   for (size_t i = 0; i < nests_.size(); ++i) nests_[i].code = find("nest" + std::to_string(i));
 }
 
-bool Nests::bind(size_t input, const Shape& shape, Lengths& lengths) const {
-  const Extents& extents = buffers_[input].extents;
-  if (shape.rank() != static_cast<int>(extents.size())) return false;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    const auto [is_fixed, value] = extents[axis];
-    const int64_t length = shape[axis];
-    if (!compatible(length, is_fixed ? value : lengths[value])) return false;
-    if (is_fixed || length == kUnknown) continue;
-    if (length < bounds_[value].least || length > bounds_[value].most) return false;
-    lengths[value] = length;
-  }
-  return true;
-}
-
-std::optional<Nests::Lengths> Nests::lengths_of(const Tensors& inputs) const {
+std::optional<Lengths> Nests::lengths_of(const Tensors& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
-  Lengths lengths(bounds_.size(), kUnknown);
+  Lengths lengths = rules_.all_unknown();
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool has_type = !inputs[i].is_on_host && suits(inputs[i].dtype, buffers_[i].dtype);
-    if (!has_type || !bind(i, inputs[i].shape, lengths)) return std::nullopt;
+    if (!has_type || !rules_.bind(buffers_[i].dimensions, inputs[i].shape, lengths))
+      return std::nullopt;
   }
+  if (!rules_.derive(lengths)) return std::nullopt;
   if (std::count(lengths.begin(), lengths.end(), kUnknown)) return std::nullopt;
   return lengths;
 }
@@ -112,21 +89,16 @@ bool Nests::takes(const Tensors& inputs) const { return lengths_of(inputs).has_v
 
 std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
-  Lengths lengths(bounds_.size(), kUnknown);
+  Lengths lengths = rules_.all_unknown();
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i] && !bind(i, *inputs[i], lengths)) return std::nullopt;
+    if (inputs[i] && !rules_.bind(buffers_[i].dimensions, *inputs[i], lengths)) return std::nullopt;
   }
+  if (!rules_.derive(lengths)) return std::nullopt;
   OpenShapes shapes;
   for (size_t i = 0; i < outputs_.size(); ++i) {
-    shapes.push_back(shape_of(buffers_[input_count_ + i].extents, lengths));
+    shapes.push_back(shape_of(buffers_[input_count_ + i].dimensions, lengths));
   }
   return shapes;
-}
-
-Shape Nests::shape_of(const Extents& extents, const Lengths& lengths) {
-  Shape shape;
-  for (const auto [is_fixed, value] : extents) shape.push_back(is_fixed ? value : lengths[value]);
-  return shape;
 }
 
 void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
@@ -137,16 +109,16 @@ void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
                                                                     : promoted(device, input));
   }
   while (outputs.size() < outputs_.size()) {
-    const auto& [dtype, extents] = buffers_[buffers.size()];
+    const auto& [dtype, dimensions] = buffers_[buffers.size()];
     const Tensor out =
-        results.allocate(outputs.size(), shape_of(extents, lengths), Outputs::kNoInput);
+        results.allocate(outputs.size(), shape_of(dimensions, lengths), Outputs::kNoInput);
     if (!suits(out.dtype, dtype)) reject("output ", outputs.size(), " has the wrong type");
     outputs.push_back(out);
     buffers.push_back(out.dtype == dtype ? out : workspace_for(device, out));
   }
   while (buffers.size() < buffers_.size()) {
-    const auto& [dtype, extents] = buffers_[buffers.size()];
-    buffers.push_back(allocate(device, dtype, shape_of(extents, lengths)));
+    const auto& [dtype, dimensions] = buffers_[buffers.size()];
+    buffers.push_back(allocate(device, dtype, shape_of(dimensions, lengths)));
   }
 
   Frame frame;

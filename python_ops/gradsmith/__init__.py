@@ -13,8 +13,10 @@ from gradsmith._tf.library import library_path
 from gradsmith._tf.portable import portable
 from gradsmith._version import __version__ as __version__
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus
+from gradsmith.ops._arrays import broadcast_to, gather_nd, pad, tile
+from gradsmith.ops._einsum import einsum
 from gradsmith.ops._elementwise import PLAIN_OPS as _PLAIN_OPS
-from gradsmith.ops._elementwise import atan2, clip_by_value, gaussian, where
+from gradsmith.ops._elementwise import atan2, clip_by_value, gaussian, polygamma, where
 from gradsmith.ops._indexing import gather, pack, scatter_add, spread, unpack, unspread
 from gradsmith.ops._network import mlp
 from gradsmith.ops._products import cross, dense, dot, matmul, outer
@@ -51,6 +53,7 @@ __all__ = [
     "argmax",
     "argmin",
     "atan2",
+    "broadcast_to",
     "cast",
     "check_gradients",
     "clip_by_value",
@@ -60,7 +63,9 @@ __all__ = [
     "dense",
     "detect_anomaly",
     "dot",
+    "einsum",
     "gather",
+    "gather_nd",
     "gaussian",
     "gelu",
     "kernel",
@@ -77,6 +82,8 @@ __all__ = [
     "on_gradient",
     "outer",
     "pack",
+    "pad",
+    "polygamma",
     "portable",
     "range",
     "reduce_logsumexp",
@@ -99,6 +106,7 @@ __all__ = [
     "spread",
     "stack",
     "stop_gradient",
+    "tile",
     "top_k",
     "transpose",
     "unpack",

@@ -84,12 +84,12 @@ _CHECKS: dict[Any, _Check] = {
     **dict.fromkeys(["batch_dims", "k", "n", "size", "copies", "index"], _one(_integers)),
     **{(op, "axis"): _one(_integers) for op in ("argmax", "argmin", "concat", "stack")},
     **dict.fromkeys(["start", "limit", "delta"], _one(_numbers)),
-    **dict.fromkeys(["shape", "perm"], _sequence_of_integers),
-    **dict.fromkeys(["weights", ("concat", "values"), ("stack", "values")], _each),
+    **dict.fromkeys(["shape", "perm", "multiples", "paddings"], _sequence_of_integers),
+    **dict.fromkeys(["weights", "inputs", ("concat", "values"), ("stack", "values")], _each),
     "biases": lambda what, values: _each(what, values, may_lack=True),
-    **dict.fromkeys(["activation", "output_activation"], _anything),
+    **dict.fromkeys(["activation", "output_activation", "mode"], _anything),
     "side": _expect(lambda x: isinstance(x, str) and x in ("left", "right"), "'left' or 'right'"),
-    "name": _expect(lambda x: isinstance(x, str), "text"),
+    **dict.fromkeys(["name", "equation"], _expect(lambda x: isinstance(x, str), "text")),
 }
 # These only move data, which may be of any type.
 _MOVERS = {"reshape", "transpose", "stop_gradient", "concat", "stack"}

@@ -9,7 +9,7 @@ import tensorflow as tf
 from support import assert_close
 
 import gradsmith as gs
-from gradsmith._compiler.frontends.formula.tracer import FORMS
+from gradsmith._compiler.frontends.tracing.tracer import FORMS
 from gradsmith._public import PUBLIC_OPS
 
 M = tf.ones((3, 3))

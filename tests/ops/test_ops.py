@@ -192,6 +192,7 @@ def traced(op, specs):
 
 
 NEEDS_RANK = {"pack", "unpack", "spread", "unspread", "slice_left", "slice_right", "ltrim", "rtrim"}
+NEEDS_RANK |= {"broadcast_to", "einsum", "gather_nd", "pad", "tile"}
 
 
 @every_op

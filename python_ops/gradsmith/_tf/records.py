@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import Derivative
+from gradsmith._compiler.graph.primitives.movement import SumLike
 from gradsmith._tf.library import raw_op
 from gradsmith._tf.portable import is_portable
 
@@ -128,9 +129,4 @@ class Record:
 broadcast_like = Record("BroadcastLike", lambda x, like: x + tf.zeros_like(like)).kernel
 
 
-def _stock_sum_like(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(like))
-    return tf.reshape(tf.reduce_sum(x, axes), tf.shape(like))
-
-
-sum_like = Record("SumLike", _stock_sum_like).kernel
+sum_like = Record("SumLike", functools.partial(SumLike().in_stock_ops, tf)).kernel

@@ -8,6 +8,8 @@ from gradsmith._tf import vectorising as _vectorising
 from gradsmith.ops import (  # noqa: F401
     _activations,
     _adjoints,
+    _arrays,
+    _einsum,
     _elementwise,
     _indexing,
     _network,

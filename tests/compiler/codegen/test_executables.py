@@ -46,15 +46,14 @@ def test_a_nest_for_a_gpu():
           [[maybe_unused]] const int64_t n0 = frame.lengths[0];
           auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
           auto* __restrict__ out0 = static_cast<float*>(frame.buffers[1]);
-          GS_THREADS(thread, frame.items * frame.segments) {
-            [[maybe_unused]] const int64_t segment = thread % frame.segments;
-            [[maybe_unused]] const int64_t item = thread / frame.segments;
-            for (int64_t i0 = segment; i0 < n0; i0 += frame.segments) {
-              const Real v1 = load<Real>(in0, i0);
-              const Real v2 = Exp::value(v1);
-              store(out0, i0, v2);
-            }
-          }
+          const Team team(1);
+          for_each_work<Neighbours::kItems>(frame, team, [&](Work work) {
+            [[maybe_unused]] const int64_t item = work.item, segment = work.segment;
+            const int64_t i0 = item;
+            const Real v1 = load<Real>(in0, i0);
+            const Real v2 = Exp::value(v1);
+            store(out0, i0, v2);
+          });
         }
     """
     assert_text(function_in(found), expected)
@@ -75,10 +74,21 @@ def test_the_plan_of_nests():
     assert_text(nest_plan.executable(source, [True, False], cuda=False).plan, expected)
 
 
+def test_lengths_that_follow_from_others_are_relations():
+    source = graph("def kernel(x: float32[n]): return Subtract(x[2:], x[:-2]), x[::2]")
+    plan = nest_plan.executable(source, [True, True], cuda=False).plan
+    expected = """
+        length least=3 most=9223372036854775807
+        relation kind=sum result=n1 terms=n0,0 divisors=1 offset=-2
+        relation kind=sum result=n2 terms=n0,1 divisors=2 offset=0
+    """
+    assert_text("\n".join(re.findall("^(?:length least=[1-9]|relation).*", plan, re.M)), expected)
+
+
 def test_the_plan_of_a_launch():
     source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
     expected = """
-        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false
+        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false scatters=true local_bytes=0
         input type=float32 like=0
         input type=float32 like=1
         input type=int64
@@ -111,11 +121,12 @@ def test_threads_on_a_gpu_check_each_access():
           const float* const v_x = buffer<const float>(launch, 0);
           const int64_t size1 = launch.sizes[1];
           float* const v_y = buffer<float>(launch, 1);
-          const Extent gridDim = launch.grid, blockIdx = own_block(launch);
+          const Extent gridDim = launch.grid, blockIdx = place_of_block(launch, block);
           GS_CHECK(0, size0, 0);
           float v_x_value = v_x[0];
           GS_CHECK(1, size1, 1);
           v_y[1] = v_x_value;
+          return true;
         }
     """
     assert_text(function_in(found.source), expected)

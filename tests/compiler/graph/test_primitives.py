@@ -23,6 +23,10 @@ CASES = {
     "SumLike(x, row)": "float32[1, 4]",
     "x[:, None, ::-2]": "float32[n0, 1, 2]",
     "IndexAdjoint(x[:, 0], x, key=((None, None, None), 2))": "float32[n0, 4]",
+    "x[1::3, -1]": "float32[n3]",
+    "x[-3:, :]": "float32[3, 4]",
+    "Reshape(x, start=0, count=2, lengths=(-1, 2))": "float32[n3, 2]",
+    "Concat(x, row, axis=0)": "float32[n3, 4]",
     "Transpose(x, order=(1, 0))": "float32[4, n0]",
     "Reshape(x, start=1, count=1, lengths=(2, 2))": "float32[n0, 2, 2]",
     "ReshapeLike(x[:, None, :], x, start=1, count=2)": "float32[n0, 4]",
@@ -116,7 +120,7 @@ def test_refusals(expression, message):
 def test_a_printed_graph_reads_back():
     source = of("Where(Less(x, float32(0.5)), x[:, ::-1], row[0, :])")
     expected = """
-        def kernel(x0: float32[n0, 4], x1: float32[1, 4], x2: int32[n1]):
+        def kernel(x0: float32[n0, 4], x1: float32[n1, 4], x2: int32[n2]):
             v0: bool[n0, 4] = Less(x0, float32(0.5))
             v1: float32[n0, 4] = x0[:, ::-1]
             v2: float32[4] = x1[0, :]

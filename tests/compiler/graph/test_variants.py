@@ -30,6 +30,11 @@ def test_an_empty_table_has_code_of_its_own():
     assert of(source, ANY, ANY) == ([[ANY, ANY], [(0,), ANY]], True)
 
 
+def test_an_axis_too_short_for_a_slice_has_code_of_its_own():
+    source = "def kernel(x: float32[n]): return Subtract(x[1:], x[:-1])"
+    assert of(source, ANY) == ([[ANY], [(0,)], [(1,)]], True)
+
+
 def test_the_limit_is_told():
     names = "abcdefg"
     total = functools.reduce("Add({}, {})".format, names)
@@ -40,4 +45,4 @@ def test_the_limit_is_told():
 
 def test_a_length_that_is_compiled_in_must_be_known():
     with pytest.raises(ValueError, match="axis 0 of its input 0 is compiled in"):
-        of("def kernel(x: float32[n]): return x[1:]", ANY)
+        of("def kernel(x: float32[n]): return x[-3:5]", ANY)

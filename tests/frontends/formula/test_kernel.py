@@ -12,7 +12,7 @@ from support import TOLERANCE, TYPES, assert_close, gradients
 
 import gradsmith as gs
 from benchmarks.kernels import field
-from gradsmith._compiler.frontends.formula import tracer
+from gradsmith._compiler.frontends.tracing import tracer
 from gradsmith._runtime import cache
 
 random = np.random.default_rng(0)

@@ -15,7 +15,7 @@ from support import (
 from table import TABLE
 
 import gradsmith as gs
-from gradsmith._compiler.frontends.formula.tracer import FORMS
+from gradsmith._compiler.frontends.tracing.tracer import FORMS
 
 pytestmark = pytest.mark.usefixtures("device")
 INF, NAN = np.inf, np.nan

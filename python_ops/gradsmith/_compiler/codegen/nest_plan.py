@@ -30,6 +30,8 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     plan = Plan("nests", checks_indices=any(s.action == "check" for s in lowered.statements))
     for least, most in lowered.bounds:
         plan.add("length", least=least, most=most)
+    for rule in lowered.rules:
+        plan.add("relation", **{field: getattr(rule, field) for field in rule._fields})
     for buffer in lowered.inputs:
         plan.add("input", type=buffer.dtype, shape=buffer.extents)
     for buffer, is_wanted in zip(lowered.outputs, wanted, strict=True):

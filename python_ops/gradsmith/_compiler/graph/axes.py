@@ -1,6 +1,9 @@
 """The axes of a kernel's values, and what its operations reveal about their lengths."""
 
+import collections
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 # A last axis this short is compiled in, and loops over so few steps are unrolled.
 SHORT = 16
@@ -16,12 +19,14 @@ class Axis:
     `most`, unless one of them has been fixed.
     """
 
-    __slots__ = ("_parent", "fixed", "least", "length", "most")
+    __slots__ = ("_parent", "fixed", "least", "length", "most", "origin")
 
     def __init__(self, length: int | None, fixed: bool = False) -> None:
         self.length = length
         self.fixed = fixed
         self.least, self.most = 0, MAX_LENGTH
+        # The relation that it came from, unless it is joined to an axis that is given.
+        self.origin: Relation | None = None
         self._parent = self
 
     @property
@@ -58,6 +63,7 @@ class Axis:
                 root, absorbed = absorbed, root
             absorbed._parent = root
             root.fixed |= absorbed.fixed
+            root.origin = root.origin and absorbed.origin and _older(root.origin, absorbed.origin)
             root.require(absorbed.least, absorbed.most)
         return known
 
@@ -72,6 +78,26 @@ class Axis:
 
 
 Shape = tuple[Axis, ...]
+
+
+class Relation(NamedTuple):
+    """How a length follows from others, as that of a slice, a concatenation or a reshape does.
+
+    A sum is `(sum(terms) + offset) // prod(divisors)`, and a product is `prod(terms) /
+    prod(divisors)`, with nothing left over.
+    """
+
+    number: int
+    kind: str
+    result: Axis
+    terms: Shape
+    divisors: Shape
+    offset: int
+
+
+def _older(first: Relation, second: Relation) -> Relation:
+    """Its terms were there before either result, so following origins never leads in a circle."""
+    return first if first.number < second.number else second
 
 
 def lengths_of(shape: Shape) -> tuple[int | None, ...]:
@@ -117,15 +143,27 @@ def settle_last_axis(shape: Shape) -> None:
             shape[-1].require(SHORT + 1)
 
 
+def _volume(shape: Shape) -> tuple[collections.Counter[Axis], float]:
+    """Roughly its size, leaving out short axes: the product of some given axes and a number."""
+    axes: collections.Counter[Axis] = collections.Counter()
+    factor, pending = 1.0, [axis.root for axis in shape if not is_short(axis)]
+    while pending:
+        root = pending.pop()
+        if root.fixed and root.length is not None:
+            factor *= root.length
+        elif root.origin is None:
+            axes[root] += 1
+        elif root.origin.kind == "sum":
+            pending += [term.root for term in root.origin.terms if not term.root.fixed][:1]
+        else:
+            pending += [term.root for term in root.origin.terms if not is_short(term)]
+            factor /= math.prod(x.length or 1 for x in root.origin.divisors if not is_short(x))
+    return axes, factor
+
+
 def fits_within(shape: Shape, others: Sequence[Shape]) -> bool:
-    """Whether `shape` is no broadcast product: one of the others has all its long axes."""
-
-    def long_axes(axes: Shape) -> list[object]:
-        roots = [axis.root for axis in axes if not is_short(axis)]
-        return [root.length if root.fixed and root.length else root for root in roots]
-
-    wanted = long_axes(shape)
-    return len(wanted) < 2 or any(
-        all(wanted.count(axis) <= offered.count(axis) for axis in wanted)
-        for offered in map(long_axes, others)
-    )
+    """Whether `shape` is no broadcast product: one of the others is about as large."""
+    axes, factor = _volume(shape)
+    if axes.total() + sum(x.root.fixed and not is_short(x) for x in shape) < 2:
+        return True
+    return any(axes <= offered and factor <= 2 * room for offered, room in map(_volume, others))

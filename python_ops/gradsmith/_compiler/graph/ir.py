@@ -1,10 +1,20 @@
 """A kernel as a graph of primitives on whole tensors."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from gradsmith._compiler.graph.axes import Axis, Lengths, Shape, fits_within, settle_last_axis
+from gradsmith._compiler.graph.axes import (
+    MAX_LENGTH,
+    Axis,
+    Lengths,
+    Relation,
+    Shape,
+    fits_within,
+    lengths_of,
+    settle_last_axis,
+)
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -34,9 +44,6 @@ class Scope(Protocol):
     def extent(self, axis: Axis) -> Extent: ...
 
     def extents(self, shape: Shape) -> tuple[Extent, ...]: ...
-
-    def fixed_length(self, axis: Axis) -> int:
-        """Of an axis that `infer` has fixed."""
 
     def length(self, node: "Node", axis: int) -> Expr: ...
 
@@ -161,6 +168,7 @@ class Graph:
         self.outputs: list[Node] = []
         # Results of reductions, which are further outputs so that the gradient need not redo them.
         self.saved: list[Node] = []
+        self.relations: list[Relation] = []
         self._known: dict[tuple[Any, ...], Node] = {}
 
     def input(self, dtype: str, lengths: Lengths) -> Node:
@@ -174,6 +182,20 @@ class Graph:
         if key not in self._known:
             self._known[key] = self._append(primitive, operands, *primitive.infer(*operands))
         return self._known[key]
+
+    def derive(self, kind: str, terms: Shape, divisors: Shape = (), offset: int = 0) -> Axis:
+        """A new axis whose length follows from theirs, as `Relation` tells."""
+        given: Any = lengths_of(terms), lengths_of(divisors)
+        length = None
+        if None not in given[0] + given[1]:
+            total = (sum if kind == "sum" else math.prod)(given[0]) + offset
+            if (length := total // (math.prod(given[1]) or 1)) > MAX_LENGTH:
+                raise ValueError(f"an axis cannot have the length {length}")
+        axis = Axis(length, fixed=all(x.root.fixed for x in terms + divisors))
+        if not axis.fixed:
+            axis.origin = Relation(len(self.relations), kind, axis, terms, divisors, offset)
+            self.relations.append(axis.origin)
+        return axis
 
     def _append(
         self, primitive: Primitive, operands: tuple[Node, ...], dtype: str, shape: Shape

@@ -180,6 +180,9 @@ class Builder:
         scaled = rest if b.data == 1 else self._intern("times", "int", (rest, b))
         return self.plus(scaled, self.constant(offset * b.data))
 
+    def minus(self, a: Expr, b: Expr) -> Expr:
+        return self.plus(a, self.times(b, self.constant(-1)))
+
     def shifted(self, index: Expr, by: int) -> Expr:
         return self.plus(index, self.constant(by))
 

@@ -1,8 +1,8 @@
 """Finds the shapes to compile a graph for, so that its code serves all lengths of unknown axes.
 
 Code that is compiled for unknown lengths holds wherever those that meet are equal. Two cases need
-code of their own: a length of 1 that is broadcast, and an empty axis that is read at computed
-places. For `x0 + x1`:
+code of their own: a length of 1 that is broadcast, and an axis that is too short for the places
+at which it is read. For `x0 + x1`:
 
     (None,), (None,)      ->      (None,), (None,)     (1,), (None,)     (None,), (1,)
 """
@@ -51,7 +51,7 @@ def _require_known(graph: Graph) -> None:
             if axis.root.fixed and axis.root.length is None:
                 raise ValueError(
                     f"the length of axis {position} of its input {number} is compiled in, since it "
-                    "is indexed, sliced, joined or reshaped, but the model leaves that length "
+                    "is reshaped or sliced from both ends, but the model leaves that length "
                     "open. Give it in the model's signature"
                 )
 
@@ -64,7 +64,7 @@ def _subsets(items: Sequence[int]) -> Iterator[tuple[int, ...]]:
 def _trials(
     build: Callable[[Shapes], Graph], shapes: Shapes
 ) -> Iterator[tuple[Shapes, Graph | None]]:
-    """With ever more unknown lengths set to 1 or 0. Shapes that it refuses get no graph."""
+    """With ever more unknown lengths 1, or too short. Shapes that it refuses get no graph."""
     lengths = [length for shape in shapes for length in shape]
 
     def trial(chosen: dict[int, int]) -> tuple[Shapes, Graph | None]:
@@ -81,9 +81,13 @@ def _trials(
         filled, graph = trial(ones)
         yield filled, graph
         axes = _axes(graph) if graph else []
-        never_empty = {axes.index(x) for x in axes if x.length is None and x.least > 0}
-        for empty in itertools.islice(_subsets(sorted(never_empty)), 1, None):
-            yield trial(ones | {i: 0 for i, axis in enumerate(axes) if axes.index(axis) in empty})
+        bounded = sorted({axes.index(x) for x in axes if x.length is None and x.least > 0})
+        for short in itertools.islice(_subsets(bounded), 1, None):
+            for picks in itertools.product(
+                *(range(min(axes[i].least, MAX_VARIANTS + 1)) for i in short)
+            ):
+                chosen = dict(zip((axes[i] for i in short), picks, strict=True))
+                yield trial(ones | {i: chosen[x] for i, x in enumerate(axes) if x in chosen})
 
 
 def _serves(compiled: Graph, call: Graph) -> bool:

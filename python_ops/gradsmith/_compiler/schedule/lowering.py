@@ -45,8 +45,8 @@ class _Lowering(Storage):
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
-        bounds = self.space.bounds
-        return Lowered(self.builder, self.compute_type, bounds, inputs, outputs, self.statements)
+        lengths = self.space.bounds, self.space.rules
+        return Lowered(self.builder, self.compute_type, *lengths, inputs, outputs, self.statements)
 
     def _drive(self, steps: Steps) -> None:
         """Answers each request for an element, with a stack in place of recursion."""

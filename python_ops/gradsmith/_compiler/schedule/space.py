@@ -2,8 +2,9 @@
 
 import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from gradsmith._compiler.graph.axes import SHORT, Axis, Shape
+from gradsmith._compiler.graph.axes import SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
 from gradsmith._compiler.graph.primitives.movement import Index, Join
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
@@ -18,28 +19,74 @@ MAX_LISTED, MAX_UNROLLED = 128, 256
 def _listed_lengths(node: Node) -> list[int | None]:
     """Of the axes that this node takes apart or puts together."""
     if isinstance(node.primitive, Join):
-        return [node.shape[node.primitive.axis].length]
+        axis, is_new_axis = node.primitive.axis, node.rank > node.operands[0].rank
+        is_listed = is_new_axis or all(is_short(part.shape[axis]) for part in node.operands)
+        return [node.shape[axis].length] * is_listed
     if isinstance(node.primitive, ArgTopK):
         return [node.primitive.k]
     if isinstance(node.primitive, Index):
         entries = [entry for entry in node.primitive.key if entry is not None]
         axes = zip(node.operands[0].shape, entries, strict=True)
-        return [axis.length for axis, entry in axes if isinstance(entry, int)]
+        return [axis.length for axis, entry in axes if isinstance(entry, int) and axis.root.fixed]
     return []
+
+
+class Rule(NamedTuple):
+    """A `Relation`, between extents."""
+
+    kind: str
+    result: Extent
+    terms: tuple[Extent, ...]
+    divisors: tuple[Extent, ...]
+    offset: int
+
+
+def _fix_derived_axes(graph: Graph) -> None:
+    """Those whose terms were compiled in only after they had been derived."""
+    for relation in graph.relations:
+        given = relation.terms + relation.divisors
+        if relation.result.length is not None and all(axis.root.fixed for axis in given):
+            relation.result.fix()
 
 
 class Space:
     def __init__(self, graph: Graph, builder: Builder) -> None:
         self._builder = builder
-        roots = dict.fromkeys(axis.root for node in graph.inputs for axis in node.shape)
-        free = [root for root in roots if not root.fixed]
-        if len(free) > MAX_LENGTHS:
+        self._symbols: dict[Axis, Dynamic] = {}
+        # The least and the most that each run-time length may be.
+        self.bounds: list[tuple[int, int]] = []
+        self.rules: list[Rule] = []
+        _fix_derived_axes(graph)
+        for root in dict.fromkeys(axis.root for node in graph.inputs for axis in node.shape):
+            if not root.fixed:
+                self._name(root, None)
+        self._derive(graph.relations)
+        if len(self.bounds) > MAX_LENGTHS:
             raise ValueError(f"a kernel may have at most {MAX_LENGTHS} independent lengths")
-        self._symbols = {root: Dynamic(number) for number, root in enumerate(free)}
-        self.bounds = [(root.least, root.most) for root in free]
-        builder.positive.update(self._symbols[root] for root in free if root.least > 0)
+        builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
         self._short = {*range(SHORT + 1), *(n for n in listed if n and n <= MAX_LISTED)}
+
+    def _name(self, root: Axis, symbol: Dynamic | None) -> None:
+        if symbol is None:
+            symbol = Dynamic(len(self.bounds))
+            self.bounds.append((root.least, root.most))
+        least, most = self.bounds[symbol.number]
+        self.bounds[symbol.number] = max(least, root.least), min(most, root.most)
+        self._symbols[root] = symbol
+
+    def _derive(self, relations: Iterable[Relation]) -> None:
+        """Lengths that follow in the same way get one symbol, so that their loops can be fused."""
+        results: dict[Rule, Dynamic] = {}
+        for relation in relations:
+            terms, divisors = self.extents(relation.terms), self.extents(relation.divisors)
+            way = Rule(relation.kind, 0, terms, divisors, relation.offset)
+            if not (root := relation.result.root).fixed and root not in self._symbols:
+                self._name(root, results.get(way))
+            if isinstance(result := self.extent(root), Dynamic):
+                results.setdefault(way, result)
+            self.rules.append(way._replace(result=result))
+        self.rules = list(dict.fromkeys(self.rules))
 
     def extent(self, axis: Axis) -> Extent:
         root = axis.root

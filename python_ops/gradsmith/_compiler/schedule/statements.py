@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr, Extent, reachable
+from gradsmith._compiler.schedule.space import Rule
 
 Action: TypeAlias = Literal["store", "fold", "scatter", "check"]
 
@@ -71,6 +72,7 @@ class Lowered:
     compute_type: str
     # The least and the most that each run-time length may be.
     bounds: Sequence[tuple[int, int]]
+    rules: Sequence[Rule]
     inputs: list[Buffer]
     outputs: list[Buffer]
     statements: list[Statement]

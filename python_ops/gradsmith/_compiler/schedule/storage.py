@@ -33,11 +33,6 @@ class Storage:
     def extents(self, shape: Shape) -> tuple[Extent, ...]:
         return self.space.extents(shape)
 
-    def fixed_length(self, axis: Axis) -> int:
-        length = self.extent(axis)
-        assert isinstance(length, int)
-        return length
-
     def length(self, node: Node, axis: int) -> Expr:
         return self.builder.length(self.extent(node.shape[axis]))
 

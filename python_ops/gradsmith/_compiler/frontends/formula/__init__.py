@@ -1,1 +1,1 @@
-"""Traces a Python function of `gs` ops into a graph."""
+"""Turns a Python function into one kernel."""

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.formula.tracer import as_input, check_input
+from gradsmith._compiler.frontends.tracing.tracer import as_input, check_input
 from gradsmith._convert import NOT_DENSE, OWN_TYPE, as_array, widest_array_type
 
 _TENSORS = (*OWN_TYPE, *NOT_DENSE, keras.KerasTensor)

@@ -12,10 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.formula import forms, index_forms  # noqa: F401
 from gradsmith._compiler.frontends.formula.arguments import Arguments
-from gradsmith._compiler.frontends.formula.traced import tensors_defer
-from gradsmith._compiler.frontends.formula.tracer import OtherFloatType, Tracer
 from gradsmith._compiler.frontends.saving import (
     Frozen,
     KernelCall,
@@ -25,6 +22,8 @@ from gradsmith._compiler.frontends.saving import (
     spec_of,
     unsavable,
 )
+from gradsmith._compiler.frontends.tracing.traced import tensors_defer
+from gradsmith._compiler.frontends.tracing.tracer import OtherFloatType, Tracer
 from gradsmith._compiler.graph import autodiff
 from gradsmith._compiler.graph import printing as graph_printing
 from gradsmith._compiler.graph.axes import lengths_of

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import FORMULAS
-from gradsmith._compiler.frontends.formula.traced import Traced
-from gradsmith._compiler.frontends.formula.tracer import FORMS, Tracer
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer
 from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Primitive
 from gradsmith._compiler.graph.primitives.indexing import Gather

@@ -3,31 +3,41 @@
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.formula.forms import (
+from gradsmith._compiler.frontends.tracing.forms import (
     form,
     indexed,
     moved_last,
     position_of,
     reals,
 )
-from gradsmith._compiler.frontends.formula.traced import Length, Traced
-from gradsmith._compiler.frontends.formula.tracer import Tracer
+from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import FLOATS
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
-from gradsmith._compiler.graph.primitives.movement import ALL, Concat, Reshape, Stack, Transpose
+from gradsmith._compiler.graph.primitives.movement import (
+    ALL,
+    BroadcastLike,
+    Concat,
+    Reshape,
+    ReshapeLike,
+    Stack,
+    Transpose,
+)
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
 from gradsmith._compiler.graph.primitives.reductions import MAX_K, ArgTopK
 from gradsmith._compiler.graph.primitives.sources import Iota, Range
 from gradsmith._convert import static_int
 from gradsmith.ops._searching import TopK
 
 
-def _fixed(value: Any, what: str) -> int:
+def fixed(value: Any, what: str) -> int:
     """A number that is compiled in."""
     if isinstance(value, Traced) or (tf.is_tensor(value) and not isinstance(value, Length)):
         raise TypeError(f"{what} must be an int or come from `.shape`, and not be a tensor")
@@ -36,27 +46,66 @@ def _fixed(value: Any, what: str) -> int:
     return operator.index(value)
 
 
+def _is_tensor_index(entry: Any) -> bool:
+    is_tensor = tf.is_tensor(entry) and not isinstance(entry, Length)
+    return is_tensor or isinstance(entry, Traced | list) or getattr(entry, "ndim", 0) > 0
+
+
 @form("indexing")
 def _index(t: Tracer, x: Traced, key: Any) -> Traced:
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
-            entry = tuple(None if b is None else _fixed(b, "a bound of a slice") for b in bounds)
-        elif isinstance(entry, Traced | list) or getattr(entry, "ndim", 0) > 0:
-            raise TypeError(
-                "a tensor, a mask or a list cannot be an index; use gs.gather or gs.where"
-            )
+            entry = tuple(None if b is None else fixed(b, "a bound of a slice") for b in bounds)
+        elif _is_tensor_index(entry):
+            entry = t.lift(entry)
         elif entry is not None and entry is not ...:
-            entry = _fixed(entry, "an index")
+            entry = fixed(entry, "an index")
         entries.append(entry)
-    if ... not in entries:
-        entries.append(...)
-    left = x.ndim - sum(entry is not None and entry is not ... for entry in entries)
-    if left < 0 or entries.count(...) > 1:
+    gaps = [i for i, entry in enumerate(entries) if entry is ...]
+    left = x.ndim - sum(entry is not None for entry in entries) + len(gaps)
+    if left < 0 or len(gaps) > 1:
         raise ValueError(f"the index does not fit shape {lengths_of(x.node.shape)}")
-    at = entries.index(...)
-    return indexed(t, x, [*entries[:at], *[ALL] * left, *entries[at + 1 :]])
+    at = gaps[0] if gaps else len(entries)
+    entries[at : at + 1] = [ALL] * left
+    if any(isinstance(entry, Traced) for entry in entries):
+        return _index_by_tensors(t, x, entries)
+    return indexed(t, x, entries)
+
+
+def _index_by_tensors(t: Tracer, x: Traced, entries: list[Any]) -> Traced:
+    """As in NumPy, the tensors broadcast against each other, and a negative index counts back."""
+    places = [i for i, entry in enumerate(entries) if isinstance(entry, Traced | int)]
+    start, picks = places[0], [t.lift(entries[i]) for i in places]
+    if places[-1] - start >= len(places):
+        raise ValueError("tensors and ints in one index must stand side by side")
+    if not all(pick.dtype.is_integer for pick in picks):
+        raise TypeError("only integers can be an index; for a mask, use gs.where")
+    x = indexed(t, x, [ALL if i in places else entry for i, entry in enumerate(entries)])
+    coordinates = [
+        t.add(Where(), pick < 0, pick + x.shape[axis], pick)
+        for axis, pick in enumerate((t.cast(pick, "int64") for pick in picks), start)
+    ]
+    return gather_points(t, x, coordinates, start, batch_dims=0)
+
+
+def gather_points(
+    t: Tracer, x: Traced, coordinates: list[Traced], axis: int, batch_dims: int
+) -> Traced:
+    """Picks along several axes at once, from `axis` on."""
+    if len(coordinates) == 1:
+        return t.add(Gather(axis, batch_dims), x, *coordinates)
+    place = None
+    for along, coordinate in enumerate(coordinates, axis):
+        # Looking it up among the positions of its axis has it checked.
+        checked = t.add(Gather(axis=0, batch_dims=0), t.add(Iota(along), x), coordinate)
+        if place is not None:
+            rows = t.add(Elementwise("WrappingMultiply"), place, t.lift(x.shape[along], "int64"))
+            checked = t.add(Elementwise("WrappingAdd"), rows, checked)
+        place = checked
+    flat = t.add(Reshape(axis, count=len(coordinates), lengths=(-1,)), x)
+    return t.add(Gather(axis, batch_dims), flat, place, t.constant(0, x.node.dtype))
 
 
 def _parts(t: Tracer, values: Any) -> list[Traced]:
@@ -87,18 +136,20 @@ def _transpose(t: Tracer, x: Any, perm: Any, conjugate: bool) -> Traced:
 
 @form("reshape")
 def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
-    """Axes that stay as they are, at either end, keep their run-time lengths."""
+    """Axes that stay as they are, at either end, keep their run-time lengths, as do those that -1
+    or a length from `.shape` is made of."""
     x = t.lift(x)
     if isinstance(shape, Traced):
         raise TypeError("the shape must be a list of ints and lengths from `.shape`")
-    axes, wanted = list(x.node.shape), list(shape)
+    axes = list(x.node.shape)
+    wanted = [n if isinstance(n, Length) else fixed(n, "a length") for n in shape]
 
     def stays(end: int) -> bool:
-        entry = wanted[end]
-        if isinstance(entry, Length) and entry.axis and entry.axis.root is axes[end].root:
+        entry, axis = wanted[end], axes[end]
+        if isinstance(entry, Length) and entry.axis and entry.axis.root is axis.root:
             return True
-        if isinstance(entry, Length) or _fixed(entry, "a length") != -1:
-            return _fixed(entry, "a length") == axes[end].length
+        if isinstance(entry, Length) or entry != -1:
+            return axis.length is not None and _known(entry) == axis.length
         others = slice(1, None) if end == 0 else slice(-1)
         before = [axis.length for axis in axes[others]]
         known = None not in before and not any(isinstance(n, Length) for n in wanted[others])
@@ -109,18 +160,45 @@ def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
         while axes and wanted and stays(end):
             del axes[end], wanted[end]
             start += end == 0
-    lengths = [_fixed(entry, "a length") for entry in wanted]
-    if lengths.count(-1) == 1:
-        size = math.prod(_fixed(n, "a length") for n in x.shape[start : start + len(axes)])
-        lengths[lengths.index(-1)] = size // (-math.prod(lengths) or 1)
-    return t.add(Reshape(start, count=len(axes), lengths=tuple(lengths)), x)
+    return _regrouped(t, x, start, len(axes), wanted)
 
 
-def _iota(t: Tracer, size: Any) -> Traced:
+def _known(length: int | Length) -> Any:
+    return length.known if isinstance(length, Length) else length
+
+
+def _regrouped(t: Tracer, x: Traced, start: int, count: int, wanted: list[Any]) -> Traced:
+    before: Any = lengths_of(x.node.shape[start : start + count])
+    after = tuple(map(_known, wanted))
+    open_ = [n for n in wanted if isinstance(n, Length)]
+    if -1 not in after and None not in before + after and math.prod(before) != math.prod(after):
+        raise ValueError(f"cannot reshape axes of lengths {before} to {after}")
+    if open_ and -1 not in after and 0 not in after:
+        if all(length.source for length in open_):
+            like = frame(t, [*x.shape[:start], *wanted, *x.shape[start + count :]])
+            return t.add(ReshapeLike(start, count), x, like)
+        if len(open_) == 1:
+            wanted = [-1 if isinstance(n, Length) else n for n in wanted]
+    if not (count or wanted):
+        return x
+    return t.add(Reshape(start, count, tuple(fixed(n, "a length") for n in wanted)), x)
+
+
+def iota(t: Tracer, size: Any) -> Traced:
     """0, 1, and so on up to `size`."""
     if isinstance(size, Length) and size.source:
         return t.add(Iota(size.source[1]), size.source[0])
-    return t.add(Range(_fixed(size, "a size")))
+    return t.add(Range(fixed(size, "a size")))
+
+
+def frame(t: Tracer, lengths: Sequence[Any]) -> Traced:
+    """A tensor that is of use for its shape alone."""
+    result = t.constant(0, "int64")
+    for length in lengths:
+        result = t.add(
+            BroadcastLike(), indexed(t, result, [*[ALL] * result.ndim, None]), iota(t, length)
+        )
+    return result
 
 
 def _count_steps(start: float, limit: float, delta: float, dtype: str) -> int:
@@ -141,11 +219,11 @@ def _range(t: Tracer, start: Any, limit: Any, delta: Any, dtype: Any) -> Traced:
     usual = t.float_type if is_real else "int32"
     dtype = tf.as_dtype(usual if dtype is None else dtype).name
     if isinstance(limit, Length) and [(type(n), n) for n in (start, delta)] == [(int, 0), (int, 1)]:
-        return t.cast(_iota(t, limit), dtype)
-    start, limit, delta = (b if isinstance(b, float) else _fixed(b, "a bound") for b in bounds)
+        return t.cast(iota(t, limit), dtype)
+    start, limit, delta = (b if isinstance(b, float) else fixed(b, "a bound") for b in bounds)
     if delta == 0 or (limit - start) * delta < 0:
         raise ValueError(f"steps of {delta} do not lead from {start} to {limit}")
-    steps = t.cast(_iota(t, _count_steps(start, limit, delta, dtype)), dtype)
+    steps = t.cast(iota(t, _count_steps(start, limit, delta, dtype)), dtype)
     steps = steps if delta == 1 else steps * delta
     return steps if start == 0 else steps + start
 
@@ -177,7 +255,7 @@ def _scatter_add(
     (updates,) = reals(t, updates)
     indices, axis, batch_dims = _indexing(t, indices, axis, batch_dims)
     axis += (updates.ndim - indices.ndim + batch_dims + 1) * (axis < 0)
-    return t.add(ScatterAdd(axis, batch_dims, bool(drop)), updates, indices, _iota(t, size))
+    return t.add(ScatterAdd(axis, batch_dims, bool(drop)), updates, indices, iota(t, size))
 
 
 def _top_k_indices(t: Tracer, x: Traced, k: int, largest: bool) -> Traced:
@@ -203,7 +281,7 @@ form("argmin")(functools.partial(_arg_extremum, False))
 def _top_k(t: Tracer, x: Any, k: Any, sorted: bool, index_type: Any) -> Any:
     x = t.lift(x)
     last = position_of(-1, x)
-    if not 0 <= (k := _fixed(k, "k")) <= MAX_K:
+    if not 0 <= (k := fixed(k, "k")) <= MAX_K:
         raise ValueError(f"inside a kernel k must be from 0 to {MAX_K}, not {k}")
     best = _top_k_indices(t, x, k, largest=True)
     # The fill is never used, and spares a check.

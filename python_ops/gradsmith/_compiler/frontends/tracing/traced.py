@@ -179,7 +179,7 @@ class Length(Symbol):
         is_integer: bool,
     ) -> None:
         self.tracer, self.as_type, self.is_integer = tracer, as_type, is_integer
-        self._known = known
+        self.known = known
         # A tensor and the position of its axis, if this is just the length of that.
         self.source: tuple[Traced, int] | None = None
 
@@ -197,12 +197,12 @@ class Length(Symbol):
         return self.source[0].node.shape[self.source[1]] if self.source else None
 
     def value(self) -> Any:
-        if self._known is None:
+        if self.known is None:
             raise ValueError("this length must be known when the kernel is traced")
-        return self._known
+        return self.known
 
     def __repr__(self) -> str:
-        return str(self._known)
+        return str(self.known)
 
     def __index__(self) -> int:
         return operator.index(self.value())
@@ -217,7 +217,7 @@ class Length(Symbol):
         return bool(self.value())
 
     def __hash__(self) -> int:
-        return hash(self._known)
+        return hash(self.known)
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.array(self.value(), *args, **kwargs)
@@ -239,7 +239,7 @@ def _on_lengths(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
             return function(0, 0)
         return function(*(x.value() if isinstance(x, Length) else x for x in (a, b)))
 
-    known = [x._known if isinstance(x, Length) else x for x in (a, b)]
+    known = [x.known if isinstance(x, Length) else x for x in (a, b)]
     integers = [
         x.is_integer if isinstance(x, Length) else isinstance(x, int | np.integer) for x in (a, b)
     ]

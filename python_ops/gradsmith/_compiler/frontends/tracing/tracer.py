@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.formula.traced import Length, Traced
+from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.ir import DTYPES, FLOATS, INTEGERS, Graph, Node, Primitive
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from gradsmith._compiler.graph import slices
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Axis, Shape, broadcast, lengths_of
 from gradsmith._compiler.graph.ir import (
     FLOATS,
@@ -29,9 +30,10 @@ from gradsmith._compiler.graph.primitives.common import (
     stock_length,
 )
 from gradsmith._compiler.graph.primitives.sources import scalar_like
+from gradsmith._compiler.graph.scalars import Expr
 
 # As between square brackets: None makes a new axis, an int picks, and (start, stop, step) slices.
-Key: TypeAlias = tuple[int | tuple[int | None, int | None, int | None] | None, ...]
+Key: TypeAlias = tuple[int | slices.Slice | None, ...]
 ALL = (None, None, None)
 
 
@@ -47,6 +49,9 @@ class BroadcastLike(Broadcasting):
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         return (yield node.operands[0], position)
+
+    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
+        return tf.broadcast_to(x, tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(like)))
 
 
 def zeros_like(x: Node) -> Node:
@@ -73,43 +78,54 @@ class SumLike(Primitive):
         key: Any = (ALL, *[0] * (x.rank - like.rank), *[ALL] * like.rank)
         return Index(key)(total) if x.rank > like.rank else total
 
+    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
+        _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(like))
+        return tf.reshape(tf.reduce_sum(x, axes), tf.shape(like))
 
-def _indexed_shape(shape: Shape, key: Key) -> Shape:
-    if sum(entry is not None for entry in key) != len(shape):
-        raise ValueError(f"the index does not fit shape {lengths_of(shape)}")
-    axes, result = iter(shape), []
+
+def _indexed_shape(x: Node, key: Key) -> Shape:
+    if sum(entry is not None for entry in key) != x.rank:
+        raise ValueError(f"the index does not fit shape {lengths_of(x.shape)}")
+    axes, result = iter(range(x.rank)), []
     for entry in key:
         if entry is None or entry == ALL:
-            result.append(Axis(1, fixed=True) if entry is None else next(axes))
-            continue
-        length = next(axes).fix()
-        if isinstance(entry, tuple) and len(entry) == 3:
+            result.append(Axis(1, fixed=True) if entry is None else x.shape[next(axes)])
+        elif isinstance(entry, tuple) and len(entry) == 3:
             for bound in entry:
-                checked_integer(bound or 0, "a bound of a slice", -MAX_LENGTH)
-            steps = range(length or 0)[slice(*entry)]
-            result.append(Axis(None if length is None else len(steps), fixed=True))
-            continue
-        index = checked_integer(entry, "an index", -MAX_LENGTH)
-        if length is not None and not -length <= index < length:
-            raise ValueError(f"index {index} is out of range for an axis of length {length}")
+                checked_integer(bound or 0, "a bound of a slice", -MAX_LENGTH + 1, MAX_LENGTH - 1)
+            result.append(slices.sliced(x, next(axes), entry))
+        else:
+            index = checked_integer(entry, "an index", -MAX_LENGTH, MAX_LENGTH - 1)
+            length = slices.settled(x, next(axes), max(index + 1, -index)).length
+            if length is not None and not -length <= index < length:
+                raise ValueError(f"index {index} is out of range for an axis of length {length}")
     return tuple(result)
 
 
-def _selections(scope: Scope, key: Key, shape: Shape) -> Iterator[tuple[Any, int | range | None]]:
-    """What a key makes of each axis of `shape`, as a pair.
+def _selections(scope: Scope, key: Key, x: Node) -> Iterator[tuple[Any, Expr | None, int]]:
+    """What a key makes of each axis of `x`.
 
-    The first is the axis of the result that it becomes, or None if it is dropped. The second is
-    what it keeps: one element, a range of them, or None for all.
+    That is the axis of the result that it becomes, or None if it is dropped; the first element
+    that it keeps, or None if it keeps all; and the step to the next.
     """
-    axes, result_axes = iter(shape), itertools.count()
+    b, axes, result_axes = scope.builder, iter(x.shape), itertools.count()
     for entry in key:
-        if isinstance(entry, int):
-            yield None, entry % scope.fixed_length(next(axes))
+        result_axis = None if isinstance(entry, int) else next(result_axes)
+        if entry is None:
             continue
-        axis = next(result_axes)
-        if entry is not None:
-            source = next(axes)
-            yield axis, None if entry == ALL else range(scope.fixed_length(source))[slice(*entry)]
+        extent = scope.extent(next(axes))
+        if entry == ALL:
+            yield result_axis, None, 1
+            continue
+        if isinstance(entry, int):
+            first, step = slices.Place.of(entry), 1
+        elif isinstance(extent, int):
+            kept = range(extent)[slice(*entry)]
+            first, step = slices.Place(kept.start, from_end=False), kept.step
+        else:
+            first, step = slices.ends_of(entry)[0], slices.step_of(entry)
+        end = b.length(extent) if first.from_end else b.constant(0)
+        yield result_axis, b.shifted(end, first.offset), step
 
 
 def _show_key(key: Key) -> str:
@@ -130,7 +146,7 @@ class Index(Primitive):
     is_linear = True
 
     def infer(self, x: Node) -> TensorType:
-        return x.dtype, _indexed_shape(x.shape, self.key)
+        return x.dtype, _indexed_shape(x, self.key)
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return IndexAdjoint(self.key)(upstream, *node.operands)
@@ -140,11 +156,9 @@ class Index(Primitive):
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         b, (x,), source = scope.builder, node.operands, []
-        for axis, kept in _selections(scope, self.key, x.shape):
-            if isinstance(kept, range):
-                source.append(b.shifted(b.times(position[axis], b.constant(kept.step)), kept.start))
-            else:
-                source.append(position[axis] if kept is None else b.constant(kept))
+        for axis, first, step in _selections(scope, self.key, x):
+            steps = b.constant(0) if axis is None else b.times(position[axis], b.constant(step))
+            source.append(b.plus(steps, first) if first else steps)
         return (yield x, tuple(source))
 
     def in_stock_ops(self, tf: Any, x: Any) -> Any:
@@ -161,7 +175,7 @@ class IndexAdjoint(Primitive):
     key: Key
 
     def infer(self, x: Node, like: Node) -> TensorType:
-        equal_shape(_indexed_shape(like.shape, self.key), x.shape, x, like, "do not fit the index")
+        equal_shape(_indexed_shape(like, self.key), x.shape, x, like, "do not fit the index")
         return common_type([x], FLOATS), like.shape
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
@@ -173,24 +187,29 @@ class IndexAdjoint(Primitive):
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         b, (x, like) = scope.builder, node.operands
         source, conditions = [b.constant(0)] * x.rank, []
-        selections = _selections(scope, self.key, like.shape)
-        for entry, (axis, kept) in zip(position, list(selections), strict=True):
-            if kept is None:
+        selections = list(_selections(scope, self.key, like))
+        for entry, (axis, first, step) in zip(position, selections, strict=True):
+            if first is None:
                 source[axis] = entry
-            elif isinstance(kept, int):
-                conditions.append(b.equal(entry, b.constant(kept)))
+            elif axis is None:
+                conditions.append(b.equal(entry, first))
+            elif scope.extent(x.shape[axis]) == 0:
+                return b.nothing
             else:
-                direction = b.constant(1 if kept.step > 0 else -1)
-                distance = b.times(b.shifted(entry, -kept.start), direction)
-                span = b.constant(abs(kept[-1] - kept[0]) + 1 if kept else 0)
-                source[axis], rest = b.divided(
-                    b.confine(distance, span), b.constant(abs(kept.step))
-                )
+                distance = b.minus(entry, first) if step > 0 else b.minus(first, entry)
+                stride = b.constant(abs(step))
+                span = b.shifted(b.times(b.shifted(scope.length(x, axis), -1), stride), 1)
+                source[axis], rest = b.divided(b.confine(distance, span), stride)
                 conditions += [b.is_index(distance, span), b.equal(rest, b.constant(0))]
         inside = b.all_of(*conditions)
         if inside is b.false:
             return b.nothing
         return b.where(inside, (yield x, tuple(source)), b.nothing)
+
+    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
+        size = tf.size(like)
+        places = Index(self.key).in_stock_ops(tf, tf.reshape(tf.range(size), tf.shape(like)))
+        return tf.reshape(tf.math.unsorted_segment_sum(x, places, size), tf.shape(like))
 
     def show(self, operands: Sequence[str]) -> str:
         return f"{self.name}({', '.join(operands)}){_show_key(self.key)}"
@@ -235,14 +254,21 @@ class Regroup(Primitive, abstract=True):
     start: int
     count: int
 
-    def regrouped(self, x: Node, new: Shape) -> Shape:
+    def replaced_axes(self, x: Node) -> Shape:
         start = checked_integer(self.start, "the start", 0, x.rank)
-        count = checked_integer(self.count, "the count", 0, x.rank - start)
-        before: Any = tuple(axis.fix() for axis in x.shape[start : start + count])
-        after: Any = tuple(axis.fix() for axis in new)
+        return x.shape[start : start + checked_integer(self.count, "the count", 0, x.rank - start)]
+
+    def open_axes(self, x: Node) -> Shape:
+        """The same, of any length but 0, since positions are divided by it."""
+        positions = range(self.start, self.start + len(self.replaced_axes(x)))
+        return tuple(slices.settled(x, axis, least=1) for axis in positions)
+
+    def regrouped(self, x: Node, new: Shape) -> Shape:
+        before: Any = lengths_of(self.replaced_axes(x))
+        after: Any = lengths_of(new)
         if None not in before + after and math.prod(before) != math.prod(after):
             raise ValueError(f"cannot reshape axes of lengths {before} to {after}")
-        return replaced(x.shape, start, new, count)
+        return replaced(x.shape, self.start, new, self.count)
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         x = node.operands[0]
@@ -258,10 +284,21 @@ class Regroup(Primitive, abstract=True):
 
 @dataclass(frozen=True)
 class Reshape(Regroup):
+    """One of the lengths may be -1, and the old axes then keep their run-time lengths."""
+
     lengths: tuple[int, ...]
 
     def infer(self, x: Node) -> TensorType:
-        new = tuple(Axis(checked_integer(length, "a length")) for length in self.lengths)
+        lengths = [checked_integer(length, "a length", least=-1) for length in self.lengths]
+        new = tuple(Axis(length, fixed=True) for length in lengths if length != -1)
+        if len(new) == len(lengths):
+            for axis in self.replaced_axes(x):
+                axis.fix()
+        elif len(new) + 1 < len(lengths) or 0 in lengths:
+            raise ValueError(f"the length -1 is ambiguous in {self.lengths}")
+        else:
+            rest = x.graph.derive("product", self.open_axes(x), new)
+            new = replaced(new, lengths.index(-1), (rest,), count=0)
         return x.dtype, self.regrouped(x, new)
 
     def batch(self, batch: Batch, node: Node) -> Node:
@@ -280,14 +317,26 @@ class ReshapeLike(Regroup):
     def infer(self, x: Node, like: Node) -> TensorType:
         start = checked_integer(self.start, "the start")
         end = like.rank - x.rank + start + checked_integer(self.count, "the count")
-        return x.dtype, equal_shape(self.regrouped(x, like.shape[start:end]), like.shape, x, like)
+        new = tuple(slices.settled(like, axis, least=1) for axis in range(like.rank)[start:end])
+        shape = equal_shape(self.regrouped(x, new), like.shape, x, like)
+        # The run-time lengths must leave the number of elements as it is.
+        ratio = x.graph.derive("product", self.open_axes(x), new)
+        if not ratio.fixed:
+            ratio.join(Axis(1, fixed=True))
+        return x.dtype, shape
 
     def batch(self, batch: Batch, node: Node) -> Node:
         return ReshapeLike(self.start + 1, self.count)(*map(batch.batched, node.operands))
 
+    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
+        return tf.reshape(x, tf.shape(like))
 
-def _starts(scope: Scope, parts: Sequence[Node], axis: int) -> list[int]:
-    return [0, *itertools.accumulate(scope.fixed_length(part.shape[axis]) for part in parts)]
+
+def _starts(scope: Scope, parts: Sequence[Node], axis: int) -> list[Expr]:
+    lengths = (scope.length(part, axis) for part in parts)
+    return list(
+        itertools.accumulate(lengths, scope.builder.plus, initial=scope.builder.constant(0))
+    )
 
 
 @dataclass(frozen=True)
@@ -306,10 +355,14 @@ class Join(Primitive, abstract=True):
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         b, parts, is_new_axis = scope.builder, node.operands, node.rank > node.operands[0].rank
-        starts = range(len(parts) + 1) if is_new_axis else _starts(scope, parts, self.axis)
+        if is_new_axis:
+            spans = [(b.constant(start), b.constant(1)) for start in range(len(parts))]
+        else:
+            sizes = (scope.length(part, self.axis) for part in parts)
+            spans = list(zip(_starts(scope, parts, self.axis), sizes, strict=False))
         result = None
-        for part, (start, stop) in zip(parts, itertools.pairwise(starts), strict=True):
-            distance, size = b.shifted(position[self.axis], -start), b.constant(stop - start)
+        for part, (start, size) in zip(parts, spans, strict=True):
+            distance = b.minus(position[self.axis], start)
             inside = b.is_index(distance, size)
             if inside is not b.false:
                 within = () if is_new_axis else (b.confine(distance, size),)
@@ -338,17 +391,18 @@ class Stack(Join):
 @dataclass(frozen=True)
 class Concat(Join):
     def infer(self, *parts: Node) -> TensorType:
-        dtype, lengths = common_type(parts), [axis_of(part, self.axis).fix() for part in parts]
+        dtype = common_type(parts)
+        for part in parts:
+            axis_of(part, self.axis)
+        joined = tuple(slices.settled(part, self.axis, least=1) for part in parts)
         others = replaced(parts[0].shape, self.axis, ())
         demand = f"may differ along axis {self.axis} only"
         for part in parts:
             others = equal_shape(
                 others, replaced(part.shape, self.axis, ()), parts[0], part, demand
             )
-        total = None
-        if None not in lengths:
-            total = checked_integer(sum(filter(None, lengths)), "the length")
-        return dtype, replaced(others, self.axis, (Axis(total, fixed=True),), count=0)
+        total = parts[0].graph.derive("sum", joined)
+        return dtype, replaced(others, self.axis, (total,), count=0)
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return ConcatAdjoint(self.axis, operand)(upstream, *node.operands)
@@ -379,5 +433,5 @@ class ConcatAdjoint(Primitive):
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         x, *parts = node.operands
         start = _starts(scope, parts, self.axis)[self.which]
-        entry = scope.builder.shifted(position[self.axis], start)
+        entry = scope.builder.plus(position[self.axis], start)
         return (yield x, replaced(position, self.axis, (entry,)))

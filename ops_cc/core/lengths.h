@@ -1,0 +1,55 @@
+// The lengths that compiled code is given at run time, and the rules that they obey.
+#pragma once
+
+#include "core/plan.h"
+
+namespace gs {
+
+// A length that is compiled in, or else the number of one that is given at run time.
+struct Dimension {
+  bool is_fixed;
+  int64_t value;
+};
+using Dimensions = std::vector<Dimension>;
+
+// The values of the lengths that are given at run time. Any may be kUnknown.
+using Lengths = std::vector<int64_t>;
+
+Shape shape_of(const Dimensions& dimensions, const Lengths& lengths);
+
+// The records `length` and `relation` of a plan.
+class LengthRules {
+ public:
+  explicit LengthRules(const Plan& plan);
+
+  Dimensions read_dimensions(const Plan::Value& field) const;
+  Lengths all_unknown() const { return Lengths(bounds_.size(), kUnknown); }
+
+  // Whether a tensor may have this shape. It fills in the lengths that this reveals.
+  bool bind(const Dimensions& dimensions, const Shape& shape, Lengths& lengths) const;
+  // Whether the relations can hold. It fills in the lengths that follow from the known ones.
+  bool derive(Lengths& lengths) const;
+
+ private:
+  struct Bounds {
+    int64_t least, most;
+  };
+
+  // A sum:     result = (the sum of the terms + offset) / the divisors' product, rounded down.
+  // A product: result = the product of the terms / the divisors' product, with nothing left over.
+  struct Relation {
+    bool is_product;
+    Dimension result;
+    Dimensions terms, divisors;
+    int64_t offset;
+  };
+
+  Dimension read_dimension(const Plan::Value& item) const;
+  bool bind(Dimension dimension, int64_t length, Lengths& lengths) const;
+  bool derive(const Relation& relation, Lengths& lengths) const;
+
+  std::vector<Bounds> bounds_;
+  std::vector<Relation> relations_;
+};
+
+}  // namespace gs
