@@ -4,7 +4,7 @@ import typing as _typing
 
 from gradsmith import gradients as gradients
 from gradsmith import layers, losses
-from gradsmith._accelerate import accelerate
+from gradsmith._accelerate import accelerate, explain
 from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
 from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._gradient_check import check_gradients
@@ -64,6 +64,7 @@ __all__ = [
     "detect_anomaly",
     "dot",
     "einsum",
+    "explain",
     "gather",
     "gather_nd",
     "gaussian",

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 _PACKAGES = [os.path.dirname(__file__), *tf.__path__, *keras.__path__, *np.__path__]
+_TRACING = os.path.join(_PACKAGES[0], "_compiler", "frontends", "tensorflow")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -20,6 +21,22 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
     if is_raw_op or os.path.dirname(frame.filename) == _STANDARD_LIBRARY:
         return False
     return not frame.filename.startswith(("<frozen", *(folder + os.sep for folder in _PACKAGES)))
+
+
+def authors_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """The innermost one of whoever wrote an op: a user or a library, which Keras is here too.
+
+    It ends at our own frames, outside of which lies only the call.
+    """
+    in_keras = None
+    for frame in reversed(list(frames)):
+        if frame.filename.startswith(_TRACING):
+            break
+        if _is_users(frame):
+            return frame
+        if frame.filename.startswith(tuple(keras.__path__)) and "backend" not in frame.filename:
+            in_keras = in_keras or frame
+    return in_keras
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:

@@ -24,6 +24,8 @@ KERAS_PACKAGE = "Gradsmith"
 PUBLIC_OPS: dict[str, Callable[..., Any]] = {}
 
 ACTIVE_TRACER: contextvars.ContextVar[Any] = contextvars.ContextVar("tracer", default=None)
+# While a kernel is traced on TensorFlow's tensors: what makes a kernel of one op.
+AS_KERNEL: contextvars.ContextVar[Any] = contextvars.ContextVar("as_kernel", default=None)
 
 # What NumPy and TensorFlow raise for arguments that they cannot use.
 _FAILURES = (TypeError, ValueError, ArithmeticError, AssertionError, tf.errors.OpError)
@@ -90,6 +92,10 @@ def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Fun
     def the_long_way(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         symbol = find_symbol([*args, *kwargs.values()] if kwargs else args)
         if symbol is None:
+            if (as_kernel := AS_KERNEL.get()) and not ACTIVE_TRACER.get():
+                result = as_kernel(function.__name__, op, args, kwargs)
+                if result is not NotImplemented:
+                    return result
             try:
                 return function(*args, **kwargs)
             except NotFloating:

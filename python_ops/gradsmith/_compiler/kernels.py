@@ -63,6 +63,11 @@ class Kernel(abc.ABC):
         return dict(zip(inputs, found, strict=True))
 
     @property
+    def is_region(self) -> bool:
+        """Whether it is one of the kernels that `accelerate` has made of a function."""
+        return False
+
+    @property
     def sizes_input(self) -> int | None:
         """The number of the input that holds the sizes of its launch, which the host reads."""
         return None
@@ -107,6 +112,19 @@ class GraphKernel(Kernel):
     def variants(self, shapes: Shapes) -> tuple[Sequence[Shapes], bool]:
         ranked = [lengths_of(node.shape) for node in self.graph(shapes).inputs]
         return variants.variants(self.graph, ranked)
+
+    @functools.cached_property
+    def is_region(self) -> bool:
+        return self.graph().is_region
+
+    @_cached
+    def _connected(self, inputs: Numbers, outputs: Numbers) -> Numbers:
+        return tuple(sorted(autodiff.connected_inputs(self.graph(), outputs).intersection(inputs)))
+
+    def backward(self, inputs: Numbers, given: Backward) -> dict[int, Any]:
+        if self.is_region:
+            inputs = self._connected(inputs, tuple(given.upstreams))
+        return super().backward(inputs, given) if inputs else {}
 
     @_cached
     def gradient(self, inputs: Numbers, outputs: Numbers) -> Kernel:

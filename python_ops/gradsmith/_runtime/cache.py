@@ -16,7 +16,10 @@ import platform
 import re
 import shutil
 import tempfile
+import threading
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from gradsmith import _version
 from gradsmith._runtime.toolchains import INCLUDE, Toolchain
@@ -28,6 +31,8 @@ _COMPILES_BEFORE_HEADER, _LEAST_CAPACITY_FOR_HEADERS = 2, 500 * 10**6
 # By a header and the options: how often this process has compiled it, and its precompiled form.
 _compiles: collections.Counter[tuple[str, str]] = collections.Counter()
 _precompiled: dict[tuple[str, str], pathlib.Path] = {}
+# A thread that needs what another is building waits for that.
+_building: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def _digest(*parts: bytes) -> str:
@@ -71,7 +76,9 @@ def compiled(source: str, toolchain: Toolchain) -> pathlib.Path:
     _clear_abandoned_builds(home)
     try:
         stem = f"{key}-{_digest(os.fsencode(toolchain.version()))}"
-        return _find(home, stem) or _build(source, toolchain, home, stem)
+        turn = _building.setdefault(stem, threading.Lock())
+        with turn:
+            return _find(home, stem) or _build(source, toolchain, home, stem)
     except OSError:
         if path := _find(home, key):
             return path

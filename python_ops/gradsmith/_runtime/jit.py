@@ -4,9 +4,15 @@ import functools
 import pathlib
 from collections.abc import Sequence
 
+from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.kernels import Kernel, Shapes, load
-from gradsmith._runtime import cache
+from gradsmith._runtime import ahead, cache
 from gradsmith._runtime.toolchains import toolchain_for
+
+
+@functools.lru_cache(maxsize=32)
+def _executable(kernel: Kernel, shapes: Shapes, wanted: Sequence[bool], cuda: bool) -> Executable:
+    return kernel.executable(shapes, wanted, cuda)
 
 
 def build(
@@ -15,9 +21,16 @@ def build(
     """The plan, and the compiled code in the cache."""
     if len(wanted) != len(kernel.output_types):
         raise ValueError(f"the graph does not have {len(wanted)} outputs")
-    executable = kernel.executable(shapes, wanted, toolchain_for(target).is_cuda)
+    shapes = tuple(None if shape is None else tuple(shape) for shape in shapes)
+    executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
     toolchain = toolchain_for(target, executable.flags)
     return executable.plan, cache.compiled(executable.source, toolchain)
+
+
+def expect(kernel: Kernel, shapes: Shapes, with_saved: bool) -> None:
+    """Has it compiled along with the next of the kernels that are expected."""
+    wanted = [with_saved or i < kernel.result_count for i in range(len(kernel.output_types))]
+    ahead.expect((kernel.text, repr(shapes)), functools.partial(build, kernel, shapes, wanted))
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,5 +51,6 @@ class Compiler:
     def compile(
         text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
     ) -> tuple[str, bytes]:
-        plan, path = build(load(text), shapes, wanted, target)
+        with ahead.with_the_others(lambda key: key[0] == text, target):
+            plan, path = build(load(text), shapes, wanted, target)
         return plan, bytes(path)

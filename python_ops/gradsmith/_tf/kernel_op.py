@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from gradsmith import _native
 from gradsmith._compiler.kernels import Backward, Kernel, load
-from gradsmith._runtime.jit import Compiler
+from gradsmith._runtime import jit
 from gradsmith._tf.library import PREFIX, raw_op
 from gradsmith._tf.operations import is_wanted
 from gradsmith._tf.portable import is_portable
@@ -43,10 +43,18 @@ def run(
 def run_with_saved(
     kernel: Kernel, inputs: Sequence[tf.Tensor], label: str, name: str | None = None
 ) -> list[tf.Tensor]:
+    if not tf.executing_eagerly() and kernel.is_region:
+        _expect(kernel, inputs, with_saved=False)
     attributes = _dtypes(kernel.output_types), kernel.text, label, name
     if (sizes := kernel.sizes_input) is None:
         return _raw_kernel(inputs, *attributes)
     return _raw_launch(inputs[:sizes], inputs[sizes], inputs[sizes + 1 :], *attributes)
+
+
+def _expect(kernel: Kernel, inputs: Sequence[tf.Tensor], with_saved: bool) -> None:
+    jit.expect(
+        kernel, [None if x.shape.rank is None else x.shape.as_list() for x in inputs], with_saved
+    )
 
 
 def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
@@ -60,6 +68,8 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
     ]
     gradients: dict[int, tf.Tensor] = {}
     if inputs and outputs:
+        if kernel.is_region:
+            _expect(kernel, op.inputs, with_saved=True)
         label = label if label.startswith("the gradient") else f"the gradient of {label}"
         given = Backward(
             inputs=list(op.inputs),
@@ -74,5 +84,5 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
 
 for _op_type in OP_TYPES:
     tf.RegisterGradient(_op_type)(_gradient)
-_native.offer_compiler(Compiler)
+_native.offer_compiler(jit.Compiler)
 atexit.register(_native.offer_compiler, None)

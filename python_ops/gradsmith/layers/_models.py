@@ -8,14 +8,16 @@ import contextlib
 import contextvars
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
 import keras
+import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import internals
+from gradsmith.layers._compiled import Compiler
 from gradsmith.layers._fused import Fused
 
 _is_unfused = contextvars.ContextVar("is_unfused", default=False)
@@ -54,6 +56,14 @@ def _holds_fused_layers(path: str) -> bool:
 
 
 class _Accelerated:
+    compiler = Compiler()
+
+    def _compiled_when_traced(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An eager call runs layer by layer, as Keras's does."""
+        if tf.executing_eagerly():
+            return call(*args, **kwargs)
+        return self.compiler.call(self, call, args, kwargs)
+
     @property
     def layers(self) -> list[keras.Layer]:
         layers = super().layers  # type: ignore[misc]
@@ -74,11 +84,17 @@ class _Accelerated:
 # The names of these two classes are part of that layout, where one model holds another.
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Sequential(_Accelerated, keras.Sequential):
-    pass
+    @internals.skip_autograph
+    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        return self._compiled_when_traced(super().call, inputs, training, mask, **kwargs)
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Functional(_Accelerated, internals.Functional):
+    @internals.skip_autograph
+    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        return self._compiled_when_traced(super().call, inputs, training, mask, **kwargs)
+
     def keep_order(self, names: Sequence[str]) -> "Functional":
         """Takes the names of the original's layers. Fusing reorders a model that branches."""
         self._order = tuple(names)

@@ -1,9 +1,9 @@
 """Version 1 of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
-     "outputs": [...], "saved": [...]}
+     "outputs": [...], "saved": [...], "is_region": true}
 
-Values are numbered from 0, the inputs first.
+Values are numbered from 0, the inputs first. The last field is left out unless it is true.
 """
 
 import json
@@ -51,6 +51,8 @@ def write(graph: Graph) -> bytes:
         "outputs": [numbers[node] for node in graph.outputs],
         "saved": [numbers[node] for node in graph.saved],
     }
+    if graph.is_region:
+        document["is_region"] = True
     return json.dumps(document, separators=(",", ":"), sort_keys=True).encode()
 
 
@@ -74,6 +76,7 @@ def read(document: Any, shapes: Sequence[Lengths | None] | None) -> Graph:
     for name, operands, attributes in document["nodes"]:
         values[len(values)] = graph.add(_primitive(name, attributes), *find(operands))
     graph.outputs, graph.saved = find(document["outputs"]), find(document["saved"])
+    graph.is_region = document.get("is_region") is True
     return graph
 
 

@@ -17,9 +17,15 @@ from collections.abc import Sequence
 
 from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
 from gradsmith._compiler.graph.primitives.movement import zeros_like
-from gradsmith._compiler.graph.primitives.pointwise import Elementwise, EnsureShape, StraightThrough
+from gradsmith._compiler.graph.primitives.pointwise import (
+    Elementwise,
+    ElementwiseGradient,
+    EnsureShape,
+    StraightThrough,
+)
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
 
 
@@ -29,6 +35,7 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     The new graph takes the inputs of `source`, then its saved values, then the upstream gradients.
     """
     graph = Graph()
+    graph.is_region = source.is_region
 
     def input_like(node: Node, dtype: str | None = None) -> Node:
         return graph.input(dtype or node.dtype, [None] * node.rank)
@@ -49,6 +56,18 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     found = _backpropagate(graph, seeds, set(variables))
     graph.outputs = [found[x] if x in found else zeros_like(x) for x in variables]
     return graph
+
+
+def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
+    """Those that a gradient of these outputs can reach."""
+    reached = {graph.outputs[i] for i in outputs}
+    for node in reversed(graph.nodes):
+        if node in reached and node.is_floating:
+            # The gradient formula stands for a derivative, which `gradient` puts in its place.
+            is_formula = isinstance(node.primitive, ElementwiseGradient)
+            numbers = node.primitive.differentiable_operands(node)
+            reached.update(node.operands if is_formula else (node.operands[i] for i in numbers))
+    return {i for i, node in enumerate(graph.inputs) if node in reached}
 
 
 def _backpropagate(
@@ -82,6 +101,15 @@ def worth_saving(graph: Graph) -> list[Node]:
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
     used = set(graph.needed(read))
+    # What a custom gradient makes of its upstream has no value yet.
+    pending: set[Node] = set()
+    for node in nodes:
+        inherits = not isinstance(node.primitive, CustomGradient) and pending.intersection(
+            node.operands
+        )
+        if inherits or isinstance(node.primitive, Upstream):
+            pending.add(node)
+    used -= pending
 
     def is_long_reduction(node: Node) -> bool:
         if isinstance(node.primitive, Reduce):

@@ -26,6 +26,7 @@ def batched(source: Graph, inputs: Sequence[bool]) -> tuple[Graph, list[bool]]:
         else:
             batch.values[node] = batch.graph.add(node.primitive, *map(batch.value, node.operands))
     batch.graph.outputs = list(map(batch.value, source.outputs))
+    batch.graph.is_region = source.is_region
     batch.graph.saved = list(map(batch.value, source.saved))
     return batch.graph, list(map(batch.is_batched, source.outputs + source.saved))
 

@@ -168,6 +168,9 @@ class Graph:
         self.outputs: list[Node] = []
         # Results of reductions, which are further outputs so that the gradient need not redo them.
         self.saved: list[Node] = []
+        # Whether it stands for some of TensorFlow's ops. Then an input that no output depends on
+        # gets no gradient, as there, and not zeros.
+        self.is_region = False
         self.relations: list[Relation] = []
         self._known: dict[tuple[Any, ...], Node] = {}
 

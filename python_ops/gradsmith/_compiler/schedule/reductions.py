@@ -24,7 +24,7 @@ _ADD = Elementwise("Add")
 # So many scatters may share one buffer.
 _MAX_SHARING = 256
 _IDENTITIES = {
-    "real": {"Add": 0.0, "Maximum": -math.inf, "Minimum": math.inf},
+    "real": {"Add": 0.0, "Maximum": -math.inf, "Minimum": math.inf, "Multiply": 1.0},
     "int": {"Add": 0, "Maximum": -(2**63), "Minimum": 2**63 - 1},
 }
 
@@ -113,9 +113,11 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
     unrolled = scope.space.unrolled(extents)
     if not axes:
         return (yield x, index)
+    # Whether threads may each fold a segment, which the runtime then merges.
+    can_split = x.is_floating and formula != "Multiply"
 
     if len(axes) > 1:
-        is_total = x.is_floating and len(axes) == sum(extent != 1 for extent in extents)
+        is_total = can_split and len(axes) == sum(extent != 1 for extent in extents)
         if is_total and (flat := (yield from scope.flat(x))):
             _store_fold(scope, node, formula, (flat[0],), [(index, flat[2])])
             return scope.read(node, index)
@@ -156,7 +158,7 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
         return functools.reduce(combine, values or [identity_of(b, formula, kind_of(x.dtype))])
     if scope.is_inlined(node):
         return (yield from in_place(index, node.number))
-    if not x.is_floating:
+    if not can_split:
         yield from scope.store(node, in_place)
         return scope.read(node, index)
 

@@ -112,3 +112,10 @@ class Arguments:
         whole = values is None or not tf.nest.is_nested(self._template[name])
         pairs = zip(slots, [values] * len(slots) if whole else tf.nest.flatten(values), strict=True)
         return {slot.number: part for slot, part in pairs if isinstance(slot, _Slot)}
+
+
+def results_in(result: Any) -> list[Any]:
+    leaves = tf.nest.flatten(result)
+    if not leaves or any(leaf is None for leaf in leaves):
+        raise TypeError("a kernel must return a tensor, or a tuple of tensors")
+    return leaves

@@ -12,7 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.formula.arguments import Arguments
+from gradsmith._compiler.frontends.formula import in_tensorflow
+from gradsmith._compiler.frontends.formula.arguments import Arguments, results_in
 from gradsmith._compiler.frontends.saving import (
     Frozen,
     KernelCall,
@@ -27,6 +28,7 @@ from gradsmith._compiler.frontends.tracing.tracer import OtherFloatType, Tracer
 from gradsmith._compiler.graph import autodiff
 from gradsmith._compiler.graph import printing as graph_printing
 from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel, Kernel
 from gradsmith._compiler.schedule import printing as nest_printing
 from gradsmith._compiler.schedule.nests import schedule
@@ -44,6 +46,18 @@ class Trace:
     # What the function returned, with None for each output.
     structure: Any
     shapes: list[tuple[int | None, ...]]
+
+
+def _trace_ops(
+    call: Callable[[list[Any]], Any], specs: Any, weak: Any, float_type: str, guessed: bool
+) -> tuple[Graph, Any, list[tf.Tensor]]:
+    """The graph, what the function returned, and the tensors that it captured."""
+    tracer = Tracer(float_type, guessed)
+    traced = [tracer.input(*spec, is_weak) for spec, is_weak in zip(specs, weak, strict=True)]
+    with tracer.active(), tensors_defer():
+        result = call(traced)
+    tracer.graph.outputs = [tracer.own(tracer.lift(leaf)) for leaf in results_in(result)]
+    return tracer.graph, result, tracer.captures
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE, "KernelFunction")
@@ -178,18 +192,18 @@ class FormulaKernel:
             self._latest = trace
             return inputs, [], trace
 
-        tracer = Tracer(float_type, guessed)
-        traced = [
-            tracer.input(*spec, weak) for spec, weak in zip(specs, arguments.weak, strict=True)
-        ]
-        bound.arguments.update(arguments.filled(traced))
-        with tracer.active(), tensors_defer():
-            result = self.python(*bound.args, **bound.kwargs)
-        outputs = tf.nest.flatten(result)
-        if not outputs or any(output is None for output in outputs):
-            raise TypeError("a kernel must return a tensor, or a tuple of tensors")
-        graph = tracer.graph
-        graph.outputs = [tracer.own(tracer.lift(output)) for output in outputs]
+        def call(values: list[Any]) -> Any:
+            bound.arguments.update(arguments.filled(values))
+            return self.python(*bound.args, **bound.kwargs)
+
+        try:
+            graph, result, captures = _trace_ops(call, specs, arguments.weak, float_type, guessed)
+        except Exception as error:
+            if not in_tensorflow.is_needed(error):
+                raise
+            graph = None
+        if graph is None:
+            graph, result, captures = in_tensorflow.trace(call, specs, float_type)
         graph.saved = [] if self._gradient else autodiff.worth_saving(graph)
         structure = tf.nest.map_structure(lambda _: None, result)
         shapes = [lengths_of(node.shape) for node in graph.inputs]
@@ -199,11 +213,11 @@ class FormulaKernel:
         ):
             self._recent_inputs.append(specs)
         # What a function captures may be another tensor next time, so it is traced on every call.
-        if key and not tracer.captures:
+        if key and not captures:
             if len(self._traces) >= _MAX_KEPT_TRACES:
                 self._traces.clear()
             self._traces[key] = trace
-        return inputs, tracer.captures, trace
+        return inputs, captures, trace
 
     def _with_own_gradient(
         self, arguments: Arguments, inputs: list[tf.Tensor], values: list[tf.Tensor], structure: Any
@@ -239,5 +253,5 @@ class FormulaKernel:
 
 
 def kernel(function: Callable[..., Any]) -> FormulaKernel:
-    """Compiles a formula in `gs` ops into one fused native op, and derives its gradients."""
+    """Compiles a formula in `gs`, `tf` or `keras.ops` functions into one op, with its gradients."""
     return FormulaKernel(function)

@@ -78,7 +78,7 @@ class Traced(Symbol):
 
     def __getattr__(self, name: str) -> NoReturn:
         cure = f"gs.{_METHODS[name]}" if name in _METHODS else "gs ops"
-        raise AttributeError(f"a tensor inside a kernel has no `.{name}`; use {cure}")
+        raise AttributeError(f"a tensor inside a kernel has no `.{name}`; use {cure}", name=name)
 
     def __getitem__(self, key: Any) -> "Traced":
         return self.tracer.call("indexing", self, key)
@@ -86,7 +86,7 @@ class Traced(Symbol):
     def __len__(self) -> int:
         # Inside a list, TensorFlow takes this for one more list, and tries to read its numbers.
         if sys._getframe(1).f_globals.get("__name__", "").startswith("tensorflow."):
-            self._refuse_conversion()
+            self.__tf_tensor__()
         if not self.ndim:
             raise TypeError("a scalar has no length")
         return operator.index(self.shape[0])
@@ -154,12 +154,11 @@ class Traced(Symbol):
 
     __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse_shift
 
-    def _refuse_conversion(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "TensorFlow's and NumPy's functions are not supported inside a kernel; use gs ops"
-        )
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("NumPy's functions are not supported inside a kernel; use gs or tf ops")
 
-    __array__ = __tf_tensor__ = _refuse_conversion
+    def __tf_tensor__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a value from inside a kernel has escaped to TensorFlow")
 
 
 class Length(Symbol):

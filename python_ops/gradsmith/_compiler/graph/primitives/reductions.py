@@ -106,6 +106,23 @@ class ReduceMin(Reduce):
 
 
 @dataclass(frozen=True)
+class ReduceProd(Reduce):
+    """Of real numbers, none of which is 0."""
+
+    combiner = "Multiply"
+
+    def infer(self, x: Node) -> TensorType:
+        common_type([x], FLOATS)
+        return super().infer(x)
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return Elementwise("Up")(upstream, Elementwise("Divide")(node, *node.operands))
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        return tf.reduce_prod(x, self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
 class ArgTopK(Primitive):
     """Where the k largest or smallest values lie along the last axis. A NaN comes first.
 

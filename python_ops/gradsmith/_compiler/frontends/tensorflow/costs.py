@@ -1,0 +1,89 @@
+"""What is better left to TensorFlow, though nothing is wrong with it.
+
+A kernel gains by the memory that it does not write and the launches that it saves. It cannot gain
+on one op alone, or on a large product, which TensorFlow runs at the machine's peak.
+"""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._tf import graphs
+from gradsmith._tf.library import PREFIX
+from gradsmith.ops import _einsum
+
+# TensorFlow does these without touching the elements.
+VIEWS = {"Reshape", "ExpandDims", "Squeeze", "Identity", "IdentityN", "StopGradient", "EnsureShape"}
+
+# Parts of the names of ops that are bound by arithmetic, and have tuned kernels.
+_AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
+# A product over so few terms is no more work than writing its result.
+_FEW_TERMS = 8
+
+
+def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
+    """The rows, terms and columns of a matrix product. An unknown length counts as large."""
+    if op.type == "Einsum" and len(op.inputs) == 2:
+        equation = op.get_attr("equation").decode()
+    elif op.type == "MatMul" or op.type.startswith("BatchMatMul"):
+        names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+        flips = [op.get_attr(name) for name in names]
+        equation = f"...{'ki' if flips[0] else 'ik'},...{'jk' if flips[1] else 'kj'}->...ij"
+    else:
+        return None
+    if any(x.shape.rank is None for x in op.inputs):
+        return math.inf, math.inf, math.inf
+    (left, right), result = _einsum.parse(equation, [x.shape.rank for x in op.inputs])
+    lengths = {
+        label: length
+        for labels, x in zip((left, right), op.inputs, strict=True)
+        for label, length in zip(labels, x.shape, strict=True)
+        if length not in (None, 1) or (isinstance(label, str) and length == 1)
+    }
+
+    def size(labels: set[_einsum.Label]) -> float:
+        return math.prod(
+            lengths.get(label, math.inf if isinstance(label, str) else 1) for label in labels
+        )
+
+    a, b = set(left), set(right)
+    return size(a - b), size(a & b - set(result)), size(b - a)
+
+
+def reason_to_leave(op: tf.Operation) -> str | None:
+    """Such an op is no lack, so `strict` lets it pass."""
+    if op.type == "Assert" or (op.type in ("If", "StatelessIf") and "AssertGuard" in op.name):
+        return "is an assertion"
+    if graphs.has_effects(op) and not graphs.calls_functions(op):
+        return "reads or changes state"
+    if op.type.startswith("Stateless") and not graphs.calls_functions(op):
+        return "draws random numbers"
+    if any(part in op.type for part in _AT_PEAK):
+        return "runs at the machine's peak"
+    if op.type == "Cast" and all(x.dtype.is_floating for x in (*op.inputs, *op.outputs)):
+        given, wanted = op.inputs[0].dtype, op.outputs[0].dtype
+        if wanted.size <= given.size and wanted != given:
+            return "rounds to a narrower type, which a kernel does only for its results"
+    if sizes := _product_sizes(op):
+        rows, terms, columns = sizes
+        narrow = min(rows, columns)
+        if terms > _FEW_TERMS and narrow > 1 and (terms > SHORT or narrow > SHORT):
+            return "is a large product, which runs at the machine's peak"
+    return None
+
+
+def is_ours(op: tf.Operation) -> bool:
+    return op.type.startswith(PREFIX)
+
+
+def reason_to_leave_region(ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor]) -> str | None:
+    def is_work(op: tf.Operation) -> bool:
+        return op.type not in VIEWS and any(x.shape.rank != 0 for x in (*op.inputs, *op.outputs))
+
+    if not inputs:
+        return "is a constant, which TensorFlow computes once"
+    if sum(map(is_work, ops)) < 2:
+        return "has nothing to fuse with"
+    return None

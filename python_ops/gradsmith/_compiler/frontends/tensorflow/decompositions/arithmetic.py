@@ -1,0 +1,180 @@
+"""Elementwise ops. Ties, kinks and integers are as TensorFlow has them, and not as `gs` does."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._compiler.elementwise import op_type_of
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    Folded,
+    Unsupported,
+    decompose_all,
+    decomposes,
+    gs,
+    tracer,
+)
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike
+
+_SAME_AS_OURS = """
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh digamma elu equal erf
+    erfc erfinv exp expm1 floor greater greater_equal less less_equal lgamma log log1p not_equal
+    polygamma relu rsqrt sigmoid sin sinh softplus sqrt tan tanh
+"""
+_MAX_INTEGER_POWER = 16
+
+
+def _ours(name: str) -> Callable[..., Traced]:
+    return lambda *operands: getattr(gs, name)(*operands)
+
+
+decompose_all(**{op_type_of(name): _ours(name) for name in _SAME_AS_OURS.split()})
+
+
+def wrapped(x: Traced) -> Traced:
+    """Integers are computed in 64 bits, so one of 32 is cut back to its width."""
+    return gs.wrap_to_int32(x) if x.dtype == tf.int32 else x
+
+
+def _arithmetic(name: str) -> Callable[[Traced, Any], Traced]:
+    def apply(x: Traced, y: Any) -> Traced:
+        if x.dtype.is_floating:
+            return getattr(gs, name)(x, y)
+        return wrapped(getattr(gs, f"wrapping_{name}")(x, y))
+
+    return apply
+
+
+add, subtract, multiply = map(_arithmetic, ["add", "subtract", "multiply"])
+
+
+def square(x: Traced) -> Traced:
+    return gs.square(x) if x.dtype.is_floating else multiply(x, x)
+
+
+def full_like(x: Traced, value: float) -> Traced:
+    return x.tracer.add(BroadcastLike(), x.tracer.constant(value, x.dtype.name), x)
+
+
+def is_nan(x: Traced) -> Traced:
+    return gs.not_equal(x, x)
+
+
+def _choice(is_first: Callable[[Traced, Traced], Traced]) -> Callable[[Traced, Traced], Traced]:
+    """A tie gives its whole gradient to the first, and a NaN on either side wins."""
+    return lambda x, y: gs.where(is_first(x, y) | is_nan(x), x, y)
+
+
+maximum, minimum = _choice(operator.ge), _choice(operator.le)
+
+
+def _with_zero_gradient(value: Traced, x: Traced) -> Traced:
+    """Where TensorFlow gives zeros, and not None."""
+    return gs.where(True, value, x)
+
+
+def _truncated_quotient(x: Traced, y: Traced) -> Traced:
+    if x.dtype.is_floating:
+        return gs.sign(x / y) * gs.floor(abs(x / y))
+    return wrapped(x // y + gs.cast((x % y != 0) & ((x < 0) ^ (y < 0)), x.dtype))
+
+
+def _truncated_remainder(x: Traced, y: Traced) -> Traced:
+    rest = x % y
+    return gs.where((rest != 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
+
+
+def _only(kind: str, function: Callable[..., Traced]) -> Callable[..., Traced]:
+    def checked(*operands: Traced) -> Traced:
+        if operands[0].dtype.is_floating != (kind == "real numbers"):
+            raise Unsupported(f"is compiled for {kind} only")
+        return function(*operands)
+
+    return checked
+
+
+decompose_all(
+    Add=add,
+    AddV2=add,
+    Sub=subtract,
+    Mul=multiply,
+    Square=square,
+    Maximum=maximum,
+    Minimum=minimum,
+    AddN=lambda terms: functools.reduce(add, terms),
+    Neg=lambda x: -x if x.dtype.is_floating else multiply(x, -1),
+    Abs=lambda x: wrapped(abs(x)),
+    Sign=lambda x: _with_zero_gradient(gs.sign(x), x),
+    Rint=lambda x: gs.round(x),
+    Round=lambda x: gs.round(x) if x.dtype.is_floating else x,
+    SquaredDifference=lambda x, y: square(subtract(x, y)),
+    RealDiv=_only("real numbers", operator.truediv),
+    Div=lambda x, y: x / y if x.dtype.is_floating else _truncated_quotient(x, y),
+    Reciprocal=_only("real numbers", lambda x: 1 / x),
+    Inv=_only("real numbers", lambda x: 1 / x),
+    FloorDiv=lambda x, y: gs.floor(x / y) if x.dtype.is_floating else wrapped(x // y),
+    FloorMod=lambda x, y: x % y,
+    TruncateDiv=_truncated_quotient,
+    TruncateMod=_only("integers", _truncated_remainder),
+    DivNoNan=lambda x, y: gs.divide_no_nan(x, y),
+    MulNoNan=lambda x, y: gs.multiply_no_nan(x, y),
+    Xlogy=lambda x, y: gs.up(x, gs.log(y)),
+    Xlog1py=lambda x, y: gs.up(x, gs.log1p(y)),
+    Xdivy=lambda x, y: gs.where(x == 0, 0, x / y),
+    ClipByValue=lambda x, low, high: gs.clip_by_value(x, low, high),
+    LogicalAnd=lambda x, y: x & y,
+    LogicalOr=lambda x, y: x | y,
+    LogicalNot=lambda x: ~x,
+    IsNan=is_nan,
+    IsInf=lambda x: abs(x) == math.inf,
+    IsFinite=lambda x: abs(x) < math.inf,
+    ApproximateEqual=lambda x, y, *, tolerance: abs(x - y) < tolerance,
+    SelectV2=lambda condition, x, y: gs.where(condition, x, y),
+    # A vector of conditions goes along the first axis.
+    Select=lambda condition, x, y: gs.where(
+        condition[(..., *[None] * (x.ndim - condition.ndim))], x, y
+    ),
+    Identity=lambda x: x,
+    Snapshot=lambda x: x,
+    StopGradient=lambda x: gs.stop_gradient(x),
+    ZerosLike=lambda x: full_like(x, 0),
+    OnesLike=lambda x: full_like(x, 1),
+    Cross=lambda a, b: gs.cross(a, b),
+)
+
+
+@decomposes("Pow")
+def _pow(x: Traced, y: Folded) -> Traced:
+    is_number = isinstance(y, np.ndarray) and y.shape == () and y.dtype != object
+    if not x.dtype.is_floating:
+        if not (is_number and 0 <= y <= _MAX_INTEGER_POWER):
+            raise Unsupported(f"of integers needs a known exponent, up to {_MAX_INTEGER_POWER}")
+        return functools.reduce(multiply, [x] * int(y), full_like(x, 1))
+    if is_number:
+        return gs.pow(x, float(y))
+    exponent = tracer().lift(y.tolist() if isinstance(y, np.ndarray) else y, x.dtype.name)
+    # The exponent gets no gradient where the base has no logarithm.
+    return gs.pow(x, gs.where(x > 0, exponent, gs.stop_gradient(exponent)))
+
+
+@decomposes("Cast")
+def _cast(x: Traced, *, DstT: tf.DType) -> Traced:
+    if DstT != tf.int32 or x.dtype.is_bool:
+        return gs.cast(x, DstT)
+    if x.dtype.is_integer:
+        return wrapped(gs.cast(x, DstT))
+    return gs.where(abs(x) < 2.0**31, gs.cast(x, DstT), -(2**31))
+
+
+@decomposes("EnsureShape")
+def _ensure_shape(x: Traced, *, shape: Any) -> Traced:
+    if not tf.TensorShape([axis.length for axis in x.node.shape]).is_subtype_of(
+        tf.TensorShape(shape)
+    ):
+        raise Unsupported("checks a length that is only known at run time")
+    return x

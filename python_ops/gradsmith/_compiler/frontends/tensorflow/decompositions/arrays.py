@@ -1,0 +1,289 @@
+"""Ops that make tensors, arrange their elements, or pick and place them."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    Folded,
+    Ints,
+    Lengths,
+    Unsupported,
+    decompose_all,
+    decomposes,
+    gs,
+    tracer,
+)
+from gradsmith._compiler.frontends.tracing.array_forms import along
+from gradsmith._compiler.frontends.tracing.forms import position_of
+from gradsmith._compiler.frontends.tracing.index_forms import frame
+from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.graph.primitives.common import replaced
+from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
+
+
+def _known_length(x: Traced, axis: int) -> int:
+    """It is compiled in."""
+    if (length := x.node.shape[axis].fix()) is None:
+        raise Unsupported("needs the length of its axis to be known")
+    return length
+
+
+def _as_ints(lengths: list[Any]) -> list[Any]:
+    return [n.known if isinstance(n, Length) and n.known is not None else n for n in lengths]
+
+
+@decomposes("Reshape")
+def _reshape(x: Traced, shape: Lengths) -> Traced:
+    wanted, given = _as_ints(tf.nest.flatten(shape)), _as_ints(list(x.shape))
+    is_one = [[isinstance(n, int) and n == 1 for n in lengths] for lengths in (given, wanted)]
+    # Axes of length 1 come and go without touching the others.
+    bare = x[tuple(0 if one else slice(None) for one in is_one[0])]
+    bare = gs.reshape(bare, [n for n, one in zip(wanted, is_one[1], strict=True) if not one])
+    return bare[tuple(None if one else slice(None) for one in is_one[1])]
+
+
+@decomposes("ExpandDims")
+def _expand_dims(x: Traced, axis: Ints) -> Traced:
+    return x[(*[slice(None)] * position_of(*tf.nest.flatten(axis), x, new=True), None)]
+
+
+@decomposes("Squeeze")
+def _squeeze(x: Traced, *, squeeze_dims: list[int]) -> Traced:
+    axes = [position_of(axis, x) for axis in squeeze_dims]
+    if None in (lengths := [axis.length for axis in x.node.shape]) and not axes:
+        raise Unsupported("needs its axes, or a shape that is known")
+    axes = axes or [axis for axis, length in enumerate(lengths) if length == 1]
+    like = frame(x.tracer, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    x = x.tracer.add(EnsureShape(), x, like)
+    return x[tuple(0 if axis in axes else slice(None) for axis in range(x.ndim))]
+
+
+@decomposes("Transpose")
+def _transpose(x: Traced, order: Ints) -> Traced:
+    return gs.transpose(x, order)
+
+
+@decomposes("ConcatV2")
+def _concat(parts: list[Traced], axis: Ints) -> Traced:
+    return gs.concat(parts, axis)
+
+
+@decomposes("Unpack")
+def _unpack(x: Traced, *, num: int, axis: int) -> list[Traced]:
+    axis = position_of(axis, x)
+    x = x.tracer.add(EnsureShape(), x, frame(x.tracer, replaced(tuple(x.shape), axis, (num,))))
+    return [along(x, axis, i) for i in range(num)]
+
+
+@decomposes("SplitV")
+def _split_by_sizes(x: Traced, sizes: Ints, axis: Ints) -> list[Traced]:
+    axis = position_of(axis, x)
+    rest = _known_length(x, axis) - sum(size for size in sizes if size != -1)
+    edges = [0, *itertools.accumulate(rest if size == -1 else size for size in sizes)]
+    return [along(x, axis, (start, stop, None)) for start, stop in itertools.pairwise(edges)]
+
+
+@decomposes("Split")
+def _split(axis: Ints, x: Traced, *, num_split: int) -> list[Traced]:
+    size = _known_length(x, position_of(axis, x)) // num_split
+    return _split_by_sizes(x, [size] * num_split, axis)
+
+
+@decomposes("Slice")
+def _slice(x: Traced, begin: Ints, size: Lengths) -> Traced:
+    """Unlike Python's slices, it refuses to go past the end."""
+    key = [
+        slice(a, None if n == -1 else a + n) if isinstance(n, int) else slice(a, None)
+        for a, n in zip(begin, size, strict=True)
+    ]
+    for axis, (start, count) in enumerate(zip(begin, size, strict=True)):
+        length = x.node.shape[axis]
+        if isinstance(count, Length) and (
+            start or not count.axis or count.axis.root is not length.root
+        ):
+            raise Unsupported("has a size that is only known at run time")
+        if length.length is None and isinstance(count, int) and (start, count) != (0, -1):
+            raise Unsupported("needs the length of its axis to be known")
+        if isinstance(count, int) and start == 0 and count in (-1, length.length):
+            key[axis] = slice(None)
+    return x[tuple(key)]
+
+
+def strided_key(begin: list[int], end: list[int], strides: list[int], *masks: int) -> Any:
+    """What stood between the square brackets. The masks are in the order of the op's attributes."""
+
+    def entry(i: int) -> Any:
+        from_start, to_end, is_ellipsis, is_new, is_picked = (mask >> i & 1 for mask in masks)
+        if is_ellipsis or is_new or is_picked:
+            return ... if is_ellipsis else None if is_new else begin[i]
+        bounds = None if from_start else begin[i], None if to_end else end[i]
+        return slice(*bounds, None if strides[i] == 1 else strides[i])
+
+    return tuple(map(entry, range(len(begin))))
+
+
+@decomposes("StridedSlice")
+def _strided_slice(
+    x: Traced,
+    begin: Ints,
+    end: Ints,
+    strides: Ints,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Traced:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return x[strided_key(begin, end, strides, *masks)]
+
+
+@decomposes("ReverseV2")
+def _reverse(x: Traced, axes: Ints) -> Traced:
+    for axis in axes:
+        x = along(x, position_of(axis, x), (None, None, -1))
+    return x
+
+
+@decomposes("Roll")
+def _roll(x: Traced, shifts: Folded, axes: Ints) -> Traced:
+    for i, axis in enumerate(position_of(axis, x) for axis in tf.nest.flatten(axes)):
+        shift, length = shifts[i] if shifts.ndim else shifts[()], x.node.shape[axis].length
+        if length is None or isinstance(shift, Traced | Length):
+            places = gs.range(x.shape[axis], dtype="int64") - gs.cast(x.tracer.lift(shift), "int64")
+            x = gs.gather(
+                x, places % gs.maximum(x.tracer.lift(x.shape[axis], "int64"), 1), axis=axis
+            )
+        elif length and int(shift) % length:
+            # From the nearer end, so that the code holds for other lengths too.
+            edge = int(-shift if abs(shift) < length else -shift % length)
+            x = gs.concat(
+                [along(x, axis, (edge, None, None)), along(x, axis, (None, edge, None))], axis
+            )
+    return x
+
+
+@decomposes("Tile")
+def _tile(x: Traced, multiples: Lengths) -> Traced:
+    lengths = [axis.length for axis in x.node.shape]
+    pairs = zip(_as_ints(multiples), multiples, lengths, strict=True)
+    return gs.tile(x, [given if length == 1 else known for known, given, length in pairs])
+
+
+@decomposes("BroadcastTo")
+def _broadcast_to(x: Traced, shape: Lengths) -> Traced:
+    return gs.broadcast_to(x, shape)
+
+
+@decomposes("Fill")
+def _fill(shape: Lengths, value: Traced) -> Traced:
+    return gs.broadcast_to(value, tf.nest.flatten(shape))
+
+
+@decomposes("Range")
+def _range(start: Folded, limit: Folded, delta: Folded, *, Tidx: tf.DType) -> Traced:
+    if any(isinstance(bound, Traced) for bound in (start, limit, delta)):
+        raise Unsupported("has a length that depends on values")
+    return gs.range(*(bound.item() for bound in (start, limit, delta)), Tidx)
+
+
+@decomposes("Pad", "PadV2")
+def _pad(x: Traced, paddings: Ints, value: Any = False) -> Traced:
+    return gs.pad(x, paddings, "CONSTANT", value)
+
+
+@decomposes("MirrorPad")
+def _mirror_pad(x: Traced, paddings: Ints, *, mode: str) -> Traced:
+    return gs.pad(x, paddings, mode, False)
+
+
+@decomposes("GatherV2")
+def _gather(params: Traced, indices: Traced, axis: Ints, *, batch_dims: int) -> Traced:
+    return gs.gather(params, indices, axis=axis, batch_dims=batch_dims)
+
+
+@decomposes("OneHot")
+def _one_hot(indices: Traced, depth: Lengths, on: Traced, off: Traced, *, axis: int) -> Traced:
+    axis = position_of(axis, indices, new=True)
+    classes = gs.range(depth, dtype=indices.dtype)[(..., *[None] * (indices.ndim - axis))]
+    is_on = indices[(*[slice(None)] * axis, None)] == classes
+    return gs.stop_gradient(gs.where(is_on, on, off))
+
+
+@decomposes("UnsortedSegmentSum")
+def _segment_sum(data: Traced, ids: Traced, count: Lengths) -> Traced:
+    """A negative id is dropped, and one that is too large is an error."""
+    is_kept = (ids >= 0)[(..., *[None] * (data.ndim - ids.ndim))]
+    if isinstance(count, int) and count == 0:
+        raise Unsupported("has no segment")
+    return gs.scatter_add(gs.where(is_kept, data, 0), gs.maximum(ids, 0), count, axis=0)
+
+
+@decomposes("ScatterNd")
+def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
+    depth = _known_length(indices, -1)
+    if depth == 1:
+        return gs.scatter_add(updates, indices[..., 0], shape[0], axis=0)
+    lengths = _as_ints(shape[:depth])
+    size = int(np.prod([int(length) for length in lengths]))
+    places = gs.gather_nd(gs.reshape(gs.range(size, dtype="int64"), lengths), indices)
+    flat = gs.scatter_add(updates, places, size, axis=0)
+    return gs.reshape(flat, [*lengths, *flat.shape[1:]])
+
+
+def _offsets(x: Traced) -> Traced:
+    """How far each element of a matrix lies above its diagonal."""
+    return gs.range(x.shape[-1], dtype="int64") - gs.range(x.shape[-2], dtype="int64")[:, None]
+
+
+def _require_main_diagonal(k: Any) -> None:
+    if set(tf.nest.flatten(k)) != {0}:
+        raise Unsupported("is compiled for the main diagonal only")
+
+
+def _require_square(x: Traced) -> None:
+    rows, columns = (axis.length for axis in x.node.shape[-2:])
+    if rows is None or rows != columns:
+        raise Unsupported("is compiled for matrices that are known to be square")
+
+
+@decomposes("MatrixBandPart")
+def _band_part(x: Traced, below: Ints, above: Ints) -> Traced:
+    offsets = _offsets(x)
+    inside = ((offsets >= -below) | (below < 0)) & ((offsets <= above) | (above < 0))
+    return gs.where(inside, x, tracer().constant(0, x.dtype.name))
+
+
+@decomposes("MatrixDiagPartV3")
+def _diag_part(x: Traced, k: Ints, padding: Folded) -> Traced:
+    _require_main_diagonal(k)
+    _require_square(x)
+    steps = gs.range(x.shape[-1], dtype="int64")
+    return x[..., steps, steps]
+
+
+@decomposes("MatrixDiagV3")
+def _diag(diagonal: Traced, k: Ints, rows: Ints, columns: Ints, padding: Traced) -> Traced:
+    _require_main_diagonal(k)
+    if (rows, columns) != (-1, -1):
+        raise Unsupported("is compiled for square matrices only")
+    steps = gs.range(diagonal.shape[-1])
+    return gs.where(steps == steps[:, None], diagonal[..., None], gs.stop_gradient(padding))
+
+
+@decomposes("MatrixSetDiagV3")
+def _set_diag(x: Traced, diagonal: Traced, k: Ints) -> Traced:
+    _require_main_diagonal(k)
+    _require_square(x)
+    return gs.where(_offsets(x) == 0, diagonal[..., None], x)
+
+
+decompose_all(
+    Pack=lambda parts, *, axis: gs.stack(parts, axis),
+    GatherNd=lambda params, indices: gs.gather_nd(params, indices),
+    TensorScatterAdd=lambda x, indices, updates: x + _scatter_nd(indices, updates, list(x.shape)),
+)

@@ -1,0 +1,86 @@
+"""Gradsmith's own ops, so that code which mixes them with TensorFlow's is fused as a whole."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gradsmith._compiler.elementwise import FORMULAS, Formula
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    Unsupported,
+    decompose_all,
+    decomposes,
+    gs,
+    tracer,
+)
+from gradsmith._compiler.frontends.tracing.forms import elementwise
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
+from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
+from gradsmith._compiler.kernels import load
+from gradsmith._tf.library import PREFIX
+
+
+def _enter_formula(formula: Formula) -> None:
+    @decomposes(PREFIX + formula.op_type)
+    def value(*operands: Traced) -> Traced:
+        if formula.op_type == "Where":
+            return gs.where(*operands)
+        return elementwise(formula.op_type, tracer(), *operands)
+
+    def gradients(upstream: Traced, *operands: Traced) -> list[Traced]:
+        t, slopes = (
+            tracer(),
+            map(functools.partial(ElementwiseGradient, formula.op_type), range(formula.arity)),
+        )
+        return [
+            t.add(SumLike(), t.add(slope, upstream, *operands), x)
+            for slope, x in zip(slopes, operands, strict=True)
+        ]
+
+    if not formula.compares and formula.op_type != "Where":
+        decomposes(f"{PREFIX}{formula.op_type}Grad")(gradients)
+
+
+for _formula in FORMULAS.values():
+    if _formula.native:
+        _enter_formula(_formula)
+
+
+def _reduction(name: str) -> Callable[..., Traced]:
+    def reduce(x: Traced, *, axes: list[int], all_axes: bool, keepdims: bool) -> Traced:
+        return getattr(gs, name)(x, axis=None if all_axes else axes, keepdims=keepdims)
+
+    return reduce
+
+
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "ReduceSum": _reduction("reduce_sum"),
+    "ReduceMean": _reduction("reduce_mean"),
+    "ReduceMax": _reduction("reduce_max"),
+    "ReduceMin": _reduction("reduce_min"),
+    "ReduceLogsumexp": _reduction("reduce_logsumexp"),
+    "Norm": _reduction("norm"),
+    "Softmax": lambda x, *, axis: gs.softmax(x, axis),
+    "LogSoftmax": lambda x, *, axis: gs.log_softmax(x, axis),
+    "Dot": lambda a, b: gs.dot(a, b),
+    "Outer": lambda a, b: gs.outer(a, b),
+    "Cross": lambda a, b: gs.cross(a, b),
+    "BroadcastLike": lambda x, like: tracer().add(BroadcastLike(), x, like),
+    "SumLike": lambda x, like: tracer().add(SumLike(), x, like),
+}
+decompose_all(**{PREFIX + op_type: function for op_type, function in _OTHERS.items()})
+
+
+@decomposes(PREFIX + "Kernel")
+def _kernel(inputs: list[Traced], *, graph: str) -> list[Traced]:
+    t, kernel = tracer(), load(graph.encode())
+    try:
+        source = kernel.graph()
+    except NotImplementedError as reason:
+        raise Unsupported(str(reason)) from None
+    values = dict(zip(source.inputs, inputs, strict=True))
+    for node in source.needed():
+        if node not in values:
+            values[node] = t.add(node.primitive, *(values[x] for x in node.operands))
+    saved = [gs.stop_gradient(t.cast(values[x], source.saved_type(x))) for x in source.saved]
+    return [*(values[node] for node in source.outputs), *saved]

@@ -1,0 +1,72 @@
+"""How an entry of the table is written.
+
+    @decomposes("ExpandDims")
+    def _expand_dims(x: Traced, axis: Ints) -> Traced: ...
+
+It takes the op's inputs in order, and those of its attributes that it names after a `*`. The
+annotation of an input says in what form it wants that. An entry raises Unsupported, or any error
+of ours, for a case that it does not cover, and the op then stays TensorFlow's.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeAlias
+
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.frontends.tracing.tracer import Tracer
+from gradsmith._public import ACTIVE_TRACER, PUBLIC_OPS
+
+# An int or a nested list of them, which must be known when the function is traced.
+Ints: TypeAlias = Annotated[Any, "ints"]
+# The same, but any may also be a `Length`, which comes from a shape at run time.
+Lengths: TypeAlias = Annotated[Any, "lengths"]
+# What `folding` has made of it if that is anything, and otherwise a Traced.
+Folded: TypeAlias = Annotated[Any, "folded"]
+# Any other input comes as a Traced, or a list of them.
+
+
+class Unsupported(Exception):
+    """Its message goes on from the name of an op: "needs an axis that is known"."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Decomposition:
+    function: Callable[..., Any]
+    # For each input: "ints", "lengths", "folded" or "traced". Further inputs are traced.
+    forms: tuple[str, ...]
+    attributes: tuple[str, ...]
+
+
+TABLE: dict[str, Decomposition] = {}
+
+
+def decomposes(*op_types: str) -> Callable[[Any], Any]:
+    def enter(function: Callable[..., Any]) -> Any:
+        parameters = inspect.signature(function).parameters.values()
+        inputs = [p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        forms = tuple(getattr(annotation, "__metadata__", ["traced"])[0] for annotation in inputs)
+        attributes = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        TABLE.update(dict.fromkeys(op_types, Decomposition(function, forms, attributes)))
+        return function
+
+    return enter
+
+
+def decompose_all(**functions: Callable[..., Any]) -> None:
+    for op_type, function in functions.items():
+        decomposes(op_type)(function)
+
+
+def tracer() -> Tracer:
+    return ACTIVE_TRACER.get()
+
+
+class _Ops:
+    """`gs.<name>`, for the public ops and the formulas that are not."""
+
+    def __getattr__(self, name: str) -> Callable[..., Traced]:
+        return PUBLIC_OPS.get(name) or (lambda *values: tracer().call(name, *values))
+
+
+gs: Any = _Ops()

@@ -1,0 +1,227 @@
+"""Turns some of the ops of a TensorFlow graph into one graph of ours."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow import folding
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tracing.index_forms import frame
+from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.frontends.tracing.tracer import Tracer
+from gradsmith._compiler.graph import autodiff
+from gradsmith._compiler.graph.axes import SHORT, lengths_of
+from gradsmith._compiler.graph.ir import DTYPES, Graph
+from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Reshape, Stack
+from gradsmith._compiler.graph.primitives.pointwise import StopGradient
+from gradsmith._tf import graphs
+
+# A constant with more elements than this is an input, unless they are all the same.
+_MAX_LITERAL = 16
+
+
+@dataclasses.dataclass
+class Folds:
+    """What has been folded in a graph so far."""
+
+    # By a tensor's `ref()`.
+    static: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
+    # Those whose results hold run-time lengths. Each importer folds them anew, in its own terms.
+    on_lengths: set[tf.Operation] = dataclasses.field(default_factory=set)
+
+
+class Importer:
+    """Any tensor that it needs, and that none of its ops has given, becomes an input."""
+
+    def __init__(
+        self, folds: Folds, without_gradient: frozenset[tf.Operation] = frozenset()
+    ) -> None:
+        self.tracer = Tracer("float32", guessed=False)
+        self.inputs: list[tf.Tensor] = []
+        self._folds, self._without_gradient = folds, without_gradient
+        self._values: dict[Any, Any] = {}
+        self._lifted: dict[Any, Traced] = {}
+        # In the graph of a custom gradient, the tensor that each captured one stands for.
+        self._captured: dict[Any, tf.Tensor] = {}
+
+    def graph(self, outputs: Iterable[tf.Tensor]) -> Graph:
+        with self.tracer.active():
+            nodes = [self.lift(tensor).node for tensor in outputs]
+        graph = self.tracer.graph
+        graph.outputs = nodes
+        graph.saved = autodiff.worth_saving(graph)
+        return graph
+
+    def run(self, op: tf.Operation) -> list[Any]:
+        """The op's results, folded or traced. Raises Unsupported."""
+        try:
+            with self.tracer.active():
+                results = self._results(op)
+        except (TypeError, ValueError, ArithmeticError, IndexError, tf.errors.OpError) as error:
+            raise Unsupported(f"cannot be compiled here ({error})") from None
+        self._values.update(zip((y.ref() for y in op.outputs), results, strict=True))
+        return results
+
+    def value(self, tensor: tf.Tensor) -> Any:
+        tensor = self._captured.get(tensor.ref(), tensor)
+        if (key := tensor.ref()) in self._folds.static:
+            return self._folds.static[key]
+        if key not in self._values and tensor.op in self._folds.on_lengths:
+            self.run(tensor.op)
+        return self._values[key] if key in self._values else self.input(tensor)
+
+    def lift(self, tensor: tf.Tensor) -> Traced:
+        tensor = self._captured.get(tensor.ref(), tensor)
+        if isinstance(value := self.value(tensor), Traced):
+            return value
+        if not isinstance(value, np.ndarray):
+            raise Unsupported("has axes that are only known at run time")
+        _check_type(tensor)
+        t, dtype = self.tracer, tensor.dtype.name
+        if (
+            folding.is_static(value)
+            and value.ndim
+            and value.tobytes() == value.ravel()[:1].tobytes() * value.size
+        ):
+            element = t.constant(value.flat[0] if value.size else 0, dtype)
+            return t.add(BroadcastLike(), element, frame(t, self._with_axes(list(value.shape))))
+        if value.size > _MAX_LITERAL and tensor.ref() in self._folds.static:
+            return self.input(tensor)
+        return _literal(t, value.tolist(), dtype)
+
+    def input(self, tensor: tf.Tensor) -> Traced:
+        if (key := tensor.ref()) not in self._lifted:
+            _check_type(tensor)
+            if tensor.shape.rank is None:
+                raise Unsupported("reads a tensor whose rank is not known")
+            x = self.tracer.input(tensor.dtype.name, tensor.shape.as_list())
+            # Short axes are compiled in, but for the first, which may be a batch.
+            for axis, length in enumerate(tensor.shape):
+                if 0 < axis < x.ndim - 1 and length is not None and length <= SHORT:
+                    x = self.tracer.add(Reshape(axis, count=1, lengths=(length,)), x)
+            if tensor.dtype.is_floating and tensor.op in self._without_gradient:
+                x = self.tracer.add(StopGradient(), x)
+            self.inputs.append(tensor)
+            self._lifted[key] = x
+        return self._lifted[key]
+
+    def _results(self, op: tf.Operation) -> list[Any]:
+        if graphs.has_custom_gradient(op):
+            return self._with_custom_gradient(op)
+        if op.type in folding.READ_SHAPES:
+            return folding.read_shapes(op, self.lift)
+        if op.type == "Const":
+            return [_constant(op)]
+        if op.type not in TABLE and op.type not in folding.ON_SHAPES:
+            raise Unsupported("has no form in Gradsmith")
+        values = list(map(self.value, op.inputs))
+        is_static = all(map(folding.is_static, values))
+        if is_static and (
+            op.type in folding.ON_SHAPES or all(folding.is_small(y.shape) for y in op.outputs)
+        ):
+            return graphs.evaluate(op, values)
+        are_folded = not is_static and all(isinstance(value, np.ndarray) for value in values)
+        if are_folded and (folded := folding.fold_lengths(op, values)) is not None:
+            return folded
+        results = self._decompose(op, values)
+        if is_static and all(
+            folding.is_small(tf.TensorShape(lengths_of(y.node.shape))) for y in results
+        ):
+            return graphs.evaluate(op, values)
+        return results
+
+    def _decompose(self, op: tf.Operation, values: Sequence[Any]) -> list[Traced]:
+        if op.type not in TABLE:
+            raise Unsupported("depends on values that are only known at run time")
+        # A reshape does not mind whether the sum before it has kept its axes.
+        if (
+            op.type == "Sum"
+            and isinstance(values[1], folding.BroadcastAxes)
+            and all(user.type == "Reshape" for user in op.outputs[0].consumers())
+        ):
+            return [values[1].sum(self.lift(op.inputs[0]))]
+        for y in op.outputs:
+            _check_type(y)
+        entry, arguments = TABLE[op.type], []
+        for i, given in enumerate(graphs.arguments(op)):
+            form = entry.forms[i] if i < len(entry.forms) else "traced"
+            arguments.append(
+                tf.nest.map_structure(lambda x, form=form: self._in_form(x, form), given)
+            )
+        attributes = {name: op.get_attr(name) for name in entry.attributes}
+        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        results = tf.nest.flatten(entry.function(*arguments, **attributes))
+        if [x.dtype for x in results] != [y.dtype for y in op.outputs]:
+            raise Unsupported("changes the type of its inputs")
+        return [Traced(self.tracer, x.node) for x in results]
+
+    def _in_form(self, tensor: tf.Tensor, form: str) -> Any:
+        value = self.value(tensor)
+        if form == "traced" or (form == "folded" and not isinstance(value, np.ndarray)):
+            return self.lift(tensor)
+        if form == "folded":
+            return value
+        if not isinstance(value, np.ndarray) or (form == "ints" and not folding.is_static(value)):
+            raise Unsupported("has a shape, an axis or a bound that is only known at run time")
+        return value.tolist() if form == "ints" else self._with_axes(value.tolist())
+
+    def _with_axes(self, lengths: Any) -> Any:
+        """A long length is taken from an input that has it, so that it is not compiled in."""
+        inputs = [Traced(self.tracer, node) for node in self.tracer.graph.inputs]
+        axes = {axis.length: (x, i) for x in inputs for i, axis in enumerate(x.node.shape)}
+
+        def shared(length: Any) -> Any:
+            is_shared = isinstance(length, int) and length > SHORT and length in axes
+            return Length.of(*axes[length]) if is_shared else length
+
+        return tf.nest.map_structure(shared, lengths)
+
+    def _with_custom_gradient(self, op: tf.Operation) -> list[Traced]:
+        """`tf.custom_gradient` ends in one IdentityN, of the results and then of the arguments."""
+        if op.type != "IdentityN" or self._captured:
+            raise Unsupported("has a gradient of its own")
+        backward = graphs.trace_gradient(op)
+        if backward is None or len(backward.upstreams) != 1:
+            raise Unsupported("is a custom gradient of other than one real result")
+        ((position, placeholder),) = backward.upstreams.items()
+        t, results = self.tracer, list(map(self.lift, op.inputs))
+        arguments = [results[i] for i in backward.gradients]
+        upstream = self._values[placeholder.ref()] = t.add(
+            Upstream(), results[position], *arguments
+        )
+        self._captured = {placeholder.ref(): placeholder, **backward.captured}
+        try:
+            for step in backward.ops:
+                try:
+                    self.run(step)
+                except Unsupported as reason:
+                    raise Unsupported(f"is a custom gradient, whose {step.type} {reason}") from None
+            gradients = list(map(self.lift, backward.gradients.values()))
+        finally:
+            self._captured = {}
+        pairs = (one for pair in zip(arguments, gradients, strict=True) for one in pair)
+        results[position] = t.add(CustomGradient(), results[position], upstream, *pairs)
+        return results
+
+
+def _check_type(tensor: tf.Tensor) -> None:
+    if tensor.dtype.name not in DTYPES:
+        raise Unsupported(f"meets the type {tensor.dtype.name}, which kernels lack")
+
+
+def _constant(op: tf.Operation) -> np.ndarray:
+    _check_type(tensor := op.outputs[0])
+    if not folding.is_small(tensor.shape):
+        raise Unsupported("is a large constant")
+    return np.asarray(tf.make_ndarray(op.get_attr("value")))
+
+
+def _literal(t: Tracer, value: Any, dtype: str) -> Traced:
+    if isinstance(value, list):
+        return t.add(Stack(0), *(_literal(t, item, dtype) for item in value))
+    return t.lift(value, dtype)

@@ -1,0 +1,201 @@
+"""Cuts a graph into regions, which become kernels, and ops that stay TensorFlow's.
+
+    a = exp(x)                      region 1:  a = exp(x); b = a * y
+    b = a * y                       left:      c = cumsum(b)
+    c = cumsum(b)           ->      region 2:  d = sin(y); e = c * d
+    d = sin(y)
+    e = c * d
+
+Each op gets a *stage*, which counts the left ops that stand between it and the inputs. Ops of one
+stage can run as one kernel with no circle. `d` could run in the first, but is moved to where it is
+used. The ops of a stage that hang together are a region.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow import costs, folding
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._tf import graphs
+
+# A larger graph is left to TensorFlow as a whole.
+MAX_OPS = 20_000
+# A larger region is cut, since a compiler's time grows faster than its input.
+MAX_REGION_OPS, MAX_REGION_INPUTS = 300, 48
+
+
+@dataclasses.dataclass
+class Left:
+    """Why an op stays TensorFlow's, in words that go on from its name."""
+
+    reason: str
+    # Whether that is for want of support, and not by choice.
+    is_lack: bool = False
+
+
+class Survey:
+    """Tries each op by itself: it is folded, or can be compiled, or is left."""
+
+    def __init__(self, graph: tf.Graph, weighs_costs: bool = True) -> None:
+        self.folds = Folds()
+        self.left: dict[tf.Operation, Left] = {}
+        # The tensors that a kernel needs for each op that it can hold.
+        self.needs: dict[tf.Operation, list[tf.Tensor]] = {}
+        self.sources = graphs.sources(graph)
+        for op in graph.get_operations():
+            if op not in self.sources:
+                self._try(op, weighs_costs)
+
+    def _try(self, op: tf.Operation, weighs_costs: bool) -> None:
+        is_constant = all(x.ref() in self.folds.static for x in op.inputs)
+        reason = costs.reason_to_leave(op) if weighs_costs else None
+        if reason and not (is_constant and op.type == "Cast"):
+            self.left[op] = Left(reason)
+            return
+        importer = Importer(self.folds)
+        try:
+            results = importer.run(op)
+        except Unsupported as lack:
+            is_plumbing = op.type in ("Const", "NoOp", *folding.READ_SHAPES) or not op.outputs
+            is_ours = costs.is_ours(op)
+            self.left[op] = Left(
+                "is Gradsmith's already" if is_ours else str(lack), not (is_plumbing or is_ours)
+            )
+            return
+        if any(isinstance(result, Traced) for result in results):
+            self.needs[op] = importer.inputs
+        elif all(map(folding.is_static, results)):
+            self.folds.static.update(zip((y.ref() for y in op.outputs), results, strict=True))
+        else:
+            self.folds.on_lengths.add(op)
+
+    def static(self, tensor: tf.Tensor) -> np.ndarray | None:
+        return self.folds.static.get(tensor.ref())
+
+    def reads(self, op: tf.Operation) -> list[tf.Tensor]:
+        """The tensors that must be computed for it."""
+        return [x for x in self.needs.get(op, op.inputs) if self.static(x) is None]
+
+    def waits_for(self, op: tf.Operation) -> list[tf.Operation]:
+        """Its control inputs, and those of the constants and lengths that are folded into it."""
+        found: dict[tf.Operation, None] = {}
+        pending, seen = [op], {op}
+        while pending:
+            step = pending.pop()
+            sources = [x.op for x in step.inputs if self._is_folded(x.op)]
+            found.update((one, None) for one in step.control_inputs if not self._is_folded(one))
+            for source in [*sources, *filter(self._is_folded, step.control_inputs)]:
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+        return list(found)
+
+    def _is_folded(self, op: tf.Operation) -> bool:
+        return (
+            op in self.folds.on_lengths
+            or (bool(op.outputs)
+            and self.static(op.outputs[0]) is not None)
+        )
+
+    def live(self, ops: Sequence[tf.Operation], outputs: Iterable[tf.Tensor]) -> list[tf.Operation]:
+        """Those that the outputs or an effect depend on."""
+        found = {x.op for x in outputs if self.static(x) is None}
+        for op in reversed(ops):
+            if op in found or graphs.has_effects(op):
+                found.update([op, *(x.op for x in self.reads(op)), *self.waits_for(op)])
+        return [op for op in ops if op in found]
+
+
+class Partition:
+    """`regions` are in an order in which they can run. `left` has the other ops that matter."""
+
+    def __init__(self, survey: Survey, ops: Sequence[tf.Operation]) -> None:
+        self._survey, self._ops = survey, ops
+        self._before = {
+            op: [*(x.op for x in survey.reads(op)), *survey.waits_for(op)] for op in ops
+        }
+        self._after: dict[tf.Operation, list[tf.Operation]] = {op: [] for op in ops}
+        self._stage: dict[tf.Operation, int] = {}
+        for op in ops:
+            self._stage[op] = max(
+                (self._stage[x] + self._is_cut(x, op) for x in self._before[op]), default=0
+            )
+            for source in self._before[op]:
+                self._after[source].append(op)
+        for component in reversed(self._components()):
+            self._sink(component)
+
+        self.regions: list[list[tf.Operation]] = []
+        self.left = {op: survey.left[op] for op in ops if op in survey.left}
+        for region in (chunk for one in self._components() for chunk in self._chunks(one)):
+            region = self._without_outer_views(region)
+            if reason := costs.reason_to_leave_region(region, self.inputs(region)):
+                self.left.update(dict.fromkeys(region, Left(reason)))
+            else:
+                self.regions.append(region)
+
+    def inputs(self, region: Sequence[tf.Operation]) -> list[tf.Tensor]:
+        members = set(region)
+        found = {x.ref(): x for op in region for x in self._survey.needs[op] if x.op not in members}
+        return list(found.values())
+
+    def _is_cut(self, source: tf.Operation, op: tf.Operation) -> bool:
+        needs = self._survey.needs
+        return source in needs and (op not in needs or op.device != source.device)
+
+    def _components(self) -> list[list[tf.Operation]]:
+        """By stage, and each in the order of the graph."""
+        label: dict[tf.Operation, tf.Operation] = {}
+        found = collections.defaultdict(list)
+        for op in (op for op in self._ops if op in self._survey.needs):
+            pending = [] if op in label else [op]
+            while pending:
+                label[member := pending.pop()] = op
+                pending += [
+                    other
+                    for other in self._before[member] + self._after[member]
+                    if other not in label
+                    and other in self._survey.needs
+                    and self._stage[other] == self._stage[op]
+                ]
+            found[label[op]].append(op)
+        return sorted(found.values(), key=lambda component: self._stage[component[0]])
+
+    def _sink(self, component: list[tf.Operation]) -> None:
+        """Moves it as late as it may run, if a region there reads it."""
+        members = set(component)
+        edges = [(op, user) for op in component for user in self._after[op] if user not in members]
+        latest = min((self._stage[user] - self._is_cut(op, user) for op, user in edges), default=0)
+        if any(user in self._survey.needs and self._stage[user] == latest for _, user in edges):
+            self._stage.update(dict.fromkeys(component, latest))
+
+    def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
+        """Of about equal sizes."""
+        size = len(component) / -(-len(component) // MAX_REGION_OPS)
+        chunk: dict[tf.Operation, None] = {}
+        inputs: set[object] = set()
+        for op in component:
+            if len(chunk) >= size or len(inputs) >= MAX_REGION_INPUTS:
+                yield list(chunk)
+                chunk, inputs = {}, set()
+            chunk[op] = None
+            inputs.update(x.ref() for x in self._survey.needs[op] if x.op not in chunk)
+        yield list(chunk)
+
+    def _without_outer_views(self, region: list[tf.Operation]) -> list[tf.Operation]:
+        """At its edge a view is free in TensorFlow, and would be a copy or a division in a kernel."""
+        members = set(region)
+        for op in reversed(region):
+            is_view = op.type in costs.VIEWS and not graphs.has_custom_gradient(op)
+            if is_view and members.isdisjoint(self._after[op]):
+                members.remove(op)
+        for op in region:
+            if op.type == "Reshape" and members.isdisjoint(self._before[op]):
+                members.discard(op)
+        return [op for op in region if op in members]

@@ -1,0 +1,141 @@
+"""Puts kernels into the graph that is being traced, in the place of its regions.
+
+Only edges change: whatever read a region's tensor now reads the kernel's. So every op that is left
+keeps its gradient, its device and its place in the order of effects. The ops of a region are left
+with no reader, and TensorFlow drops them before it runs the function.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.importer import Importer
+from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Partition, Survey
+from gradsmith._compiler.graph.ir import Graph
+from gradsmith._compiler.kernels import GraphKernel
+from gradsmith._tf import graphs, kernel_op
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    ops: list[tf.Operation]
+    importer: Importer
+    # By their `ref()`.
+    outputs: dict[object, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+
+class Plan:
+    """What becomes of each op that the outputs of a graph, or its effects, depend on."""
+
+    def __init__(self, graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> None:
+        self.ops, self._outputs = graph.get_operations(), outputs
+        self.regions: list[Region] = []
+        self.left: dict[tf.Operation, Left] = {}
+        self._region_of: dict[tf.Operation, Region] = {}
+        # The ops that TensorFlow will run.
+        self._kept: list[tf.Operation] = []
+        self.is_too_large = len(self.ops) > MAX_OPS
+        if not self.is_too_large:
+            self._survey = Survey(graph)
+            self._make_regions(Partition(self._survey, self._survey.live(self.ops, outputs)))
+            self._find_outputs()
+
+    def _make_regions(self, partition: Partition) -> None:
+        self.left, constants = partition.left, self._without_gradient()
+        for ops in partition.regions:
+            region = Region(ops, Importer(self._survey.folds, constants))
+            try:
+                for tensor in partition.inputs(ops):
+                    region.importer.input(tensor)
+                for op in ops:
+                    region.importer.run(op)
+            except Unsupported as lack:
+                self.left.update(
+                    dict.fromkeys(ops, Left(f"is beside a {op.type} that {lack}", True))
+                )
+            else:
+                self.regions.append(region)
+                self._region_of.update(dict.fromkeys(ops, region))
+
+    def _without_gradient(self) -> frozenset[tf.Operation]:
+        """The ops that no gradient need reach, since they lead to no real input or variable."""
+        active: set[tf.Operation] = set()
+        for op in self.ops:
+            carries = any(
+                y.dtype.is_floating or y.dtype in (tf.resource, tf.variant) or y.dtype.is_complex
+                for y in op.outputs
+            )
+            is_fed = (
+                op in self._survey.sources
+                or graphs.has_effects(op)
+                or any(x.op in active for x in op.inputs)
+            )
+            if carries and is_fed and op.type != "StopGradient":
+                active.add(op)
+        return frozenset(self.ops) - active
+
+    def _find_outputs(self) -> None:
+        """From the results back, with each region as one op."""
+        tensors, steps = list(self._outputs), list(filter(graphs.has_effects, self.ops))
+        seen: set[tf.Operation | Region] = set()
+        while tensors or steps:
+            for tensor in (x for x in tensors if self._survey.static(x) is None):
+                steps.append(tensor.op)
+                if region := self._region_of.get(tensor.op):
+                    region.outputs[tensor.ref()] = tensor
+            tensors = []
+            while steps:
+                if (step := self._region_of.get(op := steps.pop(), op)) not in seen:
+                    seen.add(step)
+                    is_region = isinstance(step, Region)
+                    tensors += step.importer.inputs if is_region else step.inputs
+                    steps += self._waits_for(step.ops if is_region else [step])
+        self.regions = [region for region in self.regions if region.outputs]
+        self._kept = [op for op in self.ops if op in seen]
+        self.left = {op: why for op, why in self.left.items() if op in seen}
+
+    def _waits_for(self, ops: Sequence[tf.Operation]) -> list[tf.Operation]:
+        """An op of a region has no effect, so waiting for it means waiting for what it does."""
+        found: dict[tf.Operation, None] = {}
+        pending = list(ops)
+        while pending:
+            for op in self._survey.waits_for(pending.pop()):
+                if op not in found and op in self._region_of:
+                    pending.append(op)
+                found[op] = None
+        return [op for op in found if op not in self._region_of]
+
+    def apply(self, label: str) -> list[tf.Tensor]:
+        """Changes the graph, and returns the new outputs."""
+        replacements: dict[object, tf.Tensor] = {}
+
+        def replacement(tensor: tf.Tensor) -> tf.Tensor:
+            # A folded shape must not keep alive the tensor that it was read from.
+            value = self._survey.static(tensor)
+            if value is not None and (tensor.op.type != "Const" or tensor.op.control_inputs):
+                return tf.constant(value, tensor.dtype)
+            return replacements.get(tensor.ref(), tensor)
+
+        if not self.regions:
+            return list(self._outputs)
+        for region in self.regions:
+            inputs = list(map(replacement, region.importer.inputs))
+            with (
+                tf.device(region.ops[0].device),
+                tf.control_dependencies(self._waits_for(region.ops)),
+            ):
+                results = kernel_op.run(GraphKernel.of(graph_of(region)), inputs, label)
+            for (key, tensor), result in zip(region.outputs.items(), results, strict=True):
+                result.set_shape(tensor.shape)
+                replacements[key] = result
+        for op in self._kept:
+            graphs.rewire(op, list(map(replacement, op.inputs)), self._waits_for([op]))
+        return list(map(replacement, self._outputs))
+
+
+def graph_of(region: Region) -> Graph:
+    graph = region.importer.graph(region.outputs.values())
+    graph.is_region = True
+    return graph

@@ -1,0 +1,66 @@
+"""A gradient that its author wrote, as part of the graph.
+
+v0 = Exp(x0)
+v1 = Upstream(v0, x0)
+v2 = Multiply(v1, x0)                 # The gradient of x0, in terms of the one that arrives.
+v3 = CustomGradient(v0, v1, x0, v2)   # It has the value of v0.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from gradsmith._compiler.graph.ir import (
+    FLOATS,
+    Element,
+    Node,
+    Position,
+    Primitive,
+    Scope,
+    TensorType,
+)
+from gradsmith._compiler.graph.primitives.common import common_type, equal_shape
+from gradsmith._compiler.graph.primitives.sources import Source
+
+
+@dataclass(frozen=True)
+class Upstream(Source):
+    """Stands for the gradient of its first operand, which is a function of the others."""
+
+    def infer(self, value: Node, *arguments: Node) -> TensorType:
+        return common_type([value], FLOATS), value.shape
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        yield from ()
+        return scope.builder.constant(0.0)
+
+    def in_stock_ops(self, tf: Any, value: Any, *arguments: Any) -> Any:
+        return tf.zeros_like(value)
+
+
+@dataclass(frozen=True)
+class CustomGradient(Primitive):
+    """Takes a value and its Upstream, and then each argument followed by its gradient."""
+
+    def infer(self, value: Node, upstream: Node, *pairs: Node) -> TensorType:
+        if not isinstance(upstream.primitive, Upstream) or len(pairs) % 2:
+            raise ValueError(
+                "a custom gradient needs an Upstream, and a gradient for each argument"
+            )
+        for argument, gradient in zip(pairs[::2], pairs[1::2], strict=True):
+            common_type([argument, gradient], FLOATS)
+            equal_shape(argument.shape, gradient.shape, argument, gradient)
+        return value.dtype, equal_shape(value.shape, upstream.shape, value, upstream)
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return range(2, len(node.operands), 2)
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        written, copies = node.operands[operand + 1], {node.operands[1]: upstream}
+        for step in node.graph.needed([written]):
+            if any(x in copies for x in step.operands):
+                copies[step] = step.primitive(*(copies.get(x, x) for x in step.operands))
+        return copies.get(written, written)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return (yield node.operands[0], position)

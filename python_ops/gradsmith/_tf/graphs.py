@@ -1,0 +1,140 @@
+"""Reads and changes the ops of a graph that is being traced."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute, tape
+from tensorflow.python.framework import func_graph, ops
+
+_CUSTOM_GRADIENT = "_gradient_op_type"
+
+
+def has_effects(op: tf.Operation) -> bool:
+    return op._is_stateful
+
+
+def calls_functions(op: tf.Operation) -> bool:
+    return any(attribute.type in ("func", "list(func)") for attribute in op.op_def.attr)
+
+
+def has_custom_gradient(op: tf.Operation) -> bool:
+    try:
+        return bool(op.get_attr(_CUSTOM_GRADIENT))
+    except ValueError:
+        return False
+
+
+def sources(graph: tf.Graph) -> set[tf.Operation]:
+    """Its inputs. A small captured tensor is one too, though it has the form of a constant."""
+    placeholders = (op for op in graph.get_operations() if op.type == "Placeholder")
+    captured = (x.op for x in graph.internal_captures if x.dtype.is_floating)
+    return {*placeholders, *captured}
+
+
+def arguments(op: tf.Operation) -> list[Any]:
+    """Its inputs, with a list for each argument that takes several."""
+    inputs, grouped = list(op.inputs), []
+    for argument in op.op_def.input_arg:
+        if argument.number_attr or argument.type_list_attr:
+            count = op.get_attr(argument.number_attr or argument.type_list_attr)
+            count = count if argument.number_attr else len(count)
+            grouped.append([inputs.pop(0) for _ in range(count)])
+        else:
+            grouped.append(inputs.pop(0))
+    return grouped
+
+
+def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Runs it now, on these values."""
+    attributes = [part for x in op.op_def.attr for part in (x.name, op.get_attr(x.name))]
+    with context.eager_mode(), tf.device("CPU"):
+        tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
+        results = execute.execute(
+            op.type.encode(), len(op.outputs), tensors, tuple(attributes), context.context()
+        )
+        return [np.asarray(result) for result in results]
+
+
+def rewire(op: tf.Operation, inputs: Sequence[tf.Tensor], waits: Sequence[tf.Operation]) -> None:
+    for i, (old, new) in enumerate(zip(list(op.inputs), inputs, strict=True)):
+        if new is not old:
+            op._update_input(i, new)
+    if set(waits) != set(op.control_inputs):
+        op._remove_all_control_inputs()
+        op._add_control_inputs(waits)
+
+
+@dataclasses.dataclass
+class Backward:
+    """The gradient function of one op, traced into a graph of its own."""
+
+    ops: list[tf.Operation]
+    # By the number of an output, for those that it uses.
+    upstreams: dict[int, tf.Tensor]
+    # By the number of an input, for those that get one.
+    gradients: dict[int, tf.Tensor]
+    # By the `ref()` of a tensor here, the one of the op's graph that it stands for.
+    captured: dict[Any, tf.Tensor]
+
+
+def trace_gradient(op: tf.Operation) -> Backward | None:
+    """None if the function fails, which is for TensorFlow to report if it comes to run it."""
+    if not hasattr(op, "_gradsmith_backward"):
+        op._gradsmith_backward = _trace_gradient(op)
+    return op._gradsmith_backward
+
+
+def _trace_gradient(op: tf.Operation) -> Backward | None:
+    with op.graph.as_default():
+        graph = func_graph.FuncGraph("custom_gradient")
+    try:
+        with graph.as_default():
+            upstreams = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in op.outputs]
+            found = ops.get_gradient_function(op)(op, *upstreams)
+            gradients = {
+                i: tf.identity(tf.convert_to_tensor(x))
+                for i, x in enumerate(found)
+                if x is not None
+            }
+    except Exception:
+        return None
+    captured = {
+        inner.ref(): outer
+        for outer, inner in graph.captures
+        if getattr(outer, "_op", None) and outer.graph is op.graph
+    }
+    given = {x.op for x in upstreams} | {ref.deref().op for ref in captured}
+    return Backward(
+        [step for step in graph.get_operations() if step not in given],
+        {i: x for i, x in enumerate(upstreams) if x.consumers()},
+        gradients,
+        captured,
+    )
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[tf.Graph]:
+    """A graph that is only read, and never run. It captures tensors as a function's does."""
+    with func_graph.FuncGraph("scratch").as_default() as graph:
+        yield graph
+
+
+def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:
+    """Outside a scratch graph, the value of one of its constants, captures or reads of a variable."""
+    graph, op = tensor.graph, tensor.op
+    outer = {inner.ref(): outer for outer, inner in graph.captures}
+    if tensor.ref() in outer:
+        return outer[tensor.ref()]
+    if op.type != "ReadVariableOp":
+        return tf.constant(tf.get_static_value(tensor) if known is None else known, tensor.dtype)
+    handle = outer[op.inputs[0].ref()]
+    for variable in graph._watched_variables:
+        if variable.handle is handle:
+            tape.variable_accessed(variable)
+    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype)
+    value.set_shape(tensor.shape)
+    return value
