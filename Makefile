@@ -15,7 +15,7 @@ PY := $(VENV)/bin/python
 KERNELS := tests/native/kernels
 NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find gpu_kit ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
-.PHONY: demo build test test-passes test-full test-versions lint format bench sanitize docs clean
+.PHONY: demo build libraries test test-passes test-full test-versions lint format bench sanitize docs clean
 .PHONY: gpu-kit gpu-audit gpu-library gpu-check gpu-bench
 
 demo: build
@@ -31,13 +31,16 @@ $(VENV)/.ready: pyproject.toml
 build: $(VENV)/.ready
 	$(PY) setup.py --quiet build_ext --inplace
 
+libraries: $(VENV)/.ready
+	$(PY) -m pip install --quiet --no-deps --group libraries
+
 test-passes: $(VENV)/.ready
 	$(PY) -m pytest --quiet tests/compiler
 
 test: test-passes build
 	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal
 
-test-full: test-passes build
+test-full: test-passes build libraries
 	$(PY) -m pytest --quiet --numprocesses 2 --dist worksteal -m '' --hypothesis-profile full
 
 test-versions: $(VENV)/.ready
@@ -54,7 +57,7 @@ format: $(VENV)/.ready
 	$(PY) -m ruff format
 	@$(VENV)/bin/clang-format -i $(NATIVE_FILES)
 
-bench: build
+bench: build libraries
 	$(PY) -m benchmarks
 
 sanitize: $(VENV)/.ready

@@ -6,10 +6,11 @@ import re
 
 import tensorflow as tf
 
-from benchmarks import chart, cuda_kernels, dense, kernels, networks, ops, startup, xla
+from benchmarks import accelerate, chart, cuda_kernels, dense, kernels, networks, ops, startup, xla
 from gradsmith import _native
 
 SUITES = {
+    "accelerate": accelerate.run,
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,
     "networks": networks.run,
