@@ -32,7 +32,9 @@ def run(only: Sequence[str] = ()) -> None:
                 timing, first = measure(case)
                 speedups.append(timing.speedup)
                 waits.append(first)
-                shape = " x ".join(map(str, max((x.shape for x in case.inputs), key=lambda s: s.num_elements())))
+                shape = " x ".join(
+                    map(str, max((x.shape for x in case.inputs), key=lambda s: s.num_elements()))
+                )
                 print_row(f"`{name}`", shape, timing, f"{first:.1f} s")
     print(
         f"\n{len(speedups)} functions: {statistics.geometric_mean(speedups):.2f}x in the geometric "

@@ -85,7 +85,9 @@ def geometry(draw: Draws, n: int) -> dict[str, Case]:
         "rotation_matrix_3d.from_axis_angle": Case(
             rotation_matrix_3d.from_axis_angle, [draw.unit(n, 3), draw.normal(n, 1)]
         ),
-        "axis_angle.rotate": Case(axis_angle.rotate, [points(), draw.unit(n, 3), draw.normal(n, 1)]),
+        "axis_angle.rotate": Case(
+            axis_angle.rotate, [points(), draw.unit(n, 3), draw.normal(n, 1)]
+        ),
         "euler.from_quaternion": Case(
             euler.from_quaternion, [quaternion.from_euler(draw.between(-1.2, 1.2, n, 3))]
         ),
@@ -209,7 +211,9 @@ def images(draw: Draws, n: int) -> dict[str, Case]:
         "tf.image.per_image_standardization": Case(
             tf.image.per_image_standardization, [draw.images(n)]
         ),
-        "keras.ops.image.rgb_to_grayscale": Case(keras.ops.image.rgb_to_grayscale, [draw.images(n)]),
+        "keras.ops.image.rgb_to_grayscale": Case(
+            keras.ops.image.rgb_to_grayscale, [draw.images(n)]
+        ),
     }
 
 
@@ -234,7 +238,9 @@ def losses(draw: Draws, n: int) -> dict[str, Case]:
         "kl_divergence": Case(of.kl_divergence, classes()),
         "huber": Case(of.huber, reals()),
         "cosine_similarity": Case(of.cosine_similarity, reals()),
-        "compute_ciou": Case(functools.partial(compute_ciou, bounding_box_format="xyxy"), [boxes(), boxes()]),
+        "compute_ciou": Case(
+            functools.partial(compute_ciou, bounding_box_format="xyxy"), [boxes(), boxes()]
+        ),
     }
 
 

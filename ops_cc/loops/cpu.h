@@ -4,6 +4,7 @@
 #include "loops/lanes.h"
 #include "math/simd/division.h"
 #include "math/simd/exponential.h"
+#include "math/simd/records.h"
 #include "math/simd/trigonometric.h"
 
 #define GS_NEST(name)                                                                            \
@@ -51,11 +52,12 @@ GS_SHARED_CODE Out load_ragged(const Stored* from, int64_t stride, int count) {
 template <class Out, class Stored, class T>
 GS_INLINE Out load(const Stored* from, Run<T> at) {
   from += at.first;
-  if (__builtin_expect(at.count < kLanes<T>, 0))
-    return load_ragged<Out, T>(from, at.stride, at.count);
+  const bool is_ragged = __builtin_expect(at.count < kLanes<T>, 0);
   if constexpr (kSame<Out, Vec<Stored>>) {
+    if (at.stride == 1 && is_ragged) return Out::load(from, at.count);
     if (at.stride == 1) return prefetch(from, kPrefetchBytes), Out::load(from);
   }
+  if (is_ragged) return load_ragged<Out, T>(from, at.stride, at.count);
   return from_lanes<Out, T>(GS_LANE(i) { return from[i * at.stride]; });
 }
 
@@ -99,8 +101,56 @@ GS_INLINE void store(Stored* to, Run<T> at, Values values) {
   if constexpr (kSame<Values, Vec<Stored>>) {
     if (__builtin_expect(at.stride == 1 && at.count == kLanes<T>, 1))
       return prefetch(to + at.first, kPrefetchBytes), values.store(to + at.first);
+    if (GS_VECTOR_BYTES == 64 && at.stride == 1) return values.store(to + at.first, at.count);
   }
   store_apart<T>(to + at.first, at.stride, at.count, values);
+}
+
+// How many lanes of the i-th vector lie among so many elements.
+template <class T>
+GS_INLINE int lanes_within(int elements, int i) {
+  return lesser(kLanes<T>, elements > i * kLanes<T> ? elements - i * kLanes<T> : 0);
+}
+
+template <int kFields, class T>
+GS_INLINE void load_records(const T* from, Run<T> at, Vec<T> (&fields)[kFields]) {
+  if constexpr (kShufflesPay<kFields>) {
+    from += at.first;
+    if (__builtin_expect(at.count == kLanes<T>, 1)) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kFields; ++i)
+        fields[i] = load<Vec<T>>(from, Run<T>{i * kLanes<T>, 1, kLanes<T>});
+    } else {
+#pragma GCC unroll 16
+      for (int i = 0; i < kFields; ++i)
+        fields[i] = Vec<T>::load(from + i * kLanes<T>, lanes_within<T>(at.count * kFields, i));
+    }
+    to_fields(fields);
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < kFields; ++i) fields[i] = load<Vec<T>>(from + i, at);
+  }
+}
+
+template <class T, class... Fields>
+GS_INLINE void store_records(T* to, Run<T> at, Fields... values) {
+  constexpr int kFields = sizeof...(Fields);
+  Vec<T> fields[] = {values...};
+  if constexpr (kShufflesPay<kFields>) {
+    to_records(fields);
+    to += at.first;
+    if (__builtin_expect(at.count == kLanes<T>, 1)) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kFields; ++i) store(to, Run<T>{i * kLanes<T>, 1, kLanes<T>}, fields[i]);
+    } else {
+#pragma GCC unroll 16
+      for (int i = 0; i < kFields; ++i)
+        store(to, Run<T>{i * kLanes<T>, 1, lanes_within<T>(at.count * kFields, i)}, fields[i]);
+    }
+  } else {
+#pragma GCC unroll 16
+    for (int i = 0; i < kFields; ++i) store(to + i, at, fields[i]);
+  }
 }
 
 // Lanes may meet at one offset, so they go one by one.

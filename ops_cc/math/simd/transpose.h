@@ -4,17 +4,23 @@
 
 namespace gs::GS_TARGET {
 
+// Lane i is lane kIndex[i] of a followed by b.
+template <int... kIndex, class T>
+GS_INLINE Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a.lanes, b.lanes, kIndex...);
+#else
+  return __builtin_shuffle(a.lanes, b.lanes, typename Vec<T>::Bits{kIndex...});
+#endif
+}
+
 // The even (0) or odd (1) lanes of a, and then those of b.
 template <int kParity, class T, int... kLane>
 GS_INLINE Vec<T> deinterleave(Vec<T> a, Vec<T> b) {
   if constexpr (sizeof...(kLane) < kLanes<T>) {
     return deinterleave<kParity, T, kLane..., sizeof...(kLane)>(a, b);
   } else {
-#ifdef __clang__
-    return __builtin_shufflevector(a.lanes, b.lanes, (2 * kLane + kParity)...);
-#else
-    return __builtin_shuffle(a.lanes, b.lanes, typename Vec<T>::Bits{(2 * kLane + kParity)...});
-#endif
+    return shuffle<(2 * kLane + kParity)...>(a, b);
   }
 }
 

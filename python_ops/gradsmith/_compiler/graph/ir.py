@@ -77,6 +77,8 @@ class Primitive:
 
     # Whether its gradient can do without the values of its operands.
     is_linear: ClassVar[bool] = False
+    # The operands whose elements go into its own. The others lend a shape or a gradient.
+    reads: ClassVar[slice] = slice(None)
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if not abstract:

@@ -222,6 +222,13 @@ class Builder:
     def is_index(self, index: Expr, size: Expr) -> Expr:
         if size.op == "constant" and (index.op == "constant" or size.data == 0):
             return self.constant(size.data > 0 and 0 <= index.data < size.data)
+        step, first = self.split_constant(index)
+        if size.op == "constant" and step.op == "variable" and step.data.role in ("outer", "inner"):
+            steps = self.length(*step.extents)
+            if steps.op == "constant" and 0 <= first <= size.data - steps.data:
+                return self.true
+            if steps.op == "constant" and not -steps.data < first < size.data:
+                return self.false
         return self.make("is_index", "bool", index, size)
 
     def confine(self, index: Expr, size: Expr) -> Expr:

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Dynamic, Expr, operands
+from gradsmith._compiler.schedule.costs import COSTLY, formula_cost
 from gradsmith._compiler.schedule.nests import Block, Loop, Nest, walk
 
 # How an integer changes from lane to lane: by a constant times these run-time extents. None stands
@@ -25,12 +26,15 @@ NEXT: Stride = (1, ())
 
 # Costs are in operations on one vector, with these guesses at what is known only later.
 _LANES, _STEPS = 8, 256
-_PRODUCTS = {"Multiply", "Square", "Up", "Both"}
-_CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", *_PRODUCTS}
 
 
 def is_costly(expr: Expr) -> bool:
-    return expr.op == "formula" and expr.data.removeprefix("Gradient<").split(",")[0] not in _CHEAP
+    return expr.op == "formula" and formula_cost(expr.data) == COSTLY
+
+
+def is_record_stride(stride: Stride) -> bool:
+    """Whether neighbouring lanes take neighbouring rows, of a length that is short."""
+    return stride is not None and not stride[1] and 2 <= stride[0] <= SHORT
 
 
 def _factor(expr: Expr) -> Stride:
@@ -118,11 +122,13 @@ class Lanes:
 def cost_of(expr: Expr, stride: Stride = SAME) -> int:
     if expr.op in ACCESSES:
         far = stride is not None and (stride[1] or abs(stride[0]) > SHORT)
+        if expr.op != "accumulate" and is_record_stride(stride):
+            return 3
         return (1 if stride in (SAME, NEXT) else 30 if far else 10) + 8 * (expr.op == "accumulate")
     if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
         return 0
     if is_costly(expr):
-        return 16
+        return COSTLY
     lane_by_lane = stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
     return 8 if lane_by_lane else 1
 

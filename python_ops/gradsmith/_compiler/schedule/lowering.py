@@ -9,6 +9,8 @@ Each output asks its primitive for one element, which asks its operands, and so 
 inputs. So all between two reductions is fused, and `v1` is never stored.
 """
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.movement import Regroup
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.reductions import element
+from gradsmith._compiler.schedule.reuse import worth_storing
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
 from gradsmith._compiler.schedule.storage import Steps, Storage
 
@@ -31,6 +34,7 @@ class _Lowering(Storage):
     def __init__(self, graph: Graph, stored: set[int], keeps_halves: bool) -> None:
         super().__init__(graph, stored, keeps_halves)
         self._elements: dict[tuple[Node, Position], Expr] = {}
+        self._reused: set[Node] = set()
 
     def run(self, wanted: Sequence[bool]) -> Lowered:
         inputs = [self.buffers[node][0] for node in self.graph.inputs]
@@ -38,9 +42,11 @@ class _Lowering(Storage):
             *map(self.buffer_as, self.graph.outputs),
             *map(self.temporary, self.graph.saved),
         ]
-        for node, buffer, is_wanted in zip(
-            self.graph.outputs + self.graph.saved, outputs, wanted, strict=True
-        ):
+        results = self.graph.outputs + self.graph.saved
+        self._reused = worth_storing(
+            self.graph, self.space, list(itertools.compress(results, wanted))
+        )
+        for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
@@ -66,7 +72,14 @@ class _Lowering(Storage):
             if answer is None and isinstance(node.primitive, Input):
                 answer = self.read(node, index)
             elif answer is None:
-                stack.append(((node, index), element(self, node, index)))
+                stack.append(((node, index), self._element(node, index)))
+
+    def _element(self, node: Node, index: Position) -> Steps:
+        if node not in self._reused:
+            return (yield from element(self, node, index))
+        if node not in self.buffers:
+            yield from self.store(node, functools.partial(element, self, node))
+        return self.read(node, index)
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Steps:
         b = self.builder

@@ -213,9 +213,14 @@ def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Eleme
 
 
 def _is_stored_scatter(scope: Storage, node: Node) -> bool:
-    """Not so a few updates into each row of a product, as in the gradient of a minimum."""
-    picked = scope.extents(node.operands[1].shape[node.primitive.attributes["batch_dims"] :])
-    return len(scope.space.unrolled(picked)) < len(picked) or not scope.is_inlined(node)
+    """Not so a few updates into each row, if that is short or lies in a product, as in the gradient
+    of a minimum."""
+    scatter: Any = node.primitive
+    picked = scope.extents(node.operands[1].shape[scatter.batch_dims :])
+    is_short = scope.space.is_short(scope.extent(node.shape[scatter.axis]))
+    return len(scope.space.unrolled(picked)) < len(picked) or not (
+        is_short or scope.is_inlined(node)
+    )
 
 
 def _scatter(scope: Storage, node: Node, total: _Sum) -> Steps:
@@ -225,7 +230,7 @@ def _scatter(scope: Storage, node: Node, total: _Sum) -> Steps:
     after, size = axis + indices.rank - batch_dims, scope.length(node, axis)
     if not scatter.drop:
         yield from scope.check(indices, size)
-    loops, sources = space.cover(space.extents(updates.shape))
+    loops, sources = space.cover(space.extents(updates.shape), by_parts=True)
     for source in sources if size is not b.constant(0) else ():
         place = yield indices, source[:batch_dims] + source[axis:after]
         valid = b.is_index(place, size) if scatter.drop else b.true

@@ -1,12 +1,13 @@
 """The extents of a graph's axes in one specialisation, and the loops that run over them."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
-from gradsmith._compiler.graph.primitives.movement import Index, Join
+from gradsmith._compiler.graph.primitives.movement import Concat, Index, Join
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
 
@@ -42,7 +43,17 @@ class Rule(NamedTuple):
 
 
 def _fix_derived_axes(graph: Graph) -> None:
-    """Those whose terms were compiled in only after they had been derived."""
+    """Where all but one of a relation's lengths have come to be compiled in, so is the last."""
+    for relation in reversed(graph.relations):
+        open_ = {axis.root for axis in relation.terms if not axis.root.fixed}
+        is_exact = math.prod(axis.length or 0 for axis in relation.divisors) == 1
+        if (
+            relation.result.root.fixed
+            and is_exact
+            and len(open_) == 1
+            and (last := open_.pop()).length is not None
+        ):
+            last.fix()
     for relation in graph.relations:
         given = relation.terms + relation.divisors
         if relation.result.length is not None and all(axis.root.fixed for axis in given):
@@ -66,6 +77,19 @@ class Space:
         builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
         self._short = {*range(SHORT + 1), *(n for n in listed if n and n <= MAX_LISTED)}
+        # By the length of a concatenation of a few long, equal parts, that of one part.
+        self._parts: dict[int, int] = {}
+        for node in (node for node in graph.nodes if isinstance(node.primitive, Concat)):
+            part, *others = {
+                self.extent(x.shape[node.primitive.attributes["axis"]]) for x in node.operands
+            }
+            if (
+                isinstance(part, int)
+                and part > SHORT
+                and not others
+                and len(node.operands) <= SHORT
+            ):
+                self._parts[part * len(node.operands)] = part
 
     def _name(self, root: Axis, symbol: Dynamic | None) -> None:
         if symbol is None:
@@ -99,12 +123,15 @@ class Space:
     def extents(self, shape: Shape) -> tuple[Extent, ...]:
         return tuple(map(self.extent, shape))
 
+    def is_short(self, extent: Extent) -> bool:
+        return isinstance(extent, int) and extent in self._short
+
     def unrolled(self, extents: tuple[Extent, ...]) -> set[int]:
         axes, elements = set(), 1
         for axis, extent in reversed(list(enumerate(extents))):
             if (
                 isinstance(extent, int)
-                and extent in self._short
+                and self.is_short(extent)
                 and elements * extent <= MAX_UNROLLED
             ):
                 axes.add(axis)
@@ -114,14 +141,25 @@ class Space:
     def variable(self, extent: Extent, taken: Iterable[Expr]) -> Expr:
         return self._builder.variable((extent,), "outer", taken)
 
-    def cover(self, extents: tuple[Extent, ...]) -> tuple[Position, list[Position]]:
-        """Loops over the long axes, and under them a position for each element of the others."""
+    def cover(
+        self, extents: tuple[Extent, ...], by_parts: bool = False
+    ) -> tuple[Position, list[Position]]:
+        """Loops over the long axes, and under them a position for each element of the others.
+
+        `by_parts` takes the equal parts of a concatenation side by side, under one shorter loop. No
+        step then has to find out which part it is in.
+        """
         unrolled = self.unrolled(extents)
         loops: list[Expr] = []
         choices = []
         for axis, extent in enumerate(extents):
             if isinstance(extent, int) and axis in unrolled:
                 choices.append([self._builder.constant(i) for i in range(extent)])
+            elif isinstance(extent, int) and by_parts and (part := self._parts.get(extent)):
+                loops.append(self.variable(part, loops))
+                choices.append(
+                    [self._builder.shifted(loops[-1], i) for i in range(0, extent, part)]
+                )
             else:
                 loops.append(self.variable(extent, loops))
                 choices.append(loops[-1:])

@@ -62,7 +62,10 @@ class Storage:
         if (key := (node, size, as_index.__name__)) in self._checked:
             return
         self._checked.add(key)
-        b, (loops, indices) = self.builder, self.space.cover(self.extents(node.shape))
+        b, (loops, indices) = (
+            self.builder,
+            self.space.cover(self.extents(node.shape), by_parts=True),
+        )
         entries = []
         for index in indices:
             place = as_index((yield node, index))

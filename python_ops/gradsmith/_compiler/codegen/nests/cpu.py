@@ -12,10 +12,11 @@
 import contextlib
 from collections.abc import Iterator
 
+from gradsmith._compiler.codegen.nests import records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.lanes import SAME, Lanes
-from gradsmith._compiler.schedule.nests import Loop
+from gradsmith._compiler.schedule.nests import Block, Loop
 from gradsmith._compiler.schedule.statements import Buffer, Lowered
 
 
@@ -25,6 +26,28 @@ class OnCpu(Writer):
     def __init__(self, lowered: Lowered, lanes: Lanes, names: dict[Buffer, str]) -> None:
         super().__init__(lowered, lanes, names)
         self._count = "1"
+        # Those of the block at hand.
+        self._records: dict[Expr, tuple[records.Records, int]] = {}
+
+    def _block(self, block: Block) -> None:
+        outside = self._records
+        self._records = records.find(block, dict(self._strides), self._lowered.compute_type)
+        super()._block(block)
+        self._records = outside
+
+    def _step(self, expr: Expr) -> None:
+        if expr not in self._records:
+            return super()._step(expr)
+        (width, accesses), field = self._records[expr]
+        first, in_order = accesses[0], list(accesses.values())
+        if expr.op == "load":
+            if expr is in_order[0]:
+                self._line(f"Real {self._name(first)}_all[{width}];")
+                self._line(f"load_records({self._address(first)}, {self._name(first)}_all);")
+            self._line(f"const Real {self._name(expr)} = {self._name(first)}_all[{field}];")
+        elif expr is in_order[-1]:
+            values = (self._name(accesses[i].args[1]) for i in range(width))
+            self._line(f"store_records({self._address(first)}, {', '.join(values)});")
 
     def _scatter_target(self, buffer: Buffer, slot: int) -> str:
         return f"static_cast<double*>(frame.buffers[{slot}])"

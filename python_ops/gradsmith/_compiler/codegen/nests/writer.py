@@ -153,10 +153,13 @@ class Writer:
                 self._loop(item)
                 continue
             self._strides[item] = stride_of(item, self._strides)
-            if item.op in ("store", "accumulate", "check"):
-                self._line(self._effect(item) + ";")
-            elif item.op not in ("constant", "length", "variable"):
-                self._line(f"const {self._type(item)} {self._name(item)} = {self._compute(item)};")
+            self._step(item)
+
+    def _step(self, expr: Expr) -> None:
+        if expr.op in ("store", "accumulate", "check"):
+            self._line(self._effect(expr) + ";")
+        elif expr.op not in ("constant", "length", "variable"):
+            self._line(f"const {self._type(expr)} {self._name(expr)} = {self._compute(expr)};")
 
     def _type(self, expr: Expr) -> str:
         if expr.kind == "int":

@@ -52,6 +52,11 @@ def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
     return size(a - b), size(a & b - set(result)), size(b - a)
 
 
+def _is_thin_product(op: tf.Operation) -> bool:
+    sizes = _product_sizes(op)
+    return sizes is not None and sorted(sizes)[1] <= _FEW_TERMS
+
+
 def reason_to_leave(op: tf.Operation) -> str | None:
     """Such an op is no lack, so `strict` lets it pass."""
     if op.type == "Assert" or (op.type in ("If", "StatelessIf") and "AssertGuard" in op.name):
@@ -84,6 +89,7 @@ def reason_to_leave_region(ops: Sequence[tf.Operation], inputs: Sequence[tf.Tens
 
     if not inputs:
         return "is a constant, which TensorFlow computes once"
-    if sum(map(is_work, ops)) < 2:
+    # TensorFlow's products are made for large matrices, so a small one gains by itself.
+    if sum(map(is_work, ops)) < 2 and not any(map(_is_thin_product, ops)):
         return "has nothing to fuse with"
     return None

@@ -97,10 +97,8 @@ class Survey:
         return list(found)
 
     def _is_folded(self, op: tf.Operation) -> bool:
-        return (
-            op in self.folds.on_lengths
-            or (bool(op.outputs)
-            and self.static(op.outputs[0]) is not None)
+        return op in self.folds.on_lengths or (
+            bool(op.outputs) and self.static(op.outputs[0]) is not None
         )
 
     def live(self, ops: Sequence[tf.Operation], outputs: Iterable[tf.Tensor]) -> list[tf.Operation]:

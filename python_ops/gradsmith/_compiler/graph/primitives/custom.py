@@ -42,6 +42,8 @@ class Upstream(Source):
 class CustomGradient(Primitive):
     """Takes a value and its Upstream, and then each argument followed by its gradient."""
 
+    reads = slice(1)
+
     def infer(self, value: Node, upstream: Node, *pairs: Node) -> TensorType:
         if not isinstance(upstream.primitive, Upstream) or len(pairs) % 2:
             raise ValueError(

@@ -110,6 +110,8 @@ class ScatterAdd(Primitive):
     batch_dims: int
     drop: bool
 
+    reads = slice(2)
+
     def infer(self, updates: Node, indices: Node, like: Node) -> TensorType:
         checked_flag(self.drop, "drop")
         count = indices.rank - checked_integer(self.batch_dims, "batch_dims", 0, indices.rank)

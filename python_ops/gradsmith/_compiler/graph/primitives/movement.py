@@ -41,6 +41,8 @@ ALL = (None, None, None)
 class BroadcastLike(Broadcasting):
     """The first operand, broadcast against the shape of the second."""
 
+    reads = slice(1)
+
     def infer(self, x: Node, like: Node) -> TensorType:
         return x.dtype, broadcast(x.shape, like.shape)
 
@@ -61,6 +63,8 @@ def zeros_like(x: Node) -> Node:
 @dataclass(frozen=True)
 class SumLike(Primitive):
     """The adjoint of BroadcastLike: the first operand, summed to the shape of the second."""
+
+    reads = slice(1)
 
     def infer(self, x: Node, like: Node) -> TensorType:
         pairs = zip(reversed(like.shape), reversed(x.shape), strict=False)
@@ -173,6 +177,8 @@ class IndexAdjoint(Primitive):
     """Zeros in the shape of the second operand, with the first operand at the key."""
 
     key: Key
+
+    reads = slice(1)
 
     def infer(self, x: Node, like: Node) -> TensorType:
         equal_shape(_indexed_shape(like, self.key), x.shape, x, like, "do not fit the index")
@@ -314,6 +320,8 @@ class Reshape(Regroup):
 class ReshapeLike(Regroup):
     """The new axes are those that give the shape of the second operand."""
 
+    reads = slice(1)
+
     def infer(self, x: Node, like: Node) -> TensorType:
         start = checked_integer(self.start, "the start")
         end = like.rank - x.rank + start + checked_integer(self.count, "the count")
@@ -417,6 +425,8 @@ class ConcatAdjoint(Primitive):
 
     axis: int
     which: int
+
+    reads = slice(1)
 
     def infer(self, x: Node, *parts: Node) -> TensorType:
         equal_shape(Concat(self.axis).infer(*parts)[1], x.shape, x, parts[0], "do not fit")

@@ -253,6 +253,8 @@ class StopGradient(Broadcasting):
 class StraightThrough(Primitive):
     """Has the value of its second operand, and hands its gradient to the first, an equal value."""
 
+    reads = slice(1, 2)
+
     def infer(self, x: Node, copy: Node) -> TensorType:
         common_type([copy], next(kind for kind in (FLOATS, INTEGERS, ("bool",)) if x.dtype in kind))
         return x.dtype, equal_shape(x.shape, copy.shape, x, copy)
@@ -269,6 +271,8 @@ class EnsureShape(Primitive):
     """The first operand, whose shape or last axis must be that of the second."""
 
     last_only: bool = False
+
+    reads = slice(1)
 
     def infer(self, x: Node, like: Node) -> TensorType:
         if not checked_flag(self.last_only, "last_only"):

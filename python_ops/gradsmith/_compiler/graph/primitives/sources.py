@@ -27,6 +27,8 @@ from gradsmith._compiler.graph.primitives.common import (
 
 
 class Source(Primitive, abstract=True):
+    reads = slice(0)
+
     def differentiable_operands(self, node: Node) -> Iterable[int]:
         return []
 

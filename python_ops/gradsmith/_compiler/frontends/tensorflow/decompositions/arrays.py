@@ -262,7 +262,9 @@ def _band_part(x: Traced, below: Ints, above: Ints) -> Traced:
 def _diag_part(x: Traced, k: Ints, padding: Folded) -> Traced:
     _require_main_diagonal(k)
     _require_square(x)
-    steps = gs.range(x.shape[-1], dtype="int64")
+    if isinstance(size := x.shape[-1], int):
+        return gs.stack([x[..., i, i] for i in range(size)], -1)
+    steps = gs.range(size, dtype="int64")
     return x[..., steps, steps]
 
 

@@ -1,0 +1,12 @@
+"""What a formula costs on a CPU, in operations on one vector."""
+
+_CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", "Relu", "Sign", "Floor"}
+_CHEAP |= {"Multiply", "Square", "Up", "Both"}
+_CHEAP |= {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
+_CHEAP |= {"WrappingAdd", "WrappingSubtract", "WrappingMultiply", "WrapToInt32"}
+COSTLY = 16
+
+
+def formula_cost(name: str) -> int:
+    """`name` may be that of its gradient, as in `Gradient<Exp, 0>`."""
+    return 1 if name.removeprefix("Gradient<").split(",")[0] in _CHEAP else COSTLY

@@ -1,0 +1,121 @@
+"""Chooses the values that get a buffer, because fusing would compute them again and again.
+
+    v0 = Exp(x1)                                 for i0 in n1:
+    v1 = Multiply(x0[:, None], v0)      ->           tmp0[i0] = Exp(in1[i0])
+    return ReduceSum(v1, axes=(1,))              for i1 in n0, i0 in n1:
+                                                     out0[i1] += Multiply(in0[i1], tmp0[i0])
+
+An element is computed again for each step of an axis that it is broadcast along, for each of the
+slices or picks that read it, and in each pass over the data between two reductions.
+"""
+
+import collections
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
+from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+from gradsmith._compiler.schedule.costs import formula_cost
+from gradsmith._compiler.schedule.space import Space
+
+# The work that an element must take before storing it pays, in operations on a vector. A value
+# that is broadcast is small, so little is enough. The others cost a trip through memory.
+_WHEN_BROADCAST, _WHEN_SHIFTED, _IN_SEVERAL_PASSES = 6, 48, 160
+
+# The steps that go into one element, each with its cost. A step that is shared counts once.
+_Work: TypeAlias = dict[object, int]
+
+
+class _Uses:
+    def __init__(self, graph: Graph, space: Space, roots: Sequence[Node]) -> None:
+        self._space = space
+        self.readers: dict[Node, list[Node]] = {root: [] for root in roots}
+        for node in reversed(graph.nodes):
+            for x in node.operands[node.primitive.reads] if node in self.readers else ():
+                self.readers.setdefault(x, []).append(node)
+        self.nodes = [node for node in graph.nodes if node in self.readers]
+        self._rank = {node: self._long_axes(node) for node in self.nodes}
+
+        # How many sweeps along a long axis each must wait for, and after how many it is needed.
+        depth: dict[Node, int] = {}
+        for node in self.nodes:
+            waits = (depth[x] for x in node.operands[node.primitive.reads])
+            depth[node] = max(waits, default=0) + self.sweeps(node)
+        self.passes: dict[Node, set[int]] = collections.defaultdict(set)
+        for node in roots:
+            self.passes[node].add(depth[node])
+        for node in reversed(self.nodes):
+            for x in node.operands[node.primitive.reads]:
+                self.passes[x] |= {depth[node] - 1} if self.sweeps(node) else self.passes[node]
+
+    def _long_axes(self, node: Node) -> int:
+        extents = self._space.extents(node.shape)
+        return sum(not self._space.is_short(extent) for extent in extents)
+
+    def is_long(self, node: Node) -> bool:
+        return self._rank[node] > 0
+
+    def sweeps(self, node: Node) -> bool:
+        """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
+        if isinstance(node.primitive, Reduce | SumLike | ArgTopK):
+            return self._rank[node] < self._rank[node.operands[0]]
+        return isinstance(node.primitive, ScatterAdd)
+
+    def shifts(self, node: Node) -> bool:
+        """Whether it reads its first operand at another place along a long axis."""
+        if isinstance(node.primitive, Index | IndexAdjoint):
+            whole = node.operands[-1]
+            entries = (entry for entry in node.primitive.key if entry is not None)
+            pairs = zip(entries, self._space.extents(whole.shape), strict=True)
+            return any(
+                isinstance(e, tuple) and e != ALL and not self._space.is_short(n) for e, n in pairs
+            )
+        return False
+
+    def is_picked_from(self, node: Node) -> bool:
+        def picks(reader: Node) -> bool:
+            if not isinstance(reader.primitive, Gather | SearchSorted):
+                return False
+            axis = reader.primitive.attributes.get("axis", -1)
+            is_table = reader.operands[0] is node
+            return is_table and not self._space.is_short(self._space.extent(node.shape[axis]))
+
+        return any(map(picks, self.readers[node]))
+
+    def is_broadcast(self, node: Node) -> bool:
+        return any(self._rank[reader] > self._rank[node] for reader in self.readers[node])
+
+
+def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node]:
+    uses, stored = _Uses(graph, space, roots), set()
+    work: dict[Node, _Work] = {}
+    for node in uses.nodes:
+        steps = work[node] = {}
+        if not uses.sweeps(node):
+            for x in node.operands[node.primitive.reads]:
+                # What is shifted shares no step with the same value in its old place.
+                steps.update(
+                    {(node, k): c for k, c in work[x].items()} if uses.shifts(node) else work[x]
+                )
+        if isinstance(node.primitive, Elementwise | ElementwiseGradient):
+            steps[node] = formula_cost(node.primitive.op_type)
+        elif isinstance(node.primitive, Reduce) and not uses.sweeps(node):
+            steps[node] = _WHEN_BROADCAST
+        cost = sum(steps.values())
+        if cost > _IN_SEVERAL_PASSES:  # Nothing asks for more, and this keeps the pass linear.
+            work[node] = {node: _IN_SEVERAL_PASSES}
+
+        readers, passes = uses.readers[node], uses.passes[node]
+        places = sum(map(uses.shifts, readers)) + (not all(map(uses.shifts, readers)))
+        is_repeated = (
+            (uses.is_broadcast(node) and cost >= _WHEN_BROADCAST)
+            or (max(places - 1, uses.is_picked_from(node)) * cost >= _WHEN_SHIFTED)
+            or (cost >= _IN_SEVERAL_PASSES and any(uses.passes[x] < passes for x in readers))
+        )
+        if is_repeated and uses.is_long(node) and not graph.is_product(node.shape):
+            stored.add(node)
+            work[node] = {}
+    return stored
