@@ -250,6 +250,7 @@ def layers(draw: Draws, n: int) -> dict[str, Case]:
         built(*inputs)
         return Case(built, list(inputs))
 
+    keras.utils.set_random_seed(0)
     length = max(4, round(n**0.5 / 5))
     tokens = draw.normal(max(2, n // 3000), 128, 256)
     additive = keras.layers.AdditiveAttention(dtype=draw.dtype)

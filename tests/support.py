@@ -92,3 +92,45 @@ def op_types(concrete_function):
     graph = concrete_function.graph.as_graph_def()
     called = (node for function in graph.library.function for node in function.node_def)
     return {node.op for node in [*graph.node, *called]}
+
+
+def orders(function, inputs, variables=()):
+    """The results, and two orders of gradients along fixed directions. None stays None."""
+    sources = [*(x for x in inputs if x.dtype.is_floating), *variables]
+
+    def along(tensors):
+        real = [tf.convert_to_tensor(x) for x in tensors if x is not None and x.dtype.is_floating]
+        return sum(tf.cast(tf.reduce_sum(x * random_like(x)), tf.float64) for x in real) + tf.zeros(
+            [], tf.float64
+        )
+
+    with tf.GradientTape() as outer:
+        outer.watch(sources)
+        with tf.GradientTape() as inner:
+            inner.watch(sources)
+            values = tf.nest.flatten(function(*inputs))
+            total = along(values)
+        first = inner.gradient(total, sources)
+        total = along(first)
+    return values, first, outer.gradient(total, sources)
+
+
+def assert_as_tensorflow(found, expected, tolerance):
+    """Two results of `orders`. Where TensorFlow has NaN, a number will do."""
+    for order, pair in enumerate(zip(found, expected, strict=True)):
+        for i, (ours, stock) in enumerate(zip(*pair, strict=True)):
+            what = f"order {order}, tensor {i}"
+            if ours is None or stock is None:
+                given = stock if ours is None else ours
+                assert given is None or not np.nan_to_num(as_float64(given)).any(), what
+                continue
+            ours, stock = map(tf.convert_to_tensor, (ours, stock))
+            assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape), what
+            if stock.dtype.is_floating:
+                ours = tf.where(tf.math.is_nan(stock), stock, ours)
+                scale = np.abs(np.nan_to_num(as_float64(stock), posinf=0, neginf=0)).max(initial=1)
+                np.testing.assert_allclose(
+                    *map(as_float64, (ours, stock)), tolerance, tolerance * scale, err_msg=what
+                )
+            else:
+                np.testing.assert_array_equal(ours, stock, what)

@@ -1,7 +1,5 @@
 #include "core/lengths.h"
 
-#include "loops/frame.h"
-
 namespace gs {
 namespace {
 
@@ -33,7 +31,7 @@ Shape shape_of(const Dimensions& dimensions, const Lengths& lengths) {
 }
 
 LengthRules::LengthRules(const Plan& plan) {
-  for (const auto& length : plan.all("length", Frame::kMaxLengths)) {
+  for (const auto& length : plan.all("length")) {
     bounds_.push_back({length["least"].integer(), length["most"].integer()});
   }
   for (const auto& record : plan.all("relation")) {

@@ -122,7 +122,8 @@ void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
   }
 
   Frame frame;
-  std::copy(lengths.begin(), lengths.end(), frame.lengths);
+  // Any further ones belong to inputs that the code never reads.
+  std::copy_n(lengths.begin(), std::min<size_t>(lengths.size(), Frame::kMaxLengths), frame.lengths);
   Tensor fault;
   if (checks_indices_) {
     fault = scratch(device, DType::kFloat64, {sizeof(Fault) / sizeof(double)});

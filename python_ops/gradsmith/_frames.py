@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -54,5 +55,6 @@ def naming_errors(label: str, with_line: bool = True) -> Iterator[None]:
         yield
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-        error.args = (f"{label}: {error}{users_line(frames) * with_line}",)
+        has_line = re.search(r" \(at .*, line \d+: ", str(error))
+        error.args = (f"{label}: {error}{users_line(frames) * (with_line and not has_line)}",)
         raise

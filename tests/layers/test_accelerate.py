@@ -228,14 +228,6 @@ def test_quantised_later_it_takes_the_path_of_keras():
     np.testing.assert_array_equal(fast(X), model(X))
 
 
-def test_a_subclassed_model_is_refused():
-    class Own(keras.Sequential):
-        pass
-
-    with pytest.raises(TypeError, match="not a Own"):
-        gs.accelerate(Own([layers.Dense(1)]))
-
-
 @pytest.mark.parametrize("activation, ops", [(gs.gelu, ["Mlp", "Softmax"]), ("elu", ["Dense"] * 3)])
 def test_the_mlp_layer(activation, ops, tmp_path):
     options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}

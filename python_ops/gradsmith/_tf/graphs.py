@@ -50,7 +50,13 @@ def arguments(op: tf.Operation) -> list[Any]:
 
 def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Runs it now, on these values."""
-    attributes = [part for x in op.op_def.attr for part in (x.name, op.get_attr(x.name))]
+    attributes = []
+    for attribute in op.op_def.attr:
+        value = op.get_attr(attribute.name)
+        attributes += [
+            attribute.name,
+            execute.make_shape(tf.TensorShape(value), "") if attribute.type == "shape" else value,
+        ]
     with context.eager_mode(), tf.device("CPU"):
         tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
         results = execute.execute(

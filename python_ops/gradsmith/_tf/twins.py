@@ -72,7 +72,7 @@ def settings(owner: Any) -> tuple[Any, ...]:
     """The Python state that a trace may have depended on, such as `trainable` or a rate."""
     context = global_state.get_global_attribute("current_call_ctx")
     return tuple(
-        (name, value)
+        (name, value.name if isinstance(value, keras.DTypePolicy) else value)
         for holder in [*_layers(owner), *filter(None, [context])]
         for name, value in vars(holder).items()
         if isinstance(value, _PLAIN)

@@ -93,6 +93,10 @@ def reachable(
     return sorted(found, key=lambda expr: expr.number)
 
 
+class TooLong(ValueError):
+    """A builder's budget of expressions is spent."""
+
+
 class Builder:
     """Makes expressions, and simplifies them as it goes.
 
@@ -102,6 +106,8 @@ class Builder:
     """
 
     def __init__(self) -> None:
+        # How many expressions it may make.
+        self.budget = MAX_EXPRESSIONS
         self._known: dict[tuple[Any, ...], Expr] = {}
         # The run-time extents that cannot be 0.
         self.positive: set[Extent] = set()
@@ -111,8 +117,8 @@ class Builder:
     def _intern(self, op: str, kind: Kind, args: tuple[Expr, ...], data: Any = None) -> Expr:
         key = (op, kind, args, data)
         if key not in self._known:
-            if len(self._known) == MAX_EXPRESSIONS:
-                raise ValueError(f"the kernel unrolls to more than {MAX_EXPRESSIONS:,} operations")
+            if len(self._known) >= self.budget:
+                raise TooLong(f"the kernel unrolls to more than {self.budget:,} operations")
             free = frozenset().union(*(arg.free for arg in args))
             expr = self._known[key] = Expr(len(self._known), op, kind, args, data, free)
             if op == "variable":

@@ -9,6 +9,7 @@ Each output asks its primitive for one element, which asks its operands, and so 
 inputs. So all between two reductions is fused, and `v1` is never stored.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -16,23 +17,38 @@ from typing import Any
 
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.movement import Regroup
-from gradsmith._compiler.graph.scalars import Expr
+from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, Expr, TooLong
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
 from gradsmith._compiler.schedule.storage import Steps, Storage
+
+# Short axes multiply when they are unrolled, and the compiler's time with them. So ever fewer
+# elements of a tensor are, until the expressions stay within a budget.
+_UNROLLED_ELEMENTS = (256, 16, 4)
+_BUDGET, _BUDGET_FOR_EACH_NODE = 1000, 8
 
 
 def lower(
     graph: Graph, wanted: Sequence[bool], stored: set[int], keeps_halves: bool = False
 ) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
-    return _Lowering(graph, stored, keeps_halves).run(wanted)
+    *generous, least = _UNROLLED_ELEMENTS
+    for max_unrolled in generous:
+        lowering = _Lowering(graph, stored, keeps_halves, max_unrolled)
+        lowering.builder.budget = _BUDGET + _BUDGET_FOR_EACH_NODE * len(graph.needed())
+        with contextlib.suppress(TooLong):
+            lowered = lowering.run(wanted)
+            lowered.builder.budget = MAX_EXPRESSIONS
+            return lowered
+    return _Lowering(graph, stored, keeps_halves, least).run(wanted)
 
 
 class _Lowering(Storage):
-    def __init__(self, graph: Graph, stored: set[int], keeps_halves: bool) -> None:
-        super().__init__(graph, stored, keeps_halves)
+    def __init__(
+        self, graph: Graph, stored: set[int], keeps_halves: bool, max_unrolled: int
+    ) -> None:
+        super().__init__(graph, stored, keeps_halves, max_unrolled)
         self._elements: dict[tuple[Node, Position], Expr] = {}
         self._reused: set[Node] = set()
 

@@ -10,6 +10,7 @@ slices or picks that read it, and in each pass over the data between two reducti
 """
 
 import collections
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -64,16 +65,17 @@ class _Uses:
             return self._rank[node] < self._rank[node.operands[0]]
         return isinstance(node.primitive, ScatterAdd)
 
-    def shifts(self, node: Node) -> bool:
-        """Whether it reads its first operand at another place along a long axis."""
-        if isinstance(node.primitive, Index | IndexAdjoint):
-            whole = node.operands[-1]
-            entries = (entry for entry in node.primitive.key if entry is not None)
-            pairs = zip(entries, self._space.extents(whole.shape), strict=True)
-            return any(
-                isinstance(e, tuple) and e != ALL and not self._space.is_short(n) for e, n in pairs
-            )
-        return False
+    def share_shifted(self, node: Node) -> float:
+        """If it reads its operand at other places along a long axis, how much of it, and else 0."""
+        if not isinstance(node.primitive, Index | IndexAdjoint):
+            return 0
+        entries = (entry for entry in node.primitive.key if entry is not None)
+        shares = [
+            len(range(n)[slice(*entry)]) / n if isinstance(n, int) else 1 / abs(entry[2] or 1)
+            for entry, n in zip(entries, self._space.extents(node.operands[-1].shape), strict=True)
+            if isinstance(entry, tuple) and entry != ALL and not self._space.is_short(n)
+        ]
+        return 0 if not shares else math.prod(shares) if isinstance(node.primitive, Index) else 1
 
     def is_picked_from(self, node: Node) -> bool:
         def picks(reader: Node) -> bool:
@@ -98,7 +100,9 @@ def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node
             for x in node.operands[node.primitive.reads]:
                 # What is shifted shares no step with the same value in its old place.
                 steps.update(
-                    {(node, k): c for k, c in work[x].items()} if uses.shifts(node) else work[x]
+                    {(node, k): c for k, c in work[x].items()}
+                    if uses.share_shifted(node)
+                    else work[x]
                 )
         if isinstance(node.primitive, Elementwise | ElementwiseGradient):
             steps[node] = formula_cost(node.primitive.op_type)
@@ -109,7 +113,8 @@ def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node
             work[node] = {node: _IN_SEVERAL_PASSES}
 
         readers, passes = uses.readers[node], uses.passes[node]
-        places = sum(map(uses.shifts, readers)) + (not all(map(uses.shifts, readers)))
+        shares = list(map(uses.share_shifted, readers))
+        places = sum(shares) + (not all(shares))
         is_repeated = (
             (uses.is_broadcast(node) and cost >= _WHEN_BROADCAST)
             or (max(places - 1, uses.is_picked_from(node)) * cost >= _WHEN_SHIFTED)

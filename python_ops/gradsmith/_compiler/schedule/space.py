@@ -12,9 +12,8 @@ from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
 
 MAX_LENGTHS = 64  # Frame::kMaxLengths
-# An axis whose elements are named one by one is unrolled up to this length, and the axes of one
-# tensor up to this many elements.
-MAX_LISTED, MAX_UNROLLED = 128, 256
+# An axis whose elements are named one by one is unrolled up to this length.
+MAX_LISTED = 128
 
 
 def _listed_lengths(node: Node) -> list[int | None]:
@@ -61,19 +60,27 @@ def _fix_derived_axes(graph: Graph) -> None:
 
 
 class Space:
-    def __init__(self, graph: Graph, builder: Builder) -> None:
-        self._builder = builder
+    """The short axes of one tensor are unrolled up to `max_unrolled` elements."""
+
+    def __init__(self, graph: Graph, builder: Builder, max_unrolled: int) -> None:
+        self._builder, self._max_unrolled = builder, max_unrolled
         self._symbols: dict[Axis, Dynamic] = {}
         # The least and the most that each run-time length may be.
         self.bounds: list[tuple[int, int]] = []
         self.rules: list[Rule] = []
         _fix_derived_axes(graph)
-        for root in dict.fromkeys(axis.root for node in graph.inputs for axis in node.shape):
-            if not root.fixed:
-                self._name(root, None)
+        roots = dict.fromkeys(axis.root for node in graph.inputs for axis in node.shape)
+        shapes = [node.shape for node in graph.needed()]
+        shapes += [(*x.terms, *x.divisors, x.result) for x in graph.relations]
+        used = {axis.root for shape in shapes for axis in shape}
+        for root in (root for root in roots if root in used and not root.fixed):
+            self._name(root, None)
         self._derive(graph.relations)
         if len(self.bounds) > MAX_LENGTHS:
             raise ValueError(f"a kernel may have at most {MAX_LENGTHS} independent lengths")
+        # The code is not given those of inputs that it never reads, so they need not count.
+        for root in (root for root in roots if root not in used and not root.fixed):
+            self._name(root, None)
         builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
         self._short = {*range(SHORT + 1), *(n for n in listed if n and n <= MAX_LISTED)}
@@ -124,7 +131,7 @@ class Space:
         return tuple(map(self.extent, shape))
 
     def is_short(self, extent: Extent) -> bool:
-        return isinstance(extent, int) and extent in self._short
+        return isinstance(extent, int) and extent in self._short and extent <= self._max_unrolled
 
     def unrolled(self, extents: tuple[Extent, ...]) -> set[int]:
         axes, elements = set(), 1
@@ -132,7 +139,7 @@ class Space:
             if (
                 isinstance(extent, int)
                 and self.is_short(extent)
-                and elements * extent <= MAX_UNROLLED
+                and elements * extent <= self._max_unrolled
             ):
                 axes.add(axis)
                 elements *= extent

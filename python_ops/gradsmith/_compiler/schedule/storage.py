@@ -17,10 +17,12 @@ Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
 class Storage:
     """An `ir.Scope`. `stored` has the numbers of reductions that get a buffer at any size."""
 
-    def __init__(self, graph: Graph, stored: set[int], keeps_halves: bool) -> None:
+    def __init__(
+        self, graph: Graph, stored: set[int], keeps_halves: bool, max_unrolled: int
+    ) -> None:
         self.graph, self.stored, self._keeps_halves = graph, stored, keeps_halves
         self.builder = Builder()
-        self.space = Space(graph, self.builder)
+        self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
         self.statements: list[Statement] = []
         # A node with several buffers is their sum.

@@ -9,6 +9,7 @@ from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.lanes import Lanes, Stride, is_costly, stride_of
 from gradsmith._compiler.schedule.nests import Block, Loop, walk
 from gradsmith._compiler.schedule.reductions import identity_of
+from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._compiler.schedule.statements import Buffer, Lowered
 
 _C_TYPES = {
@@ -80,7 +81,7 @@ class Writer:
     def write(self, number: int) -> list[str]:
         nest = self._nest
         with self._braces(f"GS_NEST(nest{number})"):
-            for symbol in range(len(self._lowered.bounds)):
+            for symbol in range(min(len(self._lowered.bounds), MAX_LENGTHS)):
                 self._line(f"[[maybe_unused]] const int64_t n{symbol} = frame.lengths[{symbol}];")
             actions = {s.buffer.actual: s.action for s in nest.statements if s.buffer}
             for slot, buffer in enumerate(nest.buffers):

@@ -113,7 +113,7 @@ def trace(
         elif op in survey.left and op.type not in ("Const", "ReadVariableOp"):
             reason = "has an effect" if graphs.has_effects(op) else survey.left[op].reason
             line = users_line(op.traceback or ())
-            raise TypeError(f"TensorFlow's {op.type}{line} {reason}, so no kernel can hold it")
+            raise TypeError(f"TensorFlow's {op.type} {reason}, so no kernel can hold it{line}")
     kernel_graph = importer.graph(outputs)
     captures = [graphs.outer_value(x, survey.static(x)) for x in importer.inputs[len(inputs) :]]
     return kernel_graph, result, captures

@@ -98,7 +98,7 @@ def _move(op: tf.Operation, inputs: list[np.ndarray], moved: slice) -> list[np.n
     """Runs the op on a number for each element, and looks up where those have gone."""
     elements, numbered = [0], list(inputs)
     for i in range(len(inputs))[moved]:
-        numbers = len(elements) + np.arange(inputs[i].size).reshape(inputs[i].shape)
+        numbers = (len(elements) + np.arange(inputs[i].size)).reshape(inputs[i].shape)
         numbered[i] = numbers.astype(op.inputs[i].dtype.as_numpy_dtype)
         elements += inputs[i].ravel().tolist()
     if not all(map(is_static, numbered)):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow import folding
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
@@ -17,7 +18,7 @@ from gradsmith._compiler.graph import autodiff
 from gradsmith._compiler.graph.axes import SHORT, lengths_of
 from gradsmith._compiler.graph.ir import DTYPES, Graph
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
-from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Reshape, Stack
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
 from gradsmith._compiler.graph.primitives.pointwise import StopGradient
 from gradsmith._tf import graphs
 
@@ -100,10 +101,13 @@ class Importer:
             if tensor.shape.rank is None:
                 raise Unsupported("reads a tensor whose rank is not known")
             x = self.tracer.input(tensor.dtype.name, tensor.shape.as_list())
-            # Short axes are compiled in, but for the first, which may be a batch.
-            for axis, length in enumerate(tensor.shape):
-                if 0 < axis < x.ndim - 1 and length is not None and length <= SHORT:
-                    x = self.tracer.add(Reshape(axis, count=1, lengths=(length,)), x)
+            # Small matrices at its end are compiled in, as a short last axis is.
+            for axis in range(1, x.ndim - 1):
+                item = tensor.shape[axis:]
+                if tensor.shape[axis] == 1 or (
+                    item.is_fully_defined() and item.num_elements() <= 2 * SHORT
+                ):
+                    x = compiled_in(x, axis)
             if tensor.dtype.is_floating and tensor.op in self._without_gradient:
                 x = self.tracer.add(StopGradient(), x)
             self.inputs.append(tensor)
@@ -162,6 +166,10 @@ class Importer:
 
     def _in_form(self, tensor: tf.Tensor, form: str) -> Any:
         value = self.value(tensor)
+        if form == "number":
+            return (
+                value.item() if folding.is_static(value) and not value.ndim else self.lift(tensor)
+            )
         if form == "traced" or (form == "folded" and not isinstance(value, np.ndarray)):
             return self.lift(tensor)
         if form == "folded":

@@ -62,7 +62,7 @@ class Survey:
         try:
             results = importer.run(op)
         except Unsupported as lack:
-            is_plumbing = op.type in ("Const", "NoOp", *folding.READ_SHAPES) or not op.outputs
+            is_plumbing = op.type in ("Const", "IdentityN", *folding.READ_SHAPES) or not op.outputs
             is_ours = costs.is_ours(op)
             self.left[op] = Left(
                 "is Gradsmith's already" if is_ours else str(lack), not (is_plumbing or is_ours)

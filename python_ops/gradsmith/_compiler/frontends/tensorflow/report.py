@@ -9,13 +9,14 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.costs import VIEWS
+from gradsmith._compiler.frontends.tensorflow.folding import READ_SHAPES
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan, Region
 from gradsmith._frames import authors_frame
 
 # More lines of one file than this are given by their numbers alone.
 _MAX_QUOTED = 12
-_UNREMARKABLE = {"Const", "NoOp", "Shape", "ShapeN", "Size", "Rank"}
+_UNREMARKABLE = {"Const", "NoOp", "ReadVariableOp", *READ_SHAPES, *VIEWS} - {"IdentityN"}
 
 
 def _count(number: int, noun: str) -> str:
@@ -65,7 +66,7 @@ def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
     counts = collections.Counter(
         (op.type, why.reason, _place(op))
         for op, why in plan.left.items()
-        if why.is_lack or not (only_lacks or op.type in VIEWS | _UNREMARKABLE)
+        if why.is_lack or not (only_lacks or op.type in _UNREMARKABLE)
     )
     return [
         f"{op_type}{f' (x{count})' * (count > 1)} {reason}, at {_quoted(*place)}"

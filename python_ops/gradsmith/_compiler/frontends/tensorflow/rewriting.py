@@ -15,6 +15,7 @@ from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Partition, Survey
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
+from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._tf import graphs, kernel_op
 
 
@@ -52,12 +53,15 @@ class Plan:
                 for op in ops:
                     region.importer.run(op)
             except Unsupported as lack:
-                self.left.update(
-                    dict.fromkeys(ops, Left(f"is beside a {op.type} that {lack}", True))
-                )
+                reason = f"is beside a {op.type} that {lack}"
             else:
-                self.regions.append(region)
-                self._region_of.update(dict.fromkeys(ops, region))
+                axes = {x.root for node in region.importer.tracer.graph.nodes for x in node.shape}
+                if sum(not axis.fixed for axis in axes) <= MAX_LENGTHS:
+                    self.regions.append(region)
+                    self._region_of.update(dict.fromkeys(ops, region))
+                    continue
+                reason = f"is in a region with over {MAX_LENGTHS} independent lengths"
+            self.left.update(dict.fromkeys(ops, Left(reason, is_lack=True)))
 
     def _without_gradient(self) -> frozenset[tf.Operation]:
         """The ops that no gradient need reach, since they lead to no real input or variable."""

@@ -23,6 +23,11 @@ def along(x: Traced, axis: int, entry: int | Slice) -> Traced:
     return indexed(x.tracer, x, [entry if i == axis else ALL for i in range(x.ndim)])
 
 
+def compiled_in(x: Traced, axis: int) -> Traced:
+    """The same, in code that holds only for the length that this axis has now."""
+    return x.tracer.add(Reshape(axis, count=1, lengths=(x.node.shape[axis].length,)), x)
+
+
 @form("broadcast_to")
 def _broadcast_to(t: Tracer, x: Any, shape: Sequence[Any]) -> Traced:
     x, lengths = t.lift(x), list(shape)

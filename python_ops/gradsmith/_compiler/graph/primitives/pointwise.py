@@ -265,6 +265,9 @@ class StraightThrough(Primitive):
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         return (yield node.operands[1], position)
 
+    def in_stock_ops(self, tf: Any, x: Any, copy: Any) -> Any:
+        return tf.where(x == copy, x, tf.stop_gradient(copy))
+
 
 @dataclass(frozen=True)
 class EnsureShape(Primitive):

@@ -6,20 +6,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
-    Folded,
+    Number,
     Unsupported,
     decompose_all,
     decomposes,
     gs,
-    tracer,
 )
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike
+from gradsmith._compiler.graph.primitives.pointwise import StraightThrough
 
 _SAME_AS_OURS = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh digamma elu equal erf
@@ -61,16 +60,16 @@ def full_like(x: Traced, value: float) -> Traced:
     return x.tracer.add(BroadcastLike(), x.tracer.constant(value, x.dtype.name), x)
 
 
-def is_nan(x: Traced) -> Traced:
-    return gs.not_equal(x, x)
+def _choice(name: str, is_first: Callable[..., Traced]) -> Callable[[Traced, Traced], Traced]:
+    """A tie gives its whole gradient to the first."""
 
+    def choose(x: Traced, y: Traced) -> Traced:
+        value = getattr(gs, name)(x, y)
+        if not x.dtype.is_floating:
+            return value
+        return x.tracer.add(StraightThrough(), gs.where(is_first(x, y), x, y), value)
 
-def _choice(is_first: Callable[[Traced, Traced], Traced]) -> Callable[[Traced, Traced], Traced]:
-    """A tie gives its whole gradient to the first, and a NaN on either side wins."""
-    return lambda x, y: gs.where(is_first(x, y) | is_nan(x), x, y)
-
-
-maximum, minimum = _choice(operator.ge), _choice(operator.le)
+    return choose
 
 
 def _with_zero_gradient(value: Traced, x: Traced) -> Traced:
@@ -104,8 +103,8 @@ decompose_all(
     Sub=subtract,
     Mul=multiply,
     Square=square,
-    Maximum=maximum,
-    Minimum=minimum,
+    Maximum=_choice("maximum", operator.ge),
+    Minimum=_choice("minimum", operator.le),
     AddN=lambda terms: functools.reduce(add, terms),
     Neg=lambda x: -x if x.dtype.is_floating else multiply(x, -1),
     Abs=lambda x: wrapped(abs(x)),
@@ -130,7 +129,7 @@ decompose_all(
     LogicalAnd=lambda x, y: x & y,
     LogicalOr=lambda x, y: x | y,
     LogicalNot=lambda x: ~x,
-    IsNan=is_nan,
+    IsNan=lambda x: x != x,
     IsInf=lambda x: abs(x) == math.inf,
     IsFinite=lambda x: abs(x) < math.inf,
     ApproximateEqual=lambda x, y, *, tolerance: abs(x - y) < tolerance,
@@ -149,17 +148,16 @@ decompose_all(
 
 
 @decomposes("Pow")
-def _pow(x: Traced, y: Folded) -> Traced:
-    is_number = isinstance(y, np.ndarray) and y.shape == () and y.dtype != object
+def _pow(x: Traced, y: Number) -> Traced:
+    is_number = not isinstance(y, Traced)
     if not x.dtype.is_floating:
         if not (is_number and 0 <= y <= _MAX_INTEGER_POWER):
             raise Unsupported(f"of integers needs a known exponent, up to {_MAX_INTEGER_POWER}")
         return functools.reduce(multiply, [x] * int(y), full_like(x, 1))
     if is_number:
         return gs.pow(x, float(y))
-    exponent = tracer().lift(y.tolist() if isinstance(y, np.ndarray) else y, x.dtype.name)
     # The exponent gets no gradient where the base has no logarithm.
-    return gs.pow(x, gs.where(x > 0, exponent, gs.stop_gradient(exponent)))
+    return gs.pow(x, gs.where(x > 0, y, gs.stop_gradient(y)))
 
 
 @decomposes("Cast")

@@ -16,7 +16,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     gs,
     tracer,
 )
-from gradsmith._compiler.frontends.tracing.array_forms import along
+from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
@@ -25,8 +25,7 @@ from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
 
 
 def _known_length(x: Traced, axis: int) -> int:
-    """It is compiled in."""
-    if (length := x.node.shape[axis].fix()) is None:
+    if (length := x.node.shape[axis].length) is None:
         raise Unsupported("needs the length of its axis to be known")
     return length
 
@@ -82,6 +81,7 @@ def _unpack(x: Traced, *, num: int, axis: int) -> list[Traced]:
 def _split_by_sizes(x: Traced, sizes: Ints, axis: Ints) -> list[Traced]:
     axis = position_of(axis, x)
     rest = _known_length(x, axis) - sum(size for size in sizes if size != -1)
+    x = compiled_in(x, axis)
     edges = [0, *itertools.accumulate(rest if size == -1 else size for size in sizes)]
     return [along(x, axis, (start, stop, None)) for start, stop in itertools.pairwise(edges)]
 

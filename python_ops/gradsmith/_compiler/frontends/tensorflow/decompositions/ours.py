@@ -37,7 +37,7 @@ def _enter_formula(formula: Formula) -> None:
             for slope, x in zip(slopes, operands, strict=True)
         ]
 
-    if not formula.compares and formula.op_type != "Where":
+    if any(formula.derivatives) and formula.op_type != "Where":
         decomposes(f"{PREFIX}{formula.op_type}Grad")(gradients)
 
 
@@ -62,9 +62,12 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "Norm": _reduction("norm"),
     "Softmax": lambda x, *, axis: gs.softmax(x, axis),
     "LogSoftmax": lambda x, *, axis: gs.log_softmax(x, axis),
+    "WhereGrad": lambda d, mask, x, y: [
+        tracer().add(SumLike(), gs.where(mask, d, 0), x),
+        tracer().add(SumLike(), gs.where(mask, 0, d), y),
+    ],
     "Dot": lambda a, b: gs.dot(a, b),
     "Outer": lambda a, b: gs.outer(a, b),
-    "Cross": lambda a, b: gs.cross(a, b),
     "BroadcastLike": lambda x, like: tracer().add(BroadcastLike(), x, like),
     "SumLike": lambda x, like: tracer().add(SumLike(), x, like),
 }

@@ -18,7 +18,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decomposes,
     gs,
 )
-from gradsmith._compiler.frontends.tracing.array_forms import along
+from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
@@ -71,7 +71,7 @@ def _prod(x: Traced, axes: list[int]) -> Traced:
     for axis in axes:
         length = x.node.shape[axis].length
         if length is not None and 0 < length <= SHORT:
-            x.node.shape[axis].fix()
+            x = compiled_in(x, axis)
             x = functools.reduce(
                 multiply, (along(x, axis, (i, i + 1, None)) for i in range(length))
             )

@@ -23,6 +23,8 @@ Ints: TypeAlias = Annotated[Any, "ints"]
 Lengths: TypeAlias = Annotated[Any, "lengths"]
 # What `folding` has made of it if that is anything, and otherwise a Traced.
 Folded: TypeAlias = Annotated[Any, "folded"]
+# A Python number if it is a scalar that is known, and otherwise a Traced.
+Number: TypeAlias = Annotated[Any, "number"]
 # Any other input comes as a Traced, or a list of them.
 
 
@@ -33,7 +35,7 @@ class Unsupported(Exception):
 @dataclasses.dataclass(frozen=True)
 class Decomposition:
     function: Callable[..., Any]
-    # For each input: "ints", "lengths", "folded" or "traced". Further inputs are traced.
+    # For each input: the word in its annotation, or "traced". Further inputs are traced.
     forms: tuple[str, ...]
     attributes: tuple[str, ...]
 

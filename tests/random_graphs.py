@@ -1,0 +1,123 @@
+"""Random TensorFlow functions, of ops that the compiler has and of ops that it lacks.
+
+Every value is a matrix of n rows, of 3 columns or 1, or is a single row. They start as multiples of
+a half, so ties and kinks are common.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+
+@tf.custom_gradient
+def _clipped_gradient(x):
+    return 2 * x, lambda upstream: tf.clip_by_value(upstream * x, -0.7, 0.7)
+
+
+@tf.custom_gradient
+def _gradient_by_cumsum(x):
+    y = tf.tanh(x)
+    return y, lambda upstream: tf.cumsum(upstream, axis=1) * (1 + y)
+
+
+@tf.function
+def _nested(x, y):
+    return tf.where(x > y, x - y, tf.square(y))
+
+
+def _overflowing(x):
+    hashed = tf.cast(2 * tf.clip_by_value(x, -4, 4), tf.int32) * 1_103_515_245 + 12_345
+    return x * tf.cast(hashed * hashed % 7 + hashed // 2**30, x.dtype) / 4
+
+
+def _asserted(x, y):
+    with tf.control_dependencies([tf.debugging.assert_less(tf.tanh(x), 2 * tf.ones_like(x))]):
+        return x * tf.sin(y)
+
+
+def _reshaped(x):
+    flat = tf.reshape(x, [-1])
+    return tf.reshape(flat * tf.cast(tf.range(tf.size(flat)) % 2, x.dtype), tf.shape(x))
+
+
+def _inner_slope(x, y):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        energy = tf.reduce_sum(tf.tanh(x * y))
+    return tape.gradient(energy, x)
+
+
+def _rows(x):
+    return tf.cast(tf.shape(x)[0], x.dtype)
+
+
+# These give exact results on exact inputs, so they may come before a tie.
+EXACT = [
+    lambda x, y: x + y,
+    lambda x, y: x - y,
+    lambda x, y: tf.clip_by_value(x * y, -4, 4),
+    tf.maximum,
+    tf.minimum,
+    _nested,
+    lambda x, y: tf.abs(x),
+    lambda x, y: tf.nn.relu(x),
+    lambda x, y: tf.stop_gradient(x) + y,
+    lambda x, y: tf.reduce_max(x, 1, keepdims=True),
+    lambda x, y: x - tf.reduce_min(tf.pad(y, [[0, 1], [0, 0]]), 0, keepdims=True),
+    lambda x, y: tf.concat([x[1:], x[:1]], 0) - x,
+    lambda x, y: tf.reverse(x, [0]),
+    lambda x, y: tf.cumsum(x, axis=1),
+    lambda x, y: tf.sort(x, axis=1),
+    lambda x, y: _clipped_gradient(x),
+    lambda x, y: _overflowing(x),
+    lambda x, y: _reshaped(x),
+    lambda x, y: x + tf.zeros(tf.shape(y), y.dtype),
+    lambda x, y: tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * x, lambda: -x),
+]
+SMOOTH = [
+    lambda x, y: tf.tanh(x) * y,
+    lambda x, y: x / (1 + tf.square(y)),
+    lambda x, y: tf.nn.silu(x),
+    lambda x, y: tf.nn.softmax(x + y),
+    lambda x, y: x - tf.reduce_sum(y, 0, keepdims=True) / (1 + _rows(y)),
+    lambda x, y: tf.reduce_sum(tf.exp(-tf.square(x[:, None] - y[None])), 1) / (1 + _rows(y)),
+    lambda x, y: tf.math.lgamma(1 + tf.square(x)),
+    lambda x, y: tf.math.cumprod(1 + tf.sigmoid(x), axis=1),
+    lambda x, y: _gradient_by_cumsum(x),
+    _asserted,
+    _inner_slope,
+]
+
+
+class RandomGraph:
+    def __init__(self, seed):
+        self._random = random = np.random.default_rng(seed)
+        self.weights = tf.Variable(self._halves(1, 3))
+        self.state = tf.Variable(self._halves(1, 3), trainable=False)
+        self._start = self.state.numpy()
+        tables = [EXACT] * random.integers(4, 9) + [SMOOTH] * random.integers(2, 6)
+        # Each takes two of the latest values.
+        self._steps = [
+            (table[random.integers(len(table))], random.integers(1, 4, 2)) for table in tables
+        ]
+        self._assigns_at = random.integers(2 * len(tables))
+        self.signature = [tf.TensorSpec([None, width], tf.float64) for width in (3, 1)]
+
+    def _halves(self, *shape):
+        return tf.constant(self._random.integers(-4, 5, shape) / 2)
+
+    def inputs(self, rows):
+        return [self._halves(rows, 3), self._halves(rows, 1)]
+
+    def reset(self):
+        self.state.assign(self._start)
+
+    def __call__(self, x, y):
+        values = [x * self.weights, y + self.state, x]
+        for number, (step, (a, b)) in enumerate(self._steps):
+            values.append(step(values[-a], values[-b]))
+            if number == self._assigns_at:
+                self.state.assign_add(
+                    tf.reduce_sum(tf.floor(tf.stop_gradient(values[0])), 0, keepdims=True) % 2
+                )
+                values[-1] += self.state
+        return values[-1], values[-2] * values[-3], tf.cast(values[2] > 0, tf.int32)
