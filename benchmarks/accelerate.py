@@ -1,4 +1,4 @@
-"""`gs.accelerate` on the corpus: its speed, and its time to the first gradient from an empty cache."""
+"""`gs.accelerate` on the corpus: its speed, and its time to the first gradient."""
 
 import os
 import statistics

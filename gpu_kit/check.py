@@ -73,7 +73,8 @@ class Replay:
             timer.start()
             return timer
 
-        timer, last_words, findings = watch(), "", []
+        timer, last_words = watch(), ""
+        findings: list[str] = []
         try:
             for line in map(str.strip, worker.stdout or ()):
                 last_words = "" if line == _DONE else line or last_words

@@ -2,6 +2,7 @@
 
 python tests/stored_kernels.py primitives FOLDER   every primitive, statement and operator
 python tests/stored_kernels.py keras FOLDER        kernels as a loss, an activation and a layer
+python tests/stored_kernels.py unchanged FOLDER    special functions, and what `accelerate` gives
 """
 
 import pathlib
@@ -101,20 +102,54 @@ def keras_model():
     return gs.accelerate(model)
 
 
+SPECIAL = """acosh asinh atanh bessel_i0e bessel_i1e cosh digamma elu erfc erfinv lgamma sinh"""
+SPECIAL_BINARY = "divide_no_nan multiply_no_nan xlog1py xlogy"
+
+
+def special(x):
+    results = [getattr(gs, name)(x + (name == "acosh")) for name in SPECIAL.split()]
+    results += [getattr(gs, name)(x, x[::-1]) for name in SPECIAL_BINARY.split()]
+    return [*results, gs.polygamma(2, x)]
+
+
+def unchanged(x):
+    count = tf.cast(x * 100, tf.int32)
+    hashed = tf.cast((count * 1_103_515_245 - count + 12_345) % 7, x.dtype)
+    flat = tf.reshape(tf.nn.silu(x) * hashed, [-1])
+    return tf.reduce_prod(1 + (flat[1:] - flat[:-1]) / 50) * tf.maximum(x, 0.5)
+
+
+def with_unchanged_code(x):
+    values = [*special(x), *gs.kernel(special)(x), gs.accelerate(unchanged)(x)]
+    values.append(operators(x, tf.zeros(16), 48, 16, 3))
+    results = [*values, *(tf.gradients(y * y, x)[0] for y in values)]
+    return tf.stack([tf.reduce_mean(tf.square(y)) for y in results])
+
+
+def twin_model():
+    inputs = keras.Input((3,))
+    hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
+    model = keras.Model(inputs, [keras.layers.Dense(3)(hidden), hidden])
+    model.compile("adam", [gs.accelerate(keras.losses.Huber()), "mse"])
+    model.optimizer.build(model.trainable_weights)
+    return model
+
+
 def write(part, folder):
     folder.mkdir(parents=True)
     keras.utils.set_random_seed(0)
     x = np.random.default_rng(0).uniform(0.1, 0.9, (16, 3)).astype(np.float32)
-    if part == "primitives":
+    kept = {"x": x}
+    if function := {"primitives": every_primitive, "unchanged": with_unchanged_code}.get(part):
         module = tf.Module()
-        module.f = tf.function(every_primitive, [tf.TensorSpec(x.shape)], autograph=False)
+        module.f = tf.function(function, [tf.TensorSpec(x.shape)], autograph=False)
         tf.saved_model.save(module, folder / "saved_model")
-        np.savez(folder / "outputs.npz", x=x, saved_model=module.f(x))
-    else:
-        model = keras_model()
-        outputs, loss = model(x)[0], model.evaluate(x, [x, x], verbose=0)[0]
+        kept["saved_model"] = module.f(x)
+    if make := {"keras": keras_model, "unchanged": twin_model}.get(part):
+        model = make()
+        kept |= {"keras": model(x)[0], "loss": model.evaluate(x, [x, x], verbose=0)[0]}
         model.save(folder / "model.keras")
-        np.savez(folder / "outputs.npz", x=x, keras=outputs, loss=loss)
+    np.savez(folder / "outputs.npz", **kept)
 
 
 if __name__ == "__main__":

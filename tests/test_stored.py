@@ -56,7 +56,7 @@ def test_every_released_name_is_in_a_stored_model():
     for graph in (graph for path in STORED.glob("*/saved_model") for graph in graphs_of(path)):
         for node in (node for function in graph.library.function for node in function.node_def):
             found["ops"].add(node.op.removeprefix("Gradsmith"))
-            if node.op == "GradsmithKernel":
+            if node.op in ("GradsmithKernel", "GradsmithLaunch"):
                 document = json.loads(node.attr["graph"].s)
                 found["primitives"].update(name for name, _, _ in document.get("nodes", []))
                 found["loops"] |= tags(document.get("body"))
@@ -71,7 +71,7 @@ def test_every_name_that_can_be_stored_is_listed():
     primitives = [graph_v1._STORED_NAMES.get(name, name) for name in [*PRIMITIVES, *FORMULAS]]
     operators = [loops_v1._STORED_NAMES.get(name, name) for name in OPERATORS]
     assert {kind: set(names.split()) for kind, names in RELEASED.items()} == {
-        "ops": {*_native.op_names(), "Kernel"},
+        "ops": {*_native.op_names(), "Kernel", "Launch"},
         "primitives": set(primitives),
         "loops": {*loops_v1._STATEMENTS, *operators, "cast", "constant"},
     }

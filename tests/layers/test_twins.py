@@ -28,6 +28,7 @@ def compiled(make, wrap):
     return wrap(model), x, y
 
 
+@pytest.mark.quick_for("autoencoder", "transformer")
 @pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
 def test_it_trains_step_for_step_and_loads_in_a_new_process(make, tmp_path):
     (ours, x, y), (stock, *_) = compiled(make, gs.accelerate), compiled(make, lambda x: x)
@@ -151,7 +152,8 @@ def test_a_model_exports_with_and_without_our_ops(tmp_path):
     with gs.portable():
         model.export(tmp_path / "stock", verbose=False)
     for name in ("ours", "stock"):
-        assert_close(tf.saved_model.load(tmp_path / name).serve(X), expected, 1e-6)
+        loaded = tf.saved_model.load(tmp_path / name)
+        assert_close(loaded.serve(X), expected, 1e-6)
         assert (b"GradsmithKernel" in (tmp_path / name / "saved_model.pb").read_bytes()) == (
             name == "ours"
         )

@@ -130,7 +130,7 @@ def scratch() -> Iterator[tf.Graph]:
 
 
 def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:
-    """Outside a scratch graph, the value of one of its constants, captures or reads of a variable."""
+    """Outside a scratch graph, the value of a constant, a capture or a variable's read in it."""
     graph, op = tensor.graph, tensor.op
     outer = {inner.ref(): outer for outer, inner in graph.captures}
     if tensor.ref() in outer:

@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from gradsmith._tf.patches import MODES, Patches, mode
-
-Function = polymorphic_function.Function
 
 
 def is_inlining() -> bool:

@@ -39,6 +39,18 @@ def test_a_nest_for_the_cpu():
     assert_text(function_in(found), expected)
 
 
+def test_whole_records_are_moved_together():
+    source = graph(
+        "def kernel(x: float32[n, 3], y: float32[n, 3]): return Add(x[:, ::-1], y[:, 1:2])"
+    )
+    found = nest_plan.executable(source, [True], cuda=False).source
+    assert [found.count(call) for call in ("load_records(", "load<Real>(", "store_records(")] == [
+        1,
+        1,
+        1,
+    ]
+
+
 def test_a_nest_for_a_gpu():
     found = nest_plan.executable(graph(EXP), [True], cuda=True).source
     expected = """
@@ -68,8 +80,8 @@ def test_the_plan_of_nests():
         output type=float32 shape=n0,3 wanted=true
         output type=float32 shape=0 wanted=false
         temporary type=float32 shape=1,3
-        nest grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
-        nest grid="" sweep=n0 inner="" cost=132 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
+        nest grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
+        nest grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
     """
     assert_text(nest_plan.executable(source, [True, False], cuda=False).plan, expected)
 

@@ -13,12 +13,12 @@ def scheduled(text):
 def test_two_sums_share_a_loop_and_what_is_invariant_leaves_it():
     found = scheduled("""
         def kernel(x: float32[n], y: float32[m]):
-            a = Exp(x)[:, None]
+            a = Square(x)[:, None]
             return ReduceSum(Multiply(a, y), axes=(1,)), ReduceSum(Add(a, y), axes=(1,))
     """)
     expected = """
         parallel for i0 in n0, segment:  # i0 along the lanes
-            v0 = Exp(in0[i0])
+            v0 = Square(in0[i0])
             for i1 in n1[segment]:
                 v1 = in1[i1]
                 v2 = sum(v2, Multiply(v0, v1))

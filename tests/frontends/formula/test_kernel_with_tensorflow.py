@@ -40,6 +40,18 @@ def test_a_force_from_an_energy_is_one_kernel(device):
         assert_close(force(*inputs), force.python(*inputs), 1e-12)
 
 
+def test_a_custom_gradient_survives_a_portable_export():
+    @tf.custom_gradient
+    def rounded(x):
+        return tf.round(x), lambda upstream: upstream * tf.cos(x)
+
+    kernel = gs.kernel(lambda x: rounded(tf.nn.silu(x)) * x)
+    expected = orders(kernel.python, [X])
+    assert_as_tensorflow(orders(kernel, [X]), expected, 1e-13)
+    with gs.portable():
+        assert_as_tensorflow(orders(kernel, [X]), expected, 1e-13)
+
+
 def test_each_op_keeps_its_own_rule_at_a_tie():
     kernel = gs.kernel(lambda x, y: tf.maximum(x, y) + 10 * gs.maximum(x, y))
     assert_close(gradients(kernel, [X, X + 0]), [np.full(X.shape, 6), np.full(X.shape, 5)], 0)
@@ -119,6 +131,7 @@ def test_a_new_length_compiles_nothing(name, compiles):
     assert len({path for _, path in compiles}) <= (4 if name in ("swapped", "TensorFlow's") else 2)
 
 
+@pytest.mark.quick_on_this_cpu
 def test_every_slice_of_every_length_is_pythons(device):
     def joined(keys):
         return lambda x: gs.concat([x[key] for key in keys], 0)

@@ -11,6 +11,7 @@ pytest.importorskip("tensorflow_graphics", reason="`make libraries` installs the
 
 
 @pytest.mark.quick_for("float32")
+@pytest.mark.quick_for("probability", "losses")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("family", corpus.FAMILIES, ids=lambda family: family.__name__)
 def test_values_and_gradients(family, dtype, subtests):

@@ -123,10 +123,11 @@ class Primitive:
         raise NotImplementedError
 
     def in_stock_ops(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the module `tf` and tensors, and gives the result for `gradsmith.portable`."""
-        raise ValueError(
-            f"portable: {self.name} belongs to a gradient's graph, and has no stock form"
-        )
+        """Takes the module `tf` and tensors, and gives the result for `gradsmith.portable`.
+
+        Those that need more than that leave it to `_tf.replay`.
+        """
+        raise NotImplementedError
 
     def show(self, operands: Sequence[str]) -> str:
         attributes = (f"{name}={value!r}" for name, value in self.attributes.items())

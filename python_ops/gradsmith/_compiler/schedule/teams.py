@@ -62,7 +62,8 @@ def _tiled_values(loop: Loop, row: Expr) -> list[Expr]:
     if reads_pairs or loop.guard.op != "constant" or all(row not in x.free for x in loop.members):
         return []
 
-    common, loaded = set(), set()
+    common: set[Expr] = set()
+    loaded: set[Expr] = set()
     for x in (item for item in loop.body if isinstance(item, Expr) and row not in item.free):
         needs = [y for y in operands(x) if loop.variable in y.free and y is not loop.variable]
         if common.issuperset(needs):

@@ -53,7 +53,9 @@ def _trace_ops(
 ) -> tuple[Graph, Any, list[tf.Tensor]]:
     """The graph, what the function returned, and the tensors that it captured."""
     tracer = Tracer(float_type, guessed)
-    traced = [tracer.input(*spec, is_weak) for spec, is_weak in zip(specs, weak, strict=True)]
+    traced = [
+        tracer.input(spec[0], spec[1], is_weak) for spec, is_weak in zip(specs, weak, strict=True)
+    ]
     with tracer.active(), tensors_defer():
         result = call(traced)
     tracer.graph.outputs = [tracer.own(tracer.lift(leaf)) for leaf in results_in(result)]

@@ -187,7 +187,7 @@ class Partition:
         yield list(chunk)
 
     def _without_outer_views(self, region: list[tf.Operation]) -> list[tf.Operation]:
-        """At its edge a view is free in TensorFlow, and would be a copy or a division in a kernel."""
+        """At its edge a view is free in TensorFlow, and a copy or a division in a kernel."""
         members = set(region)
         for op in reversed(region):
             is_view = op.type in costs.VIEWS and not graphs.has_custom_gradient(op)

@@ -76,7 +76,8 @@ def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
 
 def describe(plan: Plan, label: str) -> str:
     if plan.is_too_large:
-        return f"{label} is left to TensorFlow: it has {len(plan.ops):,} ops, and the limit is {MAX_OPS:,}."
+        size = f"it has {len(plan.ops):,} ops, and the limit is {MAX_OPS:,}"
+        return f"{label} is left to TensorFlow: {size}."
     fused = sum(len(region.ops) for region in plan.regions)
     lines = [
         f"{label}: {_count(len(plan.regions), 'kernel')} in the place of {_count(fused, 'op')}."

@@ -93,9 +93,8 @@ class Plan:
             while steps:
                 if (step := self._region_of.get(op := steps.pop(), op)) not in seen:
                     seen.add(step)
-                    is_region = isinstance(step, Region)
-                    tensors += step.importer.inputs if is_region else step.inputs
-                    steps += self._waits_for(step.ops if is_region else [step])
+                    tensors += step.importer.inputs if isinstance(step, Region) else op.inputs
+                    steps += self._waits_for(step.ops if isinstance(step, Region) else [op])
         self.regions = [region for region in self.regions if region.outputs]
         self._kept = [op for op in self.ops if op in seen]
         self.left = {op: why for op, why in self.left.items() if op in seen}

@@ -25,7 +25,7 @@ def along(x: Traced, axis: int, entry: int | Slice) -> Traced:
 
 def compiled_in(x: Traced, axis: int) -> Traced:
     """The same, in code that holds only for the length that this axis has now."""
-    return x.tracer.add(Reshape(axis, count=1, lengths=(x.node.shape[axis].length,)), x)
+    return x.tracer.add(Reshape(axis, count=1, lengths=(int(x.shape[axis]),)), x)
 
 
 @form("broadcast_to")

@@ -96,7 +96,7 @@ def gather_points(
     """Picks along several axes at once, from `axis` on."""
     if len(coordinates) == 1:
         return t.add(Gather(axis, batch_dims), x, *coordinates)
-    place = None
+    place: Any = None
     for along, coordinate in enumerate(coordinates, axis):
         # Looking it up among the positions of its axis has it checked.
         checked = t.add(Gather(axis=0, batch_dims=0), t.add(Iota(along), x), coordinate)
@@ -142,7 +142,7 @@ def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
     if isinstance(shape, Traced):
         raise TypeError("the shape must be a list of ints and lengths from `.shape`")
     axes = list(x.node.shape)
-    wanted = [n if isinstance(n, Length) else fixed(n, "a length") for n in shape]
+    wanted: list[Any] = [n if isinstance(n, Length) else fixed(n, "a length") for n in shape]
 
     def stays(end: int) -> bool:
         entry, axis = wanted[end], axes[end]

@@ -38,6 +38,15 @@ class Upstream(Source):
         return tf.zeros_like(value)
 
 
+def steps_after(upstream: Node, gradients: Iterable[Node]) -> list[Node]:
+    """The nodes on the ways from an Upstream to these, in order."""
+    found = {upstream: None}
+    for node in upstream.graph.needed(gradients):
+        if any(x in found for x in node.operands):
+            found[node] = None
+    return list(found)[1:]
+
+
 @dataclass(frozen=True)
 class CustomGradient(Primitive):
     """Takes a value and its Upstream, and then each argument followed by its gradient."""
@@ -59,9 +68,8 @@ class CustomGradient(Primitive):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         written, copies = node.operands[operand + 1], {node.operands[1]: upstream}
-        for step in node.graph.needed([written]):
-            if any(x in copies for x in step.operands):
-                copies[step] = step.primitive(*(copies.get(x, x) for x in step.operands))
+        for step in steps_after(node.operands[1], [written]):
+            copies[step] = step.primitive(*(copies.get(x, x) for x in step.operands))
         return copies.get(written, written)
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:

@@ -445,3 +445,7 @@ class ConcatAdjoint(Primitive):
         start = _starts(scope, parts, self.axis)[self.which]
         entry = scope.builder.plus(position[self.axis], start)
         return (yield x, replaced(position, self.axis, (entry,)))
+
+    def in_stock_ops(self, tf: Any, x: Any, *parts: Any) -> Any:
+        lengths = [stock_length(tf, part, self.axis) for part in parts]
+        return tf.split(x, tf.convert_to_tensor(lengths, tf.int64), self.axis)[self.which]

@@ -206,6 +206,9 @@ class SparseWhere(Broadcasting):
         condition, value = yield from operands_at(node, position)
         return scope.builder.sum_of([(condition, value)])
 
+    def in_stock_ops(self, tf: Any, condition: Any, x: Any) -> Any:
+        return tf.where(condition, x, tf.zeros_like(x))
+
 
 @dataclass(frozen=True)
 class Cast(Broadcasting):

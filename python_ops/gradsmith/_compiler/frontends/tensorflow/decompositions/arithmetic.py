@@ -21,7 +21,7 @@ from gradsmith._compiler.graph.primitives.movement import BroadcastLike
 from gradsmith._compiler.graph.primitives.pointwise import StraightThrough
 
 _SAME_AS_OURS = """
-    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh digamma elu equal erf
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh digamma equal erf
     erfc erfinv exp expm1 floor greater greater_equal less less_equal lgamma log log1p not_equal
     polygamma relu rsqrt sigmoid sin sinh softplus sqrt tan tanh
 """

@@ -46,7 +46,7 @@ def _reshape(x: Traced, shape: Lengths) -> Traced:
 
 @decomposes("ExpandDims")
 def _expand_dims(x: Traced, axis: Ints) -> Traced:
-    return x[(*[slice(None)] * position_of(*tf.nest.flatten(axis), x, new=True), None)]
+    return x[(*[slice(None)] * position_of(tf.nest.flatten(axis)[0], x, new=True), None)]
 
 
 @decomposes("Squeeze")

@@ -38,6 +38,7 @@ def _sparse_cross_entropy(logits: Traced, labels: Traced) -> list[Traced]:
 decompose_all(
     Relu6=lambda x: gs.where(x >= 6, 6, gs.relu(x)),
     LeakyRelu=lambda x, *, alpha: gs.leaky_relu(x, alpha),
+    Elu=lambda x: gs.where(x > 0, x, gs.expm1(x)),
     Selu=lambda x: SELU_SCALE * gs.where(x < 0, SELU_ALPHA * gs.expm1(x), x),
     Softsign=lambda x: x / (1 + abs(x)),
     Softmax=lambda logits: gs.softmax(logits),
