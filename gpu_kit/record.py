@@ -65,6 +65,8 @@ def _record(kit: Kit, work: cases.Work, dtype: str) -> Case:
     case.torch_form = work.torch_form
     specs = [tf.TensorSpec(given.shape, given.dtype) for given in inputs]
     value = tf.function(work.function, autograph=False).get_concrete_function(*specs).outputs[0]
+    if not value.shape.is_fully_defined():  # It depends on the value of an argument.
+        value = work.function(*(_tensor(kit, given) for given in inputs))
     if value.dtype.is_floating:
         inputs.append(Input(value.dtype.name, value.shape.as_list(), low=0.5, high=1.5))
     placeholders: list[tf.Tensor] = []

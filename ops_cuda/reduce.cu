@@ -10,7 +10,7 @@ namespace gs::cuda {
 namespace {
 
 // Of one thread: as many as may be summed plainly, and as few as repay a further pass.
-constexpr int64_t kMaxSteps = 64, kMinSteps = 4;
+constexpr int64_t kMaxSteps = 32, kMinSteps = 4;
 
 struct Layout {
   int64_t columns, steps, segments, teams;

@@ -109,8 +109,16 @@ FAMILIES = {
             kinks,
         ),
         *each(tf.math, "equal not_equal less less_equal greater greater_equal", kinks, kinks),
-        *each(tf.math, "xlogy xlog1py xdivy", kinks, positive),
+        *each(tf.math, "xlogy xlog1py", reals, positive),
+        *each(tf.math, "xdivy", kinks, positive),
+        # Where x is 0, TensorFlow's two mixed derivatives differ from each other.
+        *(
+            (lambda x, y, f=f: f(x, tf.stop_gradient(y)), [kinks(), positive()])
+            for f in (tf.math.xlogy, tf.math.xlog1py)
+        ),
         *each(tf.math, "is_nan is_inf is_finite", extremes),
+    ],
+    "arithmetic": [
         *binary("Add Sub Mul RealDiv Div FloorDiv FloorMod", kinks, positive),
         (
             lambda x, y: (x**y, x**3, x**-2, y**0.5, y**1.7, 2.0**x),

@@ -16,6 +16,9 @@ def takes_every_call(now, then):
     def positional(parameters):
         return [name for name, kind, _ in parameters if kind in BY_POSITION]
 
+    # One that had to be given may since have got a default.
+    required = {name for name, _, default in then if default is None}
+    now = [[name, kind, None if name in required else default] for name, kind, default in now]
     added = [x for x in now if x not in then]
     return (
         all(x in now for x in then)

@@ -3,8 +3,8 @@
 
 #ifdef __CUDACC_RTC__
 // Constant expressions, as the entries of a table must be.
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
 #else
 #include <math.h>
 #endif

@@ -30,6 +30,10 @@ Call = tuple[list[Any], dict[str, Any]]
 def calls_of(record: Record) -> list[Call]:
     if record.op_type == "Where":
         return [([np.arange(_COLUMNS) % 3 == 0, _MATRIX, (_COLUMNS,)], {})]
+    if record.op_type == "Acosh":
+        return [([1 + np.arange(1, _COLUMNS) / 16], {})]
+    if record.op_type == "Polygamma":
+        return [([np.arange(_COLUMNS) % 2.0, 1 + np.arange(_ROWS)[:, None] / 16], {})]
     if record.elementwise:
         arity = len(inspect.signature(record.kernel).parameters) - 1
         return [([_MATRIX, (_COLUMNS,), (_ROWS, 1)][:arity], {})]
@@ -69,7 +73,7 @@ def calls_of(record: Record) -> list[Call]:
 
 def _sample(spec: Any, position: int, dtype: tf.DType) -> tf.Tensor:
     if not isinstance(spec, tuple):
-        return tf.constant(spec)
+        return tf.cast(spec, dtype) if spec.dtype.kind == "f" else tf.constant(spec)
     # In every function's domain, exact in every type, and never tied with another input.
     steps = np.random.default_rng(position).integers(5, 60, spec) * 4 + position
     return tf.cast(steps / 256, dtype)

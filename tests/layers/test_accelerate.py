@@ -11,12 +11,15 @@ from support import assert_close, gradients, run_python
 from table import by_layers, mlp_sample
 
 import gradsmith as gs
+from gradsmith._tf import inlining
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 
 
 def our_ops(model, x=X):
-    graph = tf.function(model).get_concrete_function(tf.constant(x)).graph
+    """As they are before any region is made of what lies between them."""
+    with inlining.inlined():
+        graph = tf.function(lambda x: model(x)).get_concrete_function(tf.constant(x)).graph
     return [op.type[9:] for op in graph.get_operations() if op.type.startswith("Gradsmith")]
 
 

@@ -15,7 +15,8 @@ from gradsmith._public import PUBLIC_OPS
 M = tf.ones((3, 3))
 GOOD = {"indices": [0, 1, 2], "size": 3, "axis": 0, "n": 1, "copies": 2, "mask": [True] * 3}
 GOOD |= {"condition": M > 0, "weights": [M], "biases": None, "activation": "relu", "shape": [9]}
-GOOD |= {"dtype": "float32", "start": 3}
+GOOD |= {"dtype": "float32", "start": 3, "paddings": [[1, 1]] * 2, "multiples": [1, 2]}
+GOOD |= {"equation": "ij"}
 BAD = [[[1.0], [1.0, 2.0]], {"a": 1}, object(), [None], [10**30], len]
 
 
@@ -24,6 +25,10 @@ def test_every_argument_of_every_op(name):
     op, parameters = PUBLIC_OPS[name], inspect.signature(PUBLIC_OPS[name]).parameters
     good = {k: GOOD.get(k, M) for k, p in parameters.items() if p.default is p.empty}
     good |= {"x": M, "y": M} if name == "where" else {}
+    if name == "einsum":
+
+        def op(equation, inputs):
+            return gs.einsum(equation, inputs)
 
     def traced(**arguments):
         def formula(m):

@@ -105,7 +105,7 @@ def test_a_warm_cache_needs_no_nvrtc(monkeypatch):
     def missing():
         raise FileNotFoundError
 
-    monkeypatch.setattr(toolchains, "_nvrtc_library", missing)
+    monkeypatch.setattr(toolchains.nvrtc, "_library", missing)
     assert cache.compiled(source, toolchains.toolchain_for("sm_75")) == path
     with pytest.raises(FileNotFoundError):
         cache.compiled(source, toolchains.toolchain_for("sm_89"))

@@ -170,7 +170,7 @@ def test_a_keras_file_with_lengths_that_broadcast(tmp_path, monkeypatch):
 
 def test_other_machines_and_mistakes(tmp_path, monkeypatch, capsys):
     module, out = tf.Module(), ["--out", tmp_path / "kernels"]
-    for name, function in {"open": lambda x: x[1:] - x[:-1], "plain": lambda x: x * x}.items():
+    for name, function in {"open": lambda x: x[-5:9], "plain": lambda x: x * x}.items():
         module.f = tf.function(gs.kernel(function), [tf.TensorSpec([None])])
         tf.saved_model.save(module, tmp_path / name)
     assert (
@@ -197,7 +197,7 @@ def test_other_machines_and_mistakes(tmp_path, monkeypatch, capsys):
         ("shape=n0", "shape=n7", "the shape of input cannot be '7'"),
         ("buffers=0", "buffers=9", "the buffers of nest cannot be '9'"),
         ("uses=plain", "uses=scatter", "the uses of nest cannot be 'scatter'"),
-        ("sizes_input=3", "sizes_input=0", "the sizes_input of plan cannot be '0'"),
+        ("sizes_input=3", "sizes_input=9", "the sizes_input of plan cannot be '9'"),
         ("source=0", "source=-2", "the source of buffer cannot be '-2'"),
         ("source=0", "source=2", "the source of buffer cannot be '2'"),
         ("flat=false,", "flat=", "the flat of plan cannot be"),

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow.function import accelerated, label_of
+from gradsmith._compiler.frontends.tensorflow.function import accelerated, has_kernels, label_of
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import inlining, twins
 from gradsmith._tf.internals import skip_autograph
@@ -81,6 +81,9 @@ class Compiler:
         function = accelerated(with_notes, label_of(owner), self.verbose, self.strict, **options)
 
         def call(args: Any, kwargs: Any) -> Any:
+            # With nothing to gain, a call of a function would only hide the ops from its caller.
+            if not is_eager and not has_kernels(function, args, kwargs, []):
+                return method()
             result, notes, kept = function(args, kwargs, twins.notes_on((args, kwargs)))
             twins.restore_notes(result, notes)
             twins.put_back(owner, kept)

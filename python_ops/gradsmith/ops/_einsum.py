@@ -28,7 +28,7 @@ class Labelled(NamedTuple):
 def parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[Label]], list[Label]]:
     """The labels of each operand's axes, and of the result's."""
     term = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
-    match = re.fullmatch(f"({term}(?:,{term})*)(?:->({term}))?", "".join(equation.split()))
+    match = re.fullmatch(f"({term}(?:,{term})*)(?:->({term}))?", re.sub(r"\s", "", equation))
     if not match or len(terms := match[1].split(",")) != len(ranks):
         raise ValueError(f"einsum: {equation!r:.80} is no equation for {len(ranks)} operands")
 

@@ -273,13 +273,13 @@ def assign(x):
     [
         (lambda x: x if x[0, 0] > 0 else -x, "`if`.*gs.where"),
         (lambda x: max(x, 0), "`max`"),
-        (lambda x: tf.exp(x), "TensorFlow's and NumPy's functions"),
-        (lambda x: tf.reduce_sum([x, x]), "TensorFlow's and NumPy's functions"),
-        (lambda x: np.sin(x), "TensorFlow's and NumPy's functions"),
+        (lambda x: tf.unique(x[:, 0]).y, "Unique has no form"),
+        (lambda x: tf.math.zeta(tf.reduce_sum([x, x]), x), "Zeta has no form"),
+        (lambda x: np.sin(x), "NumPy's functions"),
         (lambda x: float(x[0, 0]), "no value yet"),
         (lambda x: x.numpy(), "no value yet"),
         (lambda x: gs.pack(x, [True] * 200), "gs.pack is not supported"),
-        (lambda x: x[x > 0], "cannot be an index; use gs.gather"),
+        (lambda x: x[x > 0], "for a mask, use gs.where"),
         (lambda x: x[:, 3], "index 3 is out of range"),
         (lambda x: x + x[:, 0], r"add: shapes \(200, 3\) and \(200,\) do not broadcast"),
         (lambda x: gs.dot(x, x[:, :1]), "same last axis"),
@@ -322,7 +322,7 @@ def test_source_is_that_of_the_latest_call():
         kernel.source()
     tf.function(kernel).get_concrete_function(tf.TensorSpec([None], tf.float64))
     assert "using T = double" in kernel.source("cpu")
-    assert "GS_THREADS" in kernel.source("cuda")
+    assert "for_each_work" in kernel.source("cuda")
     assert "Gradient<Tanh, 0>" in kernel.source("cuda", gradient=True)
     assert "v0: float64[n0] = Tanh(x0)" in kernel.source("graph")
     assert "Gradient<Tanh, 0>(in1[i0], in0[i0])" in kernel.source("loops", gradient=True)

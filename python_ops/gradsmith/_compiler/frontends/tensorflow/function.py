@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
+from gradsmith._compiler.kernels import load
 from gradsmith._tf import inlining
 from gradsmith._tf.internals import skip_autograph
+from gradsmith._tf.library import PREFIX
 from gradsmith._tf.portable import is_portable
 
 
@@ -63,6 +65,12 @@ def accelerated(
         return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
 
     return tf.function(rewritten, autograph=False, **options)
+
+
+def has_kernels(function: Any, *args: Any) -> bool:
+    """Whether the trace of an accelerated function for these arguments has any region."""
+    ops = function.get_concrete_function(*args).graph.get_operations()
+    return any(op.type == PREFIX + "Kernel" and load(op.get_attr("graph")).is_region for op in ops)
 
 
 def explanation(
