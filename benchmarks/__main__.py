@@ -11,6 +11,7 @@ from gradsmith import _native
 
 SUITES = {
     "accelerate": accelerate.run,
+    "models": accelerate.run_models,
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,
     "networks": networks.run,

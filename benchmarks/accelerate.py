@@ -1,15 +1,37 @@
-"""`gs.accelerate` on the corpus: its speed, and its time to the first gradient."""
+"""`gs.accelerate` on the corpus, with its time to the first gradient, and on Keras models."""
 
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 from unittest import mock
 
+import tensorflow as tf
+
 import gradsmith as gs
-from benchmarks import corpus
-from benchmarks.timing import Timing, print_header, print_row, time_agreeing, with_gradients
+from benchmarks import corpus, keras_models
+from benchmarks.timing import (
+    Timing,
+    interleaved,
+    print_header,
+    print_row,
+    time_agreeing,
+    with_gradients,
+)
+
+_ROWS, _WIDTH, _BATCH = 4096, 64, 128
+
+
+def _stock_paths(case: corpus.Case) -> Iterator[Callable[[], Any]]:
+    yield with_gradients(case.function, case.inputs, jit_compile=False)
+    under_xla = with_gradients(case.function, case.inputs, jit_compile=True)
+    try:
+        under_xla()
+    except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+        return  # XLA cannot compile it, and its row shows two times.
+    yield under_xla
 
 
 def measure(case: corpus.Case) -> tuple[Timing, float]:
@@ -17,8 +39,7 @@ def measure(case: corpus.Case) -> tuple[Timing, float]:
     ours = with_gradients(gs.accelerate(case.function), case.inputs, jit_compile=False)
     ours()
     first = time.perf_counter() - start
-    stock = (with_gradients(case.function, case.inputs, jit) for jit in (False, True))
-    return time_agreeing([ours, *stock]), first
+    return time_agreeing([ours, *_stock_paths(case)]), first
 
 
 def run(only: Sequence[str] = ()) -> None:
@@ -41,3 +62,19 @@ def run(only: Sequence[str] = ()) -> None:
         f"mean, and at least {min(speedups):.2f}x. The first gradient takes "
         f"{statistics.median(waits):.1f} s in the median, and at most {max(waits):.1f} s."
     )
+
+
+def _epoch(problem: keras_models.Problem, is_ours: bool, jit_compile: bool) -> Callable[[], Any]:
+    model, loss, x, y = problem
+    model = gs.accelerate(model) if is_ours else model
+    model.compile("adam", loss, jit_compile=jit_compile)
+    return lambda: model.fit(x, y, batch_size=_BATCH, verbose=0)
+
+
+def run_models(only: Sequence[str] = ()) -> None:
+    print_header(f"An epoch of {_ROWS} rows in model.fit, batch {_BATCH}", "Model", "float32")
+    paths = [(True, False), (False, False), (False, True)]
+    for make in keras_models.MODELS:
+        if not only or make.__name__ in only:
+            epochs = [_epoch(make(_ROWS, _WIDTH), *path) for path in paths]
+            print_row(make.__name__, Timing(interleaved(epochs)))

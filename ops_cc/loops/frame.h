@@ -18,10 +18,11 @@ using uint8_t = unsigned char;
 #endif
 
 // Opens a CUDA kernel that is found by name, and whose registers leave room for so many threads in
-// a block. The emulator passes its one argument by address.
+// a block. One block is enough, or ptxas would spill to make room for more. The emulator passes its
+// one argument by address.
 #ifdef __CUDACC__
-#define GS_ENTRY(name, max_threads, Type, argument)         \
-  extern "C" __global__ void __launch_bounds__(max_threads) \
+#define GS_ENTRY(name, max_threads, Type, argument)            \
+  extern "C" __global__ void __launch_bounds__(max_threads, 1) \
       name(const __grid_constant__ Type argument)
 #else
 #define GS_ENTRY(name, max_threads, Type, argument)                                       \
