@@ -16,7 +16,7 @@ def _clipped_gradient(x):
 @tf.custom_gradient
 def _gradient_by_cumsum(x):
     y = tf.tanh(x)
-    return y, lambda upstream: tf.cumsum(upstream, axis=1) * (1 + y)
+    return y, lambda upstream: tf.cumsum(upstream, axis=0) * (1 + y)
 
 
 @tf.function
@@ -65,6 +65,7 @@ EXACT = [
     lambda x, y: x - tf.reduce_min(tf.pad(y, [[0, 1], [0, 0]]), 0, keepdims=True),
     lambda x, y: tf.concat([x[1:], x[:1]], 0) - x,
     lambda x, y: tf.reverse(x, [0]),
+    lambda x, y: tf.cumsum(x, axis=0),
     lambda x, y: tf.cumsum(x, axis=1),
     lambda x, y: tf.sort(x, axis=1),
     lambda x, y: _clipped_gradient(x),

@@ -181,6 +181,13 @@ FAMILIES = {
             for axis in (0, -1, None)
         ),
         (lambda x: tf.reduce_prod(x, 0), [reals() * tf.constant(np.eye(19, 3) == 0, tf.float64)]),
+        *(
+            (functools.partial(op, axis=-1, exclusive=exclusive, reverse=reverse), [reals()])
+            for op in (tf.cumsum, tf.math.cumprod)
+            for exclusive in (False, True)
+            for reverse in (False, True)
+        ),
+        (lambda x: (tf.cumsum(x, 1), tf.math.cumprod(x, 1)), [integers()]),
         (lambda x: tf.math.reduce_euclidean_norm(x, 1), [reals()]),
         (lambda x: (tf.argmax(x, 0), tf.argmin(x, 1, tf.int32)), [kinks()]),
         (lambda x: tuple(tf.math.top_k(x, 3)), [reals(4, 19)]),

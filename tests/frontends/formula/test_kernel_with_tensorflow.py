@@ -93,7 +93,7 @@ def test_tensors_as_indices(wrap):
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: tf.cumsum(x) * x, r"Cumsum has no form.*line \d+: .*tf.cumsum"),
+        (lambda x: tf.cumsum(x) * x, r"Cumsum needs an axis of at most 16.*line \d+: .*tf.cumsum"),
         (
             lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype),
             "RandomStandardNormal has an effect",

@@ -199,7 +199,7 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     assert text.startswith("function: 2 kernels in the place of")
     assert "spares a float64 tensor of shape (40, 40, 3) (38,400 bytes)" in text
     assert re.search(r"test_functions.py, line \d+: distances = tf.reduce_sum", text)
-    assert re.search(r"Cumsum has no form in Gradsmith, at .*, line \d+: total = tf.cumsum", text)
+    assert re.search(r"Cumsum needs an axis of at most 16, at .*, line \d+: total = tf.cumsum", text)
     assert "MatMul is a large product" in text
     assert (
         gs.explain(gs.accelerate(function), X, tf.ones([40, 40], tf.float64)).count("Kernel") == 2
@@ -207,8 +207,11 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
 
 
 def test_strict_names_the_op_and_its_line():
-    with pytest.raises(ValueError, match=r"(?s)Cumsum has no form.*line \d+: total = tf.cumsum"):
-        gs.accelerate(cut_in_two, strict=True)(X)
+    def function(x):
+        return tf.math.zeta(2 + x * x, tf.exp(x))
+
+    with pytest.raises(ValueError, match=r"(?s)Zeta has no form.*line \d+: return tf.math.zeta"):
+        gs.accelerate(function, strict=True)(X)
     assert gs.accelerate(lambda x: tf.tanh(x @ tf.transpose(x)) @ x, strict=True)(X).shape == (
         40,
         3,

@@ -1,12 +1,14 @@
 """Reductions, searches and products."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import (
+    add,
     full_like,
     multiply,
     wrapped,
@@ -66,17 +68,20 @@ _reduction("Any")(_any)
 _reduction("All")(lambda x, axes: ~_any(~x, axes))
 
 
+def _unrolled(x: Traced, axis: int) -> list[Traced] | None:
+    """Its slices of length 1, if the axis is short."""
+    length = x.node.shape[axis].length
+    if length is None or not 0 < length <= SHORT:
+        return None
+    x = compiled_in(x, axis)
+    return [along(x, axis, (i, i + 1, None)) for i in range(length)]
+
+
 @_reduction("Prod")
 def _prod(x: Traced, axes: list[int]) -> Traced:
     for axis in axes:
-        length = x.node.shape[axis].length
-        if length is not None and 0 < length <= SHORT:
-            x = compiled_in(x, axis)
-            x = functools.reduce(
-                multiply, (along(x, axis, (i, i + 1, None)) for i in range(length))
-            )
-        else:
-            x = _long_product(x, axis)
+        factors = _unrolled(x, axis)
+        x = functools.reduce(multiply, factors) if factors else _long_product(x, axis)
     return x
 
 
@@ -93,6 +98,23 @@ def _long_product(x: Traced, axis: int) -> Traced:
     for how_many, value in enumerate([1, p1, (p1**2 - p2) / 2, (p1**3 - 3 * p1 * p2 + 2 * p3) / 6]):
         product = gs.where(count == how_many, value, product)
     return product * x.tracer.add(ReduceProd((axis,)), gs.where(is_zero, 1, x))
+
+
+def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Callable[..., Traced]:
+    def scan(x: Traced, axis: Ints, *, exclusive: bool, reverse: bool) -> Traced:
+        axis = position_of(axis, x)
+        if not (terms := _unrolled(x, axis)):
+            raise Unsupported(f"needs an axis of at most {SHORT}")
+        order = slice(None, None, -1 if reverse else 1)
+        totals = list(itertools.accumulate(terms[order], combine))
+        if exclusive:
+            totals = [full_like(totals[0], identity), *totals[:-1]]
+        return gs.concat(totals[order], axis)
+
+    return scan
+
+
+decompose_all(Cumsum=_running(add, 0), Cumprod=_running(multiply, 1))
 
 
 @decomposes("ArgMax")
