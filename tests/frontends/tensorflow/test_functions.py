@@ -199,7 +199,9 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     assert text.startswith("function: 2 kernels in the place of")
     assert "spares a float64 tensor of shape (40, 40, 3) (38,400 bytes)" in text
     assert re.search(r"test_functions.py, line \d+: distances = tf.reduce_sum", text)
-    assert re.search(r"Cumsum needs an axis of at most 16, at .*, line \d+: total = tf.cumsum", text)
+    assert re.search(
+        r"Cumsum needs an axis of at most 16, at .*, line \d+: total = tf.cumsum", text
+    )
     assert "MatMul is a large product" in text
     assert (
         gs.explain(gs.accelerate(function), X, tf.ones([40, 40], tf.float64)).count("Kernel") == 2
