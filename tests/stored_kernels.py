@@ -3,6 +3,7 @@
 python tests/stored_kernels.py primitives FOLDER   every primitive, statement and operator
 python tests/stored_kernels.py keras FOLDER        kernels as a loss, an activation and a layer
 python tests/stored_kernels.py unchanged FOLDER    special functions, and what `accelerate` gives
+python tests/stored_kernels.py running FOLDER      running sums and products
 """
 
 import pathlib
@@ -126,6 +127,12 @@ def with_unchanged_code(x):
     return tf.stack([tf.reduce_mean(tf.square(y)) for y in results])
 
 
+def running_totals(x):
+    totals = gs.accelerate(lambda x: tf.cumsum(x, reverse=True) * tf.math.cumprod(0.5 + x))
+    y = totals(tf.reshape(x, [-1]))
+    return tf.stack([tf.reduce_mean(y), tf.norm(tf.gradients(y, x)[0])])
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -140,7 +147,12 @@ def write(part, folder):
     keras.utils.set_random_seed(0)
     x = np.random.default_rng(0).uniform(0.1, 0.9, (16, 3)).astype(np.float32)
     kept = {"x": x}
-    if function := {"primitives": every_primitive, "unchanged": with_unchanged_code}.get(part):
+    functions = {
+        "primitives": every_primitive,
+        "unchanged": with_unchanged_code,
+        "running": running_totals,
+    }
+    if function := functions.get(part):
         module = tf.Module()
         module.f = tf.function(function, [tf.TensorSpec(x.shape)], autograph=False)
         tf.saved_model.save(module, folder / "saved_model")

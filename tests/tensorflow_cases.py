@@ -182,10 +182,10 @@ FAMILIES = {
         ),
         (lambda x: tf.reduce_prod(x, 0), [reals() * tf.constant(np.eye(19, 3) == 0, tf.float64)]),
         *(
-            (functools.partial(op, axis=-1, exclusive=exclusive, reverse=reverse), [reals()])
+            (functools.partial(op, axis=axis, exclusive=exclusive, reverse=reverse), [reals()])
             for op in (tf.cumsum, tf.math.cumprod)
-            for exclusive in (False, True)
-            for reverse in (False, True)
+            for axis in (0, -1)
+            for exclusive, reverse in ((False, False), (True, True))
         ),
         (lambda x: (tf.cumsum(x, 1), tf.math.cumprod(x, 1)), [integers()]),
         (lambda x: tf.math.reduce_euclidean_norm(x, 1), [reals()]),

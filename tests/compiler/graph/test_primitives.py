@@ -48,6 +48,7 @@ CASES = {
     "SearchSorted(x[:, 0], row, right=True)": "int64[n1, 4]",
     "ReduceSum(x, axes=(0,))": "float32[1, 4]",
     "ReduceMax(x, axes=(0, 1))": "float32[1, 1]",
+    "Recurrence(x, x, axis=0, reverse=True, start=1)": "float32[n0, 4]",
     "ReduceProd(x, axes=(0,))": "float32[1, 4]",
     "CustomGradient(x, Upstream(x, row), row, ReduceSum(Upstream(x, row), axes=(0,))[:1, :])": "float32[n0, 4]",
     "ReduceMin(x, axes=(1,))": "float32[n0, 1]",

@@ -88,3 +88,18 @@ def test_a_reduction_is_stored_where_it_would_be_repeated():
             out0[segment * n3 + i0] = v3
     """
     assert_text(found, expected)
+
+
+def test_the_steps_of_a_recurrence_stay_in_order():
+    found = scheduled("""
+        def kernel(x: float32[n, m]):
+            return Recurrence(x, Exp(x), axis=0, reverse=False, start=1)
+    """)
+    expected = """
+        parallel for segment:
+            for i0 in n1[segment]:  # along the lanes
+                for i1 in n0:
+                    v0 = in0[i1 * n1 + i0]
+                    out0[i1 * n1 + i0] = carry(v0, Exp(v0), 1.0, i1)
+    """
+    assert_text(found, expected)

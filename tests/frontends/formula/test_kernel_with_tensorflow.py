@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support import assert_as_tensorflow, orders
 from support import assert_as_tensorflow, assert_close, gradients, op_types, orders
 
 import gradsmith as gs
@@ -93,7 +94,8 @@ def test_tensors_as_indices(wrap):
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: tf.cumsum(x) * x, r"Cumsum needs an axis of at most 16.*line \d+: .*tf.cumsum"),
+        (lambda x: tf.math.zeta(x, x), r"Zeta has no form.*line \d+: .*tf.math.zeta"),
+        (lambda x: tf.cumsum(tf.tile(x, [2000, 1])), "Cumsum needs an axis .* at most 1024"),
         (
             lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype),
             "RandomStandardNormal has an effect",
@@ -104,6 +106,30 @@ def test_tensors_as_indices(wrap):
 def test_it_is_one_op_or_an_error(function, message):
     with pytest.raises(TypeError, match=message):
         gs.kernel(function)(X)
+
+
+@pytest.mark.parametrize("shape, axis", [((37,), 0), ((19, 21), 1), ((21, 19), 0), ((5, 18, 3), 1)])
+def test_running_totals_along_a_long_axis(shape, axis, device):
+    def totals(x):
+        return tf.cumsum(tf.sin(x), axis, reverse=True) * tf.math.cumprod(x, axis, exclusive=True)
+
+    x = tf.constant(np.random.default_rng(0).uniform(0.5, 1.5, shape))
+    assert_as_tensorflow(orders(gs.kernel(totals), [x]), orders(totals, [x]), 1e-9)
+
+
+def test_a_running_product_has_the_true_gradients_at_zeros():
+    x = np.random.default_rng(0).uniform(0.5, 1.5, (2, 20))
+    x[0, 3] = x[1, 0] = x[1, 7] = 0
+    assert gs.check_gradients(gs.kernel(lambda x: tf.math.cumprod(x, 1)), x, order=2) < 1e-7
+
+
+def test_a_running_product_is_vectorised_and_exported():
+    product = gs.kernel(lambda x: tf.math.cumprod(x, 1, reverse=True))
+    x = tf.constant(np.random.default_rng(0).uniform(0.5, 1.5, (2, 3, 20)))
+    expected = tf.math.cumprod(x, 2, reverse=True)
+    np.testing.assert_allclose(tf.vectorized_map(product, x), expected, rtol=1e-12)
+    with gs.portable():
+        np.testing.assert_allclose(tf.function(product)(x[0]), expected[0], rtol=1e-12)
 
 
 OPEN = {

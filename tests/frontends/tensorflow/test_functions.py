@@ -26,7 +26,7 @@ def energy(x):
 
 
 def cut_in_two(x):
-    total = tf.cumsum(tf.tanh(x) * x)
+    total = tf.math.cumulative_logsumexp(tf.tanh(x) * x)
     return tf.sin(total) * x
 
 
@@ -200,7 +200,7 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     assert "spares a float64 tensor of shape (40, 40, 3) (38,400 bytes)" in text
     assert re.search(r"test_functions.py, line \d+: distances = tf.reduce_sum", text)
     assert re.search(
-        r"Cumsum needs an axis of at most 16, at .*, line \d+: total = tf.cumsum", text
+        r"CumulativeLogsumexp has no form in Gradsmith, at .*, line \d+: total = tf.math", text
     )
     assert "MatMul is a large product" in text
     assert (

@@ -76,7 +76,8 @@ class Lanes:
         if self.variable:
             return loop.variable is self.variable
         plain = all(m.op == "for" or (m.op, m.kind) == ("fold", "real") for m in loop.members)
-        return plain and not any(isinstance(item, Loop) for item in loop.body)
+        is_innermost = not any(isinstance(item, Loop) for item in loop.body)
+        return plain and is_innermost and not loop.variable.is_serial
 
     def outermost(self) -> dict[Expr, Stride]:
         return {self.variable: NEXT} if self.variable and self.variable in self.nest.grid else {}

@@ -12,6 +12,7 @@ from gradsmith._compiler.schedule.teams import Teams
 # With how tightly each binds.
 _INFIX = {"plus": ("+", 1), "times": ("*", 2), "quotient": ("//", 2), "remainder": ("%", 2)}
 _EFFECTS = {"store": "=", "accumulate": "+="}
+_COMBINERS = {"Add": "sum", "Multiply": "product", "Maximum": "max", "Minimum": "min", "": "bisect"}
 # A longer expression gets a line of its own.
 _MAX_INLINED = 50
 
@@ -64,7 +65,7 @@ def _combiner(loop: Expr) -> str:
     if loop.op == "select":
         k, largest = loop.data.top_k
         return f"{'arg_largest' if largest else 'arg_smallest'}_{k}"
-    return {"Add": "sum", "Maximum": "max", "Minimum": "min", "": "bisect"}[loop.data.combiner]
+    return _COMBINERS[loop.data.combiner]
 
 
 class _NestPrinter(Printer):

@@ -1,4 +1,4 @@
-"""Lowers the primitives that may need a buffer: reductions and scatters.
+"""Lowers the primitives that may need a buffer: reductions, recurrences and scatters.
 
 A result gets a buffer unless it would be as large as a broadcast product. Then it is computed where
 it is needed, in a loop of its own. A reduction over a short axis is unrolled.
@@ -10,11 +10,11 @@ import math
 from typing import Any
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
-from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
 from gradsmith._compiler.graph.primitives.movement import SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce, ReduceSum
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce, ReduceSum
 from gradsmith._compiler.graph.scalars import Builder, Expr
 from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
 from gradsmith._compiler.schedule.storage import Steps, Storage
@@ -185,6 +185,25 @@ def _store_fold(
     scope.buffers[node] = [buffer]
 
 
+def _recurrence(recurrence: Recurrence, scope: Storage, node: Node, index: Position) -> Element:
+    """A "carry" is what the step before has left, and leaves `factor * carry + term` to the next."""
+    if node not in scope.buffers:
+        b, axis, buffer = scope.builder, recurrence.axis, scope.temporary(node)
+        step = b.variable((buffer.extents[axis],), "serial")
+        start = b.constant(float(recurrence.start))
+        last = b.shifted(scope.length(node, axis), -1)
+        place = b.minus(last, step) if recurrence.reverse else step
+        loops, rows = scope.space.cover(replaced(buffer.extents, axis, ()))
+        entries = []
+        for at in (replaced(row, axis, (place,), count=0) for row in rows):
+            factor, term = yield from operands_at(node, at)
+            reached = b.make("carry", "real", factor, term, start, step)
+            entries.append(scope.entry(buffer, at, reached))
+        scope.statements.append(Statement("store", buffer, (*loops, step), entries))
+        scope.buffers[node] = [buffer]
+    return scope.read(node, index)
+
+
 def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Element:
     b, (x,) = scope.builder, node.operands
     k, largest = top_k.k, bool(top_k.largest)
@@ -288,6 +307,8 @@ def element(scope: Storage, node: Node, index: Position) -> Element:
         return _sum_like(scope, node, index)
     if isinstance(primitive, Reduce):
         return _fold(primitive, scope, node, index)
+    if isinstance(primitive, Recurrence):
+        return _recurrence(primitive, scope, node, index)
     if isinstance(primitive, ArgTopK):
         return _top_k(primitive, scope, node, index)
     if isinstance(primitive, ScatterAdd) or primitive == _ADD:

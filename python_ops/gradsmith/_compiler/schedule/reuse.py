@@ -18,7 +18,7 @@ from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
 from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
 from gradsmith._compiler.schedule.costs import formula_cost
 from gradsmith._compiler.schedule.space import Space
 
@@ -63,7 +63,7 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        return isinstance(node.primitive, ScatterAdd)
+        return isinstance(node.primitive, ScatterAdd | Recurrence)
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""

@@ -49,7 +49,8 @@ class Statement:
 
     def __post_init__(self) -> None:
         costly = costly_variables(self.entries) if self.action != "fold" else frozenset()
-        first = [loop for loop in self.loops if loop in costly] or list(self.loops)
+        parallel = [loop for loop in self.loops if not loop.is_serial]
+        first = [loop for loop in parallel if loop in costly] or parallel
         if self.action == "scatter":
             first.sort(key=lambda loop: loop not in self.owned)
         self.loops = (*first, *(loop for loop in self.loops if loop not in first))

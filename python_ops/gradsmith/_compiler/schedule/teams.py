@@ -50,7 +50,7 @@ def _cost_of(expr: Expr, stride: Stride) -> int:
 def _can_share(nest: Nest, loop: Loop) -> bool:
     """An inner sum must come out the same wherever it is computed, so its order stays fixed."""
     is_inner_sum = loop.variable not in nest.loops and any(map(Loop.is_sum, loop.members))
-    return not is_inner_sum and loop.members[0].op != "search"
+    return not is_inner_sum and loop.members[0].op != "search" and not loop.variable.is_serial
 
 
 def _tiled_values(loop: Loop, row: Expr) -> list[Expr]:

@@ -159,6 +159,10 @@ class Writer:
     def _step(self, expr: Expr) -> None:
         if expr.op in ("store", "accumulate", "check"):
             self._line(self._effect(expr) + ";")
+        elif expr.op == "carry":
+            name, factor, term = map(self._name, (expr, *expr.args[:2]))
+            self._line(f"const Real {name} = {name}_next;")
+            self._line(f"{name}_next = {factor} * {name} + {term};")
         elif expr.op not in ("constant", "length", "variable"):
             self._line(f"const {self._type(expr)} {self._name(expr)} = {self._compute(expr)};")
 
@@ -218,6 +222,8 @@ class Writer:
         self._strides = self._lanes.enter(loop, outside)
         for member in loop.members:
             self._start(member)
+        for carry in (x for x in loop.body if isinstance(x, Expr) and x.op == "carry"):
+            self._line(f"Real {self._name(carry)}_next = {self._name(carry.args[2])};")
         guarded = loop.guard.op != "constant"
         with (
             self._braces(f"if (any({self._name(loop.guard)}))")

@@ -1,5 +1,6 @@
 """Primitives that run along an axis. `schedule.reductions` decides where their results are kept."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -120,6 +121,46 @@ class ReduceProd(Reduce):
 
     def in_stock_ops(self, tf: Any, x: Any) -> Any:
         return tf.reduce_prod(x, self.axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Recurrence(Primitive):
+    """What reaches each place along an axis: `y[0] = start`, `y[i + 1] = factors[i] * y[i] + terms[i]`.
+
+    Running sums and products are cases of it. So is its gradient, which therefore never divides.
+    """
+
+    axis: int
+    reverse: bool
+    start: int
+
+    def infer(self, factors: Node, terms: Node) -> TensorType:
+        axis_of(terms, self.axis)
+        checked_flag(self.reverse, "reverse")
+        checked_integer(self.start, "the start", 0, 1)
+        shape = equal_shape(factors.shape, terms.shape, factors, terms)
+        return common_type([factors, terms], FLOATS), shape
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return [0, 1]
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        by_terms = Recurrence(self.axis, not self.reverse, 0)(node.operands[0], upstream)
+        return by_terms if operand else Elementwise("Up")(by_terms, node)
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        shifted = Recurrence(self.axis + 1, self.reverse, self.start)
+        return shifted(*map(batch.batched, node.operands))
+
+    def in_stock_ops(self, tf: Any, factors: Any, terms: Any) -> Any:
+        def step(carried: Any, given: Any) -> Any:
+            _, y = carried
+            return y, given[0] * y + given[1]
+
+        steps = tuple(tf.experimental.numpy.moveaxis(x, self.axis, 0) for x in (factors, terms))
+        start = tf.fill(tf.shape(steps[0])[1:], tf.cast(self.start, terms.dtype))
+        reached, _ = tf.scan(step, steps, (start, start), reverse=self.reverse)
+        return tf.experimental.numpy.moveaxis(reached, 0, self.axis)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,10 @@ from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.primitives.reductions import ReduceProd
+from gradsmith._compiler.graph.primitives.reductions import Recurrence, ReduceProd
+
+# One thread takes all the steps of a running total, where TensorFlow shares them out on a GPU.
+_MAX_IN_ORDER = 1024
 
 
 def _reduction(*op_types: str) -> Callable[[Any], Any]:
@@ -103,13 +106,19 @@ def _long_product(x: Traced, axis: int) -> Traced:
 def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Callable[..., Traced]:
     def scan(x: Traced, axis: Ints, *, exclusive: bool, reverse: bool) -> Traced:
         axis = position_of(axis, x)
-        if not (terms := _unrolled(x, axis)):
-            raise Unsupported(f"needs an axis of at most {SHORT}")
-        order = slice(None, None, -1 if reverse else 1)
-        totals = list(itertools.accumulate(terms[order], combine))
-        if exclusive:
-            totals = [full_like(totals[0], identity), *totals[:-1]]
-        return gs.concat(totals[order], axis)
+        if terms := _unrolled(x, axis):
+            order = slice(None, None, -1 if reverse else 1)
+            totals = list(itertools.accumulate(terms[order], combine))
+            if exclusive:
+                totals = [full_like(totals[0], identity), *totals[:-1]]
+            return gs.concat(totals[order], axis)
+
+        most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].length
+        if not length or length > most:
+            raise Unsupported(f"needs an axis whose length is known, and at most {most}")
+        operands = (x, full_like(x, 0)) if combine is multiply else (full_like(x, 1), x)
+        before = x.tracer.add(Recurrence(axis, reverse, identity), *operands)
+        return before if exclusive else combine(before, x)
 
     return scan
 
