@@ -92,7 +92,7 @@ def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
     results = [call() for call in calls]
     for others in results[1:]:
         for found, expected in zip(results[0], others, strict=True):
-            # TensorFlow gives NaN for a gradient through an unused branch, where we give the number.
+            # An unused branch can make TensorFlow's gradient NaN, where ours is the number.
             expected = np.where(np.isnan(expected), found, expected)
             error = np.linalg.norm(found - expected)
             if not error <= _AGREEMENT[results[0][0].dtype] * np.linalg.norm(expected):

@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_as_tensorflow, orders
 from support import assert_as_tensorflow, assert_close, gradients, op_types, orders
 
 import gradsmith as gs

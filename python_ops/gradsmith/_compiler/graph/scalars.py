@@ -31,7 +31,8 @@ class VariableInfo(NamedTuple):
     # It counts up to the product of these.
     extents: tuple[Extent, ...]
     # "outer" for a statement's loop, "inner" for one inside an expression, "probe" for a binary
-    # search, "serial" for one whose steps must run in order, and "segment" for the number of the segment of a sweep.
+    # search, "serial" for one whose steps must run in order, and "segment" for the number of the
+    # segment of a sweep.
     role: str
     # Tells apart variables that are alike otherwise.
     number: int

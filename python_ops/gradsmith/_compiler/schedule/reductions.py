@@ -186,7 +186,7 @@ def _store_fold(
 
 
 def _recurrence(recurrence: Recurrence, scope: Storage, node: Node, index: Position) -> Element:
-    """A "carry" is what the step before has left, and leaves `factor * carry + term` to the next."""
+    """A "carry" comes from the step before, and hands `factor * carry + term` to the next."""
     if node not in scope.buffers:
         b, axis, buffer = scope.builder, recurrence.axis, scope.temporary(node)
         step = b.variable((buffer.extents[axis],), "serial")

@@ -125,7 +125,7 @@ class ReduceProd(Reduce):
 
 @dataclass(frozen=True)
 class Recurrence(Primitive):
-    """What reaches each place along an axis: `y[0] = start`, `y[i + 1] = factors[i] * y[i] + terms[i]`.
+    """Along an axis, `y[0] = start` and `y[i + 1] = factors[i] * y[i] + terms[i]`.
 
     Running sums and products are cases of it. So is its gradient, which therefore never divides.
     """
