@@ -72,9 +72,11 @@ def _epoch(problem: keras_models.Problem, is_ours: bool, jit_compile: bool) -> C
 
 
 def run_models(only: Sequence[str] = ()) -> None:
-    print_header(f"An epoch of {_ROWS} rows in model.fit, batch {_BATCH}", "Model", "float32")
-    paths = [(True, False), (False, False), (False, True)]
+    title = f"An epoch of {_ROWS} rows in model.fit, batch {_BATCH}"
+    print_header(title, "Model", "Ours in graph mode", "Ours under XLA")
+    paths = [(is_ours, jit) for is_ours in (True, False) for jit in (False, True)]
     for make in keras_models.MODELS:
         if not only or make.__name__ in only:
             epochs = [_epoch(make(_ROWS, _WIDTH), *path) for path in paths]
-            print_row(make.__name__, Timing(interleaved(epochs)))
+            rounds = interleaved(epochs)
+            print_row(make.__name__, *(Timing(rounds[:, [ours, 2, 3]]) for ours in (0, 1)))

@@ -46,6 +46,17 @@ def test_it_trains_step_for_step_and_loads_in_a_new_process(make, tmp_path):
     stock.load_weights(tmp_path / "model.weights.h5")
 
 
+@pytest.mark.quick_for("transformer")
+@pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
+def test_it_trains_under_xla(make):
+    losses = []
+    for wrap in (gs.accelerate, lambda x: x):
+        model, x, y = compiled(make, wrap)
+        model.jit_compile = True
+        losses.append(model.fit(x, y, 16, epochs=2, shuffle=False, verbose=0).history["loss"])
+    assert_close(*losses, 1e-4)
+
+
 def test_a_subclassed_model_shares_weights_and_nothing_else():
     class Own(Autoencoder):
         def train_step(self, data):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+from tensorflow.python.saved_model.function_deserialization import RestoredFunction
 
 from gradsmith._tf.patches import MODES, Patches, mode
 
@@ -27,7 +28,7 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def has_source(function: Any) -> bool:
     """Whether it is a `tf.function` of Python code, and not a loaded one."""
-    return type(function) is Function
+    return isinstance(function, Function) and not isinstance(function, RestoredFunction)
 
 
 def source_of(function: Function) -> tuple[Callable[..., Any], dict[str, Any]]:

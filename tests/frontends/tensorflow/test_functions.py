@@ -293,6 +293,35 @@ def test_under_xla_vectorised_and_in_forward_mode():
     assert_close(*tangents, 1e-13)
 
 
+@pytest.mark.parametrize("left", [tf.identity, lambda x: tf.map_fn(tf.sin, x)], ids=["ops", "loop"])
+def test_under_xla_a_step_compiles_once(left):
+    def trained(wrap):
+        w, calls = tf.Variable(X), tf.Variable(0)
+
+        @wrap
+        def model(batch, scale=2.0):
+            calls.assign_add(1)
+            joined = tf.concat([tf.tanh(batch["x"] * w) * scale, w], 0)
+            return {"y": tf.cumsum(tf.tile(left(joined), [20, 1]))}
+
+        @tf.function(jit_compile=True)
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.sin(model({"x": x}, scale=0.5)["y"] / 100))
+            w.assign_sub(tape.gradient(loss, w))
+
+        programs = []
+        for _ in range(2):
+            programs.append(step.experimental_get_compiler_ir(X)())
+            step(X)
+        assert programs[0] == programs[1] and calls == 2  # So no weight is compiled in.
+        return w, programs[0]
+
+    (ours, program), (stock, _) = trained(gs.accelerate), trained(lambda f: f)
+    assert_close(ours, stock, 1e-12)
+    assert ("gradsmith" in program.lower()) == (left is tf.identity)
+
+
 DISTRIBUTED = """
 import tensorflow as tf
 (cpu,) = tf.config.list_physical_devices("CPU")

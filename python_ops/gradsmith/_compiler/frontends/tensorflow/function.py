@@ -13,6 +13,7 @@ from gradsmith._tf import inlining
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
 from gradsmith._tf.portable import is_portable
+from gradsmith._tf.splicing import spliced_function
 
 
 class NotSupported(ValueError):
@@ -64,7 +65,7 @@ def accelerated(
         leaves = [next(outputs) if _belongs(x, graph) else x for x in leaves]
         return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
 
-    return tf.function(rewritten, autograph=False, **options)
+    return spliced_function(rewritten, autograph=False, **options)
 
 
 def has_kernels(function: Any, *args: Any) -> bool:
