@@ -61,7 +61,8 @@ def _in_order(graph: tf.Graph) -> list[tf.Operation]:
 def _copy(graph: tf.Graph, ops: list[tf.Operation], inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     target = tf.compat.v1.get_default_graph()
     values = {x.ref(): target.capture(given) for x, given in zip(graph.inputs, inputs, strict=True)}
-    given, copies = {x.op for x in graph.inputs}, {}
+    given = {x.op for x in graph.inputs}
+    copies: dict[tf.Operation, tf.Operation] = {}
     for op in (op for op in ops if op not in given):
         operands = [values[x.ref()] for x in op.inputs]
         names = [attribute.name for attribute in op.op_def.attr]
