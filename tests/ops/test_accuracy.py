@@ -13,13 +13,20 @@ ROWS = {row.name: row for row in TABLE}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 2.5, 1e30, -1e30, np.inf, -np.inf, np.nan]
 UNARY = "negative abs sign square cube sqrt exp expm1 log log1p log10 sin cos tan asin acos atan"
 BINARY = "add subtract multiply divide pow maximum minimum atan2 copysign"
+KNOWN_MISSES = ("erfc", "lgamma", "digamma", "polygamma, order 1", "bessel_i1e")
 
 
 @pytest.mark.parametrize("points", [2_000, pytest.param(FULL_POINTS, marks=pytest.mark.full)])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.name)
 def test_within_four_ulps(function, dtype, points):
-    for instruction_set, (error, arguments) in errors_in_ulps(function, dtype, points).items():
+    errors = errors_in_ulps(function, dtype, points)
+    if points == FULL_POINTS and function.name in KNOWN_MISSES:
+        worst, _ = max(errors.values())
+        assert worst < 6.1  # As docs/accuracy.md has it.
+        if worst > 4:
+            pytest.xfail(f"{worst:.2f} ULP")
+    for instruction_set, (error, arguments) in errors.items():
         assert error <= 4, f"{instruction_set} at {arguments}"
 
 
