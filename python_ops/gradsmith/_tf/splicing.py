@@ -43,8 +43,9 @@ class _Spliced(Function):
 
 
 def _is_under_xla() -> bool:
-    graph = tf.compat.v1.get_default_graph()
-    return tf.inside_function() and control_flow_util.GraphOrParentsInXlaContext(graph)
+    if not tf.inside_function():
+        return False
+    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
 def _in_order(graph: tf.Graph) -> list[tf.Operation]:

@@ -322,6 +322,23 @@ def test_under_xla_a_step_compiles_once(left):
     assert ("gradsmith" in program.lower()) == (left is tf.identity)
 
 
+def test_under_xla_in_a_loop_with_a_variable_as_an_argument():
+    def trained(function):
+        w = tf.Variable(X)
+
+        @tf.function(jit_compile=True)
+        def steps():
+            for _ in tf.range(3):
+                with tf.GradientTape() as tape:
+                    loss = function(w)
+                w.assign_sub(tape.gradient(loss, w) / 100)
+
+        steps()
+        return w
+
+    assert_close(trained(gs.accelerate(energy)), trained(energy), 1e-12)
+
+
 DISTRIBUTED = """
 import tensorflow as tf
 (cpu,) = tf.config.list_physical_devices("CPU")
