@@ -175,6 +175,8 @@ struct NestSize {
   // On a GPU: the steps of the loop that a team of threads can share, and how many items in a row
   // use the same tiles. Each is 0 if there is no such thing.
   int64_t team_steps = 0, tile_items = 0;
+  // If each item goes through the steps of a loop, about how many. `step_cost` is that of them all.
+  int64_t repeats = 0;
 };
 
 struct NestCut {
@@ -236,6 +238,8 @@ class Device {
   virtual NestCut cut(const NestSize& size) const = 0;
   virtual ScatterCopies scatter_copies(const Frame& frame, const Tensor& result) const = 0;
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
+  // Between the steps of a loop. It throws Interrupted if they must stop.
+  virtual void poll() {}
   // The name of the code for a user's CUDA kernel that suits a block of so many threads.
   virtual std::string entry_for(int64_t /*threads*/) const { return "kernel"; }
   // Runs a grid that is not empty, and waits to learn how it went.

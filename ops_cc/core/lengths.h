@@ -17,13 +17,19 @@ using Lengths = std::vector<int64_t>;
 
 Shape shape_of(const Dimensions& dimensions, const Lengths& lengths);
 
-// The records `length` and `relation` of a plan.
+int64_t length_of(Dimension dimension, const Lengths& lengths);
+
+// The records `length`, `counter` and `relation` of a plan.
 class LengthRules {
  public:
   explicit LengthRules(const Plan& plan);
 
+  Dimension read_dimension(const Plan::Value& item) const;
   Dimensions read_dimensions(const Plan::Value& field) const;
-  Lengths all_unknown() const { return Lengths(bounds_.size(), kUnknown); }
+  // The number of a length that changes while the code runs.
+  int64_t read_counter(const Plan::Value& item) const;
+  // The counters are 0, and all others unknown.
+  Lengths at_first() const;
 
   // Whether a tensor may have this shape. It fills in the lengths that this reveals.
   bool bind(const Dimensions& dimensions, const Shape& shape, Lengths& lengths) const;
@@ -37,18 +43,20 @@ class LengthRules {
 
   // A sum:     result = (the sum of the terms + offset) / the divisors' product, rounded down.
   // A product: result = the product of the terms / the divisors' product, with nothing left over.
+  // A chunk:   result = how many of the first term's steps a tape holds, where the other terms
+  //            multiply to the size of a state.
   struct Relation {
-    bool is_product;
+    enum class Kind { kSum, kProduct, kChunk } kind;
     Dimension result;
     Dimensions terms, divisors;
     int64_t offset;
   };
 
-  Dimension read_dimension(const Plan::Value& item) const;
   bool bind(Dimension dimension, int64_t length, Lengths& lengths) const;
   bool derive(const Relation& relation, Lengths& lengths) const;
 
   std::vector<Bounds> bounds_;
+  std::vector<int64_t> counters_;
   std::vector<Relation> relations_;
 };
 

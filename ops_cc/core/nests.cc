@@ -13,6 +13,7 @@ bool suits(DType given, DType buffer) {
 
 void report(const Fault& fault) {
   if (fault.index == Fault::kZeroDivisor) reject("an integer is divided by zero");
+  if (fault.index == Fault::kSingular) reject("a matrix is not invertible");
   if (fault.index == Fault::kInvalid) {
     reject("an index that comes from a NaN, an infinity or a huge number is out of range [0, ",
            fault.size, ")");
@@ -33,10 +34,37 @@ Nests::Nests(const Plan& plan)
   for (const auto& output : plan.all("output")) {
     outputs_.push_back({output["type"].dtype(), output["wanted"].flag()});
   }
-  for (const auto& nest : plan.all("nest")) nests_.push_back(read_nest(nest));
-  for (const Nest& nest : nests_) {
-    for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
+  read_commands(plan);
+}
+
+void Nests::read_commands(const Plan& plan) {
+  std::vector<size_t> open;
+  for (const auto& record : plan.records()) {
+    const auto dimension = [&](const char* field) { return rules_.read_dimension(record[field]); };
+    if (record.name() == "nest") {
+      const Nest nest = read_nest(record);
+      for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
+      commands_.push_back(nest);
+    } else if (record.name() == "measure") {
+      const int64_t buffer = record["buffer"].index(buffers_.size());
+      const auto& [dtype, dimensions] = buffers_[buffer];
+      if (dtype != DType::kInt64 || !dimensions.empty()) record["buffer"].refuse();
+      commands_.push_back(Measure{rules_.read_counter(record["length"]), buffer});
+    } else if (record.name() == "repeat") {
+      if (record["is_while"].flag() && !checks_indices_) record["is_while"].refuse();
+      if (open.size() == Frame::kMaxLengths) record["counter"].refuse();
+      open.push_back(commands_.size());
+      commands_.push_back(Repeat{rules_.read_counter(record["counter"]), dimension("start"),
+                                 dimension("length"), dimension("limit"), dimension("stride"),
+                                 record["reverse"].flag(), record["skips_last"].flag(),
+                                 record["is_while"].flag(), 0});
+    } else if (record.name() == "end") {
+      if (open.empty()) reject("the plan of the compiled code is damaged: an end has no repeat");
+      std::get<Repeat>(commands_[open.back()]).end = commands_.size();
+      open.pop_back();
+    }
   }
+  if (!open.empty()) reject("the plan of the compiled code is damaged: a repeat has no end");
 }
 
 Nests::Nest Nests::read_nest(const Plan::Record& record) const {
@@ -63,33 +91,40 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
           record["max_segment_length"].integer(),
           optional_dimensions("team_steps"),
           optional_dimensions("tile_items"),
+          optional_dimensions("steps"),
           std::move(slots),
           nullptr};
 }
 
 void Nests::load(Device& device, const std::string& code_path) {
   const auto find = device.load(code_path);
-  for (size_t i = 0; i < nests_.size(); ++i) nests_[i].code = find("nest" + std::to_string(i));
+  int number = 0;
+  for (Command& command : commands_) {
+    if (auto* nest = std::get_if<Nest>(&command))
+      nest->code = find("nest" + std::to_string(number++));
+  }
 }
 
-std::optional<Lengths> Nests::lengths_of(const Tensors& inputs) const {
+std::optional<Lengths> Nests::given_lengths(const Tensors& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
-  Lengths lengths = rules_.all_unknown();
+  Lengths lengths = rules_.at_first();
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool has_type = !inputs[i].is_on_host && suits(inputs[i].dtype, buffers_[i].dtype);
     if (!has_type || !rules_.bind(buffers_[i].dimensions, inputs[i].shape, lengths))
       return std::nullopt;
   }
-  if (!rules_.derive(lengths)) return std::nullopt;
-  if (std::count(lengths.begin(), lengths.end(), kUnknown)) return std::nullopt;
   return lengths;
 }
 
-bool Nests::takes(const Tensors& inputs) const { return lengths_of(inputs).has_value(); }
+bool Nests::takes(const Tensors& inputs) const {
+  auto lengths = given_lengths(inputs);
+  return lengths && rules_.derive(*lengths) &&
+         !std::count(lengths->begin(), lengths->end(), kUnknown);
+}
 
 std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
   if (inputs.size() != input_count_) return std::nullopt;
-  Lengths lengths = rules_.all_unknown();
+  Lengths lengths = rules_.at_first();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i] && !rules_.bind(buffers_[i].dimensions, *inputs[i], lengths)) return std::nullopt;
   }
@@ -101,8 +136,103 @@ std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
   return shapes;
 }
 
+// The state of one run.
+class Nests::Call {
+ public:
+  Call(const Nests& code, Device& device, Lengths given)
+      : code_(code), device_(device), given_(std::move(given)) {
+    derive_lengths();
+    if (code.checks_indices_) {
+      fault_ = scratch(device, DType::kFloat64, {sizeof(Fault) / sizeof(double)});
+      device.fill(fault_.data, nullptr, sizeof(Fault));
+    }
+    frame_.fault = static_cast<Fault*>(fault_.data);
+  }
+
+  const Lengths& lengths() const { return lengths_; }
+
+  // Takes the inputs and the outputs.
+  void run(Tensors buffers) {
+    buffers_ = std::move(buffers);
+    allocate_temporaries();
+    run(0, code_.commands_.size());
+  }
+
+  // Throws if a check has failed.
+  Fault read_fault() const {
+    Fault fault{};
+    if (code_.checks_indices_) device_.read(fault_.data, sizeof(fault), &fault);
+    if (fault.found) report(fault);
+    return fault;
+  }
+
+ private:
+  void derive_lengths() {
+    lengths_ = given_;
+    if (!code_.rules_.derive(lengths_)) reject("a loop has too many steps");
+    // Any further ones belong to inputs that the code never reads.
+    const size_t count = std::min<size_t>(lengths_.size(), Frame::kMaxLengths);
+    std::copy_n(lengths_.begin(), count, frame_.lengths);
+  }
+
+  // Those that are there stay, unless a measured length has changed their shape.
+  void allocate_temporaries() {
+    for (size_t i = code_.input_count_ + code_.outputs_.size(); i < code_.buffers_.size(); ++i) {
+      const auto& [dtype, dimensions] = code_.buffers_[i];
+      const Shape shape = shape_of(dimensions, lengths_);
+      if (i == buffers_.size()) buffers_.push_back(allocate(device_, dtype, shape));
+      if (buffers_[i].shape != shape) buffers_[i] = allocate(device_, dtype, shape);
+    }
+  }
+
+  void run(size_t begin, size_t end) {
+    for (size_t i = begin; i < end;) {
+      const Command& command = code_.commands_[i++];
+      if (const auto* nest = std::get_if<Nest>(&command)) {
+        run_nest(device_, *nest, lengths_, buffers_, frame_);
+      } else if (const auto* measure = std::get_if<Measure>(&command)) {
+        run_measure(*measure);
+      } else {
+        run_repeat(std::get<Repeat>(command), i);
+        i = std::get<Repeat>(command).end;
+      }
+    }
+  }
+
+  void run_measure(const Measure& measure) {
+    read_fault();  // After one, the number may be any.
+    int64_t length;
+    device_.read(buffers_[measure.buffer].data, sizeof(length), &length);
+    given_[measure.counter] = std::max<int64_t>(length, 0);
+    derive_lengths();
+    allocate_temporaries();
+  }
+
+  void run_repeat(const Repeat& repeat, size_t body) {
+    const auto value = [&](Dimension dimension) { return length_of(dimension, lengths_); };
+    const Steps steps{value(repeat.start), value(repeat.length),
+                      value(repeat.limit), std::max<int64_t>(value(repeat.stride), 1),
+                      repeat.reverse,      repeat.skips_last};
+    for (const int64_t position : steps) {
+      device_.poll();
+      given_[repeat.counter] = lengths_[repeat.counter] = frame_.lengths[repeat.counter] = position;
+      run(body, repeat.end);
+      if (!repeat.is_while) continue;
+      if (!read_fault().goes_on) return;
+      device_.fill(&frame_.fault->goes_on, nullptr, sizeof(Fault::goes_on));
+    }
+  }
+
+  const Nests& code_;
+  Device& device_;
+  Lengths given_, lengths_;
+  Tensors buffers_;
+  Tensor fault_;
+  Frame frame_;
+};
+
 void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
-  const Lengths lengths = lengths_of(inputs).value();
+  Call call(*this, device, given_lengths(inputs).value());
   Tensors buffers, outputs;
   for (const Tensor& input : inputs) {
     buffers.push_back(input.dtype == buffers_[buffers.size()].dtype ? input
@@ -111,34 +241,15 @@ void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
   while (outputs.size() < outputs_.size()) {
     const auto& [dtype, dimensions] = buffers_[buffers.size()];
     const Tensor out =
-        results.allocate(outputs.size(), shape_of(dimensions, lengths), Outputs::kNoInput);
+        results.allocate(outputs.size(), shape_of(dimensions, call.lengths()), Outputs::kNoInput);
     if (!suits(out.dtype, dtype)) reject("output ", outputs.size(), " has the wrong type");
     outputs.push_back(out);
     buffers.push_back(out.dtype == dtype ? out : workspace_for(device, out));
   }
-  while (buffers.size() < buffers_.size()) {
-    const auto& [dtype, dimensions] = buffers_[buffers.size()];
-    buffers.push_back(allocate(device, dtype, shape_of(dimensions, lengths)));
-  }
-
-  Frame frame;
-  // Any further ones belong to inputs that the code never reads.
-  std::copy_n(lengths.begin(), std::min<size_t>(lengths.size(), Frame::kMaxLengths), frame.lengths);
-  Tensor fault;
-  if (checks_indices_) {
-    fault = scratch(device, DType::kFloat64, {sizeof(Fault) / sizeof(double)});
-    device.fill(fault.data, nullptr, sizeof(Fault));
-  }
-  frame.fault = static_cast<Fault*>(fault.data);
-  for (const Nest& nest : nests_) run_nest(device, nest, lengths, buffers, frame);
+  call.run(buffers);
   for (size_t i = 0; i < outputs.size(); ++i)
     finish(device, buffers[inputs.size() + i], outputs[i]);
-
-  if (checks_indices_) {
-    Fault found;
-    device.read(fault.data, sizeof(found), &found);
-    if (found.found) report(found);
-  }
+  call.read_fault();
 }
 
 // Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
@@ -149,7 +260,8 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   size.sweep = shape_of(nest.sweep, lengths).size();
   double inner_steps = 1;
   for (int64_t length : shape_of(nest.inner, lengths)) inner_steps *= std::max<int64_t>(length, 1);
-  size.step_cost = nest.cost * inner_steps;
+  size.repeats = shape_of(nest.steps, lengths).size();
+  size.step_cost = nest.cost * inner_steps * std::max<int64_t>(size.repeats, 1);
   size.team_steps = shape_of(nest.team_steps, lengths).size();
   size.tile_items = shape_of(nest.tile_items, lengths).size();
   size.lanes = nest.lanes;

@@ -1,5 +1,7 @@
-// Runs the code for a formula: nests of loops, one after another.
+// Runs the code for a formula: nests of loops, one after another, and some again and again.
 #pragma once
+
+#include <variant>
 
 #include "core/engines.h"
 #include "core/executable.h"
@@ -38,14 +40,32 @@ class Nests final : public Executable {
     int64_t cost;
     NestSize::Lanes lanes;
     int64_t max_segment_length;
-    Dimensions team_steps, tile_items;
+    Dimensions team_steps, tile_items, steps;
     std::vector<Slot> slots;
     const void* code;
   };
 
+  // Its body is the commands after it, up to `end`. The other fields are those of Steps.
+  struct Repeat {
+    int64_t counter;
+    Dimension start, length, limit, stride;
+    bool reverse, skips_last, is_while;
+    size_t end;
+  };
+
+  struct Measure {
+    int64_t counter, buffer;
+  };
+
+  using Command = std::variant<Nest, Repeat, Measure>;
+
+  class Call;
+
+  void read_commands(const Plan& plan);
   Nest read_nest(const Plan::Record& record) const;
 
-  std::optional<Lengths> lengths_of(const Tensors& inputs) const;
+  // The lengths that the inputs have, before any is derived from them.
+  std::optional<Lengths> given_lengths(const Tensors& inputs) const;
   static void run_nest(Device& device, const Nest& nest, const Lengths& lengths,
                        const Tensors& buffers, Frame& frame);
 
@@ -53,7 +73,7 @@ class Nests final : public Executable {
   // The inputs, the outputs, and then the temporaries.
   std::vector<Buffer> buffers_;
   size_t input_count_;
-  std::vector<Nest> nests_;
+  std::vector<Command> commands_;
   bool checks_indices_;
 };
 

@@ -62,6 +62,7 @@ class Plan {
   explicit Plan(const std::string& text);
 
   const Record& header() const { return records_.front(); }
+  const std::vector<Record>& records() const { return records_; }
   // Rejects more than `most` of them.
   std::vector<Record> all(const std::string& name, size_t most = SIZE_MAX) const;
 

@@ -11,6 +11,9 @@ namespace {
 
 // In the compiler's unit of cost, which is about one operation on one value.
 constexpr double kTaskCost = 1 << 19;
+// What a task should do in each step of a loop, to hide the wait for the step before and to read
+// long stretches of memory.
+constexpr double kStepCost = 1 << 14;
 // The work that repays one element of a segment's copy. A scatter's is cleared, and misses the
 // cache.
 constexpr double kFoldCost = 24, kScatterCost = 500;
@@ -61,8 +64,12 @@ void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
   frame.watch = &interruption_;
   const auto nest = reinterpret_cast<CpuNest>(code);
   const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
-  const int64_t items =
-      round_up(std::clamp<double>(kTaskCost / item_cost, 1, size.items), item_unit(size));
+  double wanted = kTaskCost / item_cost;
+  if (size.repeats > 0) {
+    const double share = ceil_div(size.items, threads_.count);
+    wanted = std::max(wanted, std::min(kStepCost * size.repeats / item_cost, share));
+  }
+  const int64_t items = round_up(std::clamp<double>(wanted, 1, size.items), item_unit(size));
   const int64_t ranges = ceil_div(size.items, items);
   const int64_t per_task = kTaskCost / (item_cost * std::min(items, size.items));
   for_ranges(frame.segments * ranges, per_task, [&](int64_t begin, int64_t end) {

@@ -6,6 +6,7 @@
 #include "math/binary.h"
 #include "math/division.h"
 #include "math/hyperbolic.h"
+#include "math/matrices.h"
 #include "math/special.h"
 #include "math/steps.h"
 #include "math/unary.h"

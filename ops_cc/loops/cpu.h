@@ -106,6 +106,21 @@ GS_INLINE void store(Stored* to, Run<T> at, Values values) {
   store_apart<T>(to + at.first, at.stride, at.count, values);
 }
 
+// The offset of a vector in a padded buffer, where the lanes that are not live do no harm.
+struct Whole {
+  int64_t first;
+};
+
+template <class Out, class T>
+GS_INLINE Out load(const T* from, Whole at) {
+  return Out::load(from + at.first);
+}
+
+template <class T>
+GS_INLINE void store(T* to, Whole at, Vec<T> values) {
+  values.store(to + at.first);
+}
+
 // How many lanes of the i-th vector lie among so many elements.
 template <class T>
 GS_INLINE int lanes_within(int elements, int i) {
@@ -198,6 +213,11 @@ template <class T, class Indices>
 GS_INLINE void check(Fault* fault, Indices indices, int64_t size, int count) {
   const Integers<T> lanes = integers<T>(indices);
   if (any(!bool_lanes<IsIndex, T>(lanes, size))) report(fault, lanes, size, count);
+}
+
+template <class T>
+GS_INLINE void signal(int& flag, Mask<T> condition, int count) {
+  if (any(condition && Mask<T>::first(count))) __atomic_store_n(&flag, 1, __ATOMIC_RELAXED);
 }
 
 }  // namespace gs::GS_TARGET

@@ -98,6 +98,10 @@ __device__ void check(Fault* fault, int64_t index, int64_t size) {
   fault->size = size;
 }
 
+__device__ inline void signal(int& flag, bool condition) {
+  if (condition) flag = 1;
+}
+
 // The k best of the values that it is offered, best first. NaN is best of all, and the lower index
 // wins a tie.
 template <class V, int k, bool kLargest>

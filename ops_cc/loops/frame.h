@@ -34,11 +34,43 @@ namespace gs {
 
 // An index that a nest found out of range. `found` is 0 until then.
 struct Fault {
-  // The indices that stand for a number that is no integer, and for a division by zero.
+  // The indices that stand for a number that is no integer, for a division by zero, and for a
+  // system that has no solution.
   static constexpr int64_t kInvalid = -0x7fffffffffffffff - 1, kZeroDivisor = ~kInvalid;
+  static constexpr int64_t kSingular = kZeroDivisor - 1;
 
   unsigned long long found;
   int64_t index, size;
+  // By this a step tells the host to take another.
+  int goes_on;
+
+  GS_EITHER_DEVICE bool is_found() const volatile { return found != 0; }
+};
+
+// The positions that a loop visits: every `stride`-th of `length` from `start` on, below `limit`.
+struct Steps {
+  int64_t start, length, limit, stride;
+  bool reverse, skips_last;
+
+  struct Iterator {
+    int64_t position, stride;
+
+    GS_EITHER_DEVICE int64_t operator*() const { return position; }
+    GS_EITHER_DEVICE void operator++() { position += stride; }
+    GS_EITHER_DEVICE bool operator!=(Iterator other) const { return position != other.position; }
+  };
+
+  GS_EITHER_DEVICE int64_t count() const {
+    const int64_t covered = length < limit - start ? length : limit - start;
+    return covered > 0 ? (covered - 1) / stride + 1 : 0;
+  }
+  GS_EITHER_DEVICE Iterator begin() const {
+    return reverse ? Iterator{start + (count() - 1) * stride, -stride} : Iterator{start, stride};
+  }
+  GS_EITHER_DEVICE Iterator end() const {
+    const Iterator first = begin();
+    return {first.position + (count() - (skips_last && count() > 0)) * first.stride, first.stride};
+  }
 };
 
 #ifdef __CUDACC_RTC__

@@ -3,11 +3,12 @@
 import typing as _typing
 
 from gradsmith import gradients as gradients
-from gradsmith import layers, losses
+from gradsmith import layers, linalg, losses
 from gradsmith._accelerate import accelerate, explain
 from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
 from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._gradient_check import check_gradients
+from gradsmith._loops import cumprod, cumsum, foldl, scan, while_loop
 from gradsmith._tf.debugging import detect_anomaly, on_gradient
 from gradsmith._tf.library import library_path
 from gradsmith._tf.portable import portable
@@ -60,11 +61,14 @@ __all__ = [
     "concat",
     "cross",
     "cuda_kernel",
+    "cumprod",
+    "cumsum",
     "dense",
     "detect_anomaly",
     "dot",
     "einsum",
     "explain",
+    "foldl",
     "gather",
     "gather_nd",
     "gaussian",
@@ -73,6 +77,7 @@ __all__ = [
     "layers",
     "leaky_relu",
     "library_path",
+    "linalg",
     "log_softmax",
     "losses",
     "ltrim",
@@ -95,6 +100,7 @@ __all__ = [
     "relu",
     "reshape",
     "rtrim",
+    "scan",
     "scatter_add",
     "searchsorted",
     "sigmoid",
@@ -113,5 +119,6 @@ __all__ = [
     "unpack",
     "unspread",
     "where",
+    "while_loop",
 ]
 __all__ += list(_PLAIN_OPS)

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import graphlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,25 @@ def sources(graph: tf.Graph) -> set[tf.Operation]:
     placeholders = (op for op in graph.get_operations() if op.type == "Placeholder")
     captured = (x.op for x in graph.internal_captures if x.dtype.is_floating)
     return {*placeholders, *captured}
+
+
+def in_order(
+    roots: Iterable[tf.Operation], sources_of: Callable[[tf.Operation], Iterable[tf.Operation]]
+) -> list[tf.Operation]:
+    """The roots and all that they come from, each after its sources."""
+    before: dict[tf.Operation, list[tf.Operation]] = {}
+    pending = list(roots)
+    while pending:
+        if (op := pending.pop()) not in before:
+            before[op] = list(sources_of(op))
+            pending += before[op]
+    return list(graphlib.TopologicalSorter(before).static_order())
+
+
+def before_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity" and not has_custom_gradient(tensor.op):
+        tensor = tensor.op.inputs[0]
+    return tensor
 
 
 def arguments(op: tf.Operation) -> list[Any]:

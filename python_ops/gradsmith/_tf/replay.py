@@ -1,14 +1,23 @@
 """Runs a kernel's graph in stock ops, for `gradsmith.portable`. TensorFlow differentiates it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import FORMULAS
+from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.common import stock_length
+from gradsmith._compiler.graph.primitives.control import (
+    Final,
+    Loop,
+    Parts,
+    Result,
+    Stacked,
+    body_of,
+)
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, steps_after
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
 from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
@@ -21,13 +30,18 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     def held_as(node: Node) -> str:
         return compute_type if node.is_floating else node.dtype
 
-    def run(nodes: Sequence[Node], values: dict[Node, tf.Tensor]) -> None:
-        for node in (node for node in nodes if node not in values):
+    def run(nodes: Sequence[Node], values: dict[Node, Any]) -> None:
+        """Those in the body of a loop are left to that loop."""
+        for node in (x for x in nodes if x not in values and all(s in values for s in x.steps)):
             primitive: Any = node.primitive
             if "dtype" in primitive.attributes:
                 primitive = dataclasses.replace(primitive, dtype=held_as(node))
             if isinstance(primitive, CustomGradient):
                 values[node] = with_own_gradient(node, values)
+            elif isinstance(primitive, Loop):
+                values[node] = _loop(node, values, run, held_as)
+            elif isinstance(primitive, Result):
+                values[node] = values[node.operands[0]](primitive)
             else:
                 value = _in_stock_ops(primitive, *(values[x] for x in node.operands))
                 values[node] = tf.cast(value, held_as(node))
@@ -47,6 +61,56 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     values = {node: tf.cast(x, held_as(node)) for node, x in zip(graph.inputs, inputs, strict=True)}
     run(graph.needed(graph.outputs), values)
     return [tf.cast(values[node], node.dtype) for node in graph.outputs]
+
+
+def _loop(
+    node: Node, outside: dict[Node, Any], run: Callable[..., None], held_as: Callable[[Node], str]
+) -> Callable[[Result], tf.Tensor]:
+    """What gives each of its results."""
+    loop = Parts.of(node)
+    body, initials = (
+        body_of(loop.step, node.operands),
+        [outside[x.operands[1]] for x in loop.states],
+    )
+
+    def take(position: Any, states: Sequence[tf.Tensor]) -> tuple[list[Any], list[Any]]:
+        values = outside | {loop.step: position} | dict(zip(loop.states, states, strict=True))
+        run(body, values)
+        pairs = zip(loop.nexts, states, strict=True)
+        return [tf.ensure_shape(values[x], y.shape) for x, y in pairs], [
+            values[x] for x in loop.slots
+        ]
+
+    if not loop.step.operands:
+
+        def until_idle(_: tf.Tensor, states: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            nexts, slots = take(None, states)
+            return tf.reduce_any(slots[-1]), nexts
+
+        _, finals = tf.while_loop(lambda goes_on, _: goes_on, until_idle, (True, initials))
+        return lambda result: tf.stop_gradient(finals[result.slot])
+
+    count = tf.shape(outside[loop.step.operands[0]])[0]
+
+    def counted(taken: tf.Tensor, states: list[tf.Tensor], arrays: list[Any]) -> Any:
+        position = count - 1 - taken if loop.is_reversed else taken
+        nexts, slots = take(tf.cast(position, tf.int64), states)
+        return taken + 1, nexts, [x.write(position, y) for x, y in zip(arrays, slots, strict=True)]
+
+    arrays = [
+        tf.TensorArray(held_as(x), count, element_shape=lengths_of(x.shape)) for x in loop.slots
+    ]
+    _, finals, arrays = tf.while_loop(
+        lambda taken, *_: taken < count, counted, (0, initials, arrays)
+    )
+
+    def result_of(result: Result) -> tf.Tensor:
+        if isinstance(result, Final):
+            return finals[result.slot]
+        rows = arrays[result.slot].stack()
+        return rows if isinstance(result, Stacked) else tf.reduce_sum(rows, 0)
+
+    return result_of
 
 
 def _in_stock_ops(primitive: Any, *operands: tf.Tensor) -> tf.Tensor:

@@ -4,7 +4,6 @@ The gradient of a call gets constants, such as a permutation, as results of the 
 then takes all inputs of that for constants, the weights too, and compiles again at every step.
 """
 
-import graphlib
 from collections.abc import Callable
 from typing import Any
 
@@ -50,13 +49,8 @@ def _is_under_xla() -> bool:
 
 def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     """The ops that its results and effects need, each after those that it waits for."""
-    before: dict[tf.Operation, list[tf.Operation]] = {}
-    pending = [*(y.op for y in graph.outputs), *graph.control_outputs]
-    while pending:
-        if (op := pending.pop()) not in before:
-            before[op] = [*(x.op for x in op.inputs), *op.control_inputs]
-            pending += before[op]
-    return list(graphlib.TopologicalSorter(before).static_order())
+    roots = [*(y.op for y in graph.outputs), *graph.control_outputs]
+    return graphs.in_order(roots, lambda op: [*(x.op for x in op.inputs), *op.control_inputs])
 
 
 def _copy(graph: tf.Graph, ops: list[tf.Operation], inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -10,26 +10,30 @@ from gradsmith._compiler.codegen.nests.gpu import OnGpu
 from gradsmith._compiler.codegen.nests.writer import emit
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule import lanes as on_cpu
 from gradsmith._compiler.schedule import teams as on_gpu
 from gradsmith._compiler.schedule.lanes import Lanes, cost_of
-from gradsmith._compiler.schedule.nests import Loop, schedule, walk
-from gradsmith._compiler.schedule.statements import Buffer
+from gradsmith._compiler.schedule.nests import Loop, Nest, Program, nests_in, schedule, walk
+from gradsmith._compiler.schedule.statements import Buffer, Measure, Repeat, flattened
 
 # A sweep down the rows of a matrix takes this many at a time, which stay in cache.
 _ROWS_IN_CACHE = 64
+# Of a While.
+_GUESSED_STEPS = 16
 _FOLDS = {"Add": "sum", "Maximum": "max", "Minimum": "min"}
 
 
 def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
-    lowered, nests = schedule(graph, wanted, gpu=cuda)
-    choose, writer = (on_gpu.choose, OnGpu) if cuda else (on_cpu.choose, OnCpu)
-    choices: list[Any]
-    choices, names = list(map(choose, nests)), lowered.buffer_names()
+    lowered, program = schedule(graph, wanted, gpu=cuda)
+    writer, names = OnGpu if cuda else OnCpu, lowered.buffer_names()
+    writers = {nest: writer(lowered, nest, names) for nest in nests_in(program)}
 
-    plan = Plan("nests", checks_indices=any(s.action == "check" for s in lowered.statements))
+    has_while = any(isinstance(x, Repeat) and x.is_while for x in flattened(lowered.body))
+    checks = any(statement.action == "check" for statement in lowered.statements)
+    plan = Plan("nests", checks_indices=checks or has_while)
     for least, most in lowered.bounds:
         plan.add("length", least=least, most=most)
+    for counter in lowered.counters:
+        plan.add("counter", length=counter)
     for rule in lowered.rules:
         plan.add("relation", **{field: getattr(rule, field) for field in rule._fields})
     for buffer in lowered.inputs:
@@ -39,10 +43,29 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     for buffer in lowered.temporaries:
         plan.add("temporary", type=buffer.dtype, shape=buffer.extents)
     numbers = {buffer: number for number, buffer in enumerate(names)}
-    for lanes in choices:
-        plan.add("nest", **_describe(lanes, numbers))
-    writers = [writer(lowered, lanes, names) for lanes in choices]
-    return Executable(plan.text, emit(lowered, writers, writer.header))
+
+    def add(body: Program) -> None:
+        for item in body:
+            if isinstance(item, Nest):
+                plan.add("nest", **_describe(item, writers[item].choices, numbers))
+            elif isinstance(item, Measure):
+                plan.add("measure", length=item.length, buffer=numbers[item.buffer])
+            else:
+                flags = {
+                    name: getattr(item, name) for name in ("reverse", "skips_last", "is_while")
+                }
+                plan.add(
+                    "repeat",
+                    counter=item.counter,
+                    **item.span._asdict(),
+                    stride=item.stride,
+                    **flags,
+                )
+                add(item.body)
+                plan.add("end")
+
+    add(program)
+    return Executable(plan.text, emit(lowered, list(writers.values()), writer.header))
 
 
 def _extents(variables: Sequence[Expr]) -> list[Extent]:
@@ -62,9 +85,9 @@ def _describe_teams(teams: on_gpu.Teams) -> dict[str, Any]:
     }
 
 
-def _describe(lanes: Lanes, numbers: dict[Buffer, int]) -> dict[str, Any]:
+def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
-    nest = lanes.nest
+    lanes, steps = choices[nest], (step for part in nest.parts for step in choices[part].steps())
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
     inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
@@ -77,9 +100,11 @@ def _describe(lanes: Lanes, numbers: dict[Buffer, int]) -> dict[str, Any]:
         "grid": _extents(nest.grid),
         "sweep": _extents([nest.sweep] if nest.sweep else []),
         "inner": _extents(inner),
-        "cost": max(1, sum(cost_of(expr, stride) for expr, stride, _ in lanes.steps())),
+        "cost": max(1, sum(cost_of(expr, stride) for expr, stride, _ in steps)),
+        "steps": nest.repeat
+        and [_GUESSED_STEPS if nest.repeat.is_while else nest.repeat.span.length],
         "lanes": "grid"
-        if lanes.outermost()
+        if lanes.outermost() or nest.repeat
         else "sweep"
         if lanes.variable or not inner
         else "inner",

@@ -28,7 +28,7 @@ def read(text: bytes, shapes: Sequence[Lengths | None] | None = None) -> Graph |
         raise ValueError(f"the kernel is longer than {MAX_CHARACTERS:,} characters")
     try:
         document = json.loads(text)
-        if (version := document["version"]) == graph_v1.VERSION:
+        if (version := document["version"]) in graph_v1.VERSIONS:
             return graph_v1.read(document, shapes)
         if version == loops_v1.VERSION:
             return loops_v1.read(document)

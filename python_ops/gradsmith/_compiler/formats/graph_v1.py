@@ -1,9 +1,11 @@
-"""Version 1 of the stored graph.
+"""Versions 1 and 2 of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
      "outputs": [...], "saved": [...], "is_region": true}
 
 Values are numbered from 0, the inputs first. The last field is left out unless it is true.
+Version 2 adds the primitives of loops and matrices. A graph without those is written as version 1,
+which older releases read too.
 """
 
 import json
@@ -15,9 +17,9 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSION = 1
+VERSIONS = (1, 2)
 
-# From this version's names of primitives and attributes to the compiler's, where they differ.
+# From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {
     "Best": "ArgTopK",
     "Embed": "IndexAdjoint",
@@ -45,7 +47,7 @@ def write(graph: Graph) -> bytes:
         return [_STORED_NAMES.get(name, name), [numbers[x] for x in node.operands], stored]
 
     document = {
-        "version": VERSION,
+        "version": max((node.primitive.since for node in nodes), default=1),
         "inputs": [[node.dtype, node.rank] for node in graph.inputs],
         "nodes": list(map(entry, nodes)),
         "outputs": [numbers[node] for node in graph.outputs],
@@ -74,8 +76,13 @@ def read(document: Any, shapes: Sequence[Lengths | None] | None) -> Graph:
         return [values[number] for number in numbers]
 
     for name, operands, attributes in document["nodes"]:
-        values[len(values)] = graph.add(_primitive(name, attributes), *find(operands))
+        primitive = _primitive(name, attributes)
+        if primitive.since > document["version"]:
+            raise ValueError(f"the graph is damaged (its version has no {name})")
+        values[len(values)] = graph.add(primitive, *find(operands))
     graph.outputs, graph.saved = find(document["outputs"]), find(document["saved"])
+    if not all(map(graph.can_return, graph.outputs + graph.saved)):
+        raise ValueError("the graph is damaged (it returns a value from inside a loop)")
     graph.is_region = document.get("is_region") is True
     return graph
 

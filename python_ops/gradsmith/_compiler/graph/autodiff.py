@@ -9,17 +9,34 @@
 
 The new graph computes the values again, and lowering drops those that it does not read. It holds
 for all lengths, as the first does: which axes were broadcast is found out only when it is compiled.
+The gradient of a loop is another loop, so every order follows.
 """
 
 import collections
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.control import (
+    At,
+    Final,
+    PartialSumLike,
+    Parts,
+    Result,
+    Scan,
+    Stacked,
+    State,
+    Total,
+    body_of,
+    copy_body,
+    new_step,
+)
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
-from gradsmith._compiler.graph.primitives.movement import zeros_like
+from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
     Elementwise,
     ElementwiseGradient,
@@ -27,6 +44,8 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+
+_Edges: TypeAlias = dict[Node, list[Node]]
 
 
 def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
@@ -60,44 +79,140 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
 
 def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
     """Those that a gradient of these outputs can reach."""
-    reached = {graph.outputs[i] for i in outputs}
-    for node in reversed(graph.nodes):
-        if node in reached and node.is_floating:
-            # The gradient formula stands for a derivative, which `gradient` puts in its place.
-            is_formula = isinstance(node.primitive, ElementwiseGradient)
-            numbers = node.primitive.differentiable_operands(node)
-            reached.update(node.operands if is_formula else (node.operands[i] for i in numbers))
+    sources = _sources(graph.nodes)
+    # The gradient formula stands for a derivative, which `gradient` puts in its place.
+    for node in (x for x in graph.nodes if isinstance(x.primitive, ElementwiseGradient)):
+        sources[node] = list(node.operands)
+    reached = _reach((graph.outputs[i] for i in outputs), sources)
     return {i for i, node in enumerate(graph.inputs) if node in reached}
 
 
-def _backpropagate(
-    graph: Graph, seeds: list[tuple[Node, Node]], active: set[Node]
-) -> dict[Node, Node]:
-    """The gradient of each node that depends on an active one, and that a seed depends on."""
-
-    def active_operands(node: Node) -> list[int]:
-        numbers = node.primitive.differentiable_operands(node)
-        return [i for i in numbers if node.operands[i] in active]
-
-    nodes = graph.needed(node for node, _ in seeds)
+def _sources(nodes: Sequence[Node]) -> _Edges:
+    """The nodes that the gradient of each goes on to. In a loop these edges lead in circles."""
+    sources: _Edges = collections.defaultdict(list)
     for node in nodes:
-        if node.is_floating and active_operands(node):
-            active.add(node)
-    terms: dict[Node, list[Node]] = collections.defaultdict(list)
-    found: dict[Node, Node] = {}
-    for node, seed in seeds:
-        terms[node].append(seed)
-    for node in (node for node in reversed(nodes) if node in terms):
-        # Scatters go first, so that they can share a buffer.
-        ordered = sorted(terms[node], key=lambda term: not isinstance(term.primitive, ScatterAdd))
-        found[node] = functools.reduce(Elementwise("Add"), ordered)
-        for i in active_operands(node):
-            terms[node.operands[i]].append(node.primitive.gradient(node, found[node], i))
+        primitive = node.primitive
+        if isinstance(primitive, Scan):
+            loop = Parts.of(node)
+            for state, after in zip(loop.states, loop.nexts, strict=True):
+                sources[state] += [after] * state.is_floating
+        elif node.is_floating and isinstance(primitive, Result):
+            (owner,) = node.operands
+            sources[node] += [primitive.source(owner)] * isinstance(owner.primitive, Scan)
+        elif node.is_floating:
+            sources[node] += (node.operands[i] for i in primitive.differentiable_operands(node))
+    return sources
+
+
+def _reach(starts: Iterable[Node], edges: _Edges) -> set[Node]:
+    found, pending = set(), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += edges[node]
     return found
 
 
+def _backpropagate(
+    graph: Graph, seeds: list[tuple[Node, Node]], variables: set[Node]
+) -> dict[Node, Node]:
+    """The gradient of each node that depends on a variable, and that a seed depends on."""
+    roots = [node for node, _ in seeds]
+    nodes = graph.needed(roots)
+    sources, users = _sources(nodes), collections.defaultdict(list)
+    for user, used in sources.items():
+        for node in used:
+            users[node].append(user)
+    active = _reach(variables, users) & _reach(roots, sources)
+    terms = _pull_back([node for node in nodes if not node.steps], seeds, active)
+    return {node: _sum(terms[node]) for node in variables if node in terms}
+
+
+def _sum(terms: list[Node]) -> Node:
+    # Scatters go first, so that they can share a buffer.
+    ordered = sorted(terms, key=lambda term: not isinstance(term.primitive, ScatterAdd))
+    return functools.reduce(Elementwise("Add"), ordered)
+
+
+def _pull_back(nodes: list[Node], seeds: Iterable[tuple[Node, Node]], active: set[Node]) -> _Edges:
+    """The terms of the gradients of these nodes, and of those that they read."""
+    terms: _Edges = collections.defaultdict(list)
+    # By loop, the gradient of each of its results.
+    upstreams: dict[Node, dict[Node, Node]] = collections.defaultdict(dict)
+
+    def add(pairs: Iterable[tuple[Node, Node]]) -> None:
+        for node, term in pairs:
+            if node in active:
+                terms[node].append(term)
+
+    add(seeds)
+    for node in reversed(nodes):
+        if node in upstreams:
+            add(_loop_gradient(node, upstreams[node], active))
+        elif node in terms and isinstance(node.primitive, Result):
+            upstreams[node.operands[0]][node] = _sum(terms[node])
+        elif node in terms:
+            upstream, primitive = _sum(terms[node]), node.primitive
+            numbers = [
+                i for i in primitive.differentiable_operands(node) if node.operands[i] in active
+            ]
+            add([(node.operands[i], primitive.gradient(node, upstream, i)) for i in numbers])
+    return terms
+
+
+def _loop_gradient(
+    node: Node, upstreams: dict[Node, Node], active: set[Node]
+) -> Iterator[tuple[Node, Node]]:
+    """A loop that goes the other way, whose states are the gradients of the first one's.
+
+    Each of its steps computes the body again, from the state that the step had. Whether all those
+    states are stored, or just checkpoints, is left to the schedule.
+    """
+    loop = Parts.of(node)
+    back = new_step(node.graph, *loop.step.operands, reverse=not loop.is_reversed)
+    history = {x: At()(Stacked(slot)(node), back) for slot, x in enumerate(loop.states)}
+    again = copy_body(loop.step, node.operands, {loop.step: back, **history})
+    active.update([copy for x, copy in again.items() if x in active])
+
+    finals, seeds = {}, []
+    for result, upstream in upstreams.items():
+        source = result.primitive.source(node)  # type: ignore[attr-defined]
+        if isinstance(result.primitive, Final):
+            finals[source] = upstream
+        else:
+            each = At()(upstream, back) if isinstance(result.primitive, Stacked) else upstream
+            seeds.append((again.get(source, source), each))
+    adjoints = {}
+    for slot, (state, after) in enumerate(zip(loop.states, loop.nexts, strict=True)):
+        if state in active:
+            last = finals.get(state) or zeros_like(state.operands[1])
+            adjoints[state] = State(slot)(back, last)
+            seeds.append((again.get(after, after), adjoints[state]))
+
+    # The nodes of a loop inside this one are left to that loop's gradient.
+    level = node.steps | {back}
+    body = [x for x in body_of(back, [x for x, _ in seeds]) if x.steps <= level]
+    rows = {x for x in body if isinstance(x.primitive, At) and x.operands[1] is back}
+    terms = _pull_back([x for x in body if x not in rows], seeds, active)
+
+    nexts = [_sum(terms.pop(again[x], [zeros_like(y)])) for x, y in adjoints.items()]
+    stacked = [(x.operands[0], _sum(found)) for x, found in terms.items() if x in rows]
+    totals = [(x, term) for x, found in terms.items() if back not in x.steps for term in found]
+    shares = [
+        PartialSumLike()(*term.operands) if isinstance(term.primitive, SumLike) else term
+        for _, term in totals
+    ]
+    emitted = [*(term for _, term in stacked), *shares]
+    reverse = Scan(len(adjoints))(back, *adjoints.values(), *nexts, *emitted)
+
+    slots = itertools.count()
+    yield from ((state.operands[1], Final(next(slots))(reverse)) for state in adjoints)
+    yield from ((x, Stacked(next(slots))(reverse)) for x, _ in stacked)
+    yield from ((x, SumLike()(Total(next(slots))(reverse), x)) for x, _ in totals)
+
+
 def worth_saving(graph: Graph) -> list[Node]:
-    """The results of long reductions, where the gradient would need them and they are small."""
+    """The results of loops and long reductions that the gradient would need, if they are small."""
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
     used = set(graph.needed(read))
@@ -111,7 +226,13 @@ def worth_saving(graph: Graph) -> list[Node]:
             pending.add(node)
     used -= pending
 
-    def is_long_reduction(node: Node) -> bool:
+    computed = graph.readers(graph.outputs)
+
+    def is_costly(node: Node) -> bool:
+        if isinstance(node.primitive, Result):
+            return node.operands[0] in computed and node.dtype != "bool"
+        if node not in computed:
+            return False
         if isinstance(node.primitive, Reduce):
             axes, kept = node.primitive.axes, node.shape
         elif isinstance(node.primitive, ArgTopK):
@@ -121,4 +242,4 @@ def worth_saving(graph: Graph) -> list[Node]:
         is_long = not all(is_short(node.operands[0].shape[axis]) for axis in axes)
         return is_long and not graph.is_product(kept)
 
-    return [node for node in nodes if node in used and is_long_reduction(node)]
+    return [node for node in nodes if node in used and is_costly(node) and graph.can_return(node)]

@@ -79,6 +79,12 @@ class Primitive:
     is_linear: ClassVar[bool] = False
     # The operands whose elements go into its own. The others lend a shape or a gradient.
     reads: ClassVar[slice] = slice(None)
+    # The axes of its result that are computed at once. A position along them must be a constant.
+    whole_axes: ClassVar[tuple[int, ...]] = ()
+    # Whether `batch` applies even if no operand is batched.
+    is_always_batched: ClassVar[bool] = False
+    # The first version of the stored graph that has it.
+    since: ClassVar[int] = 1
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if not abstract:
@@ -102,6 +108,9 @@ class Primitive:
         the later passes could not compile safely.
         """
         raise NotImplementedError
+
+    def steps_around(self, node: "Node") -> frozenset["Node"]:
+        return frozenset().union(*(x.steps for x in node.operands))
 
     def differentiable_operands(self, node: "Node") -> Iterable[int]:
         return [0]
@@ -148,6 +157,8 @@ class Node:
     operands: tuple["Node", ...]
     dtype: str
     shape: Shape
+    # The Step of each loop in whose body it lies.
+    steps: frozenset["Node"] = frozenset()
 
     @property
     def is_floating(self) -> bool:
@@ -175,6 +186,8 @@ class Graph:
         # gets no gradient, as there, and not zeros.
         self.is_region = False
         self.relations: list[Relation] = []
+        # The axes whose lengths are computed from values, while the kernel runs.
+        self.measured: list[Axis] = []
         self._known: dict[tuple[Any, ...], Node] = {}
 
     def input(self, dtype: str, lengths: Lengths) -> Node:
@@ -210,8 +223,10 @@ class Graph:
             raise ValueError(f"tensors may have at most {MAX_RANK} axes")
         if len(self.nodes) == MAX_NODES:
             raise ValueError(f"a kernel or its gradient may have at most {MAX_NODES:,} nodes")
-        self.nodes.append(Node(self, len(self.nodes), primitive, operands, dtype, shape))
-        return self.nodes[-1]
+        node = Node(self, len(self.nodes), primitive, operands, dtype, shape)
+        node.steps = primitive.steps_around(node)
+        self.nodes.append(node)
+        return node
 
     @property
     def compute_type(self) -> str:
@@ -230,6 +245,19 @@ class Graph:
             if node in found:
                 found.update(node.operands)
         return [node for node in self.nodes if node in found]
+
+    def readers(self, roots: Iterable[Node]) -> dict[Node, list[Node]]:
+        """Of each node whose elements go into these."""
+        found: dict[Node, list[Node]] = {root: [] for root in roots}
+        for node in reversed(self.nodes):
+            for x in node.operands[node.primitive.reads] if node in found else ():
+                found.setdefault(x, []).append(node)
+        return found
+
+    def can_return(self, node: Node) -> bool:
+        """Whether it lies in no loop, and has a shape that is known before the kernel runs."""
+        measured = {axis.root for axis in self.measured}
+        return not node.steps and measured.isdisjoint(axis.root for axis in node.shape)
 
     def is_product(self, shape: Shape) -> bool:
         """Whether a tensor of this shape could be far larger than any input or output."""

@@ -117,6 +117,8 @@ class Builder:
         self._known: dict[tuple[Any, ...], Expr] = {}
         # The run-time extents that cannot be 0.
         self.positive: set[Extent] = set()
+        # What `ravel` has made each offset of, among these extents.
+        self.positions: dict[tuple[tuple[Extent, ...], Expr], tuple[Expr, ...]] = {}
         self.true, self.false = self.constant(True), self.constant(False)
         self.nothing = self._intern("terms", "real", ())
 
@@ -229,6 +231,7 @@ class Builder:
             pending.append((entry, covered))
         for entry, covered in pending:
             position = self.plus(self.times(position, self.length(*covered)), entry)
+        self.positions[tuple(extents), position] = tuple(index)
         return position
 
     def is_index(self, index: Expr, size: Expr) -> Expr:

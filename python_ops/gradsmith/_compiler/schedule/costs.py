@@ -5,6 +5,8 @@ _CHEAP |= {"Multiply", "Square", "Up", "Both"}
 _CHEAP |= {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
 _CHEAP |= {"WrappingAdd", "WrappingSubtract", "WrappingMultiply", "WrapToInt32"}
 COSTLY = 16
+# One for a small matrix.
+ROUTINE = 160
 
 
 def formula_cost(name: str) -> int:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Dynamic, Expr, operands
-from gradsmith._compiler.schedule.costs import COSTLY, formula_cost
+from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
 from gradsmith._compiler.schedule.nests import Block, Loop, Nest, walk
 
 # How an integer changes from lane to lane: by a constant times these run-time extents. None stands
@@ -130,6 +130,8 @@ def cost_of(expr: Expr, stride: Stride = SAME) -> int:
         return 0
     if is_costly(expr):
         return COSTLY
+    if expr.op in ("matrix", "routine", "member"):
+        return ROUTINE * (expr.op == "routine")
     lane_by_lane = stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
     return 8 if lane_by_lane else 1
 
@@ -141,5 +143,7 @@ def choose(nest: Nest) -> Lanes:
     members = (m for loop in loops if loop.variable not in nest.loops for m in loop.members)
     if any(map(Loop.is_sum, members)):
         return Lanes(nest, None)
-    candidates = [*filter(None, [nest.sweep]), *reversed(nest.grid), None]
+    # The parts of a step must agree on the order of its items.
+    grid = nest.grid[-1:] if nest.is_part else nest.grid
+    candidates = [*filter(None, [nest.sweep]), *reversed(grid), None]
     return min((Lanes(nest, variable) for variable in candidates), key=Lanes.cost)

@@ -16,17 +16,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
+from gradsmith._compiler.graph.primitives.control import Result
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, Expr, TooLong
+from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
-from gradsmith._compiler.schedule.storage import Steps, Storage
+from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
 # Short axes multiply when they are unrolled, and the compiler's time with them. So ever fewer
 # elements of a tensor are, until the expressions stay within a budget.
 _UNROLLED_ELEMENTS = (256, 16, 4)
 _BUDGET, _BUDGET_FOR_EACH_NODE = 1000, 8
+# In a loop, or around a small matrix, unrolling keeps the items along the lanes and in registers.
+_BUDGET_FOR_ITEMS = 12_000
 
 
 def lower(
@@ -34,9 +39,13 @@ def lower(
 ) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
     *generous, least = _UNROLLED_ELEMENTS
+    nodes = graph.needed()
+    budget = _BUDGET + _BUDGET_FOR_EACH_NODE * len(nodes)
+    if any(isinstance(node.primitive, Result | MatrixFunction) for node in nodes):
+        budget += _BUDGET_FOR_ITEMS
     for max_unrolled in generous:
         lowering = _Lowering(graph, stored, keeps_halves, max_unrolled)
-        lowering.builder.budget = _BUDGET + _BUDGET_FOR_EACH_NODE * len(graph.needed())
+        lowering.builder.budget = budget
         with contextlib.suppress(TooLong):
             lowered = lowering.run(wanted)
             lowered.builder.budget = MAX_EXPRESSIONS
@@ -45,13 +54,6 @@ def lower(
 
 
 class _Lowering(Storage):
-    def __init__(
-        self, graph: Graph, stored: set[int], keeps_halves: bool, max_unrolled: int
-    ) -> None:
-        super().__init__(graph, stored, keeps_halves, max_unrolled)
-        self._elements: dict[tuple[Node, Position], Expr] = {}
-        self._reused: set[Node] = set()
-
     def run(self, wanted: Sequence[bool]) -> Lowered:
         inputs = [self.buffers[node][0] for node in self.graph.inputs]
         outputs = [
@@ -59,38 +61,47 @@ class _Lowering(Storage):
             *map(self.temporary, self.graph.saved),
         ]
         results = self.graph.outputs + self.graph.saved
-        self._reused = worth_storing(
-            self.graph, self.space, list(itertools.compress(results, wanted))
-        )
+        roots = list(itertools.compress(results, wanted))
+        self._reused = worth_storing(self.graph, self.space, roots)
+        self._loops = Loops(self, self.graph.readers(roots), roots)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
         lengths = self.space.bounds, self.space.rules
-        return Lowered(self.builder, self.compute_type, *lengths, inputs, outputs, self.statements)
+        program = inputs, outputs, self.statements, self.space.counters
+        return Lowered(self.builder, self.compute_type, *lengths, *program)
 
     def _drive(self, steps: Steps) -> None:
         """Answers each request for an element, with a stack in place of recursion."""
-        stack: list[tuple[Any, Steps]] = [(None, steps)]
+        stack: list[tuple[Any, Steps, Body]] = [(None, steps, self.body)]
         answer: Any = None
         while stack:
+            key, steps, self.body = stack.pop()
             try:
-                node, index = stack[-1][1].send(answer)
+                node, index = steps.send(answer)
             except StopIteration as done:
-                answer = self._elements[stack.pop()[0]] = done.value
+                answer = self.body.elements[key] = done.value
                 continue
+            stack.append((key, steps, self.body))
+            self.body = self.home(node)
             # Broadcasting: an operand takes the last entries of the index, where it is not 1 long.
             entries = zip(index[len(index) - len(node.shape) :], node.shape, strict=True)
             zero = self.builder.constant(0)
             index = tuple(zero if self.space.extent(axis) == 1 else i for i, axis in entries)
-            answer = self._elements.get((node, index))
-            if answer is None and isinstance(node.primitive, Input):
+            if isinstance(node.primitive, Input):
                 answer = self.read(node, index)
-            elif answer is None:
-                stack.append(((node, index), self._element(node, index)))
+            elif node in self.body.given:
+                answer = self.body.given[node](index)
+            elif (answer := self.body.elements.get((node, index))) is None:
+                stack.append(((node, index), self._element(node, index), self.body))
 
     def _element(self, node: Node, index: Position) -> Steps:
+        if self.space.measured:
+            yield from self._loops.measure(node.shape)
+        if isinstance(node.primitive, Result):
+            return (yield from self._loops.result(node, index))
         if node not in self._reused:
             return (yield from element(self, node, index))
         if node not in self.buffers:

@@ -13,14 +13,25 @@ Statements share a nest if they have the same loops, and neither waits for the o
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, operands, reachable
 from gradsmith._compiler.schedule.lowering import lower
 from gradsmith._compiler.schedule.reductions import fold_term
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Statement
+from gradsmith._compiler.schedule.repeats import independent_items
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Entry,
+    Lowered,
+    Measure,
+    Repeat,
+    Statement,
+    flattened,
+)
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
 
@@ -64,40 +75,110 @@ class Nest:
     # What is computed once, and what for each item.
     prologue: Block = dataclasses.field(default_factory=list)
     body: Block = dataclasses.field(default_factory=list)
+    # In place of those, the steps that each item takes. Their parts are nests with the same grid.
+    repeat: Repeat | None = None
+    is_part: bool = False
+
+    @property
+    def parts(self) -> list["Nest"]:
+        return nests_in(self.repeat.body) if self.repeat else [self]
 
     @property
     def loops(self) -> tuple[Expr, ...]:
         return (*self.grid, *filter(None, [self.sweep]), *self.inner)
 
 
-def schedule(graph: Graph, wanted: Sequence[bool], gpu: bool) -> tuple[Lowered, list[Nest]]:
+Program: TypeAlias = list[Nest | Repeat | Measure]
+
+
+def nests_in(program: Program) -> list[Nest]:
+    return [item for item in flattened(program) if isinstance(item, Nest)]
+
+
+def schedule(graph: Graph, wanted: Sequence[bool], gpu: bool) -> tuple[Lowered, Program]:
     """On a `gpu` threads may add to the same place, and 16-bit tensors are used as they lie."""
     stored: set[int] = set()
     while True:
         lowered = lower(graph, wanted, stored, keeps_halves=gpu)
-        nests = _fuse(lowered, gpu)
+        program = _arrange(lowered, lowered.body, gpu)
+        nests = [part for nest in nests_in(program) for part in nest.parts]
         # Memory is spent where that is the only way to keep the time from growing faster.
         repeated = _repeated_reductions(nests) - stored
         if not repeated:
-            return lowered, nests
+            return lowered, program
         stored.add(max(repeated))
 
 
-def _fuse(lowered: Lowered, gpu: bool) -> list[Nest]:
-    nests: list[Nest] = []
-    levels: dict[Buffer | None, int] = {}
-    folds, flexible = [], []
-    for statement in lowered.statements:
+def _arrange(
+    lowered: Lowered, body: list[Any], gpu: bool, items: tuple[Expr, ...] | None = None
+) -> Program:
+    """Nothing moves past a Repeat or a Measure. `items` are those of the nest around the body."""
+    program: Program = []
+    for kind, group in itertools.groupby(body, type):
+        if kind is Repeat:
+            program += (_arrange_repeat(lowered, repeat, gpu, items) for repeat in group)
+        elif kind is Measure:
+            program += group
+        elif items is None:
+            program += _fuse(lowered, list(group), gpu)
+        else:
+            program += _fuse_parts(lowered.builder, list(group), items, gpu)
+    return program
+
+
+def _arrange_repeat(
+    lowered: Lowered, repeat: Repeat, gpu: bool, items: tuple[Expr, ...] | None
+) -> Nest | Repeat:
+    def arranged(items: tuple[Expr, ...] | None) -> Repeat:
+        return dataclasses.replace(repeat, body=_arrange(lowered, repeat.body, gpu, items))
+
+    if items is None and (own := independent_items(lowered.builder, repeat)) is not None:
+        nest = Nest(own, None, 0, repeat=arranged(own))
+        for part in nest.parts:
+            nest.statements += part.statements
+            nest.buffers |= part.buffers
+        if len(nest.buffers) <= MAX_BUFFERS:
+            return nest
+    return arranged(items)
+
+
+def _with_levels(
+    statements: list[Statement],
+) -> Iterator[tuple[Statement, int, dict[Buffer, None]]]:
+    """Each with the level that it must wait for, and the buffers that it uses."""
+    levels: dict[Buffer, int] = {}
+    for statement in statements:
         reads = [e.data for e in statement.expressions() if e.op == "load"]
         level = max((levels[buffer] + 1 for buffer in reads if buffer in levels), default=0)
-        levels[statement.buffer] = level
-        used = dict.fromkeys(x.actual for x in [*reads, statement.buffer] if x)
+        if statement.buffer and not statement.buffer.is_state:
+            levels[statement.buffer] = level
+        yield statement, level, dict.fromkeys(x.actual for x in [*reads, statement.buffer] if x)
+
+
+def _fuse_parts(
+    builder: Builder, statements: list[Statement], items: tuple[Expr, ...], gpu: bool
+) -> list[Nest]:
+    parts: dict[int, Nest] = {}
+    for statement, level, used in _with_levels(statements):
+        part = parts.setdefault(level, Nest(items, None, level, is_part=True))
+        is_fold = statement.action == "fold"
+        part.statements.append(_as_store(builder, statement) if is_fold else statement)
+        part.buffers |= used
+    for part in parts.values():
+        _place(builder, part, gpu)
+    return [parts[level] for level in sorted(parts)]
+
+
+def _fuse(lowered: Lowered, statements: list[Statement], gpu: bool) -> list[Nest]:
+    nests: list[Nest] = []
+    folds, flexible = [], []
+    for statement, level, used in _with_levels(statements):
         if len(used) > MAX_BUFFERS:
             raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
         nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
         nest.inner = statement.loops[len(nest.loops) :]
         # Nothing waits for an output or a check, so they may go wherever their loops are run.
-        if statement.action == "check" or statement.buffer in lowered.outputs:
+        if not statement.buffer or statement.buffer in lowered.outputs:
             flexible.append(nest)
         elif statement.action == "fold":
             folds.append(nest)
@@ -126,21 +207,22 @@ def _split(statement: Statement, gpu: bool) -> tuple[tuple[Expr, ...], Expr | No
     return outer[:-1], next(iter(outer[-1:]), None)
 
 
+def _as_store(b: Builder, fold: Statement) -> Statement:
+    """With its last loop inside its entries."""
+    entries = [
+        Entry(offset, fold_term(b, fold.formula, fold.loops[-1], (condition, value)), b.true)
+        for offset, value, condition in fold.entries
+    ]
+    return Statement("store", fold.buffer, fold.loops[:-1], entries)
+
+
 def _fuse_into_inner_loop(b: Builder, nests: list[Nest], new: Nest) -> bool:
     """Puts a fold in a nest whose innermost loop already runs along it, if there is one."""
     (fold,) = new.statements
     for nest in nests:
         fits = nest.level == new.level and len(nest.buffers | new.buffers) <= MAX_BUFFERS
         if fits and nest.inner == (new.sweep,) and set(nest.loops) == set(new.loops):
-            entries = [
-                Entry(
-                    offset,
-                    fold_term(b, fold.formula, fold.loops[-1], (condition, value)),
-                    b.true,
-                )
-                for offset, value, condition in fold.entries
-            ]
-            nest.statements.append(Statement("store", fold.buffer, new.grid, entries))
+            nest.statements.append(_as_store(b, fold))
             nest.buffers |= new.buffers
             return True
     return False
@@ -182,10 +264,8 @@ def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterato
             effect = b.loop("for", "other", loops[depth], effect, b.all_of(*known))
         return effect
 
-    if statement.action == "check":
-        yield from (
-            under_loops("check", index, size, b.true) for index, size, _ in statement.entries
-        )
+    if not buffer:
+        yield from (under_loops(statement.action, *entry) for entry in statement.entries)
         return
     # Entries for one place are added up first. Only a scatter can keep their conditions apart.
     totals: dict[tuple[Expr, Expr], list[Expr]] = {}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.lanes import Lanes, choose
-from gradsmith._compiler.schedule.nests import Block, Loop, Nest
-from gradsmith._compiler.schedule.statements import Buffer, Lowered
+from gradsmith._compiler.schedule.nests import Block, Loop, Nest, Program
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat
 from gradsmith._compiler.schedule.teams import Teams
 
 # With how tightly each binds.
@@ -17,13 +17,33 @@ _COMBINERS = {"Add": "sum", "Multiply": "product", "Maximum": "max", "Minimum": 
 _MAX_INLINED = 50
 
 
-def show(lowered: Lowered, nests: list[Nest], choose: Callable[[Nest], Lanes] = choose) -> str:
+def show(lowered: Lowered, program: Program, choose: Callable[[Nest], Lanes] = choose) -> str:
     names, lines = lowered.buffer_names(), []
     for buffer, name in names.items():
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]")
-    for nest in nests:
-        lines += ["", *_NestPrinter(choose(nest), names).lines()]
+
+    def lines_of(item: Nest | Repeat | Measure) -> Iterator[str]:
+        if isinstance(item, Measure):
+            yield f"{item.length} = max({names[item.buffer]}[0], 0)"
+        elif isinstance(item, Repeat):
+            yield _head(item)
+            yield from ("    " + line for inner in item.body for line in lines_of(inner))
+        else:
+            yield from _NestPrinter(choose(item), names).lines()
+            yield from ("    " + line for line in (lines_of(item.repeat) if item.repeat else ()))
+
+    for item in program:
+        lines += ["", *lines_of(item)]
     return "\n".join(lines) + "\n"
+
+
+def _head(repeat: Repeat) -> str:
+    if repeat.is_while:
+        return f"repeat {repeat.counter} while signalled:"
+    start, length, limit = repeat.span
+    span = f"{start} to min({start} + {length}, {limit})" if start != 0 else str(limit)
+    span += f" by {repeat.stride}" * (repeat.stride != 1) + ", backward" * repeat.reverse
+    return f"repeat {repeat.counter} in {span}{', but for the last' * repeat.skips_last}:"
 
 
 class Printer:
@@ -58,6 +78,10 @@ class Printer:
             return f"{_combiner(x)}({self.text(x.args[1])} for {self.span(x.args[0])})"
         if x.op == "place":
             return f"{self.text(x.args[0])}[{x.data}]"
+        if x.op == "member":
+            return f"{self.text(x.args[0])}.{x.data}"
+        if x.op == "matrix":
+            return f"[{', '.join(map(self.text, x.args))}]"
         return f"{x.data or x.op}({', '.join(map(self.text, x.args))})"
 
 
@@ -84,7 +108,8 @@ class _NestPrinter(Printer):
         yield from self._block(nest.prologue, "")
         spans = [*map(self.span, nest.grid), *["segment"] * bool(nest.sweep)]
         along = "".join(f"  # {self.text(v)} along the lanes" for v in self._lanes.outermost())
-        yield f"parallel for {', '.join(spans)}:{along}" if spans else "once:"
+        head = "for" if nest.is_part else "parallel for"
+        yield f"{head} {', '.join(spans)}:{along * (not nest.repeat)}" if spans else "once:"
         yield from self._block(nest.body, "    ")
 
     def _new_name(self, x: Expr) -> str:
@@ -100,6 +125,8 @@ class _NestPrinter(Printer):
                 yield f"{indent}{self.text(item)} {_EFFECTS[item.op]} {self.text(item.args[1])}"
             elif item.op == "check":
                 yield f"{indent}assert 0 <= {self.text(item.args[0])} < {self.text(item.args[1])}"
+            elif item.op == "signal":
+                yield f"{indent}signal if {self.text(item.args[1])}"
             elif item.args and item.op not in ("plus", "times"):
                 text, (user, *others) = self.text(item), self._users[item]
                 is_hoisted = user.free > item.free and user.op not in (*LOOPS, *_EFFECTS)

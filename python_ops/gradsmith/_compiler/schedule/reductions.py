@@ -1,4 +1,4 @@
-"""Lowers the primitives that may need a buffer: reductions, recurrences and scatters.
+"""Lowers the primitives that may need a buffer: reductions, recurrences, scatters and matrices.
 
 A result gets a buffer unless it would be as large as a broadcast product. Then it is computed where
 it is needed, in a loop of its own. A reduction over a short axis is unrolled.
@@ -11,7 +11,9 @@ from typing import Any
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
+from gradsmith._compiler.graph.primitives.control import PartialSumLike
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce, ReduceSum
@@ -300,10 +302,19 @@ def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
     return b.sum_of(terms)
 
 
+def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Position) -> Element:
+    """A routine leaves its result in registers, which no variable can choose among."""
+    if node not in scope.buffers:
+        if all(index[axis].op == "constant" for axis in function.whole_axes):
+            return (yield from function.element(scope, node, index))
+        yield from scope.store(node, functools.partial(function.element, scope, node))
+    return scope.read(node, index)
+
+
 def element(scope: Storage, node: Node, index: Position) -> Element:
     """That of any node but an input."""
     primitive = node.primitive
-    if isinstance(primitive, SumLike):
+    if isinstance(primitive, SumLike | PartialSumLike):
         return _sum_like(scope, node, index)
     if isinstance(primitive, Reduce):
         return _fold(primitive, scope, node, index)
@@ -311,6 +322,8 @@ def element(scope: Storage, node: Node, index: Position) -> Element:
         return _recurrence(primitive, scope, node, index)
     if isinstance(primitive, ArgTopK):
         return _top_k(primitive, scope, node, index)
+    if isinstance(primitive, MatrixFunction):
+        return _of_matrix(primitive, scope, node, index)
     if isinstance(primitive, ScatterAdd) or primitive == _ADD:
         return _scatter_add(scope, node, index)
     return primitive.element(scope, node, index)

@@ -6,7 +6,8 @@
                                                      out0[i1] += Multiply(in0[i1], tmp0[i0])
 
 An element is computed again for each step of an axis that it is broadcast along, for each of the
-slices or picks that read it, and in each pass over the data between two reductions.
+slices or picks that read it, in each pass over the data between two reductions, and in each step of
+a loop that it does not depend on.
 """
 
 import collections
@@ -15,11 +16,13 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.control import At, Loop, PartialSumLike, Result, State
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
-from gradsmith._compiler.schedule.costs import formula_cost
+from gradsmith._compiler.schedule.costs import ROUTINE, formula_cost
 from gradsmith._compiler.schedule.space import Space
 
 # The work that an element must take before storing it pays, in operations on a vector. A value
@@ -33,10 +36,7 @@ _Work: TypeAlias = dict[object, int]
 class _Uses:
     def __init__(self, graph: Graph, space: Space, roots: Sequence[Node]) -> None:
         self._space = space
-        self.readers: dict[Node, list[Node]] = {root: [] for root in roots}
-        for node in reversed(graph.nodes):
-            for x in node.operands[node.primitive.reads] if node in self.readers else ():
-                self.readers.setdefault(x, []).append(node)
+        self.readers = graph.readers(roots)
         self.nodes = [node for node in graph.nodes if node in self.readers]
         self._rank = {node: self._long_axes(node) for node in self.nodes}
 
@@ -61,9 +61,9 @@ class _Uses:
 
     def sweeps(self, node: Node) -> bool:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
-        if isinstance(node.primitive, Reduce | SumLike | ArgTopK):
+        if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        return isinstance(node.primitive, ScatterAdd | Recurrence)
+        return isinstance(node.primitive, ScatterAdd | Recurrence | State | Loop | Result)
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
@@ -90,6 +90,11 @@ class _Uses:
     def is_broadcast(self, node: Node) -> bool:
         return any(self._rank[reader] > self._rank[node] for reader in self.readers[node])
 
+    def is_invariant(self, node: Node) -> bool:
+        """Whether each step of a loop reads all of it."""
+        readers = (x for x in self.readers[node] if not isinstance(x.primitive, At | State))
+        return any(reader.steps > node.steps for reader in readers)
+
 
 def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node]:
     uses, stored = _Uses(graph, space, roots), set()
@@ -108,6 +113,8 @@ def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node
             steps[node] = formula_cost(node.primitive.op_type)
         elif isinstance(node.primitive, Reduce) and not uses.sweeps(node):
             steps[node] = _WHEN_BROADCAST
+        elif isinstance(node.primitive, MatrixFunction):
+            steps[node] = ROUTINE
         cost = sum(steps.values())
         if cost > _IN_SEVERAL_PASSES:  # Nothing asks for more, and this keeps the pass linear.
             work[node] = {node: _IN_SEVERAL_PASSES}
@@ -120,7 +127,10 @@ def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node
             or (max(places - 1, uses.is_picked_from(node)) * cost >= _WHEN_SHIFTED)
             or (cost >= _IN_SEVERAL_PASSES and any(uses.passes[x] < passes for x in readers))
         )
-        if is_repeated and uses.is_long(node) and not graph.is_product(node.shape):
+        is_hoisted = cost >= _WHEN_BROADCAST and uses.is_invariant(node)
+        if (is_hoisted or (is_repeated and uses.is_long(node))) and not graph.is_product(
+            node.shape
+        ):
             stored.add(node)
             work[node] = {}
     return stored

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gradsmith._compiler.graph.axes import SHORT, Axis, Relation, Shape, is_short
+from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
+from gradsmith._compiler.graph.primitives.control import Trips
 from gradsmith._compiler.graph.primitives.movement import Concat, Index, Join
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
@@ -32,7 +33,11 @@ def _listed_lengths(node: Node) -> list[int | None]:
 
 
 class Rule(NamedTuple):
-    """A `Relation`, between extents."""
+    """A `Relation`, between extents.
+
+    A "chunk" is how many of `terms[0]` steps a tape holds, if the other terms multiply to the size
+    of a state.
+    """
 
     kind: str
     result: Extent
@@ -59,6 +64,16 @@ def _fix_derived_axes(graph: Graph) -> None:
             relation.result.fix()
 
 
+def _require_free(graph: Graph) -> None:
+    """A measured length may turn out to be any, so nothing must depend on what it is."""
+    bound = {axis.root for node in graph.inputs for axis in node.shape}
+    bound.update(x.root for r in graph.relations for x in (*r.terms, *r.divisors, r.result))
+    for root in (axis.root for axis in graph.measured):
+        if root in bound or root.fixed or root.least or root.most < MAX_LENGTH:
+            raise ValueError("only a loop may run along an axis whose length depends on values")
+        bound.add(root)
+
+
 class Space:
     """The short axes of one tensor are unrolled up to `max_unrolled` elements."""
 
@@ -75,9 +90,17 @@ class Space:
         used = {axis.root for shape in shapes for axis in shape}
         for root in (root for root in roots if root in used and not root.fixed):
             self._name(root, None)
+        # The Trips by its axis, and the lengths that change while the kernel runs.
+        self.measured = {
+            x.shape[0].root: x for x in graph.needed() if isinstance(x.primitive, Trips)
+        }
+        self.counters: list[Dynamic] = []
+        self._counter_at: dict[int, Dynamic] = {}
+        _require_free(graph)
+        for root in self.measured:
+            self._symbols[root] = self._new_counter()
         self._derive(graph.relations)
-        if len(self.bounds) > MAX_LENGTHS:
-            raise ValueError(f"a kernel may have at most {MAX_LENGTHS} independent lengths")
+        self._check_count()
         # The code is not given those of inputs that it never reads, so they need not count.
         for root in (root for root in roots if root not in used and not root.fixed):
             self._name(root, None)
@@ -105,6 +128,41 @@ class Space:
         least, most = self.bounds[symbol.number]
         self.bounds[symbol.number] = max(least, root.least), min(most, root.most)
         self._symbols[root] = symbol
+
+    def _check_count(self) -> None:
+        if len(self.bounds) > MAX_LENGTHS:
+            raise ValueError(f"a kernel may have at most {MAX_LENGTHS} independent lengths")
+
+    def _new_length(self) -> Dynamic:
+        self.bounds.append((0, MAX_LENGTH))
+        self._check_count()
+        return Dynamic(len(self.bounds) - 1)
+
+    def _new_counter(self) -> Dynamic:
+        self.counters.append(self._new_length())
+        return self.counters[-1]
+
+    def counter(self, depth: int) -> Dynamic:
+        """That of the Repeats that lie so deep inside others."""
+        if depth not in self._counter_at:
+            self._counter_at[depth] = self._new_counter()
+        return self._counter_at[depth]
+
+    def derived(
+        self,
+        kind: str,
+        terms: tuple[Extent, ...],
+        divisors: tuple[Extent, ...] = (),
+        offset: int = 0,
+    ) -> Extent:
+        """A length that the graph has no axis for."""
+        fixed = [term for term in terms if isinstance(term, int)]
+        if kind == "sum" and len(fixed) == len(terms) and not divisors:
+            return sum(fixed) + offset
+        way = Rule(kind, 0, terms, divisors, offset)
+        if not (rule := next((x for x in self.rules if x._replace(result=0) == way), None)):
+            self.rules.append(rule := way._replace(result=self._new_length()))
+        return rule.result
 
     def _derive(self, relations: Iterable[Relation]) -> None:
         """Lengths that follow in the same way get one symbol, so that their loops can be fused."""
@@ -149,14 +207,14 @@ class Space:
         return self._builder.variable((extent,), "outer", taken)
 
     def cover(
-        self, extents: tuple[Extent, ...], by_parts: bool = False
+        self, extents: tuple[Extent, ...], by_parts: bool = False, whole: Iterable[int] = ()
     ) -> tuple[Position, list[Position]]:
         """Loops over the long axes, and under them a position for each element of the others.
 
         `by_parts` takes the equal parts of a concatenation side by side, under one shorter loop. No
-        step then has to find out which part it is in.
+        step then has to find out which part it is in. The axes in `whole` are unrolled in any case.
         """
-        unrolled = self.unrolled(extents)
+        unrolled = self.unrolled(extents).union(whole)
         loops: list[Expr] = []
         choices = []
         for axis, extent in enumerate(extents):

@@ -1,13 +1,13 @@
 """Buffers, and the statements that fill them: the lowered kernel, before it is scheduled."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr, Extent, reachable
+from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Extent, reachable
 from gradsmith._compiler.schedule.space import Rule
 
-Action: TypeAlias = Literal["store", "fold", "scatter", "check"]
+Action: TypeAlias = Literal["store", "fold", "scatter", "check", "signal"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -16,6 +16,10 @@ class Buffer:
     extents: tuple[Extent, ...]
     # The output that this temporary turned out to be.
     alias: "Buffer | None" = None
+    # Whether it holds states, so that what a step writes is for the next step to read.
+    is_state: bool = False
+    # Whether its last axis has room for a vector past its end.
+    is_padded: bool = False
 
     @property
     def actual(self) -> "Buffer":
@@ -35,7 +39,10 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Statement:
-    """Entries under loops. A fold combines them along its last loop; a scatter adds them up."""
+    """Entries under loops. A fold combines them along its last loop, and a scatter adds them up.
+
+    A signal keeps a While going if any of its values is true.
+    """
 
     action: Action
     buffer: Buffer | None
@@ -67,6 +74,48 @@ def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
     return frozenset().union(*(e.free for e in [*inner, *(entry.condition for entry in entries)]))
 
 
+class Span(NamedTuple):
+    """So many positions from `start` on, as far as they lie below `limit`."""
+
+    start: Extent
+    length: Extent
+    limit: Extent
+
+
+@dataclasses.dataclass(eq=False)
+class Repeat:
+    """Runs its body again and again, with the length `counter` at one position after another.
+
+    `Steps` of ops_cc/loops/frame.h has the same fields.
+    """
+
+    counter: Dynamic
+    span: Span
+    stride: Extent
+    reverse: bool
+    # Statements, or later nests, among Repeats and Measures.
+    body: list[Any]
+    skips_last: bool = False
+    # Whether it ends after a step that gives no signal.
+    is_while: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Measure:
+    """Sets a length to the integer in a buffer, or to 0 if that is negative."""
+
+    length: Extent
+    buffer: Buffer
+
+
+def flattened(body: Iterable[Any]) -> Iterator[Any]:
+    """Each item, and after a Repeat those of its body."""
+    for item in body:
+        yield item
+        if isinstance(item, Repeat):
+            yield from flattened(item.body)
+
+
 @dataclasses.dataclass
 class Lowered:
     builder: Builder
@@ -76,7 +125,13 @@ class Lowered:
     rules: Sequence[Rule]
     inputs: list[Buffer]
     outputs: list[Buffer]
-    statements: list[Statement]
+    body: list[Statement | Repeat | Measure]
+    # The lengths that Repeats and Measures set.
+    counters: Sequence[Dynamic] = ()
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [item for item in flattened(self.body) if isinstance(item, Statement)]
 
     @property
     def temporaries(self) -> list[Buffer]:

@@ -1,17 +1,33 @@
 """The state of lowering: the buffers that nodes have got, and the statements that fill them."""
 
-from collections.abc import Callable, Generator
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import Axis, Shape
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
 from gradsmith._compiler.schedule.space import Space
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Statement
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Statement
 
 # Like an Element, but it may give anything.
 Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
+
+
+class Body:
+    """What is lowered for the whole kernel, or for each step of a Repeat inside `parent`."""
+
+    def __init__(self, step: Node | None = None, parent: "Body | None" = None) -> None:
+        self.step, self.parent = step, parent
+        self.depth: int = parent.depth + 1 if parent else 0
+        self.statements: list[Statement | Repeat | Measure] = []
+        # A node with several buffers is their sum.
+        self.buffers: dict[Node, list[Buffer]] = {}
+        # How to read a step, a state or the result of a loop.
+        self.given: dict[Node, Callable[[Position], Expr]] = {}
+        self.elements: dict[tuple[Node, Position], Expr] = {}
+        self.checked: set[tuple[Node, Expr, str]] = set()
 
 
 class Storage:
@@ -24,10 +40,30 @@ class Storage:
         self.builder = Builder()
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
-        self.statements: list[Statement] = []
-        # A node with several buffers is their sum.
-        self.buffers = {node: [self.buffer_as(node)] for node in graph.inputs}
-        self._checked: set[tuple[Node, Expr, str]] = set()
+        # While a node is lowered, this is its home.
+        self.body = Body()
+        self.buffers.update({node: [self.buffer_as(node)] for node in graph.inputs})
+
+    @property
+    def statements(self) -> list[Statement | Repeat | Measure]:
+        return self.body.statements
+
+    @property
+    def buffers(self) -> dict[Node, list[Buffer]]:
+        return self.body.buffers
+
+    def home(self, node: Node) -> Body:
+        """The outermost of the bodies at hand in which it can be computed."""
+        body = self.body
+        while body.parent and body.step not in node.steps:
+            body = body.parent
+        return body
+
+    @contextlib.contextmanager
+    def inside(self, body: Body) -> Iterator[Body]:
+        outside, self.body = self.body, body
+        yield body
+        self.body = outside
 
     def extent(self, axis: Axis) -> Extent:
         return self.space.extent(axis)
@@ -50,20 +86,24 @@ class Storage:
         b = self.builder
         return Entry(b.ravel(index, buffer.extents), b.dense(value), condition or b.true)
 
+    def load(self, buffer: Buffer, kind: Kind, index: Position) -> Expr:
+        return self.builder.make(
+            "load", kind, self.builder.ravel(index, buffer.extents), data=buffer
+        )
+
     def read(self, node: Node, index: Position) -> Expr:
         b, kind = self.builder, kind_of(node.dtype)
-        loads = [
-            b.make("load", kind, b.ravel(index, x.extents), data=x) for x in self.buffers[node]
-        ]
+        loads = [self.load(buffer, kind, index) for buffer in self.buffers[node]]
         return loads[0] if len(loads) == 1 else b.sum_of((b.true, load) for load in loads)
 
     def check(
         self, node: Node, size: Expr, as_index: Callable[[Expr], Expr] = lambda x: x
     ) -> Steps:
         """Has every element of `node` checked, whether or not a loop comes to use it."""
-        if (key := (node, size, as_index.__name__)) in self._checked:
+        home = self.home(node)
+        if (key := (node, size, as_index.__name__)) in home.checked:
             return
-        self._checked.add(key)
+        home.checked.add(key)
         b, (loops, indices) = (
             self.builder,
             self.space.cover(self.extents(node.shape), by_parts=True),
@@ -74,7 +114,7 @@ class Storage:
             if b.is_index(place, size) is not b.true:
                 entries.append(Entry(place, size, b.true))
         if entries:
-            self.statements.append(Statement("check", None, loops, entries))
+            home.statements.append(Statement("check", None, loops, entries))
 
     def flat(self, node: Node) -> Steps:
         """One loop over all of `node` and the element under it, if that needs no division."""
@@ -92,11 +132,22 @@ class Storage:
         taken = (variable for entry in index for variable in entry.free)
         return self.builder.variable((self.extent(x.shape[axis]),), "inner", taken)
 
-    def store(self, node: Node, element: Callable[[Position], Element]) -> Steps:
-        buffer = self.temporary(node)
-        loops, indices = self.space.cover(buffer.extents)
+    def fill(
+        self,
+        buffer: Buffer,
+        like: Node,
+        element: Callable[[Position], Element],
+        place: Callable[[Position], Position] = lambda index: index,
+        whole: Iterable[int] = (),
+    ) -> Steps:
+        """Stores an element for each of those of `like`, at its place in the buffer."""
+        loops, indices = self.space.cover(self.extents(like.shape), whole=whole)
         entries = []
         for index in indices:
-            entries.append(self.entry(buffer, index, (yield from element(index))))
+            entries.append(self.entry(buffer, place(index), (yield from element(index))))
         self.statements.append(Statement("store", buffer, loops, entries))
+
+    def store(self, node: Node, element: Callable[[Position], Element]) -> Steps:
+        buffer, whole = self.temporary(node), [i % node.rank for i in node.primitive.whole_axes]
+        yield from self.fill(buffer, node, element, whole=whole)
         self.buffers[node] = [buffer]

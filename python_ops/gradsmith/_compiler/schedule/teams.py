@@ -94,4 +94,6 @@ def _layouts(nest: Nest) -> Iterator[Teams]:
 
 
 def choose(nest: Nest) -> Teams:
+    if nest.repeat or nest.is_part:
+        return Teams(nest, nest.grid[-1] if nest.grid else None, shared=[])
     return min(_layouts(nest), key=lambda teams: (not teams.tiles, teams.cost()))

@@ -15,16 +15,17 @@ from collections.abc import Iterator
 from gradsmith._compiler.codegen.nests import records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
-from gradsmith._compiler.schedule.lanes import SAME, Lanes
-from gradsmith._compiler.schedule.nests import Block, Loop
-from gradsmith._compiler.schedule.statements import Buffer, Lowered
+from gradsmith._compiler.schedule.lanes import NEXT, SAME, choose
+from gradsmith._compiler.schedule.nests import Block, Loop, Nest
+from gradsmith._compiler.schedule.statements import Buffer, Repeat
 
 
 class OnCpu(Writer):
     header = "loops/cpu.h"
+    choose = staticmethod(choose)
 
-    def __init__(self, lowered: Lowered, lanes: Lanes, names: dict[Buffer, str]) -> None:
-        super().__init__(lowered, lanes, names)
+    def _turn_to(self, nest: Nest) -> None:
+        super()._turn_to(nest)
         self._count = "1"
         # Those of the block at hand.
         self._records: dict[Expr, tuple[records.Records, int]] = {}
@@ -48,6 +49,16 @@ class OnCpu(Writer):
         elif expr is in_order[-1]:
             values = (self._name(accesses[i].args[1]) for i in range(width))
             self._line(f"store_records({self._address(first)}, {', '.join(values)});")
+
+    def _offset(self, buffer: Buffer, offset: Expr) -> str:
+        is_padded = buffer.is_padded and buffer.dtype == self._lowered.compute_type
+        if is_padded and self._strides.get(offset) == NEXT:
+            return f"Whole{{{self._name(offset)}}}"
+        return self._value(offset)
+
+    def _take_steps(self, repeat: Repeat) -> None:
+        """Each step goes over all items, so that no item waits for its own step before."""
+        self._repeat(repeat, self._once)
 
     def _scatter_target(self, buffer: Buffer, slot: int) -> str:
         return f"static_cast<double*>(frame.buffers[{slot}])"

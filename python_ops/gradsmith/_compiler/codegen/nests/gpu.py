@@ -11,22 +11,28 @@ Outside the loops that they share, all threads of a team compute the same, and o
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr, reachable
-from gradsmith._compiler.schedule.nests import Block, Loop
-from gradsmith._compiler.schedule.statements import Buffer, Lowered
-from gradsmith._compiler.schedule.teams import Teams
+from gradsmith._compiler.schedule.nests import Block, Loop, Nest
+from gradsmith._compiler.schedule.statements import Buffer, Repeat
+from gradsmith._compiler.schedule.teams import Teams, choose
 
 
 class OnGpu(Writer):
     header = "loops/cuda.h"
+    choose = staticmethod(choose)
 
-    def __init__(self, lowered: Lowered, teams: Teams, names: dict[Buffer, str]) -> None:
-        super().__init__(lowered, teams, names)
-        self._teams = teams
+    def _turn_to(self, nest: Nest) -> None:
+        super()._turn_to(nest)
+        self._teams = cast(Teams, self._lanes)
         # Under which a thread stores, if not every one does.
         self._condition = ""
+
+    def _take_steps(self, repeat: Repeat) -> None:
+        with self._items():
+            self._repeat(repeat, lambda: self._block(self._nest.prologue + self._nest.body))
 
     def _scatter_target(self, buffer: Buffer, slot: int) -> str:
         start = f"static_cast<T*>(frame.buffers[{slot}])"

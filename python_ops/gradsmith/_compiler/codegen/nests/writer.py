@@ -2,15 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.lanes import Lanes, Stride, is_costly, stride_of
-from gradsmith._compiler.schedule.nests import Block, Loop, walk
+from gradsmith._compiler.schedule.nests import Block, Loop, Nest, walk
 from gradsmith._compiler.schedule.reductions import identity_of
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
-from gradsmith._compiler.schedule.statements import Buffer, Lowered
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat
 
 _C_TYPES = {
     "bool": "uint8_t",
@@ -66,17 +66,26 @@ class Writer:
     """Its subclasses write the loops that they share out among lanes or threads."""
 
     header: str
+    choose: Callable[[Nest], Lanes]
 
-    def __init__(self, lowered: Lowered, lanes: Lanes, names: dict[Buffer, str]) -> None:
-        self._lowered, self._lanes, self._nest, self._buffers = lowered, lanes, lanes.nest, names
+    def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
+        self._lowered, self._buffers = lowered, names
+        # Of the whole nest, and of each part of its steps.
+        self.choices = {x: self.choose(x) for x in dict.fromkeys([nest, *nest.parts])}
+        self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0
         self._names: dict[Expr, str] = {}
+        # The flag that a signal sets.
+        self._flag = "frame.fault->goes_on"
+        items = [item for part in nest.parts for item, _ in walk(part.prologue + part.body)]
+        self._outlines = sum(isinstance(i, Expr) and is_costly(i) for i in items) > _MAX_INLINED
+
+    def _turn_to(self, nest: Nest) -> None:
+        self._nest, self._lanes = nest, self.choices[nest]
         self._strides: dict[Expr, Stride] = {}
         # Of the live lanes of a vector.
         self._count: str | None = None
-        items = [item for item, _ in walk(self._nest.prologue + self._nest.body)]
-        self._outlines = sum(isinstance(i, Expr) and is_costly(i) for i in items) > _MAX_INLINED
 
     def write(self, number: int) -> list[str]:
         nest = self._nest
@@ -91,10 +100,36 @@ class Writer:
                     start = self._scatter_target(buffer, slot)
                 self._line(f"auto* __restrict__ {self._buffers[buffer]} = {start};")
             self._declare_poll()
-            self._block(nest.prologue)
-            with self._items():
-                self._block(nest.body)
+            self._take_steps(nest.repeat) if nest.repeat else self._once()
         return self._lines
+
+    def _once(self) -> None:
+        self._block(self._nest.prologue)
+        with self._items():
+            self._block(self._nest.body)
+
+    def _take_steps(self, repeat: Repeat) -> None:
+        """Those of all items of the call."""
+        raise NotImplementedError
+
+    def _repeat(self, repeat: Repeat, write_part: Callable[[], None]) -> None:
+        fields = map(str, (*repeat.span, repeat.stride, repeat.reverse, repeat.skips_last))
+        steps, outer_flag = f"Steps{{{', '.join(fields).lower()}}}", self._flag
+        with self._braces(f"for ([[maybe_unused]] const int64_t {repeat.counter} : {steps})"):
+            self._poll_interrupts()
+            if repeat.is_while:
+                self._flag = f"{repeat.counter}_goes_on"
+                self._line(f"int {self._flag} = 0;")
+            for item in repeat.body:
+                if isinstance(item, Repeat):
+                    self._repeat(item, write_part)
+                    continue
+                self._turn_to(item)
+                with self._braces(""):
+                    write_part()
+            if repeat.is_while:
+                self._line(f"if (!{self._flag} || frame.fault->is_found()) break;")
+        self._flag = outer_flag
 
     def _scatter_target(self, buffer: Buffer, slot: int) -> str:
         """The address at which a scatter adds up."""
@@ -117,7 +152,7 @@ class Writer:
 
     @contextlib.contextmanager
     def _braces(self, head: str, closing: str = "}") -> Iterator[None]:
-        self._line(head + " {")
+        self._line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
@@ -157,7 +192,7 @@ class Writer:
             self._step(item)
 
     def _step(self, expr: Expr) -> None:
-        if expr.op in ("store", "accumulate", "check"):
+        if expr.op in ("store", "accumulate", "check", "signal"):
             self._line(self._effect(expr) + ";")
         elif expr.op == "carry":
             name, factor, term = map(self._name, (expr, *expr.args[:2]))
@@ -169,18 +204,23 @@ class Writer:
     def _type(self, expr: Expr) -> str:
         if expr.kind == "int":
             return "Int" if self._varies(expr) else "int64_t"
-        return "Real" if expr.kind == "real" else "Bool"
+        return {"real": "Real", "bool": "Bool", "other": "auto"}[expr.kind]
 
     def _address(self, access: Expr) -> str:
         rest, shift = self._lowered.builder.split_constant(access.args[0])
         pointer = self._buffers[access.data.actual] + (f" + {shift}" if shift else "")
-        return f"{pointer}, {self._value(rest) if rest else 0}"
+        return f"{pointer}, {self._offset(access.data, rest) if rest else 0}"
+
+    def _offset(self, buffer: Buffer, offset: Expr) -> str:
+        return self._value(offset)
 
     def _effect(self, expr: Expr) -> str:
         first, second = map(self._value, expr.args[:2])
         count = f", {self._count}" if self._count and expr.op != "store" else ""
         if expr.op == "check":
             return f"check<T>(frame.fault, {first}, {second}{count})"
+        if expr.op == "signal":
+            return f"signal({self._flag}, {second}{count})"
         return f"{expr.op}({self._address(expr)}, {second}{count})"
 
     def _compute(self, expr: Expr) -> str:
@@ -202,6 +242,12 @@ class Writer:
             return f"to_real<T>({args[0]})"
         if op == "truncate":
             return f"truncate({args[0]})"
+        if op == "matrix":
+            return f"Matrix<Real, {expr.data[0]}, {expr.data[1]}>{{{', '.join(args)}}}"
+        if op == "routine":
+            return f"{expr.data}({', '.join(args)})"
+        if op == "member":
+            return f"{args[0]}.{expr.data}"
         if op == "place":
             return f"index_of({args[0]}.places[{expr.data}])"
         if op == "where" and expr.kind == "real":

@@ -24,7 +24,7 @@ from gradsmith._compiler.frontends.saving import (
     unsavable,
 )
 from gradsmith._compiler.frontends.tracing.traced import tensors_defer
-from gradsmith._compiler.frontends.tracing.tracer import OtherFloatType, Tracer
+from gradsmith._compiler.frontends.tracing.tracer import OtherFloatType
 from gradsmith._compiler.graph import autodiff
 from gradsmith._compiler.graph import printing as graph_printing
 from gradsmith._compiler.graph.axes import lengths_of
@@ -33,7 +33,7 @@ from gradsmith._compiler.kernels import GraphKernel, Kernel
 from gradsmith._compiler.schedule import printing as nest_printing
 from gradsmith._compiler.schedule.nests import schedule
 from gradsmith._frames import naming_errors
-from gradsmith._public import KERAS_PACKAGE, Symbol
+from gradsmith._public import ACTIVE_TRACER, KERAS_PACKAGE, Symbol
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.kernel_op import run
 
@@ -52,13 +52,13 @@ def _trace_ops(
     call: Callable[[list[Any]], Any], specs: Any, weak: Any, float_type: str, guessed: bool
 ) -> tuple[Graph, Any, list[tf.Tensor]]:
     """The graph, what the function returned, and the tensors that it captured."""
-    tracer = Tracer(float_type, guessed)
+    tracer = in_tensorflow.FormulaTracer(float_type, guessed)
     traced = [
         tracer.input(spec[0], spec[1], is_weak) for spec, is_weak in zip(specs, weak, strict=True)
     ]
     with tracer.active(), tensors_defer():
         result = call(traced)
-    tracer.graph.outputs = [tracer.own(tracer.lift(leaf)) for leaf in results_in(result)]
+    tracer.graph.outputs = list(map(tracer.output, results_in(result)))
     return tracer.graph, result, tracer.captures
 
 
@@ -252,6 +252,17 @@ class FormulaKernel:
 
         outputs[:] = attach(*values, *inputs)
         return list(outputs)
+
+
+def as_kernel(op: str, function: Callable[..., Any]) -> FormulaKernel:
+    """For a public op that has no native code of its own."""
+    function.__name__ = op
+    return FormulaKernel(function)
+
+
+@functools.cache
+def form_as_kernel(op: str) -> FormulaKernel:
+    return as_kernel(op, lambda *arguments: ACTIVE_TRACER.get().call(op, *arguments))
 
 
 def kernel(function: Callable[..., Any]) -> FormulaKernel:

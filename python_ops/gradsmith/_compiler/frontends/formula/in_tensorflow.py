@@ -14,15 +14,17 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula.arguments import results_in
+from gradsmith._compiler.frontends.tensorflow import control_flow
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Survey
 from gradsmith._compiler.frontends.tracing.traced import Traced, tensors_defer
 from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer, as_input
+from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._convert import OWN_TYPE
 from gradsmith._frames import users_line
-from gradsmith._public import AS_KERNEL
+from gradsmith._public import ACTIVE_TRACER, AS_KERNEL
 from gradsmith._tf import graphs, inlining
 from gradsmith._tf.kernel_op import run
 from gradsmith._tf.patches import Patches
@@ -30,14 +32,39 @@ from gradsmith._tf.patches import Patches
 # Outside a kernel these are TensorFlow's own ops, and may take a shape as a tensor.
 _ALREADY_STOCK = {"cast", "concat", "range", "reshape", "stack", "stop_gradient", "transpose"}
 _KNOWN = ("gradsmith.", "tensorflow.", "keras.")
+_CALL_USERS_CODE = ("formula_kernel", "tracing.tracer")
 _TENSOR_METHODS = {"get_shape", "set_shape", "ref"}
+
+
+class FormulaTracer(Tracer):
+    """The body of a loop may need TensorFlow's tensors, where the code around it does not."""
+
+    def call_back(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return super().call_back(function, *args)
+        except Exception as error:
+            if not is_needed(error):
+                raise
+        given = tf.nest.flatten(args)
+        specs = [(x.node.dtype, lengths_of(x.node.shape)) for x in given]
+        token = ACTIVE_TRACER.set(None)
+        try:
+            graph, result, captures = trace(
+                lambda inputs: function(*tf.nest.pack_sequence_as(args, inputs)),
+                specs,
+                self.float_type,
+            )
+        finally:
+            ACTIVE_TRACER.reset(token)
+        values = self.inline(graph, [*given, *map(self.lift, captures)])
+        return tf.nest.pack_sequence_as(result, [values[node] for node in graph.outputs])
 
 
 def _as_kernel(float_type: str, op: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """NotImplemented for an op that needs none."""
     if op not in FORMS or op in _ALREADY_STOCK:
         return NotImplemented
-    tracer, inputs = Tracer(float_type, guessed=False), []
+    tracer, inputs = FormulaTracer(float_type, guessed=False), []
 
     def traced(value: Any) -> Any:
         if not isinstance(value, OWN_TYPE):
@@ -46,11 +73,11 @@ def _as_kernel(float_type: str, op: str, call: Callable[..., Any], args: Any, kw
         return tracer.input(tensor.dtype.name, tensor.shape.as_list())
 
     args, kwargs = tf.nest.map_structure(traced, (args, kwargs))
-    if not inputs:
+    if not inputs and not any(map(callable, args)):
         return NotImplemented
     with tracer.active(), tensors_defer():
         result = call(*args, **kwargs)
-    tracer.graph.outputs = [tracer.own(x) for x in tf.nest.flatten(result)]
+    tracer.graph.outputs = list(map(tracer.output, tf.nest.flatten(result)))
     outputs = run(GraphKernel.of(tracer.graph), [*inputs, *tracer.captures], op)
     return tf.nest.pack_sequence_as(result, outputs)
 
@@ -80,7 +107,7 @@ def is_needed(error: Exception) -> bool:
     calls = (
         callee
         for caller, callee in itertools.pairwise(modules)
-        if not caller.startswith(_KNOWN) or caller.endswith("formula_kernel")
+        if not caller.startswith(_KNOWN) or caller.endswith(_CALL_USERS_CODE)
     )
     is_method = isinstance(error, AttributeError) and error.name in _TENSOR_METHODS
     return is_method or any(module.startswith(_KNOWN[1:]) for module in calls)
@@ -92,7 +119,7 @@ def trace(
     """The graph, what the function returned, and the tensors that it captured."""
     with contextlib.ExitStack() as stack:
         graph = stack.enter_context(graphs.scratch())
-        for context in (inlining.inlined(), _tensor_indices()):
+        for context in (inlining.inlined(), control_flow.converted(), _tensor_indices()):
             stack.enter_context(context)
         stack.callback(AS_KERNEL.reset, AS_KERNEL.set(functools.partial(_as_kernel, float_type)))
         inputs = [tf.compat.v1.placeholder(dtype, shape) for dtype, shape in specs]
@@ -111,7 +138,8 @@ def trace(
         if op in survey.needs:
             importer.run(op)
         elif op in survey.left and op.type not in ("Const", "ReadVariableOp"):
-            reason = "has an effect" if graphs.has_effects(op) else survey.left[op].reason
+            is_effect = graphs.has_effects(op) and not graphs.calls_functions(op)
+            reason = "has an effect" if is_effect else survey.left[op].reason
             line = users_line(op.traceback or ())
             raise TypeError(f"TensorFlow's {op.type} {reason}, so no kernel can hold it{line}")
     kernel_graph = importer.graph(outputs)

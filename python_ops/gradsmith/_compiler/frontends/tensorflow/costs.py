@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import FACTORING
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX
@@ -17,10 +18,16 @@ from gradsmith.ops import _einsum
 # TensorFlow does these without touching the elements.
 VIEWS = {"Reshape", "ExpandDims", "Squeeze", "Identity", "IdentityN", "StopGradient", "EnsureShape"}
 
+# The labels of the kernels that stand for a While and for an If.
+LOOP, CHOICE = "a loop", "a choice"
+_CONTROL = (LOOP.encode(), CHOICE.encode())
+
 # Parts of the names of ops that are bound by arithmetic, and have tuned kernels.
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
 # A product over so few terms is no more work than writing its result.
 _FEW_TERMS = 8
+# In a loop, a product with so small a matrix takes less time than TensorFlow needs to start its ops.
+_SMALL_CELL = 2048
 
 
 def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
@@ -52,12 +59,15 @@ def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
     return size(a - b), size(a & b - set(result)), size(b - a)
 
 
-def _is_thin_product(op: tf.Operation) -> bool:
+def _gains_by_itself(op: tf.Operation) -> bool:
+    """TensorFlow's products and factorings are made for large matrices."""
+    if op.type in FACTORING or (op.type == PREFIX + "Kernel" and op.get_attr("label") in _CONTROL):
+        return True
     sizes = _product_sizes(op)
     return sizes is not None and sorted(sizes)[1] <= _FEW_TERMS
 
 
-def reason_to_leave(op: tf.Operation) -> str | None:
+def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
     """Such an op is no lack, so `strict` lets it pass."""
     if op.type == "Assert" or (op.type in ("If", "StatelessIf") and "AssertGuard" in op.name):
         return "is an assertion"
@@ -74,6 +84,8 @@ def reason_to_leave(op: tf.Operation) -> str | None:
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
         narrow = min(rows, columns)
+        if in_loop and terms * narrow <= _SMALL_CELL:
+            return None
         if terms > _FEW_TERMS and narrow > 1 and (terms > SHORT or narrow > SHORT):
             return "is a large product, which runs at the machine's peak"
     return None
@@ -89,7 +101,6 @@ def reason_to_leave_region(ops: Sequence[tf.Operation], inputs: Sequence[tf.Tens
 
     if not inputs:
         return "is a constant, which TensorFlow computes once"
-    # TensorFlow's products are made for large matrices, so a small one gains by itself.
-    if sum(map(is_work, ops)) < 2 and not any(map(_is_thin_product, ops)):
+    if sum(map(is_work, ops)) < 2 and not any(map(_gains_by_itself, ops)):
         return "has nothing to fuse with"
     return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import report
+from gradsmith._compiler.frontends.tensorflow import control_flow, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._tf import inlining
@@ -26,7 +26,7 @@ def label_of(function: Any) -> str:
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any], Plan]:
     """What it returns, the leaves of that, and the plan for the current graph."""
-    with inlining.inlined():
+    with inlining.inlined(), control_flow.converted():
         result = function(*args, **kwargs)
     leaves = inlining.leaves_of(result)
     graph = tf.compat.v1.get_default_graph()

@@ -47,6 +47,8 @@ class Importer:
         self._folds, self._without_gradient = folds, without_gradient
         self._values: dict[Any, Any] = {}
         self._lifted: dict[Any, Traced] = {}
+        # For an input of a graph that is read in place, the tensor that it is given.
+        self._aliases: dict[Any, tf.Tensor] = {}
         # In the graph of a custom gradient, the tensor that each captured one stands for.
         self._captured: dict[Any, tf.Tensor] = {}
 
@@ -68,16 +70,30 @@ class Importer:
         self._values.update(zip((y.ref() for y in op.outputs), results, strict=True))
         return results
 
-    def value(self, tensor: tf.Tensor) -> Any:
+    def bind(self, tensor: tf.Tensor, value: Traced) -> None:
+        self._values[tensor.ref()] = value
+
+    def alias(self, tensor: tf.Tensor, given: tf.Tensor) -> None:
+        self._aliases[tensor.ref()] = given
+
+    def _original(self, tensor: tf.Tensor) -> tf.Tensor:
         tensor = self._captured.get(tensor.ref(), tensor)
+        return self._aliases.get(tensor.ref(), tensor)
+
+    def value(self, tensor: tf.Tensor) -> Any:
+        tensor = self._original(tensor)
         if (key := tensor.ref()) in self._folds.static:
             return self._folds.static[key]
-        if key not in self._values and tensor.op in self._folds.on_lengths:
+        if (
+            key not in self._values
+            and self._folds.on_lengths
+            and tensor.op in self._folds.on_lengths
+        ):
             self.run(tensor.op)
         return self._values[key] if key in self._values else self.input(tensor)
 
     def lift(self, tensor: tf.Tensor) -> Traced:
-        tensor = self._captured.get(tensor.ref(), tensor)
+        tensor = self._original(tensor)
         if isinstance(value := self.value(tensor), Traced):
             return value
         if not isinstance(value, np.ndarray):
@@ -108,7 +124,11 @@ class Importer:
                     item.is_fully_defined() and item.num_elements() <= 2 * SHORT
                 ):
                     x = compiled_in(x, axis)
-            if tensor.dtype.is_floating and tensor.op in self._without_gradient:
+            if (
+                tensor.dtype.is_floating
+                and self._without_gradient
+                and tensor.op in self._without_gradient
+            ):
                 x = self.tracer.add(StopGradient(), x)
             self.inputs.append(tensor)
             self._lifted[key] = x

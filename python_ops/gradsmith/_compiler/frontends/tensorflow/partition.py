@@ -22,12 +22,14 @@ from gradsmith._compiler.frontends.tensorflow import costs, folding
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._tf import graphs
+from gradsmith._tf import control_flow, graphs
 
 # A larger graph is left to TensorFlow as a whole.
 MAX_OPS = 20_000
 # A larger region is cut, since a compiler's time grows faster than its input.
 MAX_REGION_OPS, MAX_REGION_INPUTS = 300, 48
+# The body of a loop cannot be cut.
+MAX_BODY_OPS = 2_000
 
 
 @dataclasses.dataclass
@@ -53,8 +55,11 @@ class Survey:
                 self._try(op, weighs_costs)
 
     def _try(self, op: tf.Operation, weighs_costs: bool) -> None:
-        is_constant = all(x.ref() in self.folds.static for x in op.inputs)
         reason = costs.reason_to_leave(op) if weighs_costs else None
+        if not reason and (left := control_flow.refusal_of(op)):
+            self.left[op] = left
+            return
+        is_constant = all(x.ref() in self.folds.static for x in op.inputs)
         if reason and not (is_constant and op.type == "Cast"):
             self.left[op] = Left(reason)
             return

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.ir import DTYPES, FLOATS, INTEGERS, Graph, Node, Primitive
+from gradsmith._compiler.graph.primitives.control import Step, new_step
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast
 from gradsmith._compiler.graph.primitives.sources import Constant
@@ -58,7 +59,7 @@ class Tracer:
         if self._operations_left < 0:
             raise ValueError(
                 f"a kernel may have at most {MAX_OPERATIONS:,} operations, and each iteration of a "
-                "Python loop counts; write the loop as a reduction over an axis"
+                "Python loop counts; write the loop with gs.scan, or as a reduction over an axis"
             )
         self._in_op = True
         try:
@@ -69,6 +70,32 @@ class Tracer:
             raise
         finally:
             self._in_op = False
+
+    def call_back(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Traces the user's function that an op was given."""
+        was_in_op, self._in_op = self._in_op, False
+        try:
+            return function(*args)
+        finally:
+            self._in_op = was_in_op
+
+    def inline(self, source: Graph, inputs: Sequence[Traced]) -> dict[Node, Traced]:
+        """The value here of each node of another graph."""
+        values = dict(zip(source.inputs, inputs, strict=True))
+        for node in (node for node in source.needed() if node not in values):
+            operands = [values[x] for x in node.operands]
+            if isinstance(node.primitive, Step):
+                frame = self.own(*operands) if operands else None
+                values[node] = Traced(self, new_step(self.graph, frame, node.primitive.reverse))
+            else:
+                values[node] = self.add(node.primitive, *operands)
+        return values
+
+    def output(self, value: Any) -> Node:
+        node = self.own(self.lift(value))
+        if not self.graph.can_return(node):
+            raise TypeError("a value from the body of a loop has escaped; return it as a state")
+        return node
 
     def add(self, primitive: Primitive, *operands: Traced) -> Traced:
         return Traced(self, self.graph.add(primitive, *map(self.own, operands)))

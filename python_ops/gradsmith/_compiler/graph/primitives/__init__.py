@@ -4,8 +4,10 @@ Importing a module enters its classes in `ir.PRIMITIVES`, where a stored graph f
 """
 
 from gradsmith._compiler.graph.primitives import (  # noqa: F401
+    control,
     custom,
     indexing,
+    matrices,
     movement,
     pointwise,
     reductions,

@@ -256,6 +256,7 @@ class StopGradient(Broadcasting):
 class StraightThrough(Primitive):
     """Has the value of its second operand, and hands its gradient to the first, an equal value."""
 
+    is_linear = True
     reads = slice(1, 2)
 
     def infer(self, x: Node, copy: Node) -> TensorType:

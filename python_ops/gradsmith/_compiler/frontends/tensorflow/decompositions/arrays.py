@@ -21,7 +21,11 @@ from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.primitives.common import replaced
+from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
+from gradsmith._compiler.graph.primitives.sources import Constant
+
+_OPEN_BOUND = "has a shape, an axis or a bound that is only known at run time"
 
 
 def _known_length(x: Traced, axis: int) -> int:
@@ -125,11 +129,23 @@ def strided_key(begin: list[int], end: list[int], strides: list[int], *masks: in
     return tuple(map(entry, range(len(begin))))
 
 
+def _bounds(given: Any) -> list[Any]:
+    """Ints, and a tensor for each that is computed, as the counter of a loop is."""
+    if isinstance(given, np.ndarray) and given.dtype != object:
+        return given.tolist()
+    if not isinstance(given, Traced) or not isinstance(given.node.primitive, Stack):
+        raise Unsupported(_OPEN_BOUND)
+    return [
+        x.primitive.number if isinstance(x.primitive, Constant) else Traced(given.tracer, x)
+        for x in given.node.operands
+    ]
+
+
 @decomposes("StridedSlice")
 def _strided_slice(
     x: Traced,
-    begin: Ints,
-    end: Ints,
+    begin: Folded,
+    end: Folded,
     strides: Ints,
     *,
     begin_mask: int,
@@ -139,7 +155,19 @@ def _strided_slice(
     shrink_axis_mask: int,
 ) -> Traced:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return x[strided_key(begin, end, strides, *masks)]
+    key = strided_key(_bounds(begin), _bounds(end), strides, *masks)
+    slices = (entry for entry in key if isinstance(entry, slice))
+    if any(isinstance(bound, Traced) for entry in slices for bound in (entry.start, entry.stop)):
+        raise Unsupported(_OPEN_BOUND)
+    # One tensor at a time, from the last, since side by side they would be coordinates.
+    x = x[tuple(slice(None) if isinstance(entry, Traced) else entry for entry in key)]
+    kept = [entry for entry in key if not isinstance(entry, int)]
+    gap = next((i for i, entry in enumerate(kept) if entry is ...), len(kept))
+    rank = x.ndim
+    for i, entry in reversed(list(enumerate(kept))):
+        if isinstance(entry, Traced):
+            x = x[(*[slice(None)] * (i if i < gap else rank - len(kept) + i), entry)]
+    return x
 
 
 @decomposes("ReverseV2")
@@ -233,55 +261,6 @@ def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
     places = gs.gather_nd(gs.reshape(gs.range(size, dtype="int64"), lengths), indices)
     flat = gs.scatter_add(updates, places, size, axis=0)
     return gs.reshape(flat, [*lengths, *flat.shape[1:]])
-
-
-def _offsets(x: Traced) -> Traced:
-    """How far each element of a matrix lies above its diagonal."""
-    return gs.range(x.shape[-1], dtype="int64") - gs.range(x.shape[-2], dtype="int64")[:, None]
-
-
-def _require_main_diagonal(k: Any) -> None:
-    if set(tf.nest.flatten(k)) != {0}:
-        raise Unsupported("is compiled for the main diagonal only")
-
-
-def _require_square(x: Traced) -> None:
-    rows, columns = (axis.length for axis in x.node.shape[-2:])
-    if rows is None or rows != columns:
-        raise Unsupported("is compiled for matrices that are known to be square")
-
-
-@decomposes("MatrixBandPart")
-def _band_part(x: Traced, below: Ints, above: Ints) -> Traced:
-    offsets = _offsets(x)
-    inside = ((offsets >= -below) | (below < 0)) & ((offsets <= above) | (above < 0))
-    return gs.where(inside, x, tracer().constant(0, x.dtype.name))
-
-
-@decomposes("MatrixDiagPartV3")
-def _diag_part(x: Traced, k: Ints, padding: Folded) -> Traced:
-    _require_main_diagonal(k)
-    _require_square(x)
-    if isinstance(size := x.shape[-1], int):
-        return gs.stack([x[..., i, i] for i in range(size)], -1)
-    steps = gs.range(size, dtype="int64")
-    return x[..., steps, steps]
-
-
-@decomposes("MatrixDiagV3")
-def _diag(diagonal: Traced, k: Ints, rows: Ints, columns: Ints, padding: Traced) -> Traced:
-    _require_main_diagonal(k)
-    if (rows, columns) != (-1, -1):
-        raise Unsupported("is compiled for square matrices only")
-    steps = gs.range(diagonal.shape[-1])
-    return gs.where(steps == steps[:, None], diagonal[..., None], gs.stop_gradient(padding))
-
-
-@decomposes("MatrixSetDiagV3")
-def _set_diag(x: Traced, diagonal: Traced, k: Ints) -> Traced:
-    _require_main_diagonal(k)
-    _require_square(x)
-    return gs.where(_offsets(x) == 0, diagonal[..., None], x)
 
 
 decompose_all(

@@ -81,9 +81,6 @@ def _kernel(inputs: list[Traced], *, graph: str) -> list[Traced]:
         source = kernel.graph()
     except NotImplementedError as reason:
         raise Unsupported(str(reason)) from None
-    values = dict(zip(source.inputs, inputs, strict=True))
-    for node in source.needed():
-        if node not in values:
-            values[node] = t.add(node.primitive, *(values[x] for x in node.operands))
+    values = t.inline(source, inputs)
     saved = [gs.stop_gradient(t.cast(values[x], source.saved_type(x))) for x in source.saved]
     return [*(values[node] for node in source.outputs), *saved]

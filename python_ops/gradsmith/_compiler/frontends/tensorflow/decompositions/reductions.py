@@ -22,9 +22,10 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
+from gradsmith._compiler.frontends.tracing.loop_forms import running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.primitives.reductions import Recurrence, ReduceProd
+from gradsmith._compiler.graph.primitives.reductions import ReduceProd
 
 # One thread takes all the steps of a running total, where TensorFlow shares them out on a GPU.
 _MAX_IN_ORDER = 1024
@@ -116,9 +117,7 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
         most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].length
         if not length or length > most:
             raise Unsupported(f"needs an axis whose length is known, and at most {most}")
-        operands = (x, full_like(x, 0)) if combine is multiply else (full_like(x, 1), x)
-        before = x.tracer.add(Recurrence(axis, reverse, identity), *operands)
-        return before if exclusive else combine(before, x)
+        return running(combine, identity, x, axis, exclusive, reverse)
 
     return scan
 

@@ -1,0 +1,111 @@
+"""The TensorArrays that a loop writes, as tensors with a row for each element."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.graph import batching
+from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.linear import Linear
+from gradsmith._compiler.graph.primitives.control import Parts, Scan, Stacked, Total
+from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Index
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
+from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
+from gradsmith._compiler.graph.primitives.reductions import ReduceSum
+from gradsmith._compiler.graph.whiles import Counted, Draft
+from gradsmith._tf.control_flow import producer
+
+# Of the rows before and after those that the loop writes.
+_MAX_MARGIN = 16
+
+
+@dataclasses.dataclass
+class Write:
+    op: tf.Operation
+    index: Node
+    value: Node
+
+
+def _as_row(x: Node) -> Node:
+    return Index((None, *[ALL] * x.rank))(x)
+
+
+def _contents(
+    tensor_list: tf.Tensor, lift: Callable[[tf.Tensor], Node]
+) -> tuple[Linear, list[tuple[Linear, Node]]]:
+    """The size of a list, and the elements that have been set."""
+    op, writes = producer(tensor_list).op, []
+    while op.type == "TensorListSetItem":
+        writes.append((Linear.of(lift(op.inputs[1])), lift(op.inputs[2])))
+        op = producer(op.inputs[0]).op
+    if op.type != "TensorListReserve":
+        raise Unsupported("writes to a TensorArray that is not new")
+    return Linear.of(lift(op.inputs[1])), writes[::-1]
+
+
+def _whole_list(rows: Node, first: Linear, end: Linear, write: Write, initial: Any) -> Node:
+    """With the elements before `first` and from `end` on, which are zeros unless they were set."""
+    size, elements = initial
+    before, after = first.value, (size - end).value
+    if write.op.get_attr("resize_if_index_out_of_bounds") and size.value is not None:
+        last = max((index.value or 0 for index, _ in elements), default=-1)
+        after = 0 if before is not None and max(size.value, last + 1) <= before else after
+    if before not in range(_MAX_MARGIN) or after not in range(_MAX_MARGIN):
+        raise Unsupported("writes only a part of a TensorArray")
+    zeros = BroadcastLike()(scalar_like(rows, 0), ReduceSum((0,))(rows))
+    head, tail = [zeros] * before, [zeros] * after
+    for index, value in elements:
+        if index.value in range(before):
+            head[index.value] = _as_row(value)
+        elif (index - end).value in range(after):
+            tail[(index - end).value] = _as_row(value)
+        else:
+            raise Unsupported("writes over an element of a TensorArray")
+    return Concat(0)(*head, rows, *tail) if head or tail else rows
+
+
+def _results(loop: Node) -> list[Node]:
+    """Steps that hand nothing on are a batch."""
+    parts = Parts.of(loop)
+    if not parts.states:
+        try:
+            return batching.over_steps(parts.step, parts.emitted)
+        except NotImplementedError:
+            pass
+    return [Stacked(len(parts.states) + i)(loop) for i in range(len(parts.emitted))]
+
+
+def _last_value(loop: Node, number: int) -> Node:
+    """Of one that it emits, or zeros if it takes no step."""
+    parts = Parts.of(loop)
+    step, value = parts.step, parts.emitted[number]
+    last = Linear() if parts.is_reversed else Linear.of(Length(0)(*step.operands)) - 1
+    kept = Where()(Elementwise("Equal")(step, last.node(loop.graph)), value, scalar_like(value, 0))
+    alone = Scan(len(parts.states))(step, *parts.states, *parts.nexts, kept)
+    return Total(len(parts.states))(alone)
+
+
+def written_lists(
+    draft: Draft,
+    writes: Sequence[Any],
+    initials: Sequence[tf.Tensor],
+    lift: Callable[[tf.Tensor], Node],
+) -> tuple[list[Node], list[Node]]:
+    """The final states, and the rows of each list."""
+    if not (counted := Counted.of(draft)):
+        raise Unsupported("writes a TensorArray, and its number of steps is not known at its start")
+    contents = [_contents(initial, lift) for initial in initials]
+    places = [counted.place(write.index) for write in writes]
+    if any(place is None or place[1] not in (0, 1) for place in places):
+        raise Unsupported("writes a TensorArray other than at its counter")
+    loop, finals = counted.run([write.value for write in writes])
+    lists = []
+    for number, (rows, write) in enumerate(zip(_results(loop), writes, strict=True)):
+        first, slope = places[number]
+        rows = rows if slope else _as_row(_last_value(loop, number))
+        end = first + (counted.count if slope else 1)
+        lists.append(_whole_list(rows, first, end, write, contents[number]))
+    return [finals[state] for state in draft.nexts], lists

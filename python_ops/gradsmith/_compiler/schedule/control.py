@@ -1,0 +1,327 @@
+"""Lowers loops to Repeats, whose states lie in buffers.
+
+    v1 = State(v0, x1)                       for i0 in n1: tmp0[0, i0] = in1[i0]
+    v2 = Add(v1, At(x0, v0))         ->      repeat n2 in n0:
+    v3 = Scan(v0, v1, v2, states=1)              for i0 in n1:
+                                                     tmp0[(n2 + 1) % 2, i0] = tmp0[n2 % 2, i0] + ...
+
+A step leads from one *boundary* to the next, and boundary p lies before position p.
+
+A gradient goes the other way, and needs the state of each step. So the steps are cut into *chunks*.
+A first pass keeps a checkpoint of each. Then, from the last chunk to the first, its steps are taken
+again onto a *tape*, which the gradient reads. If all states are small, there is just one chunk.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
+from gradsmith._compiler.graph.ir import Element, Node, Position
+from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total
+from gradsmith._compiler.graph.primitives.reductions import ReduceMax
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
+from gradsmith._compiler.schedule.storage import Body, Steps, Storage
+
+# After the items of one field. It has room for a vector, and keeps the fields out of each other's
+# sets of the cache.
+_PADDING = 80
+
+
+def _requested(node: Node, index: Position) -> Element:
+    return (yield node, index)
+
+
+class _Rows:
+    """Room for some nodes' values at a few boundaries. The long axes come last, for the lanes."""
+
+    def __init__(
+        self, scope: Storage, nodes: Iterable[Node], count: Extent, row_of: Callable[[Expr], Expr]
+    ) -> None:
+        self._scope, self._row_of = scope, row_of
+        self.buffers: dict[Node, Buffer] = {}
+        for node in nodes:
+            buffer = self.buffers[node] = scope.temporary(node)
+            extents = [count, *self._ordered(node, buffer.extents)]
+            buffer.is_state = True
+            buffer.is_padded = sum(not scope.space.is_short(n) for n in buffer.extents) == 1
+            if buffer.is_padded:
+                extents[-1] = scope.space.derived("sum", (extents[-1], _PADDING))
+            buffer.extents = tuple(extents)
+
+    def _ordered(self, node: Node, entries: Sequence[Any]) -> list[Any]:
+        extents, is_short = self._scope.extents(node.shape), self._scope.space.is_short
+        return [
+            entries[i] for i in sorted(range(node.rank), key=lambda i: not is_short(extents[i]))
+        ]
+
+    def _position(self, node: Node, boundary: Expr, index: Position) -> Position:
+        return self._row_of(boundary), *self._ordered(node, index)
+
+    def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
+        b, buffer = self._scope.builder, self.buffers[node]
+        offset = b.ravel(self._position(node, boundary, index), buffer.extents)
+        return b.make("load", kind_of(node.dtype), offset, data=buffer)
+
+    def write(self, boundary: Expr, element: Callable[[Node, Position], Element]) -> Steps:
+        for node, buffer in self.buffers.items():
+            position = functools.partial(self._position, node, boundary)
+            yield from self._scope.fill(buffer, node, functools.partial(element, node), position)
+
+    def copy(self, source: "_Rows", boundary: Expr) -> Steps:
+        def element(node: Node, index: Position) -> Element:
+            yield from ()
+            return source.read(node, boundary, index)
+
+        return self.write(boundary, element)
+
+
+def _read_for(loop: Parts, sources: Iterable[Node]) -> list[Node]:
+    """The nodes of its body that go into these, in this step or in one before."""
+    nexts = dict(zip(loop.states, loop.nexts, strict=True))
+    found, pending = set(), list(sources)
+    while pending:
+        if loop.step in (node := pending.pop()).steps and node not in found:
+            found.add(node)
+            pending += [nexts[node]] if node in nexts else node.operands[node.primitive.reads]
+    return sorted(found, key=lambda node: node.number)
+
+
+def _source(result: Node) -> Node:
+    return result.primitive.source(*result.operands)  # type: ignore[attr-defined]
+
+
+def _is_history(node: Node, readers: list[Node]) -> bool:
+    """Whether it holds a loop's states, just for another loop that goes the other way."""
+    if not isinstance(node.primitive, Stacked) or len(readers) != 1:
+        return False
+    loop, (reader,) = Parts.of(*node.operands), readers
+    return (
+        isinstance(reader.primitive, At)
+        and _source(node) in loop.states
+        and reader.operands[1].primitive.attributes["reverse"] != loop.is_reversed
+    )
+
+
+class Loops:
+    """`readers` has those of each node that the `roots` need."""
+
+    def __init__(
+        self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]
+    ) -> None:
+        self._scope, self._readers = scope, readers
+        self._histories = {x for x, found in readers.items() if _is_history(x, found)} - set(roots)
+
+    def result(self, node: Node, index: Position) -> Element:
+        """The first result that is asked for runs the loop for all that will be."""
+        (loop,), given = node.operands, self._scope.body.given
+        others = (x for x in self._readers.get(loop, ()) if x not in self._histories)
+        yield from self._run(loop, [x for x in dict.fromkeys([node, *others]) if x not in given])
+        return given[node](index)
+
+    def measure(self, shape: Shape) -> Steps:
+        """Has the lengths in it measured, if they need to be."""
+        scope, zero = self._scope, self._scope.builder.constant(0)
+        for trips in filter(None, (scope.space.measured.get(axis.root) for axis in shape)):
+            if trips not in (home := scope.home(trips)).buffers:
+                (counts,), buffer = trips.operands, Buffer("int64", ())
+                most = yield ReduceMax(tuple(range(counts.rank)))(counts), (zero,) * counts.rank
+                home.buffers[trips] = [buffer]
+                home.statements += [
+                    Statement("store", buffer, (), [scope.entry(buffer, (), most)]),
+                    Measure(scope.extent(trips.shape[0]), buffer),
+                ]
+
+    def _is_long(self, node: Node) -> bool:
+        return not all(map(self._scope.space.is_short, self._scope.extents(node.shape)))
+
+    def _shared_states(self, loop: Parts) -> list[Node]:
+        """Those that have nothing to do with the items, as a time has not. They get a loop of their
+        own, since they would tie all items together."""
+        if not loop.step.operands or not any(map(self._is_long, loop.slots)):
+            return []
+        return [x for x in loop.states if not any(map(self._is_long, _read_for(loop, [x])))]
+
+    def _split_states(self, node: Node, sources: Sequence[Node]) -> Steps:
+        """The states that these need: those to compute, and the Stacked of the shared ones."""
+        loop, home = Parts.of(node), self._scope.home(node)
+        needed, shared = _read_for(loop, sources), self._shared_states(loop)
+        states = [x for x in loop.states if x in needed]
+        if set(sources) <= set(shared):
+            return states, {}
+        stacked = {x: Stacked(loop.states.index(x))(node) for x in states if x in shared}
+        with self._scope.inside(home):
+            yield from self._run(node, [x for x in stacked.values() if x not in home.given])
+        readers = {state: home.given[x] for state, x in stacked.items()}
+        return [x for x in states if x not in shared], readers
+
+    def _run(self, node: Node, results: list[Node]) -> Steps:
+        scope, b, loop = self._scope, self._scope.builder, Parts.of(node)
+        of_shared = [x for x in results if _source(x) in self._shared_states(loop)]
+        if 0 < len(of_shared) < len(results):
+            yield from self._run(node, of_shared)
+        if not (results := [x for x in results if x not in scope.body.given]):
+            return
+        is_scan, zero = bool(loop.step.operands), b.constant(0)
+        frame = loop.step.operands[0].shape[:1] if is_scan else ()
+        yield from self.measure(frame)
+        (count,) = scope.extents(frame) or [MAX_LENGTH]
+        first, last = _ends(loop, zero, b.length(count))
+
+        sources = [*map(_source, results), *(() if is_scan else loop.emitted)]
+        states, shared = yield from self._split_states(node, sources)
+        rows = yield from self._start(states, first)
+        totals = _Rows(
+            scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
+        )
+        stacked = {x: scope.temporary(x) for x in results if isinstance(x.primitive, Stacked)}
+        yield from totals.write(zero, lambda *_: _constant(b.constant(0.0)))
+
+        def add_to_total(total: Node, index: Position) -> Element:
+            return b.formula("Add", totals.read(total, zero, index), (yield _source(total), index))
+
+        def emit(position: Expr) -> Steps:
+            yield from totals.write(zero, add_to_total)
+            for result, buffer in stacked.items():
+                source = _source(result)
+                element = functools.partial(_requested, source)
+                yield from scope.fill(buffer, source, element, lambda index: (position, *index))
+            if not is_scan:
+                yield from self._signal(*loop.emitted)
+
+        steps = functools.partial(self._steps, loop, rows, shared, emit=emit)
+        if reads := self._history_reads(loop, sources):
+            yield from self._in_chunks(reads, count, steps)
+        else:
+            yield from steps(Span(0, count, count))
+
+        for x in results:
+            if isinstance(x.primitive, Final):
+                # The last step of a While changes nothing, so both rows have its result.
+                reader = functools.partial(rows.read, _source(x), last if is_scan else zero)
+            elif isinstance(x.primitive, Total):
+                reader = functools.partial(totals.read, x, zero)
+            else:
+                reader = functools.partial(scope.load, stacked[x], kind_of(x.dtype))
+            scope.body.given[x] = reader
+
+    def _start(self, states: list[Node], boundary: Expr) -> Steps:
+        """Two rows that take turns, with the initial values."""
+        b = self._scope.builder
+        rows = _Rows(self._scope, states, 2, lambda boundary: b.divided(boundary, b.constant(2))[1])
+        yield from rows.write(boundary, lambda state, index: _requested(state.operands[1], index))
+        return rows
+
+    def _steps(
+        self,
+        loop: Parts,
+        rows: _Rows,
+        shared: dict[Node, Callable[[Position], Expr]],
+        span: Span,
+        tape: dict[Node, Callable[[Expr, Position], Expr]] | None = None,
+        emit: Callable[[Expr], Steps] | None = None,
+    ) -> Steps:
+        scope, b = self._scope, self._scope.builder
+        body = Body(loop.step, scope.body)
+        counter = scope.space.counter(body.depth)
+        position = b.length(counter)
+        before, after = _ends(loop, position, b.shifted(position, 1))
+        body.given[loop.step] = lambda _: position
+        for state in rows.buffers:
+            body.given[state] = functools.partial(rows.read, state, before)
+        for state, read in shared.items():
+            body.given[state] = lambda index, read=read: read((position, *index))  # type: ignore[misc]
+        for node, read_tape in (tape or {}).items():
+            body.given[node] = functools.partial(read_tape, position)
+
+        nexts = dict(zip(loop.states, loop.nexts, strict=True))
+        with scope.inside(body):
+            yield from rows.write(after, lambda state, index: _requested(nexts[state], index))
+            yield from emit(position) if emit else ()
+        repeat = Repeat(counter, span, 1, loop.is_reversed, body.statements)
+        scope.statements.append(dataclasses.replace(repeat, is_while=not loop.step.operands))
+
+    def _signal(self, condition: Node) -> Steps:
+        scope, b = self._scope, self._scope.builder
+        loops, indices = scope.space.cover(scope.extents(condition.shape))
+        entries = []
+        for index in indices:
+            entries.append(Entry(b.constant(0), (yield condition, index), b.true))
+        if entries:
+            scope.statements.append(Statement("signal", None, loops, entries))
+
+    def _history_reads(self, loop: Parts, sources: Sequence[Node]) -> list[Node]:
+        """The At nodes by which it reads the states of one other loop, if those need a tape."""
+
+        def needs_tape(history: Node) -> bool:
+            return (
+                history in self._histories
+                and history not in self._scope.home(history).given
+                and _source(history) not in self._shared_states(Parts.of(*history.operands))
+            )
+
+        rows = (x for x in _read_for(loop, sources) if isinstance(x.primitive, At))
+        reads = [x for x in rows if x.operands[1] is loop.step and needs_tape(x.operands[0])]
+        return [x for x in reads if x.operands[0].operands == reads[0].operands[0].operands]
+
+    def _in_chunks(self, reads: list[Node], count: Extent, steps: Callable[..., Steps]) -> Steps:
+        scope, b, space = self._scope, self._scope.builder, self._scope.space
+        (node,) = reads[0].operands[0].operands
+        loop, sources = Parts.of(node), [_source(x.operands[0]) for x in reads]
+        states, shared = yield from self._split_states(node, sources)
+        first = _ends(loop, b.constant(0), b.length(count))[0]
+        rows = yield from self._start(states, first)
+
+        size = space.derived("chunk", (count, *_rough_size(rows.buffers.values())))
+        counter = space.counter(scope.body.depth + 1)
+        start, length = b.length(counter), b.length(size)
+        end = b.make("integer", "int", b.plus(start, length), b.length(count), data="Minimum")
+        entry, exit_ = _ends(loop, start, end)
+        span = Span(counter, size, count)
+
+        def number_of(boundary: Expr) -> Expr:
+            return b.divided(b.plus(boundary, b.shifted(length, -1)), length)[0]
+
+        room = space.derived("sum", (count, size, size), (size,), offset=-1)
+        checkpoints = _Rows(scope, states, room, number_of)
+        yield from checkpoints.write(first, lambda x, index: _requested(x.operands[1], index))
+        with scope.inside(Body(None, scope.body)) as chunk:
+            yield from self._steps(loop, rows, shared, span)
+            yield from checkpoints.copy(rows, exit_)
+        chunks = Repeat(counter, Span(0, count, count), size, loop.is_reversed, chunk.statements)
+        scope.statements.append(dataclasses.replace(chunks, skips_last=True))
+
+        tape = _Rows(scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start))
+
+        def read_tape(state: Node, position: Expr, index: Position) -> Expr:
+            return tape.read(state, _ends(loop, position, b.shifted(position, 1))[0], index)
+
+        readers = (functools.partial(read_tape, state) for state in sources)
+        with scope.inside(Body(None, scope.body)) as chunk:
+            yield from tape.copy(checkpoints, entry)
+            yield from self._steps(loop, tape, shared, span)
+            yield from steps(span, dict(zip(reads, readers, strict=True)))
+        scope.statements.append(
+            dataclasses.replace(chunks, reverse=not loop.is_reversed, body=chunk.statements)
+        )
+
+
+def _ends(loop: Parts, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    """Two boundaries, in the order in which it comes to them."""
+    return (high, low) if loop.is_reversed else (low, high)
+
+
+def _constant(value: Expr) -> Element:
+    yield from ()
+    return value
+
+
+def _rough_size(buffers: Iterable[Buffer]) -> tuple[Extent, ...]:
+    """Factors of the size of one row of them all, if none is longer than the longest."""
+    rows = [buffer.extents[1:] for buffer in buffers]
+    dynamic = max(([n for n in row if isinstance(n, Dynamic)] for row in rows), key=len)
+    return *dynamic, sum(math.prod(n for n in row if isinstance(n, int)) for row in rows)

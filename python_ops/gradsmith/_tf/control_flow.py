@@ -1,0 +1,119 @@
+"""Lets us put other ops in the place of a While or an If, just as TensorFlow is about to make it.
+
+A tape then never sees that op, and so builds none of the stacks that its gradient takes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import cond_v2, list_ops, while_v2
+
+from gradsmith._tf import graphs
+from gradsmith._tf.inlining import is_inlining
+from gradsmith._tf.patches import Patches
+
+
+@dataclasses.dataclass
+class Function:
+    """A graph, and the tensor outside it that each of its inputs is given."""
+
+    graph: Any
+    arguments: Sequence[tf.Tensor]
+
+
+class Refusal(Exception):
+    """Its argument says why the op stays TensorFlow's."""
+
+
+def refusal_of(op: tf.Operation) -> Any:
+    return getattr(op, "_gradsmith_refusal", None)
+
+
+def _with_reason(refusal: Refusal, build: Callable[[], Any]) -> Any:
+    graph = tf.compat.v1.get_default_graph()
+    count, result = len(graph.get_operations()), build()
+    for op in graph.get_operations()[count:]:
+        if op.type.removeprefix("Stateless") in ("While", "If"):
+            op._gradsmith_refusal = refusal.args[0]
+    return result
+
+
+def producer(tensor: tf.Tensor) -> tf.Tensor:
+    """The same value where it was made, before any Identity or capture."""
+    while tf.is_symbolic_tensor(tensor):
+        tensor = graphs.before_identities(tensor)
+        captures = getattr(tensor.graph, "captures", ()) if tensor.op.type == "Placeholder" else ()
+        outer = next((outer for outer, inner in captures if inner is tensor), None)
+        if not tf.is_symbolic_tensor(outer):
+            break
+        tensor = outer
+    return tensor
+
+
+def rows_of(tensor_list: tf.Tensor) -> tf.Tensor | None:
+    """The tensor that a list was made of."""
+    source = producer(tensor_list)
+    is_made = tf.is_symbolic_tensor(source) and source.op.type == "TensorListFromTensor"
+    return source.op.inputs[0] if is_made else None
+
+
+def list_of(rows: tf.Tensor) -> tf.Tensor:
+    return list_ops.tensor_list_from_tensor(rows, rows.shape[1:])
+
+
+def _sparing_lists(stack: Callable[..., Any]) -> Callable[..., Any]:
+    def stacked(input_handle: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
+        rows = rows_of(input_handle) if is_inlining() else None
+        return stack(input_handle, *args, **kwargs) if rows is None else tf.identity(rows)
+
+    return stacked
+
+
+def replacing(
+    loop: Callable[[Function, Function], Sequence[tf.Tensor]],
+    choice: Callable[[tf.Tensor, Function, Function], Sequence[tf.Tensor]],
+) -> Patches:
+    """`loop` takes the condition and the body, and `choice` the predicate and the two branches.
+
+    Each gives the outputs of the op, or raises a Refusal.
+    """
+
+    def replacing_while(build: Callable[..., Any]) -> Callable[..., Any]:
+        def built(loop_vars: Any, cond_graph: Any, body_graph: Any, **options: Any) -> Any:
+            def as_usual() -> Any:
+                return build(loop_vars, cond_graph, body_graph, **options)
+
+            if not is_inlining() or isinstance(body_graph, while_v2._WhileBodyGradFuncGraph):
+                return as_usual()
+            try:
+                return loop(Function(cond_graph, loop_vars), Function(body_graph, loop_vars))
+            except Refusal as refusal:
+                return _with_reason(refusal, as_usual)
+
+        return built
+
+    def replacing_if(build: Callable[..., Any]) -> Callable[..., Any]:
+        def built(pred: Any, yes: Any, no: Any, *inputs: Any, **options: Any) -> Any:
+            def as_usual() -> Any:
+                return build(pred, yes, no, *inputs, **options)
+
+            if not is_inlining() or options.get("building_gradient", True):
+                return as_usual()
+            cond_v2._make_indexed_slices_indices_types_match(cond_v2._COND, [yes, no])
+            cond_v2._check_same_outputs(cond_v2._COND, [yes, no])
+            try:
+                outputs = choice(pred, Function(yes, inputs[0]), Function(no, inputs[1]))
+            except Refusal as refusal:
+                return _with_reason(refusal, as_usual)
+            structure = cond_v2._get_compatible_structured_output_specs(yes, no)
+            return cond_v2._pack_sequence_as(structure, outputs)
+
+        return built
+
+    return Patches(
+        (while_v2, "_build_while_op", replacing_while),
+        (cond_v2, "_build_cond", replacing_if),
+        (list_ops, "tensor_list_stack", _sparing_lists),
+    )
