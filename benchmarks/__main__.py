@@ -11,6 +11,7 @@ from gradsmith import _native
 
 SUITES = {
     "accelerate": accelerate.run,
+    "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,

@@ -1,5 +1,6 @@
 """`gs.accelerate` on the corpus, with its time to the first gradient, and on Keras models."""
 
+import contextlib
 import os
 import statistics
 import tempfile
@@ -11,7 +12,7 @@ from unittest import mock
 import tensorflow as tf
 
 import gradsmith as gs
-from benchmarks import corpus, keras_models
+from benchmarks import corpus, keras_models, simulations
 from benchmarks.timing import (
     Timing,
     interleaved,
@@ -22,6 +23,13 @@ from benchmarks.timing import (
 )
 
 _ROWS, _WIDTH, _BATCH = 4096, 64, 128
+_TYPES = ("float32", "float64")
+
+
+@contextlib.contextmanager
+def _empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRADSMITH_CACHE=cache):
+        yield
 
 
 def _stock_paths(case: corpus.Case) -> Iterator[Callable[[], Any]]:
@@ -45,7 +53,7 @@ def measure(case: corpus.Case) -> tuple[Timing, float]:
 def run(only: Sequence[str] = ()) -> None:
     print_header("Unchanged code", "Function", "Input", "float32", "First gradient")
     speedups, waits = [], []
-    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRADSMITH_CACHE=cache):
+    with _empty_cache():
         for family in corpus.FAMILIES:
             for name, case in family(corpus.Draws("float32"), corpus.ITEMS).items():
                 if only and family.__name__ not in only and name not in only:
@@ -62,6 +70,15 @@ def run(only: Sequence[str] = ()) -> None:
         f"mean, and at least {min(speedups):.2f}x. The first gradient takes "
         f"{statistics.median(waits):.1f} s in the median, and at most {max(waits):.1f} s."
     )
+
+
+def run_simulations(only: Sequence[str] = ()) -> None:
+    print_header("Loops and small matrices", "Work", *_TYPES, "First gradient")
+    cases = [simulations.cases(dtype) for dtype in _TYPES]
+    with _empty_cache():
+        for name in (name for name in cases[0] if not only or name in only):
+            timings, waits = zip(*(measure(one[name]) for one in cases), strict=True)
+            print_row(f"`{name}`", *timings, f"{max(waits):.1f} s")
 
 
 def _epoch(problem: keras_models.Problem, is_ours: bool, jit_compile: bool) -> Callable[[], Any]:

@@ -177,6 +177,8 @@ struct NestSize {
   int64_t team_steps = 0, tile_items = 0;
   // If each item goes through the steps of a loop, about how many. `step_cost` is that of them all.
   int64_t repeats = 0;
+  // Whether it is part of a step that the host repeats.
+  bool is_step = false;
 };
 
 struct NestCut {

@@ -42,7 +42,8 @@ void Nests::read_commands(const Plan& plan) {
   for (const auto& record : plan.records()) {
     const auto dimension = [&](const char* field) { return rules_.read_dimension(record[field]); };
     if (record.name() == "nest") {
-      const Nest nest = read_nest(record);
+      Nest nest = read_nest(record);
+      nest.is_step = !open.empty();
       for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
       commands_.push_back(nest);
     } else if (record.name() == "measure") {
@@ -264,6 +265,7 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   size.step_cost = nest.cost * inner_steps * std::max<int64_t>(size.repeats, 1);
   size.team_steps = shape_of(nest.team_steps, lengths).size();
   size.tile_items = shape_of(nest.tile_items, lengths).size();
+  size.is_step = nest.is_step;
   size.lanes = nest.lanes;
   size.max_segment_length = nest.max_segment_length;
   for (const auto& [buffer, use] : nest.slots) {

@@ -43,6 +43,7 @@ class Nests final : public Executable {
     Dimensions team_steps, tile_items, steps;
     std::vector<Slot> slots;
     const void* code;
+    bool is_step = false;
   };
 
   // Its body is the commands after it, up to `end`. The other fields are those of Steps.

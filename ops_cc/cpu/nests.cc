@@ -22,6 +22,9 @@ constexpr double kEnoughTasks = 64, kMaxCopiedElements = 1 << 23;
 // A multiple of every vector's lanes.
 constexpr int64_t kLaneUnit = kVectorBytes / sizeof(float);
 
+// From one step of a loop to the next the threads stay awake, so less work repays them.
+double task_cost_of(const NestSize& size) { return size.is_step ? kTaskCost / 8 : kTaskCost; }
+
 int64_t item_unit(const NestSize& size) {
   return size.lanes == NestSize::Lanes::kGrid ? kLaneUnit : 1;
 }
@@ -44,7 +47,7 @@ Device::Symbols CpuDevice::load(const std::string& path) {
 NestCut CpuDevice::cut(const NestSize& size) const {
   const double cost = size.step_cost * size.items * size.sweep;
   const double units = std::max<int64_t>(1, ceil_div(size.items, item_unit(size)));
-  double segments = std::min(cost / kTaskCost, kEnoughTasks) / units;
+  double segments = std::min(cost / task_cost_of(size), kEnoughTasks) / units;
   if (size.max_segment_length > 0) {
     segments = std::max<double>(segments, size.sweep / size.max_segment_length);
   }
@@ -64,14 +67,17 @@ void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
   frame.watch = &interruption_;
   const auto nest = reinterpret_cast<CpuNest>(code);
   const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
-  double wanted = kTaskCost / item_cost;
+  const double task_cost = task_cost_of(size);
+  double wanted = task_cost / item_cost;
+  // Each thread's share of the states should stay in its cache, and no other should take it over.
+  if (size.is_step) wanted = std::max<double>(wanted, ceil_div(size.items, threads_.count));
   if (size.repeats > 0) {
     const double share = ceil_div(size.items, threads_.count);
     wanted = std::max(wanted, std::min(kStepCost * size.repeats / item_cost, share));
   }
   const int64_t items = round_up(std::clamp<double>(wanted, 1, size.items), item_unit(size));
   const int64_t ranges = ceil_div(size.items, items);
-  const int64_t per_task = kTaskCost / (item_cost * std::min(items, size.items));
+  const int64_t per_task = task_cost / (item_cost * std::min(items, size.items));
   for_ranges(frame.segments * ranges, per_task, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % ranges * items;

@@ -121,6 +121,65 @@ GS_INLINE void store(T* to, Whole at, Vec<T> values) {
   values.store(to + at.first);
 }
 
+// The steps of a loop at which each of some tests comes out the same. A test is whether `start`
+// plus the step is an index below `size`.
+struct Interior {
+  int64_t first, last;
+
+  GS_INLINE void within(int64_t start, int64_t size) {
+    first = integer::Maximum::value(first, -start);
+    last = lesser(last, size - start);
+  }
+
+  // It keeps the longer side.
+  GS_INLINE void beside(int64_t start, int64_t size) {
+    if (-start - first > last - (size - start)) {
+      last = lesser(last, -start);
+    } else {
+      first = integer::Maximum::value(first, size - start);
+    }
+  }
+
+  // How far it goes on from a step, up to an end.
+  GS_INLINE int64_t stop(int64_t step, int64_t end) const {
+    return step < first ? step : lesser(last, end);
+  }
+};
+
+// An offset that may lie outside a buffer of this size, in lanes whose values are thrown away.
+template <class At>
+struct Loose {
+  At at;
+  int64_t shift, size;
+};
+
+template <class At>
+Loose(At, int64_t, int64_t) -> Loose<At>;
+
+template <class Out, class Stored>
+GS_INLINE Out load(const Stored* from, Loose<int64_t> loose) {
+  return load<Out>(from, Confine::value(loose.at + loose.shift, loose.size));
+}
+
+template <class Out, class Stored, class T>
+GS_SHARED_CODE Out load(const Stored* from, Loose<Integers<T>> loose) {
+  return load<Out>(from,
+                   int_lanes<Confine, T>(int_lanes<Plus, T>(loose.at, loose.shift), loose.size));
+}
+
+template <class Out, class Stored, class T>
+GS_INLINE Out load(const Stored* from, Loose<Run<T>> loose) {
+  const int64_t first = loose.at.first + loose.shift, stride = loose.at.stride;
+  const int64_t last = first + stride * (kLanes<T> - 1);
+  const bool is_inside = lesser(first, last) >= 0 && first < loose.size && last < loose.size;
+  if constexpr (kSame<Out, Vec<Stored>>) {
+    if (stride == 1 && __builtin_expect(is_inside, 1)) return Out::load(from + first);
+    if (stride == 1) return Out::load(from + first, lanes_inside<T>(first, loose.size));
+  }
+  if (is_inside) return load<Out>(from, Run<T>{first, stride, kLanes<T>});
+  return load<Out>(from, Loose{integers(loose.at), loose.shift, loose.size});
+}
+
 // How many lanes of the i-th vector lie among so many elements.
 template <class T>
 GS_INLINE int lanes_within(int elements, int i) {
@@ -144,6 +203,18 @@ GS_INLINE void load_records(const T* from, Run<T> at, Vec<T> (&fields)[kFields])
   } else {
 #pragma GCC unroll 16
     for (int i = 0; i < kFields; ++i) fields[i] = load<Vec<T>>(from + i, at);
+  }
+}
+
+template <int kFields, class T>
+GS_INLINE void load_records(const T* from, Loose<Run<T>> loose, Vec<T> (&fields)[kFields]) {
+  const int64_t first = loose.at.first + loose.shift;
+  if (__builtin_expect(first >= 0 && first + kFields * kLanes<T> <= loose.size, 1)) {
+    return load_records(from, Run<T>{first, kFields, kLanes<T>}, fields);
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kFields; ++i) {
+    fields[i] = load<Vec<T>>(from, Loose{integers(loose.at), loose.shift + i, loose.size});
   }
 }
 

@@ -135,6 +135,17 @@ GS_INLINE Integers<T> int_lanes(const Operands&... operands) {
   return on_parts<F, T>(integers<T>(operands)...);
 }
 
+// The lanes in which first, first + 1, and so on are indices into an axis of this size.
+template <class T>
+GS_INLINE Mask<T> lanes_inside(int64_t first, int64_t size) {
+  const auto lanes_below = [&](int64_t end) {
+    return Mask<T>::first(integer::ClipByValue::value<int64_t>(end - first, 0, kLanes<T>));
+  };
+  if (first >= 0 && first + kLanes<T> <= size) return Mask<T>::first(kLanes<T>);
+  if (first >= size || first <= -kLanes<T>) return Mask<T>::first(0);
+  return lanes_below(size) && !lanes_below(0);
+}
+
 template <class F, class T, class... Operands>
 GS_INLINE Mask<T> bool_lanes(const Operands&... operands) {
   if constexpr (((kSame<Operands, int64_t> || kSame<Operands, int>) && ...)) {

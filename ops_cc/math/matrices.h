@@ -7,10 +7,10 @@
 // With all its loops unrolled, a matrix of up to this size lives in registers.
 #ifdef __CUDACC__
 #define GS_FOR _Pragma("unroll (N <= 6 ? 16 : 1)") for
-#define GS_ROUTINE __device__ inline
+#define GS_NOINLINE __device__ __noinline__
 #else
+#define GS_NOINLINE __attribute__((noinline))
 #define GS_FOR _Pragma("GCC unroll 6") for
-#define GS_ROUTINE inline
 #endif
 
 namespace gs::GS_TARGET {
@@ -20,8 +20,14 @@ struct Matrix {
   V at[kRows][kColumns];
 };
 
+// For a routine that is too long to be written out wherever it is called.
+template <class Routine, class... Arguments>
+GS_NOINLINE auto outlined(Routine routine, const Arguments&... arguments) {
+  return routine(arguments...);
+}
+
 template <class V, int M, int N>
-GS_ROUTINE Matrix<V, M, N> identity_matrix() {
+GS_INLINE Matrix<V, M, N> identity_matrix() {
   Matrix<V, M, N> result;
   GS_FOR(int i = 0; i < M; ++i) { GS_FOR(int j = 0; j < N; ++j) result.at[i][j] = V(i == j); }
   return result;
@@ -36,7 +42,7 @@ GS_INLINE void swap_if(Condition condition, V& a, V& b) {
 
 // Reads only the lower or the upper triangle of `a`, and no diagonal if that is all ones.
 template <bool kTransposed, bool kLower, bool kUnit = false, class V, int N>
-GS_ROUTINE Matrix<V, N, 1> triangular_solve(const Matrix<V, N, N>& a, Matrix<V, N, 1> x) {
+GS_INLINE Matrix<V, N, 1> triangular_solve(const Matrix<V, N, N>& a, Matrix<V, N, 1> x) {
   const auto in_order = [](int step) { return kLower != kTransposed ? step : N - 1 - step; };
   GS_FOR(int step = 0; step < N; ++step) {
     const int i = in_order(step);
@@ -57,30 +63,30 @@ struct Lu {
   // The row that step k swapped with row k, and -1 to the power of the number of swaps.
   V pivots[N], parity;
 
-  GS_ROUTINE void swap_rows(int k, Matrix<V, N, 1>& x) const {
+  GS_INLINE void swap_rows(int k, Matrix<V, N, 1>& x) const {
     GS_FOR(int i = k + 1; i < N; ++i) swap_if(pivots[k] == V(i), x.at[k][0], x.at[i][0]);
   }
 
   // x, with L and the swaps undone as they are in a transposed system.
-  GS_ROUTINE Matrix<V, N, 1> finish_transposed(Matrix<V, N, 1> x) const {
+  GS_INLINE Matrix<V, N, 1> finish_transposed(Matrix<V, N, 1> x) const {
     x = triangular_solve<true, true, true>(factors, x);
     GS_FOR(int k = N - 1; k >= 0; --k) swap_rows(k, x);
     return x;
   }
 
-  GS_ROUTINE V determinant() const {
+  GS_INLINE V determinant() const {
     V product = parity;
     GS_FOR(int i = 0; i < N; ++i) product = product * factors.at[i][i];
     return product;
   }
 
-  GS_ROUTINE V determinant_sign() const {
+  GS_INLINE V determinant_sign() const {
     V product = parity;
     GS_FOR(int i = 0; i < N; ++i) product = product * sign(factors.at[i][i]);
     return product;
   }
 
-  GS_ROUTINE V log_abs_determinant() const {
+  GS_INLINE V log_abs_determinant() const {
     V sum = V(0);
     for (int i = 0; i < N; ++i) sum = sum + log(abs(factors.at[i][i]));
     return sum;
@@ -88,7 +94,7 @@ struct Lu {
 };
 
 template <class V, int N>
-GS_ROUTINE Lu<V, N> lu(const Matrix<V, N, N>& matrix) {
+GS_INLINE Lu<V, N> lu(const Matrix<V, N, N>& matrix) {
   Lu<V, N> result{matrix, {}, V(1)};
   auto& a = result.factors.at;
   GS_FOR(int k = 0; k < N - 1; ++k) {
@@ -113,7 +119,7 @@ GS_ROUTINE Lu<V, N> lu(const Matrix<V, N, N>& matrix) {
 }
 
 template <bool kTransposed, class V, int N>
-GS_ROUTINE Matrix<V, N, 1> solve(const Lu<V, N>& a, Matrix<V, N, 1> x) {
+GS_INLINE Matrix<V, N, 1> solve(const Lu<V, N>& a, Matrix<V, N, 1> x) {
   if constexpr (kTransposed) {
     return a.finish_transposed(triangular_solve<true, false>(a.factors, x));
   } else {
@@ -126,7 +132,7 @@ GS_ROUTINE Matrix<V, N, 1> solve(const Lu<V, N>& a, Matrix<V, N, 1> x) {
 // The determinant times the transposed inverse. Element (i, j) of U's inverse has the pivots from i
 // to j as its denominator, so the determinant leaves just the others, as factors.
 template <class V, int N>
-GS_ROUTINE Matrix<V, N, N> cofactors(const Matrix<V, N, N>& matrix) {
+GS_INLINE Matrix<V, N, N> cofactors(const Matrix<V, N, N>& matrix) {
   const Lu<V, N> a = lu(matrix);
   const auto& u = a.factors.at;
   Matrix<V, N, N> result;
@@ -154,7 +160,7 @@ GS_ROUTINE Matrix<V, N, N> cofactors(const Matrix<V, N, N>& matrix) {
 
 // Reads the lower triangle. That of the result is all NaN unless the matrix is positive definite.
 template <class V, int N>
-GS_ROUTINE Matrix<V, N, N> cholesky(const Matrix<V, N, N>& a) {
+GS_INLINE Matrix<V, N, N> cholesky(const Matrix<V, N, N>& a) {
   Matrix<V, N, N> result{};
   auto& l = result.at;
   V failure = V(0);
@@ -193,9 +199,10 @@ struct Rotation {
   template <class Condition>
   GS_INLINE Rotation(V first, V mixed, V second, Condition is_needed) {
     const V gap = (second - first) * V(0.5), radius = sqrt(fma(gap, gap, mixed * mixed));
-    tangent = select(is_needed, mixed / (gap + copysign(radius, gap)), V(0));
-    cosine = V(1) / sqrt(fma(tangent, tangent, V(1)));
-    sine = tangent * cosine;
+    const V adjacent = select(is_needed, abs(gap) + radius, V(1));
+    const V opposite = select(is_needed, mixed * copysign(V(1), gap), V(0));
+    const V hypotenuse = sqrt(fma(adjacent, adjacent, opposite * opposite));
+    cosine = adjacent / hypotenuse, sine = opposite / hypotenuse, tangent = opposite / adjacent;
   }
 
   GS_INLINE void apply(V& x, V& y) const {
@@ -205,7 +212,7 @@ struct Rotation {
   }
 
   template <int M, int N>
-  GS_ROUTINE void apply_to_columns(Matrix<V, M, N>& a, int p, int q) const {
+  GS_INLINE void apply_to_columns(Matrix<V, M, N>& a, int p, int q) const {
     GS_FOR(int i = 0; i < M; ++i) apply(a.at[i][p], a.at[i][q]);
   }
 };
@@ -213,7 +220,7 @@ struct Rotation {
 // Divides by the largest element, so that no square leaves the range, and returns that. It is NaN
 // if any element is not finite.
 template <class V, int M, int N>
-GS_ROUTINE V normalize(Matrix<V, M, N>& a) {
+GS_INLINE V normalize(Matrix<V, M, N>& a) {
   V largest = V(0), failure = V(0);
   GS_FOR(int i = 0; i < M; ++i) {
     GS_FOR(int j = 0; j < N; ++j) {
@@ -230,7 +237,7 @@ GS_ROUTINE V normalize(Matrix<V, M, N>& a) {
 
 // Sorts the keys, and with them the columns of some matrices.
 template <bool kDescending, class V, int N, class... Matrices>
-GS_ROUTINE void sort_columns(V (&keys)[N], Matrices&... matrices) {
+GS_INLINE void sort_columns(V (&keys)[N], Matrices&... matrices) {
   GS_FOR(int p = 0; p < N; ++p) {
     GS_FOR(int q = p + 1; q < N; ++q) {
       const auto is_wrong = kDescending ? keys[p] < keys[q] : keys[p] > keys[q];
@@ -245,7 +252,7 @@ GS_ROUTINE void sort_columns(V (&keys)[N], Matrices&... matrices) {
 
 // NaN throughout where the scale is.
 template <class V, int M, int N>
-GS_ROUTINE void spoil(Matrix<V, M, N>& a, V scale) {
+GS_INLINE void spoil(Matrix<V, M, N>& a, V scale) {
   GS_FOR(int i = 0; i < M; ++i) {
     GS_FOR(int j = 0; j < N; ++j) a.at[i][j] = fma(scale, V(0), a.at[i][j]);
   }
@@ -259,7 +266,7 @@ struct Eigensystem {
 
 // Reads the lower triangle.
 template <class V, int N>
-GS_ROUTINE Eigensystem<V, N> eigh(Matrix<V, N, N> matrix) {
+GS_INLINE Eigensystem<V, N> eigh(Matrix<V, N, N> matrix) {
   auto& a = matrix.at;
   GS_FOR(int i = 0; i < N; ++i) { GS_FOR(int j = 0; j < i; ++j) a[j][i] = a[i][j]; }
   const V scale = normalize(matrix);
@@ -292,8 +299,8 @@ GS_ROUTINE Eigensystem<V, N> eigh(Matrix<V, N, N> matrix) {
 }
 
 template <class V, int M, int N>
-GS_ROUTINE V column_product(const Matrix<V, M, N>& a, int p, const Matrix<V, M, N>& b, int q,
-                            int first_row = 0) {
+GS_INLINE V column_product(const Matrix<V, M, N>& a, int p, const Matrix<V, M, N>& b, int q,
+                           int first_row = 0) {
   V sum = V(0);
   GS_FOR(int i = first_row; i < M; ++i) sum = fma(a.at[i][p], b.at[i][q], sum);
   return sum;
@@ -302,7 +309,7 @@ GS_ROUTINE V column_product(const Matrix<V, M, N>& a, int p, const Matrix<V, M, 
 // Orthonormal columns that point as those of `a` do, by Householder's reflections. Dividing each by
 // its length would not do for those that are 0, or lost in rounding.
 template <class V, int M, int N>
-GS_ROUTINE Matrix<V, M, N> orthonormal_columns(Matrix<V, M, N> a) {
+GS_INLINE Matrix<V, M, N> orthonormal_columns(Matrix<V, M, N> a) {
   Matrix<V, M, N> q = identity_matrix<V, M, N>();
   V weights[N];
   // From row k on, column k of `a` becomes the normal of mirror k.
@@ -332,7 +339,7 @@ struct SingularSystem {
 
 // For M >= N. It turns pairs of columns until all are orthogonal, and so never squares the matrix.
 template <class V, int M, int N>
-GS_ROUTINE SingularSystem<V, M, N> svd(Matrix<V, M, N> a) {
+GS_INLINE SingularSystem<V, M, N> svd(Matrix<V, M, N> a) {
   const V scale = normalize(a);
   SingularSystem<V, M, N> result{{}, {}, identity_matrix<V, N, N>()};
   bool has_turned = true;
@@ -363,4 +370,4 @@ GS_ROUTINE SingularSystem<V, M, N> svd(Matrix<V, M, N> a) {
 }  // namespace gs::GS_TARGET
 
 #undef GS_FOR
-#undef GS_ROUTINE
+#undef GS_NOINLINE

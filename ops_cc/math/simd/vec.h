@@ -134,6 +134,19 @@ struct Vec {
 #endif
   }
 
+  // The same for any lanes. The memory of the others need not be there.
+  static GS_INLINE Vec load(const T* from, Mask<T> wanted) {
+#if defined(__AVX512F__)
+    GS_RETURN_X86(maskz_loadu, wanted.lanes, from)
+#elif defined(__AVX2__)
+    GS_RETURN_X86(maskload, from, (__m256i)wanted.lanes)
+#else
+    Lanes lanes{};
+    for (int i = 0; i < kLanes<T>; ++i) lanes[i] = wanted[i] ? from[i] : 0;
+    return lanes;
+#endif
+  }
+
   GS_INLINE void store(T* to, int count) const {
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) {

@@ -14,6 +14,12 @@ from gradsmith._runtime import nvrtc
 INCLUDE = pathlib.Path(_native.__file__).with_name("include")
 # Past this, the last few percent of speed would double the wait for the compiler.
 _LONG_SOURCE_BYTES = 50_000
+# There, GCC would also spend a third of its time on asking which stores may touch which loads.
+_FOR_LONG_SOURCE = [
+    "-O1",
+    "--param=dse-max-alias-queries-per-store=16",
+    "--param=sccvn-max-alias-queries-per-access=50",
+]
 
 
 @dataclasses.dataclass
@@ -67,8 +73,8 @@ def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
     options += ["-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", *flags]
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
-        level = "-O2" if source.stat().st_size < _LONG_SOURCE_BYTES else "-O1"
-        arguments = [level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
+        level = ["-O2"] if source.stat().st_size < _LONG_SOURCE_BYTES else _FOR_LONG_SOURCE
+        arguments = [*level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
         run_compiler([*find_compiler(), *arguments])
 
     def precompile(source: pathlib.Path, output: pathlib.Path) -> None:

@@ -36,6 +36,7 @@ from gradsmith._compiler.graph.primitives.control import (
 )
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
     Elementwise,
@@ -67,7 +68,9 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
             again = graph.add(node.primitive, *(values[x] for x in node.operands))
             values[node] = node.primitive.for_differentiation(again)
         if node in copies:
-            values[node] = StraightThrough()(values[node], copies[node])
+            again, values[node] = values[node], StraightThrough()(values[node], copies[node])
+            if isinstance(node.primitive, MatrixFunction):  # Whose gradients ask for its factors.
+                graph.stand_in(again, values[node])
 
     variables = [values[source.inputs[i]] for i in inputs]
     results = [values[source.outputs[i]] for i in outputs]
@@ -212,7 +215,7 @@ def _loop_gradient(
 
 
 def worth_saving(graph: Graph) -> list[Node]:
-    """The results of loops and long reductions that the gradient would need, if they are small."""
+    """The results of loops, iterations and long reductions that the gradient would need, if they are small."""
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
     used = set(graph.needed(read))
@@ -242,4 +245,8 @@ def worth_saving(graph: Graph) -> list[Node]:
         is_long = not all(is_short(node.operands[0].shape[axis]) for axis in axes)
         return is_long and not graph.is_product(kept)
 
-    return [node for node in nodes if node in used and is_costly(node) and graph.can_return(node)]
+    saved = [node for node in nodes if node in used and is_costly(node)]
+    for node in (node for node in nodes if node in computed):
+        if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
+            saved += node.primitive.factors(node.operands[0])
+    return list(filter(graph.can_return, dict.fromkeys(saved)))

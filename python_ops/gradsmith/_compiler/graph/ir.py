@@ -202,6 +202,10 @@ class Graph:
             self._known[key] = self._append(primitive, operands, *primitive.infer(*operands))
         return self._known[key]
 
+    def stand_in(self, node: Node, equal: Node) -> None:
+        """From now on, whoever adds that node gets this one."""
+        self._known[node.primitive, node.operands] = equal
+
     def derive(self, kind: str, terms: Shape, divisors: Shape = (), offset: int = 0) -> Axis:
         """A new axis whose length follows from theirs, as `Relation` tells."""
         given: Any = lengths_of(terms), lengths_of(divisors)

@@ -50,7 +50,8 @@ class LoopInfo(NamedTuple):
 # A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
 # the guard does not hold, and may be skipped if that holds in none.
 LOOPS = ("for", "fold", "select", "search")
-# Their first argument is an offset into the buffer that is their data.
+# Their first argument is an offset into the buffer that is their data. A load that is also given the
+# size of that is *loose*: its offset may lie outside, where its value is thrown away.
 ACCESSES = ("load", "store", "accumulate")
 
 
@@ -238,6 +239,12 @@ class Builder:
         if size.op == "constant" and (index.op == "constant" or size.data == 0):
             return self.constant(size.data > 0 and 0 <= index.data < size.data)
         step, first = self.split_constant(index)
+        if (
+            index.op == "variable"
+            and index.data.role in ("outer", "inner")
+            and size is self.length(*index.extents)
+        ):
+            return self.true
         if size.op == "constant" and step.op == "variable" and step.data.role in ("outer", "inner"):
             steps = self.length(*step.extents)
             if steps.op == "constant" and 0 <= first <= size.data - steps.data:
@@ -251,6 +258,15 @@ class Builder:
         if valid.op == "constant" or size is self.constant(1):
             return index if valid is self.true else self.constant(0)
         return self.make("confine", "int", index, size)
+
+    def unconfined(self, index: Expr) -> Expr | None:
+        """Of one that moves evenly with the variables, but for being confined."""
+        if index.op in ("constant", "length", "variable"):
+            return index
+        if index.op not in ("plus", "times", "confine"):
+            return None
+        a, b = map(self.unconfined, index.args)
+        return a if index.op == "confine" else a and b and getattr(self, index.op)(a, b)
 
     def equal(self, a: Expr, b: Expr) -> Expr:
         if a is b or a.op == b.op == "constant":

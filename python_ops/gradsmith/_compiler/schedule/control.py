@@ -27,9 +27,9 @@ from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
-# After the items of one field. It has room for a vector, and keeps the fields out of each other's
-# sets of the cache.
-_PADDING = 80
+# For no, one and more long axes: what is added to each, from the last. That leaves room for a vector,
+# and keeps the rows out of each other's sets of the cache.
+_PADDINGS = ((), (80,), (16, 1))
 
 
 def _requested(node: Node, index: Position) -> Element:
@@ -47,11 +47,10 @@ class _Rows:
         for node in nodes:
             buffer = self.buffers[node] = scope.temporary(node)
             extents = [count, *self._ordered(node, buffer.extents)]
-            buffer.is_state = True
-            buffer.is_padded = sum(not scope.space.is_short(n) for n in buffer.extents) == 1
-            if buffer.is_padded:
-                extents[-1] = scope.space.derived("sum", (extents[-1], _PADDING))
-            buffer.extents = tuple(extents)
+            long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
+            for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
+                extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
+            buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
 
     def _ordered(self, node: Node, entries: Sequence[Any]) -> list[Any]:
         extents, is_short = self._scope.extents(node.shape), self._scope.space.is_short
@@ -63,9 +62,8 @@ class _Rows:
         return self._row_of(boundary), *self._ordered(node, index)
 
     def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
-        b, buffer = self._scope.builder, self.buffers[node]
-        offset = b.ravel(self._position(node, boundary, index), buffer.extents)
-        return b.make("load", kind_of(node.dtype), offset, data=buffer)
+        position = self._position(node, boundary, index)
+        return self._scope.load(self.buffers[node], kind_of(node.dtype), position)
 
     def write(self, boundary: Expr, element: Callable[[Node, Position], Element]) -> Steps:
         for node, buffer in self.buffers.items():

@@ -31,12 +31,10 @@ from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 _UNROLLED_ELEMENTS = (256, 16, 4)
 _BUDGET, _BUDGET_FOR_EACH_NODE = 1000, 8
 # In a loop, or around a small matrix, unrolling keeps the items along the lanes and in registers.
-_BUDGET_FOR_ITEMS = 12_000
+_BUDGET_FOR_ITEMS = 5000
 
 
-def lower(
-    graph: Graph, wanted: Sequence[bool], stored: set[int], keeps_halves: bool = False
-) -> Lowered:
+def lower(graph: Graph, wanted: Sequence[bool], stored: set[int], gpu: bool = False) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
     *generous, least = _UNROLLED_ELEMENTS
     nodes = graph.needed()
@@ -44,13 +42,13 @@ def lower(
     if any(isinstance(node.primitive, Result | MatrixFunction) for node in nodes):
         budget += _BUDGET_FOR_ITEMS
     for max_unrolled in generous:
-        lowering = _Lowering(graph, stored, keeps_halves, max_unrolled)
+        lowering = _Lowering(graph, stored, gpu, max_unrolled)
         lowering.builder.budget = budget
         with contextlib.suppress(TooLong):
             lowered = lowering.run(wanted)
             lowered.builder.budget = MAX_EXPRESSIONS
             return lowered
-    return _Lowering(graph, stored, keeps_halves, least).run(wanted)
+    return _Lowering(graph, stored, gpu, least).run(wanted)
 
 
 class _Lowering(Storage):

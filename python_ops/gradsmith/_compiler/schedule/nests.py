@@ -99,7 +99,7 @@ def schedule(graph: Graph, wanted: Sequence[bool], gpu: bool) -> tuple[Lowered, 
     """On a `gpu` threads may add to the same place, and 16-bit tensors are used as they lie."""
     stored: set[int] = set()
     while True:
-        lowered = lower(graph, wanted, stored, keeps_halves=gpu)
+        lowered = lower(graph, wanted, stored, gpu=gpu)
         program = _arrange(lowered, lowered.body, gpu)
         nests = [part for nest in nests_in(program) for part in nest.parts]
         # Memory is spent where that is the only way to keep the time from growing faster.

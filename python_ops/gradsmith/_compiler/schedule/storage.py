@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import Axis, Shape
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
-from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.primitives.common import kind_of, replaced
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
 from gradsmith._compiler.schedule.space import Space
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Statement
@@ -33,10 +33,8 @@ class Body:
 class Storage:
     """An `ir.Scope`. `stored` has the numbers of reductions that get a buffer at any size."""
 
-    def __init__(
-        self, graph: Graph, stored: set[int], keeps_halves: bool, max_unrolled: int
-    ) -> None:
-        self.graph, self.stored, self._keeps_halves = graph, stored, keeps_halves
+    def __init__(self, graph: Graph, stored: set[int], gpu: bool, max_unrolled: int) -> None:
+        self.graph, self.stored, self._gpu = graph, stored, gpu
         self.builder = Builder()
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
@@ -75,7 +73,7 @@ class Storage:
         return self.builder.length(self.extent(node.shape[axis]))
 
     def buffer_as(self, node: Node) -> Buffer:
-        is_widened = node.dtype.endswith("float16") and not self._keeps_halves
+        is_widened = node.dtype.endswith("float16") and not self._gpu
         return Buffer("float32" if is_widened else node.dtype, self.extents(node.shape))
 
     def temporary(self, node: Node) -> Buffer:
@@ -87,9 +85,17 @@ class Storage:
         return Entry(b.ravel(index, buffer.extents), b.dense(value), condition or b.true)
 
     def load(self, buffer: Buffer, kind: Kind, index: Position) -> Expr:
-        return self.builder.make(
-            "load", kind, self.builder.ravel(index, buffer.extents), data=buffer
-        )
+        b = self.builder
+        # Confining each lane would take a vector apart, so a CPU just keeps within the buffer.
+        axis = max((i for i, entry in enumerate(index) if entry.free), default=None)
+        if (
+            axis is not None
+            and not self._gpu
+            and (entry := b.unconfined(index[axis])) not in (None, index[axis])
+        ):
+            offset = b.ravel(replaced(index, axis, (entry,)), buffer.extents)
+            return b.make("load", kind, offset, b.length(*buffer.extents), data=buffer)
+        return b.make("load", kind, b.ravel(index, buffer.extents), data=buffer)
 
     def read(self, node: Node, index: Position) -> Expr:
         b, kind = self.builder, kind_of(node.dtype)

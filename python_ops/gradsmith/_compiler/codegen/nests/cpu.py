@@ -12,7 +12,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from gradsmith._compiler.codegen.nests import records
+from gradsmith._compiler.codegen.nests import interior, records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.lanes import NEXT, SAME, choose
@@ -27,6 +27,8 @@ class OnCpu(Writer):
     def _turn_to(self, nest: Nest) -> None:
         super()._turn_to(nest)
         self._count = "1"
+        # In the interior of a loop, how its tests come out.
+        self._known: dict[Expr, bool] = {}
         # Those of the block at hand.
         self._records: dict[Expr, tuple[records.Records, int]] = {}
 
@@ -50,6 +52,22 @@ class OnCpu(Writer):
             values = (self._name(accesses[i].args[1]) for i in range(width))
             self._line(f"store_records({self._address(first)}, {', '.join(values)});")
 
+    def _address(self, access: Expr) -> str:
+        if access.op != "load" or len(access.args) == 1 or access in self._known:
+            return super()._address(access)
+        rest, shift = self._lowered.builder.split_constant(access.args[0])
+        at, size = self._value(rest) if rest else "int64_t{0}", self._name(access.args[1])
+        return f"{self._buffers[access.data.actual]}, Loose{{{at}, {shift}, {size}}}"
+
+    def _compute(self, expr: Expr) -> str:
+        if expr.op == "is_index" and expr in self._known:
+            return f"Bool::first({'kLanes<T>' if self._known[expr] else 0})"
+        if expr.op == "where" and expr.kind == "real" and expr.args[0] in self._known:
+            return self._name(expr.args[1 if self._known[expr.args[0]] else 2])
+        if expr.op == "is_index" and self._strides.get(expr.args[0]) == NEXT:
+            return f"lanes_inside<T>({', '.join(map(self._name, expr.args))})"
+        return super()._compute(expr)
+
     def _offset(self, buffer: Buffer, offset: Expr) -> str:
         is_padded = buffer.is_padded and buffer.dtype == self._lowered.compute_type
         if is_padded and self._strides.get(offset) == NEXT:
@@ -71,6 +89,13 @@ class OnCpu(Writer):
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
         along_lanes = self._lanes.outermost()
         self._strides |= along_lanes
+        if along_lanes and len(self._nest.grid) == 1:
+            with self._braces("for (int64_t item = begin; item < end; item += kLanes<T>)"):
+                self._unravel_item()
+                self._line("const int count = lesser(kLanes<T>, end - item);")
+                self._count = "count"
+                yield
+            return
         with self._braces("for (int64_t item = begin, taken = 1; item < end; item += taken)"):
             self._unravel_item()
             for variable in along_lanes:
@@ -87,11 +112,33 @@ class OnCpu(Writer):
             return "first", "last", step
         return "0", length_of(*loop.variable.extents), step
 
-    def _count_lanes(self, loop: Loop, end: str) -> bool:
-        if self._lanes.runs_along(loop):
-            self._line(f"const int count = lesser(kLanes<T>, {end} - {self._name(loop.variable)});")
-            self._count = "count"
-        return self._lanes.runs_along(loop)
+    def _steps(self, loop: Loop) -> None:
+        if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop)):
+            first, last, _ = self._range(loop)
+            with self._braces(""):
+                self._line(f"Interior interior{{{first}, {last}}};")
+                for terms, size, holds in bounds.values():
+                    start = " + ".join(map(self._name, terms)) or "0"
+                    self._line(
+                        f"interior.{'within' if holds else 'beside'}({start}, {self._name(size)});"
+                    )
+                return super()._steps(loop)
+        super()._steps(loop)
+
+    def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
+        if not self._lanes.runs_along(loop):
+            return super()._one_step(loop, end)
+        i, self._count = self._name(loop.variable), "count"
+        if bounds := interior.bounds(loop):
+            self._known = {x: bound.holds for x, bound in bounds.items()}
+            head = f"for (const int64_t stop = interior.stop({i}, {end}); {i} + kLanes<T> <= stop; {i} += kLanes<T>)"
+            with self._braces(head):
+                self._line("[[maybe_unused]] constexpr int count = kLanes<T>;")
+                super()._one_step(loop, end)
+            self._known = {}
+            self._line(f"if ({i} >= {end}) break;")
+        self._line(f"const int count = lesser(kLanes<T>, {end} - {i});")
+        super()._one_step(loop, end, has_dead_lanes=True)
 
     def _merge(self, loop: Loop, member: Expr) -> None:
         if self._lanes.runs_along(loop) and (member.op, member.kind) == ("fold", "real"):

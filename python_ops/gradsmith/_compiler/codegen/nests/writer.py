@@ -27,6 +27,8 @@ _OPERATORS = {
 }
 # A nest with more costly formulas than this calls them, or it would take minutes to compile.
 _MAX_INLINED = 48
+# The same for routines, in the elements of their matrices.
+_MAX_INLINED_ROUTINES = 150
 
 
 def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> str:
@@ -81,6 +83,10 @@ class Writer:
         items = [item for part in nest.parts for item, _ in walk(part.prologue + part.body)]
         self._outlines = sum(isinstance(i, Expr) and is_costly(i) for i in items) > _MAX_INLINED
 
+        routines = [x for x in items if isinstance(x, Expr) and x.op == "routine"]
+        are_long = sum(len(x.args[-1].args) for x in routines) > _MAX_INLINED_ROUTINES
+        self._outlined = sorted({routine.data for routine in routines if are_long})
+
     def _turn_to(self, nest: Nest) -> None:
         self._nest, self._lanes = nest, self.choices[nest]
         self._strides: dict[Expr, Stride] = {}
@@ -99,6 +105,8 @@ class Writer:
                 if actions.get(buffer) == "scatter":
                     start = self._scatter_target(buffer, slot)
                 self._line(f"auto* __restrict__ {self._buffers[buffer]} = {start};")
+            for i, routine in enumerate(self._outlined):
+                self._line(f"const auto routine{i} = [](auto&... x) {{ return {routine}(x...); }};")
             self._declare_poll()
             self._take_steps(nest.repeat) if nest.repeat else self._once()
         return self._lines
@@ -245,6 +253,8 @@ class Writer:
         if op == "matrix":
             return f"Matrix<Real, {expr.data[0]}, {expr.data[1]}>{{{', '.join(args)}}}"
         if op == "routine":
+            if expr.data in self._outlined:
+                return f"outlined(routine{self._outlined.index(expr.data)}, {', '.join(args)})"
             return f"{expr.data}({', '.join(args)})"
         if op == "member":
             return f"{args[0]}.{expr.data}"
@@ -321,21 +331,20 @@ class Writer:
                 is_flat = not any(isinstance(item, Loop) for item in loop.body)
                 if not sums and not (is_flat and loop.variable is self._nest.sweep):
                     self._poll_interrupts()
-                along_lanes = self._count_lanes(loop, end)
-                self._block(loop.body)
-                for member in loop.members:
-                    value = self._value(member.args[1]) if member.op != "for" else ""
-                    if along_lanes and (member.op, member.kind) == ("fold", "real"):
-                        value = f"live({value}, {self._count}, {self._identity(member)})"
-                    self._update(member, value)
+                self._one_step(loop, end)
             self._cascade_sums(loop)
+
+    def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
+        self._block(loop.body)
+        for member in loop.members:
+            value = self._value(member.args[1]) if member.op != "for" else ""
+            if has_dead_lanes and (member.op, member.kind) == ("fold", "real"):
+                value = f"live({value}, {self._count}, {self._identity(member)})"
+            self._update(member, value)
 
     def _cascade_sums(self, loop: Loop) -> None:
         for name in map(self._name, filter(Loop.is_sum, loop.members)):
             self._line(f"{name}_sum.take({name});")
-
-    def _count_lanes(self, loop: Loop, end: str) -> bool:
-        return False
 
     def _declare_poll(self) -> None:
         """Only the CPU can be interrupted."""

@@ -143,6 +143,10 @@ class MatrixFunction(Primitive, abstract=True):
     member: ClassVar[str]
     whole_axes: ClassVar[tuple[int, ...]] = (-2, -1)
 
+    def factors(self, a: Node) -> list[Node]:
+        """All that its routine gives, if that iterates and so is worth saving for the gradient."""
+        return []
+
     def infer(self, a: Node) -> TensorType:
         return a.dtype, _settle(a)[: a.rank - 2 + len(self.whole_axes)]
 
@@ -307,11 +311,18 @@ def _in_eigenbasis(a: Node, middle: Node) -> Node:
     return _lower_half(_add(whole, _transposed(whole)))
 
 
-@dataclass(frozen=True)
-class Eigenvalues(MatrixFunction):
-    """Of the symmetric matrix that has this lower triangle, from the smallest."""
+class Eigen(MatrixFunction, abstract=True):
+    """Of the symmetric matrix that has this lower triangle, from the smallest value."""
 
-    routine, member, whole_axes = "eigh", "values", (-1,)
+    routine = "eigh"
+
+    def factors(self, a: Node) -> list[Node]:
+        return [Eigenvalues()(a), Eigenvectors()(a)]
+
+
+@dataclass(frozen=True)
+class Eigenvalues(Eigen):
+    member, whole_axes = "values", (-1,)
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         (a,) = node.operands
@@ -322,13 +333,14 @@ class Eigenvalues(MatrixFunction):
 
 
 @dataclass(frozen=True)
-class Eigenvectors(MatrixFunction):
-    routine, member = "eigh", "vectors.at"
+class Eigenvectors(Eigen):
+    member = "vectors.at"
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         (a,) = node.operands
-        turn = _product(_transposed(node), upstream)
-        return _in_eigenbasis(a, _times(turn, _reciprocal_gaps(Eigenvalues()(a))))
+        values, vectors = self.factors(a)
+        turn = _product(_transposed(vectors), upstream)
+        return _in_eigenbasis(a, _times(turn, _reciprocal_gaps(values)))
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.eigh(a)[1]
@@ -358,7 +370,7 @@ class Singular(MatrixFunction, abstract=True):
         The two fractions stay apart, since the second still holds where values are repeated.
         """
         left, values, right = self.factors(*node.operands)
-        turn = _product(_transposed(node), upstream)
+        turn = _product(_transposed(left if sign > 0 else right), upstream)
         fractions = _reciprocal_gaps(values), _reciprocal_gaps(values, sign=1)
         weights = _scaled((_subtract if sign < 0 else _add)(*fractions), 0.5)
         middle = _times(_subtract(turn, _transposed(turn)), weights)
@@ -391,8 +403,8 @@ class LeftSingularVectors(Singular):
         within = self.turned(node, upstream, sign=1)
         if self.square:
             return within
-        _, values, right = self.factors(*node.operands)
-        across = _subtract(upstream, _product(node, _product(_transposed(node), upstream)))
+        left, values, right = self.factors(*node.operands)
+        across = _subtract(upstream, _product(left, _product(_transposed(left), upstream)))
         reciprocals = _reciprocal_above(values, scalar_like(values, 0))
         return _add(within, _product(_times(across, _as_row(reciprocals)), _transposed(right)))
 

@@ -368,14 +368,20 @@ class Join(Primitive, abstract=True):
         else:
             sizes = (scope.length(part, self.axis) for part in parts)
             spans = list(zip(_starts(scope, parts, self.axis), sizes, strict=False))
-        result = None
+        result = first = None
         for part, (start, size) in zip(parts, spans, strict=True):
             distance = b.minus(position[self.axis], start)
             inside = b.is_index(distance, size)
             if inside is not b.false:
                 within = () if is_new_axis else (b.confine(distance, size),)
                 value = yield part, replaced(position, self.axis, within)
-                result = b.where(inside, value, result) if result else value
+                # The parts do not overlap, so one that is like the first needs no test.
+                first = first or value
+                result = (
+                    b.where(inside, value, result)
+                    if result and value is not first
+                    else result or value
+                )
         return result or number(b, kind_of(node.dtype), 0)
 
 
