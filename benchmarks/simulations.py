@@ -165,7 +165,7 @@ def cases(dtype: str, shrink: int = 1) -> dict[str, Case]:
         "newton": Case(newton, [uniform(0.5, 100, count)]),
         "gru": Case(_recurrent(keras.layers.GRU, dtype, 8), [uniform(-1, 1, 64, 200 // shrink, 4)]),
         "lstm": Case(
-            _recurrent(keras.layers.LSTM, dtype, 16), [uniform(-1, 1, 64, 200 // shrink, 4)]
+            _recurrent(keras.layers.LSTM, dtype, 8), [uniform(-1, 1, 64, 200 // shrink, 4)]
         ),
         "solve_3": Case(tf.linalg.solve, [with_spectrum(3), uniform(-1, 1, count, 3, 1)]),
         "solve_6": Case(tf.linalg.solve, [with_spectrum(6), uniform(-1, 1, count, 6, 1)]),

@@ -161,9 +161,9 @@ def _volume(shape: Shape) -> tuple[collections.Counter[Axis], float]:
     return axes, factor
 
 
-def fits_within(shape: Shape, others: Sequence[Shape]) -> bool:
+def fits_within(shape: Shape, others: Sequence[Shape], slack: int = 2) -> bool:
     """Whether `shape` is no broadcast product: one of the others is about as large."""
     axes, factor = _volume(shape)
     if axes.total() + sum(x.root.fixed and not is_short(x) for x in shape) < 2:
         return True
-    return any(axes <= offered and factor <= 2 * room for offered, room in map(_volume, others))
+    return any(axes <= offered and factor <= slack * room for offered, room in map(_volume, others))

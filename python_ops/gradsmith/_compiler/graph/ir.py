@@ -24,6 +24,8 @@ DTYPES = ("bool", *INTEGERS, *FLOATS)
 MAX_RANK = 32
 # Gradients of high order are many times as large as what a user may write.
 MAX_NODES = 200_000
+# A loop needs room for one step only, so it can afford so many times the size of its states.
+_SLACK_IN_LOOPS = 64
 
 TensorType: TypeAlias = tuple[str, Shape]
 # An expression for the position along each axis.
@@ -188,6 +190,7 @@ class Graph:
         self.relations: list[Relation] = []
         # The axes whose lengths are computed from values, while the kernel runs.
         self.measured: list[Axis] = []
+        self._has_loops = False
         self._known: dict[tuple[Any, ...], Node] = {}
 
     def input(self, dtype: str, lengths: Lengths) -> Node:
@@ -229,6 +232,7 @@ class Graph:
             raise ValueError(f"a kernel or its gradient may have at most {MAX_NODES:,} nodes")
         node = Node(self, len(self.nodes), primitive, operands, dtype, shape)
         node.steps = primitive.steps_around(node)
+        self._has_loops |= bool(node.steps)
         self.nodes.append(node)
         return node
 
@@ -265,4 +269,9 @@ class Graph:
 
     def is_product(self, shape: Shape) -> bool:
         """Whether a tensor of this shape could be far larger than any input or output."""
-        return not fits_within(shape, [node.shape for node in [*self.inputs, *self.outputs]])
+        given = [node.shape for node in [*self.inputs, *self.outputs]]
+        return not (
+            fits_within(shape, given, _SLACK_IN_LOOPS)
+            if self._has_loops
+            else fits_within(shape, given)
+        )

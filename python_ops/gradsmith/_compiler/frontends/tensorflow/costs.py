@@ -26,8 +26,8 @@ _CONTROL = (LOOP.encode(), CHOICE.encode())
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
 # A product over so few terms is no more work than writing its result.
 _FEW_TERMS = 8
-# In a loop, a product with so small a matrix takes less time than TensorFlow needs to start its ops.
-_SMALL_CELL = 2048
+# In a loop, each item totals the gradient of a matrix for itself, which pays up to this size.
+_SMALL_CELL = 256
 
 
 def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
@@ -84,9 +84,8 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
         narrow = min(rows, columns)
-        if in_loop and terms * narrow <= _SMALL_CELL:
-            return None
-        if terms > _FEW_TERMS and narrow > 1 and (terms > SHORT or narrow > SHORT):
+        is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)
+        if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > _SMALL_CELL)):
             return "is a large product, which runs at the machine's peak"
     return None
 

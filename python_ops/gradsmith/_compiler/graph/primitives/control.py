@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradsmith._compiler.graph.axes import Axis, Shape, fits_within, is_short, lengths_of
+from gradsmith._compiler.graph.axes import Axis, Shape, is_short, lengths_of
 from gradsmith._compiler.graph.ir import (
     FLOATS,
     INTEGERS,
@@ -307,7 +307,7 @@ class PartialSumLike(Primitive):
         SumLike().infer(x, like)
         summed: Shape = (*(Axis(1, fixed=True) for _ in range(x.rank - like.rank)), *like.shape)
         kept = tuple(a if is_short(b) else b for a, b in zip(summed, x.shape, strict=True))
-        return x.dtype, kept if fits_within(kept, [y.shape for y in x.graph.inputs]) else summed
+        return x.dtype, summed if x.graph.is_product(kept) else kept
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return SumLike().gradient(node, upstream, operand)
