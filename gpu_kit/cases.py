@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
-from benchmarks import cuda_kernels, dense, kernels, networks, ops
+from benchmarks import cuda_kernels, dense, kernels, networks, ops, simulations
 from examples.bundle_adjustment import scene
 from examples.homography import warp
 from gpu_kit.kit import ROOT, Input
@@ -28,6 +28,7 @@ import recipes
 
 _FULL = ("float32", "float64")
 _ALL = ("float16", "bfloat16", *_FULL)
+_WITH_VARIABLES = ("gru", "lstm")
 
 
 @dataclasses.dataclass
@@ -40,6 +41,12 @@ class Work:
     dtypes: Sequence[str]
     is_large: bool = False
     torch_form: str = ""
+
+
+@gs.kernel
+def _roots(a: Any) -> Any:
+    """Each item stops when it is done."""
+    return gs.while_loop(lambda x: abs(x * x - a) > 1e-5 * a, lambda x: (x + a / x) / 2, [a])[0]
 
 
 _seeds = itertools.count()
@@ -73,6 +80,11 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
         function, tensors = case.of_reals()
         dtypes = ("float64",) if case.takes_doubles else kernel_types
         yield Work(name, "CUDA source", function, [x.numpy() for x in tensors], dtypes)
+    for name, work in simulations.cases("float64", shrink=16).items():
+        if name not in _WITH_VARIABLES:
+            arrays = [x.numpy() for x in work.inputs]
+            yield Work(name, "loops", gs.kernel(work.function), arrays, kernel_types)
+    yield Work("roots", "loops", _roots, [np.linspace(0.01, 50, 300)], kernel_types)
 
 
 def _gallery() -> Iterator[Work]:
@@ -100,6 +112,19 @@ def _gallery() -> Iterator[Work]:
         function, shapes = make()
         tensors = [_random(*shape, low=0.1) for shape in shapes]
         yield Work(name, "CUDA source", function, tensors, ["float32"], True)
+
+
+def _loops() -> Iterator[Work]:
+    point, grid, rows = _random(4096, 3), _random(128, 128), _random(1024, 2048, low=0)
+    lorenz = functools.partial(simulations.lorenz, steps=500)
+    wave = functools.partial(simulations.wave, steps=200)
+    for name, function, arguments in [
+        ("recurrence", simulations.recurrence, [rows, _random(1024, 2048), _random(2048)]),
+        ("lorenz", lorenz, [point, np.array([10, 28, 8 / 3])]),
+        ("wave", wave, [grid, _random(128, 128, low=0.3, high=0.5)]),
+        ("det", tf.linalg.det, [_random(100_000, 3, 3)]),
+    ]:
+        yield Work(name, "loops", gs.kernel(function), arguments, _FULL, True)
 
 
 def _products() -> Iterator[Work]:
@@ -141,4 +166,4 @@ def _ops() -> Iterator[Work]:
 
 
 def large() -> Iterator[Work]:
-    return itertools.chain(_gallery(), _products(), _ops())
+    return itertools.chain(_gallery(), _loops(), _products(), _ops())

@@ -89,13 +89,86 @@ SMOOTH = [
 ]
 
 
+def _both(x, y):
+    return x + 0 * y, y + 0 * x
+
+
+def _scanned(x, y, reverse=False):
+    x, y = _both(x, y)
+    start = tf.reduce_sum(x, 0) / 8
+    return tf.scan(lambda h, row: tf.sin(h * row[0]) + row[1], (x, y), start, reverse=reverse)
+
+
+def _folded(x, y):
+    return tf.foldl(lambda h, row: tf.cos(h + tf.reduce_sum(row)), y, x)
+
+
+def _mapped(x, y):
+    return tf.map_fn(lambda row: tf.foldl(lambda h, i: tf.sin(h + i), row, row), x)
+
+
+def _trajectory(x, y):
+    """By AutoGraph, with a first element that is written before the loop."""
+    rows = tf.TensorArray(x.dtype, size=tf.shape(x)[0] + 1, element_shape=x.shape[1:])
+    h = tf.reduce_sum(x, 0) / 8
+    rows = rows.write(0, h)
+    for i in tf.range(tf.shape(x)[0]):
+        if tf.reduce_sum(h) > 0.123:
+            h = tf.sin(h - x[i])
+        else:
+            h += tf.cast(i, x.dtype) * x[i] / 8
+        rows = rows.write(i + 1, h)
+    return rows.stack()[1:] + rows.stack()[:-1]
+
+
+def _shrunk(x, y):
+    """It takes no step, or many, and some rows stop before the others."""
+    for _ in tf.range(9):
+        is_large = tf.abs(x) > 1.37
+        if not tf.reduce_any(is_large):
+            break
+        x = tf.where(is_large, x * 0.6 + tf.sin(x) / 9, x)
+    return x
+
+
+def _data_says_how_often(x, y):
+    count = tf.cast(tf.reduce_sum(tf.floor(tf.tanh(y) + 1.123)), tf.int32) % 3
+    return tf.while_loop(lambda i, _: i < count, lambda i, h: (i + 1, tf.sin(h) * x), (0, x))[1]
+
+
+def _matrix(x):
+    weights = tf.constant([[1, 0.3, -0.7], [0.3, -0.4, 0.9], [-0.7, 0.9, 0.2]], x.dtype)
+    return tf.sin(x[..., None, None] * weights) / 3 + np.diag([2.0, 4, 6])
+
+
+def _factored(x, y):
+    a = _matrix(x)
+    solved = tf.linalg.solve(a, tf.linalg.cholesky(a))
+    spectra = tf.linalg.eigh(a)[0] * tf.linalg.svd(tf.linalg.inv(a))[0]
+    return tf.linalg.det(solved) + tf.reduce_sum(tf.sin(spectra), -1)
+
+
+LOOPS = [
+    _scanned,
+    lambda x, y: _scanned(x, y, reverse=True),
+    _folded,
+    _mapped,
+    tf.function(_trajectory),
+    tf.function(_shrunk),
+    _data_says_how_often,
+    _factored,
+]
+
+
 class RandomGraph:
-    def __init__(self, seed):
+    def __init__(self, seed, with_loops=False):
         self._random = random = np.random.default_rng(seed)
         self.weights = tf.Variable(self._halves(1, 3))
         self.state = tf.Variable(self._halves(1, 3), trainable=False)
         self._start = self.state.numpy()
         tables = [EXACT] * random.integers(4, 9) + [SMOOTH] * random.integers(2, 6)
+        if with_loops:
+            tables = [EXACT, EXACT, LOOPS, SMOOTH, LOOPS]
         # Each takes two of the latest values.
         self._steps = [
             (table[random.integers(len(table))], random.integers(1, 4, 2)) for table in tables

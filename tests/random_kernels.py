@@ -156,7 +156,122 @@ STEPS = [
 ]
 
 
-def draw(seed, steps):
+def is_ordinary(x):
+    """On ordinary tensors, loops are Python's and matrices TensorFlow's."""
+    return isinstance(x, tf.Tensor)
+
+
+def body(random, state, other):
+    """A function of those two that keeps the shape of the state."""
+    step = pick(random, STEPS * 2 + LOOPS + [matrices])(random, state, other)
+    change = step(state, other)
+    if not 0 < np.size(change) <= MAX_ELEMENTS:
+        raise ValueError("too large")
+    if change.shape == state.shape:
+        return lambda state, other: 0.7 * state + gs.sin(step(state, other))
+    return lambda state, other: gs.cos(state + gs.reduce_mean(step(state, other)))
+
+
+def scanning(random, x, y):
+    count, reverse = pick(random, [0, 1, 3, None]), bool(random.random() < 0.4)
+    function, is_folded = body(random, x, y[0]), random.random() < 0.4
+
+    def timed(states, row):
+        return function(states[0], row) * gs.cos(states[1]), states[1] + 0.25
+
+    def step(x, y):
+        rows, states = y[:count], (x, gs.cast(0.5, x.dtype) * gs.reduce_sum(x[..., None][..., :0]))
+        if not is_ordinary(x):
+            if is_folded:
+                return gs.foldl(timed, rows, states)[0]
+            found, _ = gs.scan(timed, rows, states, reverse)
+            return x + gs.reduce_sum(gs.sin(found) * gs.cumsum(found), 0) / 9
+        found = []
+        for row in tf.unstack(rows)[:: -1 if reverse and not is_folded else 1]:
+            found.append((states := timed(states, row))[0])
+        if is_folded or not found:
+            return states[0]
+        found = tf.stack(found[:: -1 if reverse else 1])
+        return x + tf.reduce_sum(tf.sin(found) * tf.cumsum(found), 0) / 9
+
+    return step
+
+
+def counting(random, x, y):
+    start, stride = pick(random, [(0, 1), (1, 1), (0, 3), (-1, -1), (-2, -2), (99, 1)])
+    function = body(random, x, y[0])
+
+    def step(x, y):
+        def goes_on(i, _):
+            return i < y.shape[0] if stride > 0 else i >= 0
+
+        def advance(i, x):
+            return i + stride, function(x, y[i])
+
+        states = start + y.shape[0] * (start < 0), x
+        if not is_ordinary(x):
+            return gs.while_loop(goes_on, advance, states)[1]
+        while goes_on(*states):
+            states = advance(*states)
+        return states[1]
+
+    return step
+
+
+def ragged(random, x, y):
+    """Each item takes from 0 to 3 steps."""
+    rank, most = int(random.integers(x.ndim + 1)), pick(random, [None, None, 0, 1, 2])
+    function = body(random, x, y)
+
+    def step(x, y):
+        left = indices_from(gs.reduce_sum(x, list(range(rank, len(x.shape)))), 4, 0)
+        if not is_ordinary(x):
+            return gs.while_loop(
+                lambda n, _: n > 0, lambda n, x: (n - 1, function(x, y)), (left, x), most
+            )[1]
+        for taken in range(3 if most is None else most):
+            x = tf.where((left > taken)[(..., *[None] * (x.ndim - rank))], function(x, y), x)
+        return x
+
+    return step
+
+
+def matrices(random, x, y):
+    size = pick(random, [1, 2, 3, 3, 4])
+    weights, levels = random.normal(size=(size, size)), np.diag(2.0 * np.arange(size) + 3)
+
+    def spectral(values, left, right):
+        return gs.matmul(left * gs.log(values)[..., None, :], right, transpose_b=True)
+
+    function = pick(
+        random,
+        [
+            lambda linalg, a: linalg.solve(a, gs.sin(a)[..., :1], adjoint=True),
+            lambda linalg, a: linalg.inv(a),
+            lambda linalg, a: (
+                a * gs.sin(linalg.det(a) / 50 + linalg.slogdet(a)[1])[..., None, None]
+            ),
+            lambda linalg, a: linalg.cholesky_solve(
+                linalg.cholesky(gs.matmul(a, a, True)), gs.sin(a)
+            ),
+            lambda linalg, a: linalg.triangular_solve(a, gs.sin(a), lower=False),
+            lambda linalg, a: spectral(*(found := linalg.eigh(a)), found[1]),
+            lambda linalg, a: spectral(*linalg.svd(a)),
+        ],
+    )
+
+    def step(x, y):
+        a = gs.sin(x[..., None, None] * weights.tolist()) / size + levels.tolist()
+        return gs.reduce_mean(function(tf.linalg if is_ordinary(x) else gs.linalg, a), [-1, -2])
+
+    return step
+
+
+LOOPS = [scanning, counting, ragged]
+WITH_LOOPS = [*STEPS, *LOOPS * 7, *[matrices] * 7]
+
+
+def draw(seed, steps, kinds=STEPS):
     """A function that returns one tensor, and inputs for it."""
     random = np.random.default_rng(seed)
     inputs = [tf.constant(random.normal(size=pick(random, SHAPES[:n]))) for n in (2, 3, 8, 10)]
@@ -166,7 +281,7 @@ def draw(seed, steps):
         first = len(values) - 1 if program else int(random.integers(len(values)))
         operands = [first, int(random.integers(len(values)))]
         try:
-            step = pick(random, STEPS)(random, *(values[i] for i in operands))
+            step = pick(random, kinds)(random, *(values[i] for i in operands))
             value = step(*(values[i] for i in operands))
         except (ValueError, IndexError, tf.errors.InvalidArgumentError):
             continue

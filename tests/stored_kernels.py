@@ -4,6 +4,7 @@ python tests/stored_kernels.py primitives FOLDER   every primitive, statement an
 python tests/stored_kernels.py keras FOLDER        kernels as a loss, an activation and a layer
 python tests/stored_kernels.py unchanged FOLDER    special functions, and what `accelerate` gives
 python tests/stored_kernels.py running FOLDER      running sums and products
+python tests/stored_kernels.py loops FOLDER        loops and small matrices
 """
 
 import pathlib
@@ -133,6 +134,30 @@ def running_totals(x):
     return tf.stack([tf.reduce_mean(y), tf.norm(tf.gradients(y, x)[0])])
 
 
+@gs.kernel
+def looping(x):
+    states = gs.scan(lambda h, row: gs.tanh(h * row + x[0]), x, x, reverse=True)
+    _, roots = gs.while_loop(
+        lambda n, y: n < x * 4, lambda n, y: (n + 1, (y + x / y) / 2), (0 * x, x)
+    )
+    return gs.reduce_mean(states, 0) + gs.foldl(gs.atan2, roots)
+
+
+@gs.kernel
+def factoring(x):
+    a = x[:, :, None] * x[:, None, :] + np.diag([1, 2, 3]).tolist()
+    solved = gs.linalg.solve(a, gs.linalg.cholesky_solve(gs.linalg.cholesky(a), x[..., None]))
+    sign, size = gs.linalg.slogdet(a)
+    factors = [*gs.linalg.eigh(a), *gs.linalg.svd(a[..., :2])]
+    return solved, sign * size * gs.linalg.det(a), *map(gs.square, factors)
+
+
+def loops_and_matrices(x):
+    values = [looping(x), *factoring(x)]
+    results = [*values, *tf.gradients([tf.sin(y) for y in values], x)]
+    return tf.stack([tf.reduce_mean(tf.sin(y)) for y in results])
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -151,6 +176,7 @@ def write(part, folder):
         "primitives": every_primitive,
         "unchanged": with_unchanged_code,
         "running": running_totals,
+        "loops": loops_and_matrices,
     }
     if function := functions.get(part):
         module = tf.Module()

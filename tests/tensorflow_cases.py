@@ -87,7 +87,25 @@ def _a_kernel(x):
 
 REDUCTIONS = "reduce_sum reduce_mean reduce_max reduce_min reduce_prod"
 
+
+def squares():
+    """Symmetric, with values that lie well apart."""
+    a = unit(19, 3, 3) / 4
+    return a + tf.linalg.matrix_transpose(a) + np.diag([2.0, 4, 6])
+
+
+def squared(function):
+    """A vector's sign is anybody's choice."""
+    return lambda a: [x * x for x in function(a)]
+
+
 FAMILIES = {
+    "matrices": [
+        *each(tf.linalg, "det slogdet inv cholesky", squares),
+        *each(tf.linalg, "solve triangular_solve", squares, lambda: reals(19, 3, 2)),
+        (squared(tf.linalg.eigh), [squares()]),
+        (squared(tf.linalg.svd), [squares()[:, :2]]),
+    ],
     "functions": [
         *each(tf.math, "sin cos atan sinh cosh asinh tanh exp expm1 erf erfc sigmoid", reals),
         *each(tf.math, "softplus bessel_i0e bessel_i1e", reals),

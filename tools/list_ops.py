@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from gradsmith import _loops, linalg
 from gradsmith._compiler.frontends.tracing.tracer import FORMS
 from gradsmith._convert import FLOAT_TYPES
 from gradsmith._integers import ON_INTEGERS
@@ -22,13 +23,16 @@ FAMILIES = {
     "_arrays": "Repeating and picking",
     "_shape": "Shape",
     "_searching": "Types, ranges and searches",
+    "_loops": "Loops and running totals",
+    "linalg": "Small matrices",
 }
 
 
 def signature(op: Callable[..., Any]) -> str:
     parameters = inspect.signature(op).parameters.values()
     plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "name"]
-    return f"{op.__name__}{inspect.Signature(plain)}"
+    prefix = "linalg." * (op.__name__ in linalg.__all__)
+    return f"{prefix}{op.__name__}{inspect.Signature(plain)}"
 
 
 def row(op: Callable[..., Any], module: str) -> str:
@@ -36,6 +40,8 @@ def row(op: Callable[..., Any], module: str) -> str:
     types, kernels = ", ".join(dtype.name for dtype in FLOAT_TYPES), "CPU, CUDA"
     if module in (_shape.__name__, _searching.__name__):
         types, kernels = "any", "TensorFlow's"
+    if module in (_loops.__name__, linalg.__name__):
+        kernels += "; compiled at the first call"
     if op.__name__ in ON_INTEGERS or module == _arrays.__name__:
         kernels += "; TensorFlow's for integers"
     cells = [

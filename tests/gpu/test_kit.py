@@ -47,7 +47,7 @@ def kit_of(*names):
     return record.record(work for work in cases.small(["float64"]) if work.name in names)
 
 
-@pytest.mark.parametrize("family", ["ops", "gallery", "CUDA source"])
+@pytest.mark.parametrize("family", ["ops", "gallery", "CUDA source", "loops"])
 @pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.full)])
 def test_the_replay_passes(replay, family, dtype):
     kit = record.record(work for work in cases.small([dtype]) if work.family == family)

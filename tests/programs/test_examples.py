@@ -59,6 +59,12 @@ def test_homography(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("name, percent", [("predator_prey", 1), ("kalman", 3), ("cloth", 5)])
+def test_the_examples_of_loops(name, percent, tmp_path):
+    assert last_figure(name, folder=tmp_path)[1] < percent
+
+
+@pytest.mark.full
 def test_mnist(data, tmp_path):
     label, percent = last_figure("mnist", "--data", data / "mnist.npz", folder=tmp_path)
     assert label == "test accuracy" and percent >= 96

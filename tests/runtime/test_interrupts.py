@@ -40,6 +40,13 @@ expected = pairs(small), spin(tf.zeros(3), -1, 64, 1)
 interrupted("formula", lambda: pairs(large))
 for stuck in (0, 1, 63):  # So that the caller, or else its helper, is the one that is stuck.
     interrupted(f"block {stuck}", lambda: spin(tf.zeros(3), stuck, 64, 1))
+for name, rank in (("items", None), ("system", 0)):  # In one nest, and repeated by the host.
+    @gs.kernel
+    def endless(x, limit):
+        is_below = lambda x: (x if rank is None else gs.reduce_max(x)) < limit
+        return gs.while_loop(is_below, gs.sin, [x])
+    endless(tf.ones(100_000), 0.0)
+    interrupted(name, lambda: endless(tf.ones(100_000), 2.0))
 interrupted("source", lambda: gs.cuda_kernel(
     "#define A0\\n" + "".join(f"#define A{i + 1} A{i} A{i}\\n" for i in range(60)) + "A60"
 ))
@@ -65,4 +72,12 @@ def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
     """That each one ends is the test, since none would by itself."""
     delays = json.loads(run_python("-c", PROGRAM, cwd=tmp_path).stdout)
     blocks = ["block 0", "block 1", "block 63"]
-    assert list(delays) == ["formula", *blocks, "source", "compile", "own handler"]
+    assert list(delays) == [
+        "formula",
+        *blocks,
+        "items",
+        "system",
+        "source",
+        "compile",
+        "own handler",
+    ]

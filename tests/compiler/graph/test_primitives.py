@@ -13,6 +13,14 @@ from gradsmith._compiler.schedule.nests import schedule
 INPUTS = "x: float32[n, 4], row: float32[1, 4], i: int32[k]"
 SHAPES = [(50, 4), (1, 4), (70,)]
 
+SQUARE = "Reshape(x, start=1, count=1, lengths=(2, 2))"
+STEP, IDLE = "Step(x, number=0, reverse=True)", "Step(number=0, reverse=False)"
+TRIP = "Step(Trips(i, is_bound=True), number=0, reverse=False)"
+STATE, KEPT, HELD = (
+    f"State({step}, {x}, slot=0)" for step, x in [(STEP, "row[0, :]"), (IDLE, "x"), (TRIP, "x")]
+)
+SCAN = f"Scan({STEP}, {STATE}, Pow({STATE}, At(x, {STEP})), Exp({STATE}), states=1)"
+
 # An expression in those inputs, and the type of its result.
 CASES = {
     "float64(2.5)": "float64",
@@ -53,6 +61,26 @@ CASES = {
     "CustomGradient(x, Upstream(x, row), row, ReduceSum(Upstream(x, row), axes=(0,))[:1, :])": "float32[n0, 4]",
     "ReduceMin(x, axes=(1,))": "float32[n0, 1]",
     "Extremum(x, ArgTopK(x, k=2, largest=True, min_length=0), largest=True)": "float32[n0, 1]",
+    f"Final({SCAN}, slot=0)": "float32[4]",
+    f"Stacked({SCAN}, slot=0)": "float32[n0, 4]",
+    f"Total({SCAN}, slot=1)": "float32[4]",
+    f"Final(While({IDLE}, {KEPT}, Sin({KEPT}), Less({KEPT}, row), states=1), slot=0)": "float32[n0, 4]",
+    f"Final(Scan({TRIP}, {HELD}, Sin({HELD}), states=1), slot=0)": "float32[n0, 4]",
+    "PartialSumLike(x, row[:, :1])": "float32[n0, 1]",
+    **{
+        f"{name}({SQUARE})": "float32[n0]"
+        for name in ["Determinant", "DeterminantSign", "LogAbsDeterminant"]
+    },
+    **{
+        f"{name}({SQUARE})": "float32[n0, 2, 2]"
+        for name in ["Cofactors", "Cholesky", "Eigenvectors"]
+    },
+    f"Eigenvalues({SQUARE})": "float32[n0, 2]",
+    f"Solve({SQUARE}, row[0, :2, None], transposed=True)": "float32[n0, 2, 1]",
+    f"TriangularSolve({SQUARE}, {SQUARE}, transposed=False, lower=False)": "float32[n0, 2, 2]",
+    f"SingularValues({SQUARE}, square=True)": "float32[n0, 2]",
+    "LeftSingularVectors(x[:, :, None], square=False)": "float32[n0, 4, 1]",
+    f"RightSingularVectors({SQUARE}, square=True)": "float32[n0, 2, 2]",
 }
 every_case = pytest.mark.parametrize("expression", CASES)
 
@@ -105,6 +133,12 @@ def test_a_batch_is_one_more_axis(expression, inputs):
     [
         ("Add(x, i)", "the types float32 and int32 meet"),
         ("Add(x, x[:, :3])", r"shapes \(None, 4\) and \(None, 3\) do not broadcast"),
+        (f"Scan({STEP}, {STATE}, x, states=1)", "before and after a step, must be equal"),
+        (f"Scan({STEP}, {STATE}, states=0)", "each of its States once"),
+        (f"State({STEP}, {STATE}, slot=1)", "values that are there before it starts"),
+        (f"Final({SCAN}, slot=1)", "the slot must be an integer from 0 to 0"),
+        (f"At(x, {IDLE})", "a While has no axis of steps"),
+        ("Cholesky(x[:, None, :])", "does not end in a square matrix"),
         ("Exp(i)", "the type must be one of"),
         ("Exp(x, x)", "1 operands are needed"),
         ("x[:, 4]", "index 4 is out of range"),

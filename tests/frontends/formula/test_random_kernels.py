@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from random_kernels import draw
+from random_kernels import WITH_LOOPS, draw
 from support import assert_close, gradients, together
 
 import gradsmith as gs
@@ -11,10 +11,11 @@ import gradsmith as gs
 KERNELS_A_BATCH, STEPS = 4, 7
 
 
-def batch(number):
+def batch(kind, number):
     """Several kernels as one, which compiles faster."""
     seeds = range(number * KERNELS_A_BATCH, (number + 1) * KERNELS_A_BATCH)
-    function, inputs = together([draw(seed, STEPS) for seed in seeds])
+    drawn = [draw(number, 3, WITH_LOOPS)] if kind == "loops" else [draw(x, STEPS) for x in seeds]
+    function, inputs = together(drawn)
     return gs.kernel(function), inputs
 
 
@@ -32,10 +33,11 @@ def two_orders(function, inputs):
     return [*values, *slopes(*inputs), *gradients(slopes, inputs, direction)]
 
 
+@pytest.mark.parametrize("kind", ["plain", "loops"])
 @pytest.mark.parametrize("number", range(60))
 @pytest.mark.quick_for("2")
-def test_random_kernels(number, device):
-    kernel, inputs = batch(number)
+def test_random_kernels(kind, number, device):
+    kernel, inputs = batch(kind, number)
     pairs = zip(two_orders(kernel, inputs), two_orders(kernel.python, inputs), strict=True)
     for i, (found, expected) in enumerate(pairs):
         expected = tf.convert_to_tensor(expected).numpy()
@@ -45,10 +47,11 @@ def test_random_kernels(number, device):
         )
 
 
+@pytest.mark.parametrize("kind", ["plain", "loops"])
 @pytest.mark.parametrize("number", range(40))
 @pytest.mark.quick_for("2")
-def test_random_kernels_vectorise_and_export(number):
-    kernel, inputs = batch(number)
+def test_random_kernels_vectorise_and_export(kind, number):
+    kernel, inputs = batch(kind, number)
     stacked = [i for i in range(len(inputs)) if (i + number) % 3]
     items = [[x * (1 - k / 8) if i in stacked else x for i, x in enumerate(inputs)] for k in (0, 1)]
 

@@ -12,8 +12,9 @@ QUICK = range(6)
 @pytest.mark.parametrize(
     "seed", [*QUICK, *(pytest.param(i, marks=pytest.mark.full) for i in range(len(QUICK), 80))]
 )
-def test_a_random_graph_means_what_it_meant(seed):
-    graph = RandomGraph(seed)
+@pytest.mark.parametrize("kind", ["plain", "loops"])
+def test_a_random_graph_means_what_it_meant(seed, kind):
+    graph = RandomGraph(seed, with_loops=kind == "loops")
     stock = tf.function(graph.__call__, graph.signature if seed % 2 else None)
     ours = gs.accelerate(stock)
     for rows in [21, *[[40], [40, 0], [1], [1]][seed % 4]]:

@@ -1,0 +1,161 @@
+"""TensorFlow's loops and choices under `accelerate`: those that become kernels, and the rest."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from random_graphs import LOOPS
+from support import assert_as_tensorflow, assert_close, gradients, op_types, orders
+
+import gradsmith as gs
+from benchmarks import simulations
+
+CONTROL = {"While", "StatelessWhile", "If", "StatelessIf"}
+
+
+def normal(*shape):
+    return tf.constant(np.random.default_rng(len(shape)).normal(size=shape))
+
+
+def first_order(function, inputs, variables=()):
+    with tf.GradientTape() as tape:
+        tape.watch(inputs)
+        value = function(*inputs)
+        total = tf.sin(value)
+    return [value], tape.gradient(total, [*inputs, *variables])
+
+
+def assert_compiled(function, inputs, signature=None, variables=()):
+    ours = gs.accelerate(tf.function(function, signature), strict=True)
+    assert not op_types(ours.get_concrete_function(*inputs)) & CONTROL
+    found, expected = (first_order(f, inputs, variables) for f in (ours, tf.function(function)))
+    assert_as_tensorflow(found, expected, 1e-10)
+
+
+@pytest.mark.parametrize("function", LOOPS, ids=range(len(LOOPS)))
+def test_each_form_becomes_a_kernel_for_any_number_of_rows(function):
+    signature = [tf.TensorSpec([None, 3], tf.float64)] * 2
+    assert_compiled(lambda x, y: function(x, y), [2 * normal(21, 3), normal(21, 3)], signature)
+
+
+@pytest.mark.parametrize("name", simulations.cases("float64", shrink=16))
+@pytest.mark.quick_for("recurrence", "wave", "periodic_wave", "newton")
+def test_the_benchmarks(name):
+    assert_compiled(*simulations.cases("float64", shrink=16)[name])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: keras.layers.SimpleRNN(3, dtype="float64"),
+        lambda: keras.layers.GRU(2, return_sequences=True, go_backwards=True, dtype="float64"),
+        pytest.param(lambda: keras.layers.LSTM(4, dtype="float64"), marks=pytest.mark.full),
+    ],
+    ids=["simple", "gru", "lstm"],
+)
+def test_recurrent_layers(make):
+    layer, x = make(), normal(19, 20, 2)
+    mask = tf.sequence_mask(tf.range(19), 20) if isinstance(layer, keras.layers.GRU) else None
+    layer(x)
+    assert_compiled(lambda x: layer(x, mask=mask), [x], variables=layer.trainable_variables)
+
+
+def test_steps_that_hand_nothing_on_are_a_batch():
+    kernel = gs.kernel(lambda x: tf.map_fn(lambda row: tf.sin(row) * row[0], x))
+    x = normal(30, 3)
+    assert_close(kernel(x), tf.sin(x) * x[:, :1], 1e-14)
+    assert "repeat" not in kernel.source("loops")
+
+
+def test_a_tape_around_a_loop_inside_the_function():
+    def slope(x):
+        return gradients(lambda x: tf.foldl(lambda h, row: tf.sin(h) * row, x), [x])[0]
+
+    x = normal(20, 19)
+    assert_as_tensorflow(orders(gs.accelerate(slope, strict=True), [x]), orders(slope, [x]), 1e-11)
+
+
+def test_the_branch_that_is_not_taken_does_no_harm():
+    def pick(x, i):
+        return tf.cond(i < 5, lambda: tf.sqrt(-tf.gather(x, i)), lambda: 3 * x[0])
+
+    assert_compiled(lambda x: pick(x, tf.cast(x[1], tf.int32)), [tf.constant([2.0, 77], "float64")])
+
+
+def growing(x):
+    invariants = (tf.TensorShape([]), tf.TensorShape([None, 3]))
+    step = lambda i, x: (i + 1, tf.concat([x, x[:1]], 0))  # noqa: E731
+    return tf.while_loop(lambda i, _: i < 3, step, (0, x), invariants)[1]
+
+
+def reading_its_own_rows(x):
+    rows = tf.TensorArray(x.dtype, 4, clear_after_read=False).write(0, x)
+    for i in tf.range(3):
+        rows = rows.write(i + 1, tf.sin(rows.read(i)))
+    return rows.stack()
+
+
+def until_small(x):
+    rows = tf.TensorArray(x.dtype, 0, dynamic_size=True)
+    i = 0
+    while tf.reduce_max(x) > 0.5:
+        x /= 2
+        rows, i = rows.write(i, x), i + 1
+    return rows.stack()
+
+
+def checked(x):
+    return tf.foldl(lambda h, row: tf.debugging.check_numerics(h + tf.sort(row), "h"), x)
+
+
+@pytest.mark.parametrize(
+    "function, reason",
+    [
+        (growing, "has a state whose shape may vary|before and after a step"),
+        (reading_its_own_rows, "a TensorArray that a step only reads, or writes once"),
+        (until_small, "its number of steps is not known at its start"),
+        (checked, "holds a (TopKV2|CheckNumerics) that"),
+        (
+            lambda x: (
+                tf.foldl(
+                    lambda h, _: tf.tanh(h @ tf.ones((40, 40), h.dtype)),
+                    x,
+                    tf.ones((2, 40), x.dtype),
+                )
+                * x[0, 0]
+            ),
+            "holds a MatMul that is a large product",
+        ),
+        (
+            lambda x: tf.cond(tf.size(x) > 99, lambda: x[40], lambda: tf.reduce_sum(x, 0)),
+            "may keep a branch from shapes that it cannot take",
+        ),
+    ],
+    ids=range(6),
+)
+def test_what_stays_tensorflows_says_why_and_still_runs(function, reason):
+    x, stock = normal(5, 3), tf.function(function, [tf.TensorSpec([None, 3], tf.float64)])
+    assert_as_tensorflow(first_order(gs.accelerate(stock), [x]), first_order(stock, [x]), 1e-12)
+    assert re.search(f"(While|If) .*({reason})", gs.explain(stock, x))
+
+
+def test_a_loop_with_effects_keeps_them():
+    count = tf.Variable(0)
+
+    @gs.accelerate
+    def counted(x):
+        for _ in tf.range(4):
+            count.assign_add(1)
+            x = tf.sin(x)
+        return x
+
+    counted(tf.ones(3))
+    assert count == 4
+
+
+def test_other_functions_keep_tensorflows_loops():
+    function = tf.function(lambda x: tf.scan(tf.add, x))
+    gs.accelerate(function)(tf.ones(20))
+    assert op_types(function.get_concrete_function(tf.ones(20))) & CONTROL
