@@ -1,4 +1,4 @@
-"""Learns the rates of the Lotka-Volterra equations from noisy counts, through a Runge-Kutta solver."""
+"""Learns the Lotka-Volterra equations' rates from noisy counts, through a Runge-Kutta solver."""
 
 import keras
 import numpy as np

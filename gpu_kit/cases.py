@@ -118,12 +118,13 @@ def _loops() -> Iterator[Work]:
     point, grid, rows = _random(4096, 3), _random(128, 128), _random(1024, 2048, low=0)
     lorenz = functools.partial(simulations.lorenz, steps=500)
     wave = functools.partial(simulations.wave, steps=200)
-    for name, function, arguments in [
+    works: list[tuple[str, Callable[..., Any], list[Any]]] = [
         ("recurrence", simulations.recurrence, [rows, _random(1024, 2048), _random(2048)]),
         ("lorenz", lorenz, [point, np.array([10, 28, 8 / 3])]),
         ("wave", wave, [grid, _random(128, 128, low=0.3, high=0.5)]),
         ("det", tf.linalg.det, [_random(100_000, 3, 3)]),
-    ]:
+    ]
+    for name, function, arguments in works:
         yield Work(name, "loops", gs.kernel(function), arguments, _FULL, True)
 
 

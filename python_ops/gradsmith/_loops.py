@@ -11,9 +11,6 @@ from gradsmith._public import ACTIVE_TRACER, PUBLIC_OPS, public
 
 
 def _loop(op: str, functions: list[Any], values: list[Any], *options: Any, name: str | None) -> Any:
-    for function in functions:
-        if not callable(function):
-            raise TypeError(f"{op}: a function is needed, not {function!r:.60}")
     # Its states may all be numbers, which would not show it to be inside a kernel.
     if tracer := ACTIVE_TRACER.get():
         return tracer.call(op, *functions, *values, *options)

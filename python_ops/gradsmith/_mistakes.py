@@ -71,6 +71,11 @@ def _sequence_of_integers(what: str, value: Any) -> None:
         raise TypeError(f"{what} must be a list of integers, not {value!r}")
 
 
+def _nested(what: str, value: Any) -> None:
+    for leaf in tf.nest.flatten(value):
+        _numbers(what, leaf)
+
+
 def _anything(what: str, value: Any) -> None:
     """The op has its own words for this."""
 
@@ -90,7 +95,8 @@ _CHECKS: dict[Any, _Check] = {
     **dict.fromkeys(["weights", "inputs", ("concat", "values"), ("stack", "values")], _each),
     "biases": lambda what, values: _each(what, values, may_lack=True),
     **dict.fromkeys(["activation", "output_activation", "mode"], _anything),
-    **dict.fromkeys(["fn", "cond", "body", "elems", "initializer", "loop_vars"], _anything),
+    **dict.fromkeys(["fn", "cond", "body"], _expect(callable, "a function")),
+    **dict.fromkeys(["elems", "initializer", "loop_vars"], _nested),
     "side": _expect(lambda x: isinstance(x, str) and x in ("left", "right"), "'left' or 'right'"),
     **dict.fromkeys(["name", "equation"], _expect(lambda x: isinstance(x, str), "text")),
 }

@@ -16,11 +16,12 @@ M = tf.ones((3, 3))
 GOOD = {"indices": [0, 1, 2], "size": 3, "axis": 0, "n": 1, "copies": 2, "mask": [True] * 3}
 GOOD |= {"condition": M > 0, "weights": [M], "biases": None, "activation": "relu", "shape": [9]}
 GOOD |= {"dtype": "float32", "start": 3, "paddings": [[1, 1]] * 2, "multiples": [1, 2]}
-GOOD |= {"equation": "ij"}
+GOOD |= {"equation": "ij", "num_lower": 0, "num_upper": 0}
 BAD = [[[1.0], [1.0, 2.0]], {"a": 1}, object(), [None], [10**30], len]
 
 
-@pytest.mark.parametrize("name", PUBLIC_OPS)
+# Loops take nests of any form, and test_loops.py has their messages.
+@pytest.mark.parametrize("name", sorted(set(PUBLIC_OPS) - {"scan", "foldl", "while_loop"}))
 def test_every_argument_of_every_op(name):
     op, parameters = PUBLIC_OPS[name], inspect.signature(PUBLIC_OPS[name]).parameters
     good = {k: GOOD.get(k, M) for k, p in parameters.items() if p.default is p.empty}

@@ -35,8 +35,10 @@ def inner(first, second):
 def test_the_table_has_every_op():
     # These are TensorFlow's own outside a kernel, and test_kernel_rules.py has them inside one.
     others = ["argmax", "argmin", "cast", "range", "searchsorted", "stop_gradient", "top_k"]
+    # These are compiled, and test_loops.py and test_linalg.py have them.
+    others += ["cumprod", "cumsum", "foldl", "scan", "while_loop", *gs.linalg.__all__]
     assert sorted([*others, *(row.name for row in TABLE)]) == sorted(PUBLIC_OPS)
-    assert set(PUBLIC_OPS) < set(gs.__all__)
+    assert set(PUBLIC_OPS) < {*gs.__all__, *gs.linalg.__all__}
 
 
 @every_op

@@ -66,7 +66,7 @@ CASES = {
     f"Total({SCAN}, slot=1)": "float32[4]",
     f"Final(While({IDLE}, {KEPT}, Sin({KEPT}), Less({KEPT}, row), states=1), slot=0)": "float32[n0, 4]",
     f"Final(Scan({TRIP}, {HELD}, Sin({HELD}), states=1), slot=0)": "float32[n0, 4]",
-    "PartialSumLike(x, row[:, :1])": "float32[n0, 1]",
+    "PartialSumLike(x, x[:, :1])": "float32[n0, 1]",
     **{
         f"{name}({SQUARE})": "float32[n0]"
         for name in ["Determinant", "DeterminantSign", "LogAbsDeterminant"]

@@ -192,7 +192,8 @@ def unrolled(x):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda x: gs.scan(3, x), "scan: a function is needed, not 3"),
+        (lambda x: gs.scan(3, x), "scan: fn must be a function, not 3"),
+        (lambda x: gs.foldl(gs.add, x, {"h": object()}), "foldl: initializer"),
         (lambda x: gs.scan(gs.add, x[0, 0]), "elems must be tensors with a row for each step"),
         (lambda x: gs.foldl(gs.add, x[:0]), "elems without rows need an initializer"),
         (lambda x: gs.foldl(lambda h, _: h, (x, x[:2]), x), "a row for each of 5 steps"),
@@ -216,7 +217,7 @@ def unrolled(x):
         (gs.kernel(leaking), "a value from the body of a loop has escaped"),
         (gs.kernel(unrolled), "write the loop with gs.scan"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_messages(call, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -32,9 +32,9 @@ GS_NEST(nest0) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n1, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
+  for (int64_t item = begin; item < end; item += kLanes<T>) {
     const int64_t i0 = item;
-    const int count = taken = lesser(kLanes<T>, lesser(end - item, n0 - i0));
+    const int count = lesser(kLanes<T>, end - item);
     const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
     const int64_t v2 = segment * n0;
     const int64_t v3 = v2 + i0;
@@ -78,9 +78,9 @@ GS_NEST(nest2) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n1, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
+  for (int64_t item = begin; item < end; item += kLanes<T>) {
     const int64_t i0 = item;
-    const int count = taken = lesser(kLanes<T>, lesser(end - item, n0 - i0));
+    const int count = lesser(kLanes<T>, end - item);
     const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
     const Real v2 = load<Real>(tmp0, Run<T>{i0, 1, count});
     const int64_t v3 = segment * n0;

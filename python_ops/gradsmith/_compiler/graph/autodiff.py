@@ -172,7 +172,7 @@ def _loop_gradient(
     states are stored, or just checkpoints, is left to the schedule.
     """
     loop = Parts.of(node)
-    back = new_step(node.graph, *loop.step.operands, reverse=not loop.is_reversed)
+    back = new_step(node.graph, loop.step.operands[0], reverse=not loop.is_reversed)
     history = {x: At()(Stacked(slot)(node), back) for slot, x in enumerate(loop.states)}
     again = copy_body(loop.step, node.operands, {loop.step: back, **history})
     active.update([copy for x, copy in again.items() if x in active])
@@ -215,7 +215,7 @@ def _loop_gradient(
 
 
 def worth_saving(graph: Graph) -> list[Node]:
-    """The results of loops, iterations and long reductions that the gradient would need, if they are small."""
+    """The small results of loops, iterations and long reductions that the gradient would need."""
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
     used = set(graph.needed(read))

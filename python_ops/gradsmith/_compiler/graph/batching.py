@@ -33,7 +33,8 @@ def batched(source: Graph, inputs: Sequence[bool]) -> tuple[Graph, list[bool]]:
 
 def over_steps(step: Node, results: Sequence[Node]) -> list[Node]:
     """Their values in all steps at once, for a loop that has no states."""
-    steps, body = {step}, []
+    steps = {step}
+    body: list[Node] = []
     for node in reversed(step.graph.needed(results)):
         if node.steps & steps:
             body.insert(0, node)

@@ -50,8 +50,8 @@ class LoopInfo(NamedTuple):
 # A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
 # the guard does not hold, and may be skipped if that holds in none.
 LOOPS = ("for", "fold", "select", "search")
-# Their first argument is an offset into the buffer that is their data. A load that is also given the
-# size of that is *loose*: its offset may lie outside, where its value is thrown away.
+# Their first argument is an offset into the buffer that is their data. A load that is also given
+# the size of that is *loose*: its offset may lie outside, where its value is thrown away.
 ACCESSES = ("load", "store", "accumulate")
 
 

@@ -161,11 +161,12 @@ class Counted:
     @staticmethod
     def of(draft: Draft, most: Node | None = None) -> "Counted | None":
         counted = Counted(draft)
-        counts = [*map(counted._steps_while, _conjuncts(draft.condition))]
-        if None in counts:
-            return None
-        counts += [Linear.of(most)] if most else []
-        counted.count = functools.reduce(functools.partial(_least, draft.step.graph), counts)  # type: ignore[arg-type]
+        counts = [Linear.of(most)] if most else []
+        for condition in _conjuncts(draft.condition):
+            if not (count := counted._steps_while(condition)):
+                return None
+            counts.append(count)
+        counted.count = functools.reduce(functools.partial(_least, draft.step.graph), counts)
         return counted
 
     def _by_steps(self, value: Linear) -> tuple[Linear, int] | None:
@@ -210,7 +211,7 @@ class Counted:
         return found
 
     def _frame(self, nodes: Sequence[Node]) -> Node:
-        """The positions. Their number is taken from an axis if one has it, to keep the code open."""
+        """The positions. Their number comes from an axis if it can, so as not to be compiled in."""
         count, graph = self.count, self._graph
         if not count.factors:
             tables = (x for x in nodes if isinstance(x.primitive, Gather))

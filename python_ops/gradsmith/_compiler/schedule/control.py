@@ -27,8 +27,8 @@ from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
-# For no, one and more long axes: what is added to each, from the last. That leaves room for a vector,
-# and keeps the rows out of each other's sets of the cache.
+# For no, one and more long axes: what is added to each, from the last. That leaves room for a
+# vector, and keeps the rows out of each other's sets of the cache.
 _PADDINGS = ((), (80,), (16, 1))
 
 

@@ -19,7 +19,7 @@ from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
-from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, Expr, TooLong
+from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong
 from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
@@ -67,9 +67,8 @@ class _Lowering(Storage):
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
-        lengths = self.space.bounds, self.space.rules
-        program = inputs, outputs, self.statements, self.space.counters
-        return Lowered(self.builder, self.compute_type, *lengths, *program)
+        lengths = self.space.bounds, self.space.rules, self.space.counters
+        return Lowered(self.builder, self.compute_type, *lengths, inputs, outputs, self.statements)
 
     def _drive(self, steps: Steps) -> None:
         """Answers each request for an element, with a stack in place of recursion."""

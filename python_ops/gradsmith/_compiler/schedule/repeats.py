@@ -26,7 +26,7 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Expr]]:
 
 
 def independent_items(builder: Builder, repeat: Repeat) -> tuple[Expr, ...] | None:
-    """The variables along which they lie. None if a step has other long loops, or needs the host."""
+    """Their variables. None if a step has other long loops, or needs the host."""
     statements = [x for x in flattened(repeat.body) if not isinstance(x, Repeat)]
     if any(isinstance(x, Measure) or x.action == "scatter" for x in statements):
         return None

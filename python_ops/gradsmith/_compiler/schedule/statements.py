@@ -123,11 +123,11 @@ class Lowered:
     # The least and the most that each run-time length may be.
     bounds: Sequence[tuple[int, int]]
     rules: Sequence[Rule]
+    # The lengths that Repeats and Measures set.
+    counters: Sequence[Dynamic]
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement | Repeat | Measure]
-    # The lengths that Repeats and Measures set.
-    counters: Sequence[Dynamic] = ()
 
     @property
     def statements(self) -> list[Statement]:

@@ -131,8 +131,8 @@ class OnCpu(Writer):
         i, self._count = self._name(loop.variable), "count"
         if bounds := interior.bounds(loop):
             self._known = {x: bound.holds for x, bound in bounds.items()}
-            head = f"for (const int64_t stop = interior.stop({i}, {end}); {i} + kLanes<T> <= stop; {i} += kLanes<T>)"
-            with self._braces(head):
+            self._line(f"const int64_t stop = interior.stop({i}, {end});")
+            with self._braces(f"for (; {i} + kLanes<T> <= stop; {i} += kLanes<T>)"):
                 self._line("[[maybe_unused]] constexpr int count = kLanes<T>;")
                 super()._one_step(loop, end)
             self._known = {}

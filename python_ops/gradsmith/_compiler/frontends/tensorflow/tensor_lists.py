@@ -13,8 +13,8 @@ from gradsmith._compiler.graph.linear import Linear
 from gradsmith._compiler.graph.primitives.control import Parts, Scan, Stacked, Total
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Index
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
-from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
+from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
 from gradsmith._compiler.graph.whiles import Counted, Draft
 from gradsmith._tf.control_flow import producer
 
@@ -53,7 +53,7 @@ def _whole_list(rows: Node, first: Linear, end: Linear, write: Write, initial: A
     if write.op.get_attr("resize_if_index_out_of_bounds") and size.value is not None:
         last = max((index.value or 0 for index, _ in elements), default=-1)
         after = 0 if before is not None and max(size.value, last + 1) <= before else after
-    if before not in range(_MAX_MARGIN) or after not in range(_MAX_MARGIN):
+    if before is None or after is None or not {before, after} <= set(range(_MAX_MARGIN)):
         raise Unsupported("writes only a part of a TensorArray")
     zeros = BroadcastLike()(scalar_like(rows, 0), ReduceSum((0,))(rows))
     head, tail = [zeros] * before, [zeros] * after
@@ -98,8 +98,8 @@ def written_lists(
     if not (counted := Counted.of(draft)):
         raise Unsupported("writes a TensorArray, and its number of steps is not known at its start")
     contents = [_contents(initial, lift) for initial in initials]
-    places = [counted.place(write.index) for write in writes]
-    if any(place is None or place[1] not in (0, 1) for place in places):
+    places = [x for write in writes if (x := counted.place(write.index)) and x[1] in (0, 1)]
+    if len(places) < len(writes):
         raise Unsupported("writes a TensorArray other than at its counter")
     loop, finals = counted.run([write.value for write in writes])
     lists = []

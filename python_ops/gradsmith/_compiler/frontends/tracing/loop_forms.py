@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tracing.array_forms import along
 from gradsmith._compiler.frontends.tracing.forms import form, position_of
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer

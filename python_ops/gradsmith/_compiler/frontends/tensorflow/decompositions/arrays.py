@@ -14,7 +14,6 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decompose_all,
     decomposes,
     gs,
-    tracer,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
