@@ -56,5 +56,6 @@ def naming_errors(label: str, with_line: bool = True) -> Iterator[None]:
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         frames = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
         has_line = re.search(r" \(at .*, line \d+: ", str(error))
-        error.args = (f"{label}: {error}{users_line(frames) * (with_line and not has_line)}",)
+        message = str(error).removeprefix(f"{label}: ")
+        error.args = (f"{label}: {message}{users_line(frames) * (with_line and not has_line)}",)
         raise

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops import cond_v2, list_ops, while_v2
+from tensorflow.python.ops import control_flow_util_v2 as util
 
 from gradsmith._tf import graphs
 from gradsmith._tf.inlining import is_inlining
@@ -71,6 +72,25 @@ def _sparing_lists(stack: Callable[..., Any]) -> Callable[..., Any]:
     return stacked
 
 
+def _sparing_reads(get_item: Callable[..., Any]) -> Callable[..., Any]:
+    def item(input_handle: tf.Tensor, index: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = rows_of(input_handle) if is_inlining() else None
+        # In a loop that stays TensorFlow's, a list has the cheaper gradient.
+        if rows is None or rows.graph is not tf.compat.v1.get_default_graph():
+            return get_item(input_handle, index, *args, **kwargs)
+        known = tf.get_static_value(index)
+        return tf.gather(rows, index) if known is None or known < 0 else rows[int(known)]
+
+    return item
+
+
+def is_in_loop() -> bool:
+    graph = tf.compat.v1.get_default_graph()
+    while graph and not isinstance(graph, util.WhileBodyFuncGraph):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None
+
+
 def replacing(
     loop: Callable[[Function, Function], Sequence[tf.Tensor]],
     choice: Callable[[tf.Tensor, Function, Function], Sequence[tf.Tensor]],
@@ -116,4 +136,5 @@ def replacing(
         (while_v2, "_build_while_op", replacing_while),
         (cond_v2, "_build_cond", replacing_if),
         (list_ops, "tensor_list_stack", _sparing_lists),
+        (list_ops, "tensor_list_get_item", _sparing_reads),
     )

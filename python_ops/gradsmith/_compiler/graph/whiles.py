@@ -10,6 +10,7 @@ taken again by a Scan.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from gradsmith._compiler.graph.axes import SHORT, Axis, join, lengths_of
 from gradsmith._compiler.graph.guards import choose, guarded
@@ -136,6 +137,10 @@ def _conjuncts(condition: Node) -> list[Node]:
     return found
 
 
+def _is_count(value: int | None) -> TypeGuard[int]:
+    return value is not None and value >= 0
+
+
 def _least(graph: Graph, a: Linear, b: Linear) -> Linear:
     if (difference := (a - b).value) is not None:
         return a if (difference, not a.factors) < (0, True) else b
@@ -204,7 +209,7 @@ class Counted:
             found = self.place(plain)
             is_test = is_negative.primitive.name == "Less" and is_negative.operands[0] is plain
             if found and is_test and Linear.of(is_negative.operands[1]).value == 0:
-                return found if found[1] >= 0 and found[0].value in range(2**63) else None
+                return found if found[1] >= 0 and _is_count(found[0].value) else None
         if (found := self._by_steps(Linear.of(index))) and self._reverse:
             start, slope = found
             return start + (self.count - 1) * slope, -slope
@@ -233,14 +238,9 @@ class Counted:
         if not is_invariant or not (place := self.place(index)):
             return None
         offset, slope = place
-        spare = (Linear.of(Length(axis)(table)) - offset - self.count).value
-        if (
-            slope == 1
-            and offset.value in range(2**63)
-            and spare in range(2**63)
-            and self._graph.can_return(frame)
-        ):
-            bounds = offset.value or None, -spare or None, None  # type: ignore[operator]
+        before, after = offset.value, (Linear.of(Length(axis)(table)) - offset - self.count).value
+        if slope == 1 and _is_count(before) and _is_count(after) and self._graph.can_return(frame):
+            bounds = before or None, -after or None, None
             rows = Index(tuple(bounds if i == axis else ALL for i in range(table.rank)))(table)
         else:
             indices = (offset + Linear(0, {Atom(frame, frame): slope})).node(self._graph)

@@ -222,7 +222,9 @@ def _may_guard_a_shape(predicate: tf.Tensor, inputs: Sequence[Node]) -> bool:
         graphs.in_order([predicate.op], scalar_sources) if tf.is_symbolic_tensor(predicate) else []
     )
     reads_shapes = any(op.type in folding.READ_SHAPES for op in ops)
-    return any(reads_shapes or axis.least > 0 for axis in unknown)
+    # In a loop, a branch that reads a row is not there to keep from an empty tensor.
+    least = int(control_flow.is_in_loop())
+    return any(reads_shapes or axis.least > least for axis in unknown)
 
 
 converted = control_flow.replacing(_loop, _choice)
