@@ -162,14 +162,14 @@ def is_ordinary(x):
 
 
 def body(random, state, other):
-    """A function of those two that keeps the shape of the state."""
+    """A function of those two that keeps the shape of the state, and does not amplify rounding."""
     step = pick(random, STEPS * 2 + LOOPS + [matrices])(random, state, other)
     change = step(state, other)
     if not 0 < np.size(change) <= MAX_ELEMENTS:
         raise ValueError("too large")
     if change.shape == state.shape:
-        return lambda state, other: 0.7 * state + gs.sin(step(state, other))
-    return lambda state, other: gs.cos(state + gs.reduce_mean(step(state, other)))
+        return lambda state, other: 0.7 * state + gs.sin(step(state, other)) / 4
+    return lambda state, other: gs.cos(state + gs.atan(gs.reduce_mean(step(state, other))) / 30)
 
 
 def scanning(random, x, y):

@@ -56,6 +56,15 @@ def test_nested_states_and_elements(reverse, steps):
         assert [x.shape for x in found[0]] == [(0, 21), (0,)] and not found[1][2].numpy().any()
 
 
+def test_tasks_that_end_within_a_row_leave_each_other_alone():
+    rows, h = normal(2000), normal(19, 19)
+    found, expected = (m.foldl(lambda h, row, m=m: m.sin(h + row), rows, h) for m in (gs, tf))
+    assert_close(
+        gs.scan(lambda h, row: h + row, rows, h), h + tf.cumsum(rows)[:, None, None], 1e-13
+    )
+    assert_close(found, expected, 1e-13)
+
+
 def test_the_first_row_is_the_initial_state():
     assert gs.scan(gs.add, tf.ones(3)).numpy().tolist() == [1, 2, 3]
     assert gs.scan(tf.maximum, tf.constant([3, 1, 2]), reverse=True).numpy().tolist() == [3, 2, 2]

@@ -70,7 +70,9 @@ class OnCpu(Writer):
 
     def _offset(self, buffer: Buffer, offset: Expr) -> str:
         is_padded = buffer.is_padded and buffer.dtype == self._lowered.compute_type
-        if is_padded and self._strides.get(offset) == NEXT:
+        # The items of a task may end within a row, where those of another task begin.
+        ends_anywhere = self._lanes.outermost() and len(self._nest.grid) > 1
+        if is_padded and self._strides.get(offset) == NEXT and not ends_anywhere:
             return f"Whole{{{self._name(offset)}}}"
         return self._value(offset)
 
