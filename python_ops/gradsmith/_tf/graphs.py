@@ -1,5 +1,6 @@
 """Reads and changes the ops of a graph that is being traced."""
 
+import collections
 import contextlib
 import dataclasses
 import graphlib
@@ -16,6 +17,23 @@ _CUSTOM_GRADIENT = "_gradient_op_type"
 
 def has_effects(op: tf.Operation) -> bool:
     return op._is_stateful
+
+
+def order_of_effects(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
+    """The ops that each will be made to wait for when the trace ends, since they share a state."""
+    before: dict[tf.Operation, list[tf.Operation]] = collections.defaultdict(list)
+    # For each resource, or None for the world outside: its latest change, and the reads since.
+    changes: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
+    reads: dict[Any, list[tf.Operation]] = collections.defaultdict(list)
+    for op in filter(has_effects, ops):
+        for state in {x.ref() for x in op.inputs if x.dtype == tf.resource} or [None]:
+            before[op] += changes[state]
+            if op.type in ("ReadVariableOp", "ResourceGather", "ResourceGatherNd"):
+                reads[state].append(op)
+            elif not op.type.startswith("Random"):
+                before[op] += reads.pop(state, [])
+                changes[state] = [op]
+    return before
 
 
 def calls_functions(op: tf.Operation) -> bool:

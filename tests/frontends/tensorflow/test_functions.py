@@ -280,6 +280,19 @@ def test_it_saves_loads_and_exports_without_our_ops(tmp_path):
     assert_close(gs.accelerate(loaded)(X), cut_in_two(X), 1e-13)
 
 
+def test_a_formula_is_cut_where_it_reads_what_it_has_assigned():
+    state = tf.Variable(tf.ones_like(X))
+
+    @gs.accelerate
+    def updated(x):
+        change = tf.sin(x) * x
+        state.assign_add(2 * change)
+        return change * state + change
+
+    change = tf.sin(X) * X
+    assert_close(updated(X), change * (2 + 2 * change), 1e-14)
+
+
 def test_under_xla_vectorised_and_in_forward_mode():
     fast = gs.accelerate(energy)
     slopes = tf.function(lambda x: gradients(fast, [x]), jit_compile=True)(X)

@@ -120,8 +120,10 @@ class Partition:
 
     def __init__(self, survey: Survey, ops: Sequence[tf.Operation]) -> None:
         self._survey, self._ops = survey, ops
+        effects = graphs.order_of_effects(ops)
         self._before = {
-            op: [*(x.op for x in survey.reads(op)), *survey.waits_for(op)] for op in ops
+            op: [*(x.op for x in survey.reads(op)), *survey.waits_for(op), *effects[op]]
+            for op in ops
         }
         self._after: dict[tf.Operation, list[tf.Operation]] = {op: [] for op in ops}
         self._stage: dict[tf.Operation, int] = {}

@@ -247,7 +247,7 @@ class System(Broadcasting, MatrixFunction, abstract=True):
             return SumLike()(by_b, b)
         left, right = (node, by_b) if self.transposed else (by_b, node)
         outer = _product(left, _transposed(right))
-        return SumLike()(self._read_part(Elementwise("Negative")(outer)), a)
+        return SumLike()(self.read_part(Elementwise("Negative")(outer)), a)
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         b, (a, sides), (*batch, row, column) = scope.builder, node.operands, position
@@ -259,7 +259,7 @@ class System(Broadcasting, MatrixFunction, abstract=True):
         found = b.make("routine", "other", matrix, side, data=f"{self.routine}<{flags}>")
         return b.make("member", "real", found, data=f"at[{row.data}][0]")
 
-    def _read_part(self, x: Node) -> Node:
+    def read_part(self, x: Node) -> Node:
         return x
 
     def _prepared(self, scope: Scope, a: Node, batch: Position) -> Generator[Any, Expr, Expr]:
@@ -297,7 +297,7 @@ class TriangularSolve(System):
         checked_flag(self.lower, "lower")
         return super().infer(a, b)
 
-    def _read_part(self, x: Node) -> Node:
+    def read_part(self, x: Node) -> Node:
         return _only(x, "GreaterEqual" if self.lower else "LessEqual")
 
     def in_stock_ops(self, tf: Any, a: Any, b: Any) -> Any:
