@@ -54,7 +54,12 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def gradient(self, inputs: Numbers, outputs: Numbers) -> "Kernel":
-        """It takes the inputs of this one, its saved values, and the upstream gradients."""
+        """It takes the inputs of this one, its `kept_outputs`, and the upstream gradients."""
+
+    @property
+    def kept_outputs(self) -> Sequence[int]:
+        """The numbers of those that its gradient takes."""
+        return range(self.result_count, len(self.output_types))
 
     def backward(self, inputs: Numbers, given: Backward) -> dict[int, Any]:
         """Runs whatever gives the gradients of these inputs."""
@@ -116,6 +121,10 @@ class GraphKernel(Kernel):
     @functools.cached_property
     def is_region(self) -> bool:
         return self.graph().is_region
+
+    @functools.cached_property
+    def kept_outputs(self) -> Sequence[int]:
+        return [*super().kept_outputs, *autodiff.reused_outputs(self.graph())]
 
     @_cached
     def _connected(self, inputs: Numbers, outputs: Numbers) -> Numbers:

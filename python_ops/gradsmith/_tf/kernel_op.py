@@ -73,7 +73,7 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
         label = label if label.startswith("the gradient") else f"the gradient of {label}"
         given = Backward(
             inputs=list(op.inputs),
-            saved=[tf.stop_gradient(x) for x in op.outputs[kernel.result_count :]],
+            saved=[tf.stop_gradient(op.outputs[i]) for i in kernel.kept_outputs],
             upstreams={i: tf.convert_to_tensor(upstreams[i]) for i in outputs},
             run=functools.partial(run_with_saved, label=label),
             zeros_like=tf.zeros_like,

@@ -4,7 +4,7 @@ import pytest
 from text import assert_text, graph
 
 from gradsmith._compiler import formats
-from gradsmith._compiler.graph.autodiff import gradient
+from gradsmith._compiler.graph.autodiff import gradient, reused_outputs
 from gradsmith._compiler.graph.batching import batched
 from gradsmith._compiler.graph.ir import PRIMITIVES
 from gradsmith._compiler.graph.printing import show
@@ -114,7 +114,8 @@ def test_type(expression):
 def test_two_orders_of_gradient_have_the_shapes_of_the_inputs(expression):
     source, shapes = of(expression), SHAPES
     for _ in range(2):
-        shapes = [*shapes, *for_shapes(source, shapes)]
+        results = for_shapes(source, shapes)
+        shapes = [*shapes, *(results[i] for i in reused_outputs(source)), *results]
         source = gradient(source, [0, 1], range(len(source.outputs)))
         assert for_shapes(source, shapes) == SHAPES[:2]
 

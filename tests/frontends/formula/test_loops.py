@@ -97,8 +97,10 @@ def test_checkpoints_give_the_gradient_that_stored_states_give(reverse, coupled)
         return module.reduce_sum(module.scan(step, rows, h, reverse=reverse)[:, ::9999], 0)
 
     inputs = [normal(23), normal(200_000)]
-    found, expected = (gradients(lambda *x, m=m: run(m, *x), inputs) for m in (gs, tf))
-    assert_as_tensorflow([found], [expected], 1e-12)
+    kernel = gs.kernel(lambda *x: run(gs, *x))
+    expected = gradients(lambda *x: run(tf, *x), inputs)
+    assert_as_tensorflow([gradients(kernel, inputs)], [expected], 1e-12)
+    assert "but for the last" in kernel.source("loops", gradient=True)
 
 
 def test_the_code_does_not_depend_on_the_number_of_steps():

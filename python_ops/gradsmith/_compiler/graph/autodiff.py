@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.guards import choose
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import (
     At,
@@ -35,7 +36,7 @@ from gradsmith._compiler.graph.primitives.control import (
     new_step,
 )
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
-from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
+from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
@@ -45,6 +46,7 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
 
 _Edges: TypeAlias = dict[Node, list[Node]]
 
@@ -52,7 +54,8 @@ _Edges: TypeAlias = dict[Node, list[Node]]
 def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
     """The gradients of these inputs, for upstream gradients of these outputs.
 
-    The new graph takes the inputs of `source`, then its saved values, then the upstream gradients.
+    The new graph takes the inputs of `source`, its saved values, its `reused_outputs`, and then the
+    upstream gradients.
     """
     graph = Graph()
     graph.is_region = source.is_region
@@ -61,7 +64,8 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
         return graph.input(dtype or node.dtype, [None] * node.rank)
 
     values = {node: input_like(node) for node in source.inputs}
-    copies = {node: input_like(node, source.saved_type(node)) for node in source.saved}
+    kept = [*source.saved, *(source.outputs[i] for i in reused_outputs(source))]
+    copies = {node: input_like(node, source.saved_type(node)) for node in kept}
     upstreams = [input_like(source.outputs[i]) for i in outputs]
     for node in source.needed():
         if node not in values:
@@ -69,7 +73,7 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
             values[node] = node.primitive.for_differentiation(again)
         if node in copies:
             again, values[node] = values[node], StraightThrough()(values[node], copies[node])
-            if isinstance(node.primitive, MatrixFunction):  # Whose gradients ask for its factors.
+            if isinstance(node.primitive, MatrixFunction | Stacked):  # Gradients ask for these.
                 graph.stand_in(again, values[node])
 
     variables = [values[source.inputs[i]] for i in inputs]
@@ -163,6 +167,21 @@ def _pull_back(nodes: list[Node], seeds: Iterable[tuple[Node, Node]], active: se
     return terms
 
 
+def _history(node: Node, slot: int) -> Node:
+    """A state before each step: its values after each step, shifted, if those have been kept."""
+    loop = Parts.of(node)
+    slots = (len(loop.states) + i for i, x in enumerate(loop.emitted) if x is loop.nexts[slot])
+    for after in (Stacked(i)(node) for i in slots):
+        if isinstance(after.primitive, StraightThrough):
+            steps = Iota(0)(after)
+            before = Elementwise("Add")(steps, scalar_like(steps, 1 if loop.is_reversed else -1))
+            shifted = Gather(axis=0, batch_dims=0)(after, before, scalar_like(after, 0))
+            end = Length(0)(after) if loop.is_reversed else scalar_like(steps, -1)
+            has_before = Elementwise("NotEqual")(before, end)
+            return choose(has_before, shifted, loop.states[slot].operands[1])
+    return Stacked(slot)(node)
+
+
 def _loop_gradient(
     node: Node, upstreams: dict[Node, Node], active: set[Node]
 ) -> Iterator[tuple[Node, Node]]:
@@ -173,7 +192,7 @@ def _loop_gradient(
     """
     loop = Parts.of(node)
     back = new_step(node.graph, loop.step.operands[0], reverse=not loop.is_reversed)
-    history = {x: At()(Stacked(slot)(node), back) for slot, x in enumerate(loop.states)}
+    history = {x: At()(_history(node, slot), back) for slot, x in enumerate(loop.states)}
     again = copy_body(loop.step, node.operands, {loop.step: back, **history})
     active.update([copy for x, copy in again.items() if x in active])
 
@@ -214,6 +233,22 @@ def _loop_gradient(
     yield from ((x, SumLike()(Total(next(slots))(reverse), x)) for x, _ in totals)
 
 
+def _helps_the_gradient(node: Node) -> bool:
+    if isinstance(node.primitive, Stacked):
+        return node.primitive.source(*node.operands) in Parts.of(*node.operands).nexts
+    return isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
+
+
+def reused_outputs(graph: Graph) -> list[int]:
+    """The numbers of those that serve as saved values, since they are there anyway."""
+    return [
+        i
+        for i, node in enumerate(graph.outputs)
+        if _helps_the_gradient(node) and node.dtype == graph.compute_type
+        if node not in graph.saved + graph.outputs[:i]
+    ]
+
+
 def worth_saving(graph: Graph) -> list[Node]:
     """The small results of loops, iterations and long reductions that the gradient would need."""
     nodes = graph.needed(graph.outputs)
@@ -249,4 +284,5 @@ def worth_saving(graph: Graph) -> list[Node]:
     for node in (node for node in nodes if node in computed):
         if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
             saved += node.primitive.factors(node.operands[0])
-    return list(filter(graph.can_return, dict.fromkeys(saved)))
+    reused = [graph.outputs[i] for i in reused_outputs(graph)]
+    return [node for node in dict.fromkeys(saved) if graph.can_return(node) and node not in reused]

@@ -139,7 +139,8 @@ class FormulaKernel:
                 tuple(i for i, node in enumerate(nodes) if node.is_floating)
                 for nodes in (graph.inputs, graph.outputs)
             )
-            given = [*graph.inputs, *graph.saved, *(graph.outputs[i] for i in outputs)]
+            results = graph.outputs + graph.saved
+            given = [*graph.inputs, *(results[i] for i in (*kernel.kept_outputs, *outputs))]
             kernel, shapes = kernel.gradient(inputs, outputs), [lengths_of(x.shape) for x in given]
         wanted = [True] * len(kernel.output_types)
         if target == "graph":

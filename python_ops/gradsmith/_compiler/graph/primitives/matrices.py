@@ -143,6 +143,10 @@ class MatrixFunction(Primitive, abstract=True):
     member: ClassVar[str]
     whole_axes: ClassVar[tuple[int, ...]] = (-2, -1)
 
+    @property
+    def iterates(self) -> bool:
+        return self.routine in ("eigh", "svd")
+
     def factors(self, a: Node) -> list[Node]:
         """All that its routine gives, if that iterates and so is worth saving for the gradient."""
         return []
