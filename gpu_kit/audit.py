@@ -19,6 +19,11 @@ from gpu_kit.report import Report
 CAPABILITIES, MULTIPROCESSORS = (80, 90), 132
 
 
+def _abridged(blocks: list[str], most: int = 16) -> str:
+    """A loop may have a launch for each step."""
+    return ", ".join(blocks[:most]) + f", and {len(blocks) - most} more" * (len(blocks) > most)
+
+
 def spills(source: str, capability: int) -> dict[str, int]:
     """The bytes that each function stores for lack of registers, by `ptxas`."""
     log = nvrtc.compiled(source.encode(), capability, HEADERS, "--ptxas-options=-v")[1]
@@ -71,7 +76,7 @@ def audit(arguments: argparse.Namespace) -> bool:
     report.header("Work", "Blocks of each launch", "Most waits in a call")
     for case in (case for case in cases if case.is_large):
         steps = list(launches(card, kit, case))
-        listed = "; ".join(f"{name}: {', '.join(blocks)}" for name, blocks, _ in steps if blocks)
+        listed = "; ".join(f"{name}: {_abridged(blocks)}" for name, blocks, _ in steps if blocks)
         report.row(case.name, listed, max(waits for *_, waits in steps))
     return passed
 

@@ -14,68 +14,21 @@ again onto a *tape*, which the gradient reads. If all states are small, there is
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
-from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
+from gradsmith._compiler.graph.scalars import Expr, Extent
+from gradsmith._compiler.schedule.rows import Rows
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
-
-# For no, one and more long axes: what is added to each, from the last. That leaves room for a
-# vector, and keeps the rows out of each other's sets of the cache.
-_PADDINGS = ((), (80,), (16, 1))
 
 
 def _requested(node: Node, index: Position) -> Element:
     return (yield node, index)
-
-
-class _Rows:
-    """Room for some nodes' values at a few boundaries. The long axes come last, for the lanes."""
-
-    def __init__(
-        self, scope: Storage, nodes: Iterable[Node], count: Extent, row_of: Callable[[Expr], Expr]
-    ) -> None:
-        self._scope, self._row_of = scope, row_of
-        self.buffers: dict[Node, Buffer] = {}
-        for node in nodes:
-            buffer = self.buffers[node] = scope.temporary(node)
-            extents = [count, *self._ordered(node, buffer.extents)]
-            long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
-            for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
-                extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
-            buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
-
-    def _ordered(self, node: Node, entries: Sequence[Any]) -> list[Any]:
-        extents, is_short = self._scope.extents(node.shape), self._scope.space.is_short
-        return [
-            entries[i] for i in sorted(range(node.rank), key=lambda i: not is_short(extents[i]))
-        ]
-
-    def _position(self, node: Node, boundary: Expr, index: Position) -> Position:
-        return self._row_of(boundary), *self._ordered(node, index)
-
-    def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
-        position = self._position(node, boundary, index)
-        return self._scope.load(self.buffers[node], kind_of(node.dtype), position)
-
-    def write(self, boundary: Expr, element: Callable[[Node, Position], Element]) -> Steps:
-        for node, buffer in self.buffers.items():
-            position = functools.partial(self._position, node, boundary)
-            yield from self._scope.fill(buffer, node, functools.partial(element, node), position)
-
-    def copy(self, source: "_Rows", boundary: Expr) -> Steps:
-        def element(node: Node, index: Position) -> Element:
-            yield from ()
-            return source.read(node, boundary, index)
-
-        return self.write(boundary, element)
 
 
 def _read_for(loop: Parts, sources: Iterable[Node]) -> list[Node]:
@@ -173,7 +126,7 @@ class Loops:
         sources = [*map(_source, results), *(() if is_scan else loop.emitted)]
         states, shared = yield from self._split_states(node, sources)
         rows = yield from self._start(states, first)
-        totals = _Rows(
+        totals = Rows(
             scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
         )
         stacked = {x: scope.temporary(x) for x in results if isinstance(x.primitive, Stacked)}
@@ -210,14 +163,14 @@ class Loops:
     def _start(self, states: list[Node], boundary: Expr) -> Steps:
         """Two rows that take turns, with the initial values."""
         b = self._scope.builder
-        rows = _Rows(self._scope, states, 2, lambda boundary: b.divided(boundary, b.constant(2))[1])
+        rows = Rows(self._scope, states, 2, lambda boundary: b.divided(boundary, b.constant(2))[1])
         yield from rows.write(boundary, lambda state, index: _requested(state.operands[1], index))
         return rows
 
     def _steps(
         self,
         loop: Parts,
-        rows: _Rows,
+        rows: Rows,
         shared: dict[Node, Callable[[Position], Expr]],
         span: Span,
         tape: dict[Node, Callable[[Expr, Position], Expr]] | None = None,
@@ -274,7 +227,7 @@ class Loops:
         first = _ends(loop, b.constant(0), b.length(count))[0]
         rows = yield from self._start(states, first)
 
-        size = space.derived("chunk", (count, *_rough_size(rows.buffers.values())))
+        size = space.derived("chunk", (count, *rows.rough_size))
         counter = space.counter(scope.body.depth + 1)
         start, length = b.length(counter), b.length(size)
         end = b.make("integer", "int", b.plus(start, length), b.length(count), data="Minimum")
@@ -285,7 +238,7 @@ class Loops:
             return b.divided(b.plus(boundary, b.shifted(length, -1)), length)[0]
 
         room = space.derived("sum", (count, size, size), (size,), offset=-1)
-        checkpoints = _Rows(scope, states, room, number_of)
+        checkpoints = Rows(scope, states, room, number_of)
         yield from checkpoints.write(first, lambda x, index: _requested(x.operands[1], index))
         with scope.inside(Body(None, scope.body)) as chunk:
             yield from self._steps(loop, rows, shared, span)
@@ -293,7 +246,7 @@ class Loops:
         chunks = Repeat(counter, Span(0, count, count), size, loop.is_reversed, chunk.statements)
         scope.statements.append(dataclasses.replace(chunks, skips_last=True))
 
-        tape = _Rows(scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start))
+        tape = Rows(scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start))
 
         def read_tape(state: Node, position: Expr, index: Position) -> Expr:
             return tape.read(state, _ends(loop, position, b.shifted(position, 1))[0], index)
@@ -316,10 +269,3 @@ def _ends(loop: Parts, low: Expr, high: Expr) -> tuple[Expr, Expr]:
 def _constant(value: Expr) -> Element:
     yield from ()
     return value
-
-
-def _rough_size(buffers: Iterable[Buffer]) -> tuple[Extent, ...]:
-    """Factors of the size of one row of them all, if none is longer than the longest."""
-    rows = [buffer.extents[1:] for buffer in buffers]
-    dynamic = max(([n for n in row if isinstance(n, Dynamic)] for row in rows), key=len)
-    return *dynamic, sum(math.prod(n for n in row if isinstance(n, int)) for row in rows)

@@ -9,6 +9,7 @@ import functools
 import math
 from typing import Any
 
+from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
 from gradsmith._compiler.graph.primitives.control import PartialSumLike
@@ -303,9 +304,12 @@ def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
 
 
 def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Position) -> Element:
-    """A routine leaves its result in registers, which no variable can choose among."""
+    """A routine leaves its result in registers, which no variable can choose among. One that runs
+    along a few columns would have it called again and again."""
     if node not in scope.buffers:
-        if all(index[axis].op == "constant" for axis in function.whole_axes):
+        has_few_columns = function.whole_axes and is_short(node.shape[-1])
+        axes = {*function.whole_axes, *[-1] * bool(has_few_columns)}
+        if all(index[axis].op == "constant" for axis in axes):
             return (yield from function.element(scope, node, index))
         yield from scope.store(node, functools.partial(function.element, scope, node))
     return scope.read(node, index)

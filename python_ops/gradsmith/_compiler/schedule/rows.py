@@ -1,0 +1,65 @@
+"""How the states of a loop lie in memory."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from gradsmith._compiler.graph.ir import Element, Node, Position
+from gradsmith._compiler.graph.primitives.common import kind_of
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
+from gradsmith._compiler.schedule.statements import Buffer
+from gradsmith._compiler.schedule.storage import Steps, Storage
+
+# For no, one and more long axes: what is added to each, from the last. That leaves room for a
+# vector, and keeps the rows out of each other's sets of the cache.
+_PADDINGS = ((), (80,), (16, 1))
+
+
+class Rows:
+    """Room for some nodes' values at a few boundaries. The long axes come last, for the lanes."""
+
+    def __init__(
+        self, scope: Storage, nodes: Iterable[Node], count: Extent, row_of: Callable[[Expr], Expr]
+    ) -> None:
+        self._scope, self._row_of = scope, row_of
+        self.buffers: dict[Node, Buffer] = {}
+        for node in nodes:
+            buffer = self.buffers[node] = scope.temporary(node)
+            extents = [count, *self._ordered(node, buffer.extents)]
+            long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
+            for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
+                extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
+            buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
+
+    def _ordered(self, node: Node, entries: Sequence[Any]) -> list[Any]:
+        extents, is_short = self._scope.extents(node.shape), self._scope.space.is_short
+        return [
+            entries[i] for i in sorted(range(node.rank), key=lambda i: not is_short(extents[i]))
+        ]
+
+    def _position(self, node: Node, boundary: Expr, index: Position) -> Position:
+        return self._row_of(boundary), *self._ordered(node, index)
+
+    def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
+        position = self._position(node, boundary, index)
+        return self._scope.load(self.buffers[node], kind_of(node.dtype), position)
+
+    def write(self, boundary: Expr, element: Callable[[Node, Position], Element]) -> Steps:
+        for node, buffer in self.buffers.items():
+            position = functools.partial(self._position, node, boundary)
+            yield from self._scope.fill(buffer, node, functools.partial(element, node), position)
+
+    def copy(self, source: "Rows", boundary: Expr) -> Steps:
+        def element(node: Node, index: Position) -> Element:
+            yield from ()
+            return source.read(node, boundary, index)
+
+        return self.write(boundary, element)
+
+    @property
+    def rough_size(self) -> tuple[Extent, ...]:
+        """Factors of the size of one row, if no node is longer than the longest."""
+        rows = [buffer.extents[1:] for buffer in self.buffers.values()]
+        dynamic = max(([n for n in row if isinstance(n, Dynamic)] for row in rows), key=len)
+        return *dynamic, sum(math.prod(n for n in row if isinstance(n, int)) for row in rows)
