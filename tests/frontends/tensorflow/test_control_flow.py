@@ -77,6 +77,28 @@ def test_a_tape_around_a_loop_inside_the_function():
     assert_as_tensorflow(orders(gs.accelerate(slope, strict=True), [x]), orders(slope, [x]), 1e-11)
 
 
+@pytest.mark.parametrize("rows", [2, 200])
+def test_a_body_keeps_its_custom_gradients_and_those_of_what_it_captures(rows):
+    captured, count = normal(rows, 3), tf.constant(4)
+
+    @tf.custom_gradient
+    def clipped(x):
+        return 2 * x, lambda upstream: tf.clip_by_value(upstream * x, -0.3, 0.3)
+
+    def run(x):
+        def step(i, h):
+            return i + 1, tf.cond(i < 2, lambda: tf.sin(h), lambda: h * captured) + clipped(h)
+
+        return tf.while_loop(lambda i, _: i < count, step, (0, x))[1]
+
+    x = normal(rows, 3) / 2
+    found, expected = (
+        first_order(lambda x, _, f=f: f(x), [x, captured])
+        for f in (gs.accelerate(run, strict=True), run)
+    )
+    assert_as_tensorflow(found, expected, 1e-12)
+
+
 def test_the_branch_that_is_not_taken_does_no_harm():
     def pick(x, i):
         return tf.cond(i < 5, lambda: tf.sqrt(-tf.gather(x, i)), lambda: 3 * x[0])

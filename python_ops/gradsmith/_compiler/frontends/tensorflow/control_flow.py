@@ -125,7 +125,9 @@ class _Inliner:
         self.graph.outputs = list(outputs)
         self.graph.saved = autodiff.worth_saving(self.graph)
         inputs = [
-            graphs.outer_value(x, self._folds.static.get(x.ref())) if x.graph in self._graphs else x
+            graphs.outer_value(x, self._folds.static.get(x.ref()))
+            if tf.is_symbolic_tensor(x) and x.graph in self._graphs
+            else x
             for x in self.importer.inputs
         ]
         return kernel_op.run(GraphKernel.of(self.graph), inputs, label)

@@ -33,15 +33,19 @@ def _as_row(x: Node) -> Node:
     return Index((None, *[ALL] * x.rank))(x)
 
 
+def _maker(tensor: tf.Tensor) -> tf.Operation | None:
+    return source.op if tf.is_symbolic_tensor(source := producer(tensor)) else None
+
+
 def _contents(
     tensor_list: tf.Tensor, lift: Callable[[tf.Tensor], Node]
 ) -> tuple[Linear, list[tuple[Linear, Node]]]:
     """The size of a list, and the elements that have been set."""
-    op, writes = producer(tensor_list).op, []
-    while op.type == "TensorListSetItem":
+    op, writes = _maker(tensor_list), []
+    while op and op.type == "TensorListSetItem":
         writes.append((Linear.of(lift(op.inputs[1])), lift(op.inputs[2])))
-        op = producer(op.inputs[0]).op
-    if op.type != "TensorListReserve":
+        op = _maker(op.inputs[0])
+    if not op or op.type != "TensorListReserve":
         raise Unsupported("writes to a TensorArray that is not new")
     return Linear.of(lift(op.inputs[1])), writes[::-1]
 
