@@ -154,8 +154,14 @@ def checked(x):
             lambda x: tf.cond(tf.size(x) > 99, lambda: x[40], lambda: tf.reduce_sum(x, 0)),
             "may keep a branch from shapes that it cannot take",
         ),
+        (
+            lambda x: tf.cond(
+                tf.reduce_sum(x) > 0, lambda: x, lambda: tf.reduce_sum(x[:, None] * x, 1)
+            ),
+            "has a branch that takes too long",
+        ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_stays_tensorflows_says_why_and_still_runs(function, reason):
     x, stock = normal(5, 3), tf.function(function, [tf.TensorSpec([None, 3], tf.float64)])

@@ -197,8 +197,11 @@ def _choice(predicate: tf.Tensor, yes: Function, no: Function) -> list[tf.Tensor
         for branch in (yes, no):
             inliner.inline(branch, {}, branch.graph.outputs)
         sides = [list(map(inliner.node, branch.graph.outputs)) for branch in (yes, no)]
-        if any(isinstance(node.primitive, Loop) for node in graph.nodes):
-            raise Refusal(Left("has a loop in a branch, which is not worth running in vain"))
+        is_large = not control_flow.is_in_loop() and any(
+            graph.is_product(x.shape) for x in graph.nodes
+        )
+        if is_large or any(isinstance(node.primitive, Loop) for node in graph.nodes):
+            raise Refusal(Left("has a branch that takes too long to run in vain"))
         if _may_guard_a_shape(predicate, graph.inputs):
             raise Refusal(Left("may keep a branch from shapes that it cannot take"))
 
