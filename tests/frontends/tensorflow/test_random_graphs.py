@@ -6,15 +6,14 @@ from support import assert_as_tensorflow, orders
 
 import gradsmith as gs
 
-QUICK = range(6)
-
 
 @pytest.mark.parametrize(
-    "seed", [*QUICK, *(pytest.param(i, marks=pytest.mark.full) for i in range(len(QUICK), 80))]
+    "name", [f"{kind}{seed}" for kind in ("plain", "loops") for seed in range(80)]
 )
-@pytest.mark.parametrize("kind", ["plain", "loops"])
-def test_a_random_graph_means_what_it_meant(seed, kind):
-    graph = RandomGraph(seed, with_loops=kind == "loops")
+@pytest.mark.quick_for(*(f"plain{seed}" for seed in range(6)), "loops1", "loops10")
+def test_a_random_graph_means_what_it_meant(name):
+    seed = int(name[5:])
+    graph = RandomGraph(seed, with_loops=name.startswith("loops"))
     stock = tf.function(graph.__call__, graph.signature if seed % 2 else None)
     ours = gs.accelerate(stock)
     for rows in [21, *[[40], [40, 0], [1], [1]][seed % 4]]:
