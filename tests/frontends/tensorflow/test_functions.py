@@ -306,9 +306,11 @@ def test_under_xla_vectorised_and_in_forward_mode():
     assert_close(*tangents, 1e-13)
 
 
-@pytest.mark.parametrize(
-    "left", [tf.identity, lambda x: tf.map_fn(tf.sort, x)], ids=["ops", "loop"]
-)
+def loop_with_an_effect(x):
+    return tf.map_fn(lambda row: tf.debugging.check_numerics(row, "row"), x)
+
+
+@pytest.mark.parametrize("left", [tf.identity, loop_with_an_effect], ids=["ops", "loop"])
 def test_under_xla_a_step_compiles_once(left):
     def trained(wrap):
         w, calls = tf.Variable(X), tf.Variable(0)
