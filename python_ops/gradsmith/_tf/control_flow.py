@@ -53,11 +53,15 @@ def producer(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def maker_of(tensor: tf.Tensor) -> tf.Operation | None:
+    """The op of its `producer`. An eager tensor has none."""
+    return source.op if tf.is_symbolic_tensor(source := producer(tensor)) else None
+
+
 def rows_of(tensor_list: tf.Tensor) -> tf.Tensor | None:
     """The tensor that a list was made of."""
-    source = producer(tensor_list)
-    is_made = tf.is_symbolic_tensor(source) and source.op.type == "TensorListFromTensor"
-    return source.op.inputs[0] if is_made else None
+    op = maker_of(tensor_list)
+    return op.inputs[0] if op and op.type == "TensorListFromTensor" else None
 
 
 def list_of(rows: tf.Tensor) -> tf.Tensor:

@@ -47,6 +47,7 @@ from gradsmith._compiler.graph.primitives.pointwise import (
 )
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
 from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
+from gradsmith._compiler.graph.scalars import reachable
 
 _Edges: TypeAlias = dict[Node, list[Node]]
 
@@ -90,7 +91,7 @@ def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
     # The gradient formula stands for a derivative, which `gradient` puts in its place.
     for node in (x for x in graph.nodes if isinstance(x.primitive, ElementwiseGradient)):
         sources[node] = list(node.operands)
-    reached = _reach((graph.outputs[i] for i in outputs), sources)
+    reached = set(reachable((graph.outputs[i] for i in outputs), sources.__getitem__))
     return {i for i, node in enumerate(graph.inputs) if node in reached}
 
 
@@ -111,15 +112,6 @@ def _sources(nodes: Sequence[Node]) -> _Edges:
     return sources
 
 
-def _reach(starts: Iterable[Node], edges: _Edges) -> set[Node]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += edges[node]
-    return found
-
-
 def _backpropagate(
     graph: Graph, seeds: list[tuple[Node, Node]], variables: set[Node]
 ) -> dict[Node, Node]:
@@ -130,7 +122,9 @@ def _backpropagate(
     for user, used in sources.items():
         for node in used:
             users[node].append(user)
-    active = _reach(variables, users) & _reach(roots, sources)
+    active = set(reachable(variables, users.__getitem__)) & set(
+        reachable(roots, sources.__getitem__)
+    )
     terms = _pull_back([node for node in nodes if not node.steps], seeds, active)
     return {node: _sum(terms[node]) for node in variables if node in terms}
 

@@ -161,7 +161,7 @@ def _volume(shape: Shape) -> tuple[collections.Counter[Axis], float]:
     return axes, factor
 
 
-def fits_within(shape: Shape, others: Sequence[Shape], slack: int = 2) -> bool:
+def fits_within(shape: Shape, others: Sequence[Shape], slack: int) -> bool:
     """Whether `shape` is no broadcast product: one of the others is about as large."""
     axes, factor = _volume(shape)
     if axes.total() + sum(x.root.fixed and not is_short(x) for x in shape) < 2:

@@ -24,8 +24,8 @@ DTYPES = ("bool", *INTEGERS, *FLOATS)
 MAX_RANK = 32
 # Gradients of high order are many times as large as what a user may write.
 MAX_NODES = 200_000
-# A loop needs room for one step only, so it can afford so many times the size of its states.
-_SLACK_IN_LOOPS = 64
+# A tensor up to so many times an input's size is no product. A loop needs room for one step only.
+_SLACK, _SLACK_IN_LOOPS = 2, 64
 
 TensorType: TypeAlias = tuple[str, Shape]
 # An expression for the position along each axis.
@@ -270,8 +270,4 @@ class Graph:
     def is_product(self, shape: Shape) -> bool:
         """Whether a tensor of this shape could be far larger than any input or output."""
         given = [node.shape for node in [*self.inputs, *self.outputs]]
-        return not (
-            fits_within(shape, given, _SLACK_IN_LOOPS)
-            if self._has_loops
-            else fits_within(shape, given)
-        )
+        return not fits_within(shape, given, _SLACK_IN_LOOPS if self._has_loops else _SLACK)

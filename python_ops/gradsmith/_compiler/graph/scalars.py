@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 MAX_EXPRESSIONS = 1_000_000
 
@@ -87,10 +87,17 @@ def operands(expr: Expr) -> Sequence[Expr]:
     return [*filter(None, Builder.split_constant(expr.args[0])[:1]), *expr.args[1:]]
 
 
+class _HasNumber(Protocol):
+    number: int
+
+
+Numbered = TypeVar("Numbered", bound=_HasNumber)
+
+
 def reachable(
-    roots: Iterable[Expr], children: Callable[[Expr], Iterable[Expr]] = lambda expr: expr.args
-) -> list[Expr]:
-    """The roots and all below them, each after its arguments."""
+    roots: Iterable[Numbered], children: Callable[[Any], Iterable[Numbered]] = lambda x: x.args
+) -> list[Numbered]:
+    """The roots and all below them, in the order in which they were made. It takes nodes too."""
     found, pending = set(), list(roots)
     while pending:
         expr = pending.pop()

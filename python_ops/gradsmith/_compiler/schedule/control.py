@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
-from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total
+from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total, body_of
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.rows import Rows
@@ -34,12 +34,9 @@ def _requested(node: Node, index: Position) -> Element:
 def _read_for(loop: Parts, sources: Iterable[Node]) -> list[Node]:
     """The nodes of its body that go into these, in this step or in one before."""
     nexts = dict(zip(loop.states, loop.nexts, strict=True))
-    found, pending = set(), list(sources)
-    while pending:
-        if loop.step in (node := pending.pop()).steps and node not in found:
-            found.add(node)
-            pending += [nexts[node]] if node in nexts else node.operands[node.primitive.reads]
-    return sorted(found, key=lambda node: node.number)
+    return body_of(
+        loop.step, sources, lambda x: [nexts[x]] if x in nexts else x.operands[x.primitive.reads]
+    )
 
 
 def _source(result: Node) -> Node:
@@ -112,7 +109,8 @@ class Loops:
 
     def _run(self, node: Node, results: list[Node]) -> Steps:
         scope, b, loop = self._scope, self._scope.builder, Parts.of(node)
-        of_shared = [x for x in results if _source(x) in self._shared_states(loop)]
+        shared_states = self._shared_states(loop)
+        of_shared = [x for x in results if _source(x) in shared_states]
         if 0 < len(of_shared) < len(results):
             yield from self._run(node, of_shared)
         if not (results := [x for x in results if x not in scope.body.given]):

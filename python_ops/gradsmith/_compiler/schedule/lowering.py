@@ -87,11 +87,13 @@ class _Lowering(Storage):
             entries = zip(index[len(index) - len(node.shape) :], node.shape, strict=True)
             zero = self.builder.constant(0)
             index = tuple(zero if self.space.extent(axis) == 1 else i for i, axis in entries)
+            if answer := self.body.elements.get((node, index)):
+                continue
             if isinstance(node.primitive, Input):
-                answer = self.read(node, index)
+                answer = self.body.elements[node, index] = self.read(node, index)
             elif node in self.body.given:
-                answer = self.body.given[node](index)
-            elif (answer := self.body.elements.get((node, index))) is None:
+                answer = self.body.elements[node, index] = self.body.given[node](index)
+            else:
                 stack.append(((node, index), self._element(node, index), self.body))
 
     def _element(self, node: Node, index: Position) -> Steps:

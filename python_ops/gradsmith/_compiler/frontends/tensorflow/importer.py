@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import folding
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
-from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import OPEN_BOUND, Unsupported
 from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
@@ -195,7 +195,7 @@ class Importer:
         if form == "folded":
             return value
         if not isinstance(value, np.ndarray) or (form == "ints" and not folding.is_static(value)):
-            raise Unsupported("has a shape, an axis or a bound that is only known at run time")
+            raise Unsupported(OPEN_BOUND)
         return value.tolist() if form == "ints" else self._with_axes(value.tolist())
 
     def _with_axes(self, lengths: Any) -> Any:

@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
 from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
 from gradsmith._compiler.graph.whiles import Counted, Draft
-from gradsmith._tf.control_flow import producer
+from gradsmith._tf.control_flow import maker_of
 
 # Of the rows before and after those that the loop writes.
 _MAX_MARGIN = 16
@@ -33,18 +33,14 @@ def _as_row(x: Node) -> Node:
     return Index((None, *[ALL] * x.rank))(x)
 
 
-def _maker(tensor: tf.Tensor) -> tf.Operation | None:
-    return source.op if tf.is_symbolic_tensor(source := producer(tensor)) else None
-
-
 def _contents(
     tensor_list: tf.Tensor, lift: Callable[[tf.Tensor], Node]
 ) -> tuple[Linear, list[tuple[Linear, Node]]]:
     """The size of a list, and the elements that have been set."""
-    op, writes = _maker(tensor_list), []
+    op, writes = maker_of(tensor_list), []
     while op and op.type == "TensorListSetItem":
         writes.append((Linear.of(lift(op.inputs[1])), lift(op.inputs[2])))
-        op = _maker(op.inputs[0])
+        op = maker_of(op.inputs[0])
     if not op or op.type != "TensorListReserve":
         raise Unsupported("writes to a TensorArray that is not new")
     return Linear.of(lift(op.inputs[1])), writes[::-1]

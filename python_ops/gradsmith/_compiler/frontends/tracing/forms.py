@@ -17,7 +17,13 @@ from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer
 from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Primitive
 from gradsmith._compiler.graph.primitives.indexing import Gather
-from gradsmith._compiler.graph.primitives.movement import ALL, Index, Stack, Transpose
+from gradsmith._compiler.graph.primitives.movement import (
+    ALL,
+    BroadcastLike,
+    Index,
+    Stack,
+    Transpose,
+)
 from gradsmith._compiler.graph.primitives.pointwise import (
     And,
     Elementwise,
@@ -67,6 +73,10 @@ def indexed(t: Tracer, x: Traced, key: list[Any]) -> Traced:
 def moved_last(t: Tracer, x: Traced, axis: int) -> Traced:
     order = (*(i for i in range(x.ndim) if i != axis), axis)
     return x if axis == x.ndim - 1 else t.add(Transpose(order), x)
+
+
+def full_like(x: Traced, value: float) -> Traced:
+    return x.tracer.add(BroadcastLike(), x.tracer.constant(value, x.dtype.name), x)
 
 
 def reals(t: Tracer, *values: Any) -> list[Traced]:

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tracing.forms import form, position_of
+from gradsmith._compiler.frontends.tracing.forms import form, full_like, position_of
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph import whiles
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import At, Final, Scan, Stacked, new_step
-from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Transpose
+from gradsmith._compiler.graph.primitives.movement import Transpose
 from gradsmith._compiler.graph.primitives.reductions import Recurrence
 from gradsmith._compiler.graph.primitives.sources import Iota
 
@@ -115,17 +115,13 @@ def running(
 ) -> Traced:
     """Running sums if the identity is 0, and products if it is 1."""
     t = x.tracer
-
-    def filled(value: int, like: Traced) -> Traced:
-        return t.add(BroadcastLike(), t.constant(value, x.node.dtype), like)
-
     if x.node.is_floating:
-        operands = (x, filled(0, x)) if identity else (filled(1, x), x)
+        operands = (x, full_like(x, 0)) if identity else (full_like(x, 1), x)
         before = t.add(Recurrence(axis, reverse, identity), *operands)
     else:
         to_front = Transpose((axis, *(i for i in range(x.ndim) if i != axis)))
         rows = t.add(to_front, x)
-        start = filled(identity, t.call("reduce_max", rows, 0, False))
+        start = full_like(t.call("reduce_max", rows, 0, False), identity)
         loop, _ = _scan_loop(t, combine, rows, start, reverse)
         before = t.add(Transpose(to_front.inverse), Traced(t, Stacked(0)(loop)))
     return before if exclusive else combine(before, x)

@@ -37,6 +37,7 @@ from gradsmith._compiler.graph.primitives.common import (
 )
 from gradsmith._compiler.graph.primitives.movement import SumLike, Transpose
 from gradsmith._compiler.graph.primitives.sources import Iota, Source
+from gradsmith._compiler.graph.scalars import reachable
 
 
 class Control(Primitive, abstract=True):
@@ -326,15 +327,17 @@ def new_step(graph: Graph, frame: Node | None, reverse: bool = False) -> Node:
     return graph.add(Step(max(taken, default=-1) + 1, reverse), *filter(None, [frame]))
 
 
-def body_of(step: Node, results: Sequence[Node]) -> list[Node]:
+def body_of(
+    step: Node,
+    results: Iterable[Node],
+    sources: Callable[[Node], Iterable[Node]] = lambda node: node.operands,
+) -> list[Node]:
     """What a loop computes anew in each step for these, in order, with the loops inside it."""
-    found: set[Node] = set()
-    pending = list(results)
-    while pending:
-        if step in (node := pending.pop()).steps and node not in found:
-            found.add(node)
-            pending += node.operands
-    return sorted(found, key=lambda node: node.number)
+
+    def inside(nodes: Iterable[Node]) -> Iterable[Node]:
+        return (node for node in nodes if step in node.steps)
+
+    return reachable(inside(results), lambda node: inside(sources(node)))
 
 
 def copy_nodes(

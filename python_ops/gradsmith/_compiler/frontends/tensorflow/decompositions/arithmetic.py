@@ -16,8 +16,8 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decomposes,
     gs,
 )
+from gradsmith._compiler.frontends.tracing.forms import full_like
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._compiler.graph.primitives.movement import BroadcastLike
 from gradsmith._compiler.graph.primitives.pointwise import StraightThrough
 
 _SAME_AS_OURS = """
@@ -54,10 +54,6 @@ add, subtract, multiply = map(_arithmetic, ["add", "subtract", "multiply"])
 
 def square(x: Traced) -> Traced:
     return gs.square(x) if x.dtype.is_floating else multiply(x, x)
-
-
-def full_like(x: Traced, value: float) -> Traced:
-    return x.tracer.add(BroadcastLike(), x.tracer.constant(value, x.dtype.name), x)
 
 
 def _choice(name: str, is_first: Callable[..., Traced]) -> Callable[[Traced, Traced], Traced]:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    OPEN_BOUND,
     Folded,
     Ints,
     Lengths,
@@ -23,8 +24,6 @@ from gradsmith._compiler.graph.primitives.common import replaced
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
 from gradsmith._compiler.graph.primitives.sources import Constant
-
-_OPEN_BOUND = "has a shape, an axis or a bound that is only known at run time"
 
 
 def _known_length(x: Traced, axis: int) -> int:
@@ -133,7 +132,7 @@ def _bounds(given: Any) -> list[Any]:
     if isinstance(given, np.ndarray) and given.dtype != object:
         return given.tolist()
     if not isinstance(given, Traced) or not isinstance(given.node.primitive, Stack):
-        raise Unsupported(_OPEN_BOUND)
+        raise Unsupported(OPEN_BOUND)
     return [
         x.primitive.number if isinstance(x.primitive, Constant) else Traced(given.tracer, x)
         for x in given.node.operands
@@ -157,7 +156,7 @@ def _strided_slice(
     key = strided_key(_bounds(begin), _bounds(end), strides, *masks)
     slices = (entry for entry in key if isinstance(entry, slice))
     if any(isinstance(bound, Traced) for entry in slices for bound in (entry.start, entry.stop)):
-        raise Unsupported(_OPEN_BOUND)
+        raise Unsupported(OPEN_BOUND)
     # One tensor at a time, from the last, since side by side they would be coordinates.
     x = x[tuple(slice(None) if isinstance(entry, Traced) else entry for entry in key)]
     kept = [entry for entry in key if not isinstance(entry, int)]

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import (
     add,
-    full_like,
     multiply,
     wrapped,
 )
@@ -21,7 +20,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     gs,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
-from gradsmith._compiler.frontends.tracing.forms import position_of
+from gradsmith._compiler.frontends.tracing.forms import full_like, position_of
 from gradsmith._compiler.frontends.tracing.loop_forms import running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT

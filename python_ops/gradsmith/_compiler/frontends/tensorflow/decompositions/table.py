@@ -28,6 +28,9 @@ Number: TypeAlias = Annotated[Any, "number"]
 # Any other input comes as a Traced, or a list of them.
 
 
+OPEN_BOUND = "has a shape, an axis or a bound that is only known at run time"
+
+
 class Unsupported(Exception):
     """Its message goes on from the name of an op: "needs an axis that is known"."""
 
