@@ -11,6 +11,10 @@
   extern "C" __attribute__((visibility("default"))) void name(const Frame& frame, int64_t begin, \
                                                               int64_t end, int64_t segment)
 
+// Opens a part of a nest that a routine calls. It takes copies, which no store can be taken to
+// change.
+#define GS_STEP(...) [=](__VA_ARGS__) __attribute__((always_inline))
+
 namespace gs::GS_TARGET {
 
 inline constexpr int kPrefetchBytes = 2048;

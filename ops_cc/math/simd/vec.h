@@ -213,17 +213,40 @@ GS_INLINE Vec<T> select(Mask<T> condition, Vec<T> yes, Vec<T> no) {
 #endif
 }
 
-#ifndef __AVX512F__
-// A blend would compete with the products for their ports.
+// x in these lanes, and 0 in the others.
+template <class T>
+GS_INLINE Vec<T> kept(Mask<T> lanes, Vec<T> x) {
+#ifdef __AVX512F__
+  return select(lanes, x, Vec<T>(0));
+#else
+  // A blend would compete with the products for their ports.
+  auto bits = (typename Vec<T>::Bits)lanes.lanes;
+#ifdef GS_X86
+  asm("" : "+x"(bits));  // Or GCC makes a blend of it again.
+#endif
+  return Vec<T>::from_bits(x.bits() & bits);
+#endif
+}
+
 template <class T>
 GS_INLINE Vec<T> gated(Vec<T> gate, Vec<T> x) {
-  auto kept = (typename Vec<T>::Bits)(gate != 0).lanes;
-#ifdef GS_X86
-  asm("" : "+x"(kept));  // Or GCC makes a blend of it again.
-#endif
-  return Vec<T>::from_bits(x.bits() & kept);
+  return kept(gate != 0, x);
 }
+
+// Bit i is lane i.
+template <class T>
+GS_INLINE unsigned lane_bits(Mask<T> mask) {
+#if defined(__AVX512F__)
+  return mask.lanes & ((1u << kLanes<T>)-1);
+#elif defined(GS_X86)
+  const auto bits = [&]() -> int { GS_RETURN_X86(movemask, (typename Vec<T>::Lanes)mask.lanes) };
+  return bits();
+#else
+  unsigned bits = 0;
+  for (int i = 0; i < kLanes<T>; ++i) bits |= unsigned{mask[i]} << i;
+  return bits;
 #endif
+}
 
 template <class T>
 GS_INLINE Vec<T> abs(Vec<T> x) {

@@ -103,3 +103,22 @@ def test_the_steps_of_a_recurrence_stay_in_order():
                     out0[i1 * n1 + i0] = carry(v0, Exp(v0), 1.0, i1)
     """
     assert_text(found, expected)
+
+
+def test_sums_along_either_axis_of_a_pair_share_a_pass():
+    found = scheduled("""
+        def kernel(x: float32[n], y: float32[m]):
+            pairs = Exp(Multiply(x[:, None], y))
+            return ReduceSum(pairs, axes=(1,)), ReduceSum(pairs, axes=(0,))
+    """)
+    expected = """
+        parallel for segment:
+            for i0 in n0[segment]:  # along the lanes, in tiles
+                v0 = in0[i0]
+                for i1 in n1:
+                    v1 = in1[i1]
+                    v2 = Exp(Multiply(v0, v1))
+                    out0[i0] += v2
+                    out1[i1] += v2
+    """
+    assert_text(found, expected)

@@ -107,10 +107,9 @@ def test_a_reduction_is_stored_rather_than_repeated():
         return gs.reduce_max(inner[:, None, :] * y[:, :1], axis=-1)
 
     assert_matches_python(chained, *normal((19, 17), (23, 17)))
-    depths = [
-        len(line) - len(line.lstrip()) for line in chained.source().splitlines() if "Sin" in line
-    ]
-    assert depths == [2 * 4]  # In the nest, the grid, and the two loops of one long sum.
+    lines = chained.source("loops").splitlines()
+    depths = [len(line) - len(line.lstrip()) for line in lines if "Sin" in line]
+    assert depths == [3 * 4]  # Under the loops over x, over y and of the sum.
 
 
 def test_three_orders_and_forward_mode(device):

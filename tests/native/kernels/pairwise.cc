@@ -14,7 +14,7 @@
 // plan: nest grid="" sweep=n0 inner="" cost=26 lanes=sweep max_segment_length=0 buffers=3,5 uses=plain,plain
 // plan: nest grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,1,5,4 uses=plain,plain,plain,sum
 // plan: nest grid="" sweep=n0 inner="" cost=31 lanes=sweep max_segment_length=0 buffers=3,4,2 uses=plain,plain,plain
-#include "loops/cpu.h"
+#include "loops/nests.h"
 
 namespace gs::GS_TARGET {
 

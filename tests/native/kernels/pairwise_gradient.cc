@@ -14,9 +14,8 @@
 // plan: temporary type=float64 shape=n0,1
 // plan: temporary type=float64 shape=n0,1
 // plan: nest grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
-// plan: nest grid=n0 sweep=n1 inner="" cost=37 lanes=grid max_segment_length=0 buffers=7,0,1,8,5 uses=plain,plain,plain,plain,sum
-// plan: nest grid=n1 sweep=n0 inner="" cost=38 lanes=grid max_segment_length=0 buffers=7,0,1,8,6 uses=plain,plain,plain,plain,sum
-#include "loops/cpu.h"
+// plan: nest grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,1,8,5,6 uses=plain,plain,plain,plain,plain,sum
+#include "loops/nests.h"
 
 namespace gs::GS_TARGET {
 
@@ -62,84 +61,100 @@ GS_NEST(nest1) {
   auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
   auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[3]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
+  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[5]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
-  const int64_t first = segment * frame.segment_length;
-  const int64_t last = lesser(n1, first + frame.segment_length);
-  for (int64_t item = begin; item < end; item += kLanes<T>) {
-    const int64_t i0 = item;
-    const int count = lesser(kLanes<T>, end - item);
-    const Real v1 = load<Real>(tmp0, Run<T>{i0, 1, count});
-    const Real v2 = load<Real>(in0, Run<T>{i0, 1, count});
-    const Real v3 = load<Real>(tmp1, Run<T>{i0, 1, count});
-    const Real v4 = Negative::value(v1);
-    const int64_t v5 = segment * n0;
-    const int64_t v6 = v5 + i0;
-    Real v7 = Real(0.0);
-    LongSum<Real> v7_sum;
-    for (int64_t i8_block = first; i8_block < last; i8_block += kBlockSteps * 1) {
-      const int64_t i8_end = lesser(last, i8_block + kBlockSteps * 1);
-      poll.tick();
-      for (int64_t i8 = i8_block; i8 < i8_end; i8 += 1) {
-        const Real v9 = load<Real>(in1, i8);
-        const Real v10 = Subtract::value(v2, v9);
-        const Real v11 = Square::value(v10);
-        const Real v12 = Negative::value(v11);
-        const Real v13 = Subtract::value(v12, v3);
-        const Real v14 = Exp::value(v13);
-        const Real v15 = Up::value(v4, v14);
-        const Real v16 = Add::value(v15, v15);
-        const Real v17 = Up::value(v16, v10);
-        v7 = Add::value(v7, v17);
-      }
-      v7_sum.take(v7);
-    }
-    v7 = v7_sum.high;
-    store(out0, Run<T>{v6, 1, count}, v7);
-  }
-}
-
-GS_NEST(nest2) {
-  [[maybe_unused]] const int64_t n0 = frame.lengths[0];
-  [[maybe_unused]] const int64_t n1 = frame.lengths[1];
-  auto* __restrict__ tmp0 = static_cast<const double*>(frame.buffers[0]);
-  auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
-  auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[3]);
-  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[4]);
-  [[maybe_unused]] InterruptPoll poll(frame.watch);
+  Pairs<T, Add, 2> pairs(3, 1, 1);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin; item < end; item += kLanes<T>) {
-    const int64_t i0 = item;
-    const int count = lesser(kLanes<T>, end - item);
-    const Real v1 = load<Real>(in1, Run<T>{i0, 1, count});
-    const int64_t v2 = segment * n1;
-    const int64_t v3 = v2 + i0;
-    Real v4 = Real(0.0);
-    LongSum<Real> v4_sum;
-    for (int64_t i5_block = first; i5_block < last; i5_block += kBlockSteps * 1) {
-      const int64_t i5_end = lesser(last, i5_block + kBlockSteps * 1);
-      poll.tick();
-      for (int64_t i5 = i5_block; i5 < i5_end; i5 += 1) {
-        const Real v6 = load<Real>(tmp0, i5);
-        const Real v7 = load<Real>(in0, i5);
-        const Real v8 = Subtract::value(v7, v1);
-        const Real v9 = Square::value(v8);
-        const Real v10 = Negative::value(v9);
-        const Real v11 = load<Real>(tmp1, i5);
-        const Real v12 = Subtract::value(v10, v11);
-        const Real v13 = Exp::value(v12);
-        const Real v14 = Negative::value(v6);
-        const Real v15 = Up::value(v14, v13);
-        const Real v16 = Add::value(v15, v15);
-        const Real v17 = Negative::value(v16);
-        const Real v18 = Up::value(v17, v8);
-        v4 = Add::value(v4, v18);
+  for (int64_t item = begin, taken = 1; item < end; item += taken) {
+    const int64_t v0 = segment * n1;
+    const auto pack = GS_STEP(int64_t i1, int count, auto panel) {
+      const Real v3 = load<Real>(tmp0, Run<T>{i1, 1, count});
+      const Real v4 = load<Real>(in0, Run<T>{i1, 1, count});
+      const Real v5 = load<Real>(tmp1, Run<T>{i1, 1, count});
+      const Real v6 = Negative::value(v3);
+      panel[0] = v4;
+      panel[1] = v5;
+      panel[2] = v6;
+    };
+    const auto finish_rows = GS_STEP(int64_t i1, int count, auto tallies) {
+      const Real v7 = tallies[0];
+      store(out0, Run<T>{i1, 1, count}, v7);
+    };
+    const auto finish_column = GS_STEP(int64_t i2, bool adds, auto tallies) {
+      const int64_t v8 = v0 + i2;
+      const Real v9 = tallies[0];
+      fold_into<Add>(out1, v8, v9, adds);
+    };
+    const auto exact = GS_STEP(auto& tile) {
+      {
+        Real v10[kTileVectors];
+        GS_EACH(v, kTileVectors) v10[v] = tile.packed(v, 0);
+        Real v11[kTileVectors];
+        GS_EACH(v, kTileVectors) v11[v] = tile.packed(v, 1);
+        Real v12[kTileVectors];
+        GS_EACH(v, kTileVectors) v12[v] = tile.packed(v, 2);
+        Real tally0[kTileVectors];
+        GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
+        GS_EACH_ROLLED(c, tile.kColumns) {
+          const int64_t i2 = tile.column(c);
+          Real tally1 = tile.columns(c, 0);
+          GS_EACH_ROLLED(v, kTileVectors) {
+            const auto [i1, count] = tile.vector(v);
+            const Real v13 = load<Real>(in1, i2);
+            const Real v14 = Subtract::value(v10[v], v13);
+            const Real v15 = Square::value(v14);
+            const Real v16 = Negative::value(v15);
+            const Real v17 = Subtract::value(v16, v11[v]);
+            const Real v18 = Exp::value(v17);
+            const Real v19 = Up::value(v12[v], v18);
+            const Real v20 = Add::value(v19, v19);
+            const Real v21 = Up::value(v20, v14);
+            const Real v22 = tile.live(c, v, v21);
+            tally0[v] = Add::value(tally0[v], v22);
+            const Real v23 = Negative::value(v20);
+            const Real v24 = Up::value(v23, v14);
+            const Real v25 = tile.live(c, v, v24);
+            tally1 = Add::value(tally1, v25);
+          }
+          tile.columns(c, 0) = tally1;
+        }
+        GS_EACH(v, kTileVectors) tile.rows(v, 0) = tally0[v];
       }
-      v4_sum.take(v4);
-    }
-    v4 = v4_sum.high;
-    store(out1, Run<T>{v3, 1, count}, v4);
+    };
+    const auto quick = GS_STEP(auto& tile) {
+      {
+        Real v10[kTileVectors];
+        GS_EACH(v, kTileVectors) v10[v] = tile.packed(v, 0);
+        Real v11[kTileVectors];
+        GS_EACH(v, kTileVectors) v11[v] = tile.packed(v, 1);
+        Real v12[kTileVectors];
+        GS_EACH(v, kTileVectors) v12[v] = tile.packed(v, 2);
+        Real tally0[kTileVectors];
+        GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
+        GS_EACH(c, tile.kColumns) {
+          const int64_t i2 = tile.column(c);
+          Real tally1 = tile.columns(c, 0);
+          GS_EACH(v, kTileVectors) {
+            const auto [i1, count] = tile.vector(v);
+            const Real v13 = load<Real>(in1, i2);
+            const Real v14 = Subtract::value(v10[v], v13);
+            const Real v15 = Square::value(v14);
+            const Real v16 = Negative::value(v15);
+            const Real v17 = Subtract::value(v16, v11[v]);
+            const Real v18 = Exp::value(v17);
+            const Real v19 = Multiply::value(v12[v], v18);
+            const Real v20 = MultiplyAdd::value(v12[v], v18, v19);
+            const Real v21 = tile.watched(c, v, v20);
+            tally0[v] = fma(v21, v14, tally0[v]);
+            tally1 = fma(v21, -v14, tally1);
+          }
+          tile.columns(c, 0) = tally1;
+        }
+        GS_EACH(v, kTileVectors) tile.rows(v, 0) = tally0[v];
+      }
+    };
+    pairs.run({first, last}, {0, n1}, poll, pack, quick, exact, finish_rows, finish_column);
   }
 }
 

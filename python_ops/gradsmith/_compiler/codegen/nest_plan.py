@@ -7,16 +7,20 @@ from typing import Any
 from gradsmith._compiler.codegen.executable import Executable, Plan
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.codegen.nests.gpu import OnGpu
+from gradsmith._compiler.codegen.nests.tiles import InTiles
 from gradsmith._compiler.codegen.nests.writer import emit
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule import teams as on_gpu
+from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.lanes import Lanes, cost_of
-from gradsmith._compiler.schedule.nests import Loop, Nest, Program, nests_in, schedule, walk
+from gradsmith._compiler.schedule.nests import Nest, Program, nests_in, schedule
 from gradsmith._compiler.schedule.statements import Buffer, Measure, Repeat, flattened
 
 # A sweep down the rows of a matrix takes this many at a time, which stay in cache.
 _ROWS_IN_CACHE = 64
+# A nest over pairs spends some work on each column, for each block of rows.
+_ROWS_IN_BLOCK = 256
 # Of a While.
 _GUESSED_STEPS = 16
 _FOLDS = {"Add": "sum", "Maximum": "max", "Minimum": "min"}
@@ -25,7 +29,10 @@ _FOLDS = {"Add": "sum", "Maximum": "max", "Minimum": "min"}
 def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     lowered, program = schedule(graph, wanted, gpu=cuda)
     writer, names = OnGpu if cuda else OnCpu, lowered.buffer_names()
-    writers = {nest: writer(lowered, nest, names) for nest in nests_in(program)}
+    writers = {
+        nest: (InTiles if nest.tile_rows else writer)(lowered, nest, names)
+        for nest in nests_in(program)
+    }
 
     has_while = any(isinstance(x, Repeat) and x.is_while for x in flattened(lowered.body))
     checks = any(statement.action == "check" for statement in lowered.statements)
@@ -88,13 +95,15 @@ def _describe_teams(teams: on_gpu.Teams) -> dict[str, Any]:
 def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
     lanes, steps = choices[nest], (step for part in nest.parts for step in choices[part].steps())
+    if nest.tile_rows:  # What belongs to one row or column is next to nothing for each pair.
+        steps = (step for step in steps if step[0].free.issuperset(nest.loops[-2:]))
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
     inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
     uses = {
-        s.buffer.actual: _FOLDS[s.formula] if s.action == "fold" else s.action
+        s.buffer.actual: s.action if s.action == "scatter" else _FOLDS[s.formula]
         for s in nest.statements
-        if s.buffer and s.action != "store"
+        if s.buffer and nest.is_merged(s)
     }
     return {
         "grid": _extents(nest.grid),
@@ -109,6 +118,7 @@ def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]
         if lanes.variable or not inner
         else "inner",
         "max_segment_length": _ROWS_IN_CACHE if lanes.walks_columns() else 0,
+        "min_segment_length": _ROWS_IN_BLOCK if nest.tile_rows else None,
         "buffers": [numbers[buffer] for buffer in nest.buffers],
         "uses": [uses.get(buffer, "plain") for buffer in nest.buffers],
         **(_describe_teams(lanes) if isinstance(lanes, on_gpu.Teams) else {}),

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from gradsmith._compiler.graph.axes import SHORT
+
 MAX_EXPRESSIONS = 1_000_000
 
 Kind: TypeAlias = Literal["real", "int", "bool", "other"]
@@ -45,6 +47,8 @@ class LoopInfo(NamedTuple):
     top_k: tuple[int, bool] = (0, False)
     # The number of the graph's node, if that could get a buffer in place of this loop.
     node: int | None = None
+    # Of a selection: whether it visits only the chunks that schedule/searches.py has shortlisted.
+    shortlist: bool = False
 
 
 # A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
@@ -73,6 +77,11 @@ class Expr:
     def extents(self) -> tuple[Extent, ...]:
         """Of a variable."""
         return self.data.extents
+
+    @property
+    def is_long(self) -> bool:
+        """Of a variable."""
+        return any(isinstance(extent, Dynamic) or extent > SHORT for extent in self.extents)
 
     @property
     def is_serial(self) -> bool:
@@ -163,6 +172,24 @@ class Builder:
     ) -> Expr:
         """`more` is the guard, and then any variables whose loops this must stay inside."""
         return self.make(op, kind, variable, body, *more or [self.true], data=LoopInfo(**info))
+
+    def fold(
+        self,
+        formula: str,
+        variable: Expr,
+        term: tuple[Expr, Expr],
+        *context: Expr,
+        node: int | None = None,
+    ) -> Expr:
+        """A loop that folds a value where a condition holds."""
+        (condition, value), zero = term, self.constant(0.0)
+        inside = self.all_of(*(c for c in self.conjuncts(condition) if variable in c.free))
+        outside = self.all_of(*(c for c in self.conjuncts(condition) if variable not in c.free))
+        body = self.where(inside, value, zero)
+        loop = self.loop(
+            "fold", value.kind, variable, body, outside, *context, combiner=formula, node=node
+        )
+        return self.where(outside, loop, zero)
 
     # Arithmetic on positions, which cannot overflow.
 
@@ -379,13 +406,22 @@ class Builder:
             captures = any(expr.op in LOOPS and expr.args[0] in index.free for expr in affected)
             if variable in index.free or captures or not self._has_steps(variable):
                 continue
-            new = {variable: self.confine(index, size)}
-            for expr in affected:
-                args = tuple(new.get(arg, arg) for arg in expr.args)
-                new[expr] = self._intern(expr.op, expr.kind, args, expr.data)
-            there = self.all_of(self.is_index(index, size), new.get(rest, rest))
-            return there, [new.get(value, value) for value in values]
+            rest, *there = self.replace([rest, *values], {variable: self.confine(index, size)})
+            return self.all_of(self.is_index(index, size), rest), there
         return None
+
+    def replace(self, roots: Sequence[Expr], changes: dict[Expr, Expr]) -> list[Expr]:
+        """All changes are made at once, so two variables may swap. Each must depend on one."""
+        new, variables = dict(changes), frozenset().union(*(x.free for x in changes))
+        for expr in reachable(
+            roots, lambda e: e.args if e.free & variables and e not in new else ()
+        ):
+            if expr not in new and expr.free & variables:
+                new[expr] = self.with_args(expr, [new.get(arg, arg) for arg in expr.args])
+        return [new.get(root, root) for root in roots]
+
+    def with_args(self, expr: Expr, args: Iterable[Expr]) -> Expr:
+        return self._intern(expr.op, expr.kind, tuple(args), expr.data)
 
     def _has_steps(self, variable: Expr) -> bool:
         return all(e in self.positive if isinstance(e, Dynamic) else e for e in variable.extents)

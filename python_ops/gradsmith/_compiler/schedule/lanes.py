@@ -11,58 +11,16 @@ lanes that read neighbouring elements take one load, and others take one each.
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Dynamic, Expr, operands
-from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
-from gradsmith._compiler.schedule.nests import Block, Loop, Nest, walk
-
-# How an integer changes from lane to lane: by a constant times these run-time extents. None stands
-# for any other way.
-Stride: TypeAlias = tuple[int, tuple[Dynamic, ...]] | None
-SAME: Stride = (0, ())
-NEXT: Stride = (1, ())
+from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Expr
+from gradsmith._compiler.schedule.blocks import Block, Loop, walk
+from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, is_costly
+from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride, is_record_stride, stride_of
 
 # Costs are in operations on one vector, with these guesses at what is known only later.
 _LANES, _STEPS = 8, 256
-
-
-def is_costly(expr: Expr) -> bool:
-    return expr.op == "formula" and formula_cost(expr.data) == COSTLY
-
-
-def is_record_stride(stride: Stride) -> bool:
-    """Whether neighbouring lanes take neighbouring rows, of a length that is short."""
-    return stride is not None and not stride[1] and 2 <= stride[0] <= SHORT
-
-
-def _factor(expr: Expr) -> Stride:
-    """An expression that is a constant times run-time lengths, in the form of a stride."""
-    if expr.op in ("constant", "length"):
-        return (expr.data, ()) if expr.op == "constant" else (1, (expr.data,))
-    return _product(*map(_factor, expr.args)) if expr.op == "times" else None
-
-
-def _product(a: Stride, b: Stride) -> Stride:
-    return (a[0] * b[0], tuple(sorted(a[1] + b[1], reverse=True))) if a and b else None
-
-
-def stride_of(expr: Expr, strides: dict[Expr, Stride]) -> Stride:
-    """Of an integer whose arguments are in `strides`."""
-    if expr.op == "variable":
-        return strides.get(expr, SAME)
-    if expr.op in ("constant", "length"):
-        return SAME
-    args = [strides.get(arg, SAME) if arg.kind == "int" else None for arg in operands(expr)]
-    if all(stride == SAME for stride in args):
-        return SAME
-    moving = [stride for stride in args if stride != SAME]
-    if expr.op == "plus" and len(moving) == 1:
-        return moving[0]
-    if expr.op == "times" and args[1] == SAME:
-        return _product(args[0], _factor(expr.args[1]))
-    return None
 
 
 @dataclasses.dataclass
@@ -75,6 +33,8 @@ class Lanes:
     def runs_along(self, loop: Loop) -> bool:
         if self.variable:
             return loop.variable is self.variable
+        if loop.members[0].data.shortlist:
+            return True
         plain = all(m.op == "for" or (m.op, m.kind) == ("fold", "real") for m in loop.members)
         is_innermost = not any(isinstance(item, Loop) for item in loop.body)
         return plain and is_innermost and not loop.variable.is_serial
@@ -137,11 +97,13 @@ def cost_of(expr: Expr, stride: Stride = SAME) -> int:
 
 
 def choose(nest: Nest) -> Lanes:
+    if nest.tile_rows:
+        return Lanes(nest, nest.tile_rows)
     # An inner sum must come out the same wherever it is computed, because gradients look for ties.
     # Its order depends on the lanes, so they always run along it.
     loops = (item for item, _ in walk(nest.prologue + nest.body) if isinstance(item, Loop))
     members = (m for loop in loops if loop.variable not in nest.loops for m in loop.members)
-    if any(map(Loop.is_sum, members)):
+    if any(Loop.is_sum(member) or member.data.shortlist for member in members):
         return Lanes(nest, None)
     # The parts of a step must agree on the order of its items.
     grid = nest.grid[-1:] if nest.is_part else nest.grid

@@ -15,40 +15,45 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
+from gradsmith._compiler.graph.primitives.pointwise import StopGradient
+from gradsmith._compiler.graph.primitives.reductions import ReduceMax, ReduceMin
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong
 from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
+from gradsmith._compiler.schedule.searches import share_searches
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
 # Short axes multiply when they are unrolled, and the compiler's time with them. So ever fewer
 # elements of a tensor are, until the expressions stay within a budget.
-_UNROLLED_ELEMENTS = (256, 16, 4)
+_UNROLLED_ELEMENTS, ALWAYS_UNROLLED = (256, 16), 4
 _BUDGET, _BUDGET_FOR_EACH_NODE = 1000, 8
 # In a loop, or around a small matrix, unrolling keeps the items along the lanes and in registers.
 _BUDGET_FOR_ITEMS = 5000
 
 
-def lower(graph: Graph, wanted: Sequence[bool], stored: set[int], gpu: bool = False) -> Lowered:
+def lower(
+    graph: Graph, wanted: Sequence[bool], stored: set[int], gpu: bool = False, unrolls: bool = True
+) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
-    *generous, least = _UNROLLED_ELEMENTS
     nodes = graph.needed()
     budget = _BUDGET + _BUDGET_FOR_EACH_NODE * len(nodes)
     if any(isinstance(node.primitive, Result | MatrixFunction) for node in nodes):
         budget += _BUDGET_FOR_ITEMS
-    for max_unrolled in generous:
+    for max_unrolled in _UNROLLED_ELEMENTS if unrolls else ():
         lowering = _Lowering(graph, stored, gpu, max_unrolled)
         lowering.builder.budget = budget
         with contextlib.suppress(TooLong):
             lowered = lowering.run(wanted)
             lowered.builder.budget = MAX_EXPRESSIONS
             return lowered
-    return _Lowering(graph, stored, gpu, least).run(wanted)
+    return _Lowering(graph, stored, gpu, ALWAYS_UNROLLED).run(wanted)
 
 
 class _Lowering(Storage):
@@ -67,8 +72,19 @@ class _Lowering(Storage):
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
+        seeks_ties = any(map(self._seeks_ties, self.graph.needed(roots)))
+        if not (self._gpu or seeks_ties):
+            share_searches(self)
         lengths = self.space.bounds, self.space.rules, self.space.counters
-        return Lowered(self.builder, self.compute_type, *lengths, inputs, outputs, self.statements)
+        parts = inputs, outputs, self.statements, seeks_ties
+        return Lowered(self.builder, self.compute_type, *lengths, *parts)
+
+    def _seeks_ties(self, node: Node) -> bool:
+        if not (isinstance(node.primitive, ReduceMax | ReduceMin) and node.is_floating):
+            return False
+        (x,) = node.operands
+        is_long = not all(is_short(x.shape[axis]) for axis in node.primitive.axes)
+        return is_long and not isinstance(x.primitive, StopGradient)
 
     def _drive(self, steps: Steps) -> None:
         """Answers each request for an element, with a stack in place of recursion."""

@@ -17,47 +17,24 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, operands, reachable
-from gradsmith._compiler.schedule.lowering import lower
-from gradsmith._compiler.schedule.reductions import fold_term
+from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.schedule.blocks import Block, Loop, Placer, walk
+from gradsmith._compiler.schedule.lowering import ALWAYS_UNROLLED, lower
+from gradsmith._compiler.schedule.pairs import Pairing, group_pairs, meets_pairs
 from gradsmith._compiler.schedule.repeats import independent_items
 from gradsmith._compiler.schedule.statements import (
     Buffer,
-    Entry,
     Lowered,
     Measure,
     Repeat,
     Statement,
+    as_store,
     flattened,
 )
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
-
-
-@dataclasses.dataclass(eq=False)
-class Loop:
-    """One loop in the code, which serves all its members: folds, effects and the like."""
-
-    members: list[Expr]
-    body: "Block"
-
-    @property
-    def variable(self) -> Expr:
-        return self.members[0].args[0]
-
-    @property
-    def guard(self) -> Expr:
-        return self.members[0].args[2]
-
-    @staticmethod
-    def is_sum(member: Expr) -> bool:
-        """Of real numbers, whose order matters."""
-        return (member.op, member.kind, member.data.combiner) == ("fold", "real", "Add")
-
-
-Block = list[Expr | Loop]
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,6 +55,8 @@ class Nest:
     # In place of those, the steps that each item takes. Their parts are nests with the same grid.
     repeat: Repeat | None = None
     is_part: bool = False
+    # If it runs over pairs a tile at a time, the axis of those that lies along the lanes.
+    tile_rows: Expr | None = None
 
     @property
     def parts(self) -> list["Nest"]:
@@ -86,6 +65,12 @@ class Nest:
     @property
     def loops(self) -> tuple[Expr, ...]:
         return (*self.grid, *filter(None, [self.sweep]), *self.inner)
+
+    def is_merged(self, statement: Statement) -> bool:
+        """Whether each segment gives a result of its own, which the runtime then merges."""
+        if statement.action == "tally":
+            return self.sweep not in statement.owned
+        return statement.action in ("fold", "scatter")
 
 
 Program: TypeAlias = list[Nest | Repeat | Measure]
@@ -97,9 +82,31 @@ def nests_in(program: Program) -> list[Nest]:
 
 def schedule(graph: Graph, wanted: Sequence[bool], gpu: bool) -> tuple[Lowered, Program]:
     """On a `gpu` threads may add to the same place, and 16-bit tensors are used as they lie."""
+    lowered, program = _schedule(graph, wanted, gpu, unrolls=True)
+    # A tile is faster with a loop over a short axis than with all its elements at once.
+    if not gpu and _unrolls_pairs(graph, lowered):
+        _, nests = rolled = _schedule(graph, wanted, gpu, unrolls=False)
+        plain = (s for nest in nests_in(nests) if not nest.tile_rows for s in nest.statements)
+        if not any(map(meets_pairs, plain)):
+            return rolled
+    return lowered, program
+
+
+def _unrolls_pairs(graph: Graph, lowered: Lowered) -> bool:
+    shapes = (node.shape for node in graph.needed() if graph.is_product(node.shape))
+    lengths = (axis.length or 0 for shape in shapes for axis in filter(is_short, shape))
+    if max(lengths, default=0) <= ALWAYS_UNROLLED:
+        return False
+    shares_searches = any(x.op == "address" for s in lowered.statements for x in s.expressions())
+    return not shares_searches and any(map(meets_pairs, lowered.statements))
+
+
+def _schedule(
+    graph: Graph, wanted: Sequence[bool], gpu: bool, unrolls: bool
+) -> tuple[Lowered, Program]:
     stored: set[int] = set()
     while True:
-        lowered = lower(graph, wanted, stored, gpu=gpu)
+        lowered = lower(graph, wanted, stored, gpu, unrolls)
         program = _arrange(lowered, lowered.body, gpu)
         nests = [part for nest in nests_in(program) for part in nest.parts]
         # Memory is spent where that is the only way to keep the time from growing faster.
@@ -148,7 +155,7 @@ def _with_levels(
     """Each with the level that it must wait for, and the buffers that it uses."""
     levels: dict[Buffer, int] = {}
     for statement in statements:
-        reads = [e.data for e in statement.expressions() if e.op == "load"]
+        reads = statement.reads()
         level = max((levels[buffer] + 1 for buffer in reads if buffer in levels), default=0)
         if statement.buffer and not statement.buffer.is_state:
             levels[statement.buffer] = level
@@ -162,7 +169,7 @@ def _fuse_parts(
     for statement, level, used in _with_levels(statements):
         part = parts.setdefault(level, Nest(items, None, level, is_part=True))
         is_fold = statement.action == "fold"
-        part.statements.append(_as_store(builder, statement) if is_fold else statement)
+        part.statements.append(as_store(builder, statement) if is_fold else statement)
         part.buffers |= used
     for part in parts.values():
         _place(builder, part, gpu)
@@ -172,9 +179,13 @@ def _fuse_parts(
 def _fuse(lowered: Lowered, statements: list[Statement], gpu: bool) -> list[Nest]:
     nests: list[Nest] = []
     folds, flexible = [], []
-    for statement, level, used in _with_levels(statements):
-        if len(used) > MAX_BUFFERS:
-            raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
+    leveled = {statement: rest for statement, *rest in _with_levels(statements)}
+    if any(len(used) > MAX_BUFFERS for _, used in leveled.values()):
+        raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
+    levels = {statement: level for statement, (level, _) in leveled.items()}
+    pairings = [] if gpu or lowered.seeks_ties else group_pairs(lowered, levels)
+    tiled = [_over_pairs(pairing, leveled) for pairing in pairings]
+    for statement, (level, used) in leveled.items():
         nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
         nest.inner = statement.loops[len(nest.loops) :]
         # Nothing waits for an output or a check, so they may go wherever their loops are run.
@@ -190,13 +201,24 @@ def _fuse(lowered: Lowered, statements: list[Statement], gpu: bool) -> list[Nest
     for nest in sorted(flexible, key=lambda nest: -nest.level):
         _join(nests, nest, flexible=True)
 
-    nests.sort(key=lambda nest: nest.level)
+    nests = sorted(nests + tiled, key=lambda nest: nest.level)
     for nest in nests:
         # A GPU has a thread for every step, so only a fold needs a sweep there.
         if gpu and nest.sweep and all(s.action != "fold" for s in nest.statements):
             nest.grid, nest.sweep = (*nest.grid, nest.sweep), None
         _place(lowered.builder, nest, gpu)
     return nests
+
+
+def _over_pairs(pairing: Pairing, leveled: dict[Statement, Any]) -> Nest:
+    """Takes its statements out of `leveled`."""
+    first, second = pairing.axes
+    nest = Nest(pairing.batch, first, 0, [], (second,), tile_rows=pairing.rows)
+    for original, statement in pairing.statements.items():
+        level, used = leveled.pop(original)
+        nest.level, nest.buffers = max(nest.level, level), nest.buffers | used
+        nest.statements.append(statement)
+    return nest
 
 
 def _split(statement: Statement, gpu: bool) -> tuple[tuple[Expr, ...], Expr | None]:
@@ -207,22 +229,13 @@ def _split(statement: Statement, gpu: bool) -> tuple[tuple[Expr, ...], Expr | No
     return outer[:-1], next(iter(outer[-1:]), None)
 
 
-def _as_store(b: Builder, fold: Statement) -> Statement:
-    """With its last loop inside its entries."""
-    entries = [
-        Entry(offset, fold_term(b, fold.formula, fold.loops[-1], (condition, value)), b.true)
-        for offset, value, condition in fold.entries
-    ]
-    return Statement("store", fold.buffer, fold.loops[:-1], entries)
-
-
 def _fuse_into_inner_loop(b: Builder, nests: list[Nest], new: Nest) -> bool:
     """Puts a fold in a nest whose innermost loop already runs along it, if there is one."""
     (fold,) = new.statements
     for nest in nests:
         fits = nest.level == new.level and len(nest.buffers | new.buffers) <= MAX_BUFFERS
         if fits and nest.inner == (new.sweep,) and set(nest.loops) == set(new.loops):
-            nest.statements.append(_as_store(b, fold))
+            nest.statements.append(as_store(b, fold))
             nest.buffers |= new.buffers
             return True
     return False
@@ -252,6 +265,7 @@ def segment_of(builder: Builder) -> Expr:
 def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterator[Expr]:
     buffer, segment, zero = statement.buffer, segment_of(b), b.constant(0.0)
     shared = nest.loops[: len(nest.loops) - len(nest.inner)]
+    shared = nest.loops if statement.action == "tally" else shared
     loops = [*shared, *(loop for loop in statement.loops if loop not in shared)]
 
     def in_copy(offset: Expr) -> Expr:
@@ -272,7 +286,7 @@ def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterato
     for offset, value, condition in statement.entries:
         if statement.action == "fold":
             term = (condition, value)
-            value = fold_term(b, statement.formula, loops[-1], term, segment)
+            value = b.fold(statement.formula, loops[-1], term, segment)
         else:
             value = b.where(condition, value, zero)
         place = offset, condition if statement.action == "scatter" else b.true
@@ -284,90 +298,25 @@ def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterato
         elif statement.action == "scatter":
             yield under_loops("accumulate", offset if gpu else in_copy(offset), total, condition)
         else:
-            yield under_loops("store", offset, total, condition)
+            op = "accumulate" if statement.action == "tally" else "store"
+            yield under_loops(op, offset, total, condition)
 
 
 def _place(builder: Builder, nest: Nest, gpu: bool) -> None:
     effects = [e for one in nest.statements for e in _effects(builder, nest, one, gpu)]
-    placer = _Placer()
+    placer = Placer()
     variables = {*nest.grid, segment_of(builder)}
     nest.body = placer.block(effects, variables)
     nest.prologue = placer.block(placer.invariants(effects, variables), None)
 
 
-class _Placer:
-    """Puts each expression in the outermost block that has its variables."""
-
-    def __init__(self) -> None:
-        self._needs: dict[Expr, Sequence[Expr]] = {}
-
-    def needs(self, expr: Expr) -> Sequence[Expr]:
-        """What must be computed before it. For a loop, that is what does not vary inside."""
-        if expr.op not in LOOPS:
-            return operands(expr)
-        if expr not in self._needs:
-            variable, body, *others = expr.args
-            self._needs[expr] = [*self.invariants([body], {variable}), *others]
-        return self._needs[expr]
-
-    def _reach(self, roots: Sequence[Expr], variables: set[Expr]) -> list[Expr]:
-        return reachable(roots, lambda e: self.needs(e) if e.free & variables else ())
-
-    def invariants(self, roots: Sequence[Expr], variables: set[Expr]) -> list[Expr]:
-        return [expr for expr in self._reach(roots, variables) if not expr.free & variables]
-
-    def _is_innermost(self, loop: Expr) -> bool:
-        variables = {loop.args[0]}
-        inside = self._reach([loop.args[1]], variables)
-        return not any(e.op in LOOPS and e.free & variables for e in inside)
-
-    def block(self, roots: Sequence[Expr], variables: set[Expr] | None) -> Block:
-        if variables is None:
-            local = reachable(roots, self.needs)
-        else:
-            local = [expr for expr in self._reach(roots, variables) if expr.free & variables]
-        # Loops that wait for equally many others, one after another, can run as one.
-        waits: dict[Expr, int] = {}
-        for expr in local:
-            before = (waits[e] + (e.op in LOOPS) for e in self.needs(expr) if e in waits)
-            waits[expr] = max(before, default=0)
-        block: Block = []
-        for wait in sorted(set(waits.values())):
-            groups: dict[object, list[Expr]] = {}
-            for expr in (expr for expr in local if waits[expr] == wait):
-                if expr.op not in LOOPS:
-                    block.append(expr)
-                    continue
-                alone = expr.op in ("select", "search") or expr.kind == "int"
-                key = expr if alone else (expr.args[0], expr.args[2], self._is_innermost(expr))
-                groups.setdefault(key, []).append(expr)
-            for members in groups.values():
-                bodies = [member.args[1] for member in members]
-                block.append(Loop(members, self.block(bodies, {members[0].args[0]})))
-        return block
-
-
-def walk(
-    block: Block, around: tuple[Expr, ...] = ()
-) -> Iterator[tuple[Expr | Loop, tuple[Expr, ...]]]:
-    """Every item in a block and below it, with the variables of the loops around it."""
-    for item in block:
-        yield item, around
-        if isinstance(item, Loop):
-            yield from walk(item.body, (*around, item.variable))
-
-
 def _repeated_reductions(nests: list[Nest]) -> set[int]:
     """The nodes whose reductions would be run again at each step of a long loop around them."""
-
-    def is_long(variable: Expr) -> bool:
-        return any(isinstance(extent, Dynamic) or extent > SHORT for extent in variable.extents)
-
     repeated = set()
     for nest in nests:
         for item, around in walk(nest.body, nest.grid):
             for reduction in item.members if isinstance(item, Loop) else ():
                 ignored = (variable for variable in around if variable not in reduction.free)
-                if reduction.data.node is not None and any(map(is_long, ignored)):
+                if reduction.data.node is not None and any(x.is_long for x in ignored):
                     repeated.add(reduction.data.node)
     return repeated

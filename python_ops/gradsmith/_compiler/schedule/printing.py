@@ -4,8 +4,9 @@ import collections
 from collections.abc import Callable, Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
+from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import Lanes, choose
-from gradsmith._compiler.schedule.nests import Block, Loop, Nest, Program
+from gradsmith._compiler.schedule.nests import Nest, Program
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat
 from gradsmith._compiler.schedule.teams import Teams
 
@@ -68,7 +69,7 @@ class Printer:
             return self._variables.setdefault(x, name) if x.extents else "segment"
         if x.op in ("constant", "length"):
             return str(float.fromhex(x.data) if x.kind == "real" else x.data)
-        if x.op in ACCESSES:
+        if x.op in (*ACCESSES, "address"):
             return self.element(x.data, x.args[0])
         if x.op in _INFIX:
             symbol, own = _INFIX[x.op]
@@ -122,7 +123,7 @@ class _NestPrinter(Printer):
             if isinstance(item, Loop):
                 yield from self._loop(item, indent)
             elif item.op in _EFFECTS:
-                yield f"{indent}{self.text(item)} {_EFFECTS[item.op]} {self.text(item.args[1])}"
+                yield f"{indent}{self.text(item)} {self._operator(item)} {self.text(item.args[1])}"
             elif item.op == "check":
                 yield f"{indent}assert 0 <= {self.text(item.args[0])} < {self.text(item.args[1])}"
             elif item.op == "signal":
@@ -133,8 +134,17 @@ class _NestPrinter(Printer):
                 if others or is_hoisted or len(text) > _MAX_INLINED:
                     yield f"{indent}{self._new_name(item)} = {text}"
 
+    def _operator(self, effect: Expr) -> str:
+        formula = self._lanes.nest.statements[0].formula
+        is_extreme = effect.op == "accumulate" and self._lanes.nest.tile_rows and formula != "Add"
+        return f"{_COMBINERS[formula]}=" if is_extreme else _EFFECTS[effect.op]
+
     def _remark(self, loop: Loop) -> str:
         lanes = self._lanes
+        if loop.variable is lanes.nest.tile_rows:
+            return "  # along the lanes, in tiles"
+        if loop.members[0].data.shortlist:
+            return "  # along the lanes, in the best chunks"
         if not isinstance(lanes, Teams):
             return "  # along the lanes" * lanes.runs_along(loop)
         tiles = f", with {len(lanes.tiles[loop])} from a tile" if loop in lanes.tiles else ""

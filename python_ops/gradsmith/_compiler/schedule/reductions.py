@@ -36,25 +36,6 @@ def identity_of(builder: Builder, formula: str, kind: str) -> Expr:
     return builder.constant(_IDENTITIES[kind][formula])  # type: ignore[index]
 
 
-def fold_term(
-    b: Builder,
-    formula: str,
-    variable: Expr,
-    term: tuple[Expr, Expr],
-    *context: Expr,
-    node: int | None = None,
-) -> Expr:
-    """A loop that folds a value where a condition holds."""
-    (condition, value), zero = term, b.constant(0.0)
-    inside = b.all_of(*(c for c in b.conjuncts(condition) if variable in c.free))
-    outside = b.all_of(*(c for c in b.conjuncts(condition) if variable not in c.free))
-    body = b.where(inside, value, zero)
-    loop = b.loop(
-        "fold", value.kind, variable, body, outside, *context, combiner=formula, node=node
-    )
-    return b.where(outside, loop, zero)
-
-
 class _Sum:
     """Sorts the terms of a stored sum by the kind of statement that suits each."""
 
@@ -146,7 +127,7 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
             if solved := b.solve(condition, variable, [term]):
                 parts.append((solved[0], solved[1][0]))
             else:
-                loop = fold_term(b, formula, variable, (condition, term), node=origin)
+                loop = b.fold(formula, variable, (condition, term), node=origin)
                 parts.append((b.true, loop))
         return b.sum_of(parts)
 

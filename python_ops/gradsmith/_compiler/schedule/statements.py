@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Extent, reachable
 from gradsmith._compiler.schedule.space import Rule
 
-Action: TypeAlias = Literal["store", "fold", "scatter", "check", "signal"]
+Action: TypeAlias = Literal["store", "fold", "scatter", "tally", "check", "signal"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,7 +41,8 @@ class Entry(NamedTuple):
 class Statement:
     """Entries under loops. A fold combines them along its last loop, and a scatter adds them up.
 
-    A signal keeps a While going if any of its values is true.
+    A tally combines them along whichever axis of a nest over pairs their offsets lack. A signal
+    keeps a While going if any of its values is true.
     """
 
     action: Action
@@ -65,6 +66,18 @@ class Statement:
 
     def expressions(self) -> list[Expr]:
         return reachable(part for entry in self.entries for part in entry)
+
+    def reads(self) -> list[Buffer]:
+        return [x.data for x in self.expressions() if x.op in ("load", "address")]
+
+
+def as_store(b: Builder, fold: Statement) -> Statement:
+    """With its last loop inside its entries."""
+    entries = [
+        Entry(offset, b.fold(fold.formula, fold.loops[-1], (condition, value)), b.true)
+        for offset, value, condition in fold.entries
+    ]
+    return Statement("store", fold.buffer, fold.loops[:-1], entries)
 
 
 def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
@@ -128,6 +141,9 @@ class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement | Repeat | Measure]
+    # Whether a gradient compares values with their maximum. Each must then have the same bits
+    # wherever it is computed.
+    seeks_ties: bool
 
     @property
     def statements(self) -> list[Statement]:

@@ -15,13 +15,15 @@ from collections.abc import Iterator
 from gradsmith._compiler.codegen.nests import interior, records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
-from gradsmith._compiler.schedule.lanes import NEXT, SAME, choose
-from gradsmith._compiler.schedule.nests import Block, Loop, Nest
+from gradsmith._compiler.schedule.blocks import Block, Loop
+from gradsmith._compiler.schedule.lanes import choose
+from gradsmith._compiler.schedule.nests import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
+from gradsmith._compiler.schedule.strides import NEXT, SAME
 
 
 class OnCpu(Writer):
-    header = "loops/cpu.h"
+    header = "loops/nests.h"
     choose = staticmethod(choose)
 
     def _turn_to(self, nest: Nest) -> None:
@@ -115,6 +117,8 @@ class OnCpu(Writer):
         return "0", length_of(*loop.variable.extents), step
 
     def _steps(self, loop: Loop) -> None:
+        if loop.members[0].data.shortlist:
+            return self._search_shortlist(loop)
         if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop)):
             first, last, _ = self._range(loop)
             with self._braces(""):
@@ -126,6 +130,15 @@ class OnCpu(Writer):
                     )
                 return super()._steps(loop)
         super()._steps(loop)
+
+    def _search_shortlist(self, loop: Loop) -> None:
+        (selection,), self._count = loop.members, "count"
+        extremes, chunk_length = map(self._name, selection.args[3:])
+        axis = f"{extremes}, {chunk_length}, {length_of(*loop.variable.extents)}"
+        step = f"GS_STEP(int64_t {self._name(loop.variable)}, int count)"
+        with self._braces(f"{self._name(selection)}.search({axis}, {step}", "});"):
+            self._block(loop.body)
+            self._line(f"return {self._name(selection.args[1])};")
 
     def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
         if not self._lanes.runs_along(loop):

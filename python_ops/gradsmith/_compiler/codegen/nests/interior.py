@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import Expr
-from gradsmith._compiler.schedule.nests import Loop
+from gradsmith._compiler.schedule.blocks import Loop
 
 # A longer body is not worth compiling twice.
 _MAX_LENGTH = 400

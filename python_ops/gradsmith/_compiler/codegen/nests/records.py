@@ -11,8 +11,8 @@ import collections
 from typing import Any, NamedTuple
 
 from gradsmith._compiler.graph.scalars import Builder, Expr
-from gradsmith._compiler.schedule.lanes import Stride, is_record_stride, stride_of
-from gradsmith._compiler.schedule.nests import Block, Loop
+from gradsmith._compiler.schedule.blocks import Block, Loop
+from gradsmith._compiler.schedule.strides import Stride, is_record_stride, stride_of
 
 
 class Records(NamedTuple):

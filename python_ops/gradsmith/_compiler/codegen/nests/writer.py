@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule.lanes import Lanes, Stride, is_costly, stride_of
-from gradsmith._compiler.schedule.nests import Block, Loop, Nest, walk
+from gradsmith._compiler.schedule.blocks import Block, Loop, walk
+from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.lanes import Lanes
+from gradsmith._compiler.schedule.nests import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat
+from gradsmith._compiler.schedule.strides import Stride, stride_of
 
 _C_TYPES = {
     "bool": "uint8_t",
@@ -235,6 +238,8 @@ class Writer:
         op, args = expr.op, [self._value(arg) for arg in expr.args]
         if op == "load":
             return f"load<{self._type(expr)}>({self._address(expr)})"
+        if op == "address":
+            return f"{self._buffers[expr.data]} + {args[0]}"
         if op == "formula":
             call = (
                 f"call<{expr.data}>"
@@ -300,12 +305,17 @@ class Writer:
     def _identity(self, fold: Expr) -> str:
         return _literal(identity_of(self._lowered.builder, fold.data.combiner, fold.kind))
 
+    def _selection_type(self, selection: Expr) -> str:
+        k, largest = selection.data.top_k
+        if selection.data.shortlist:
+            return f"Shortlist<T, {k}, {str(largest).lower()}>"
+        values = "Real" if selection.args[1].kind == "real" else "Int"
+        return f"Selection<{values}, {k}, {str(largest).lower()}>"
+
     def _start(self, member: Expr) -> None:
         name = self._name(member) if member.op != "for" else ""
         if member.op == "select":
-            k, largest = member.data.top_k
-            values = "Real" if member.args[1].kind == "real" else "Int"
-            self._line(f"Selection<{values}, {k}, {str(largest).lower()}> {name};")
+            self._line(f"{self._selection_type(member)} {name};")
         elif member.op == "search":
             self._line(f"Int {name} = 0;")
         elif member.op == "fold":

@@ -1,0 +1,6 @@
+// All that the C++ for a formula is written in.
+#pragma once
+
+#include "loops/cpu.h"
+#include "loops/pairs.h"
+#include "loops/shortlist.h"

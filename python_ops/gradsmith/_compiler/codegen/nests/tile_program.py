@@ -1,0 +1,152 @@
+"""What a nest over pairs computes for a vector of rows, for a tile of pairs, and for a result.
+
+    pack:     panel[k] = a[row, k]
+    tile:     v0 = Exp(sum(Square(panel[k] - b[column, k]) for k))
+              rows[k] += v0 * b[column, k]
+              columns[0] += v0
+    finish:   out0[row, k] = rows[k]
+              out1[column] = columns[0]
+
+All that depends on the row alone is packed into a panel, so that its lanes lie side by side. Each
+result of a row or a column has a *slot*, which holds a vector. ops_cc/loops/pairs.h has the loops.
+"""
+
+import collections
+from collections.abc import Sequence
+
+from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
+from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.fusion import factors, fused, ungated
+from gradsmith._compiler.schedule.nests import Nest, segment_of
+from gradsmith._compiler.schedule.statements import Statement
+
+# A tile with more expressions, or costly formulas, has enough to do for each pair alone.
+_MAX_UNROLLED, _MAX_UNROLLED_COSTLY = 400, 4
+
+
+class Slots:
+    """Gives out places in an array: one for a value, and a run of them for one under a loop."""
+
+    def __init__(self, b: Builder) -> None:
+        self._builder, self.count = b, b.constant(0)
+        self._starts: dict[object, Expr] = {}
+
+    def of(self, key: object, wide: Expr | None) -> Expr:
+        b = self._builder
+        if key not in self._starts:
+            self._starts[key] = self.count
+            self.count = b.plus(self.count, b.length(*wide.extents if wide else ()))
+        return b.plus(self._starts[key], wide) if wide else self._starts[key]
+
+
+class TileProgram:
+    """Each part is a list of effects. `quick` may give a NaN where `exact` does not."""
+
+    def __init__(self, b: Builder, nest: Nest) -> None:
+        assert nest.tile_rows
+        self._builder, self._nest, self.row = b, nest, nest.tile_rows
+        (self.column,) = (x for x in nest.loops[-2:] if x is not self.row)
+        self.combiner = nest.statements[0].formula
+        self.panel, self.slots = Slots(b), {self.row: Slots(b), self.column: Slots(b)}
+        self.pack: dict[Expr, Expr] = {}
+        self.finish: dict[Expr, list[Expr]] = {self.row: [], self.column: []}
+        self.exact: list[Expr] = []
+        self.quick: list[Expr] = []
+        self.selection: Expr | None = None
+
+        values = reachable(entry.value for s in nest.statements for entry in s.entries)
+        by_pair = [x for x in values if {self.row, self.column} <= x.free]
+        costly = sum(map(is_costly, by_pair))
+        self.is_light = len(by_pair) <= _MAX_UNROLLED and costly <= _MAX_UNROLLED_COSTLY
+        for statement in nest.statements:
+            (self._add_tally if statement.action == "tally" else self._add_store)(statement)
+
+    def _wide_loop(self, value: Expr) -> Expr | None:
+        return next(iter(value.free.difference(self._nest.loops)), None)
+
+    def _effect(self, op: str, *args: Expr, data: object, wide: Expr | None = None) -> Expr:
+        effect = self._builder.make(op, "other", *args, data=data)
+        return self._builder.loop("for", "other", wide, effect) if wide else effect
+
+    def _packed(self, root: Expr) -> Expr:
+        b, row = self._builder, self.row
+
+        def is_packed(x: Expr) -> bool:
+            return x.kind == "real" and row in x.free and self.column not in x.free
+
+        changes = {}
+        for value in filter(is_packed, reachable([root], lambda x: () if is_packed(x) else x.args)):
+            # Loops of one length share a panel.
+            wide = self._wide_loop(value)
+            common = wide and b.variable(wide.extents, "packed")
+            (key,) = b.replace([value], {wide: common} if wide and common else {})
+            self.pack[key] = self._effect(
+                "pack", self.panel.of(key, common), key, data=0, wide=common
+            )
+            changes[value] = b.make("packed", "real", self.panel.of(key, wide), row)
+        return b.replace([root], changes)[0]
+
+    def _live(self, value: Expr, op: str = "live") -> Expr:
+        return self._builder.make(op, "real", value, self.row, self.column)
+
+    def _add_store(self, statement: Statement) -> None:
+        b, buffer = self._builder, statement.buffer
+        self.selection = next((x for x in statement.expressions() if x.op == "select"), None)
+        if not self.selection:
+            for offset, value, _ in statement.entries:
+                self.exact.append(
+                    self._effect("store", offset, self._packed(fused(b, value)), data=buffer)
+                )
+            return
+        value = self._packed(fused(b, self.selection.args[1]))
+        self.exact.append(self._effect("offer", value, self.row, self.column, data=None))
+        found = b.make("tallied", "other", b.constant(0), self.row)
+        self.slots[self.row].of(found, None)
+        for entry in statement.entries:
+            offset, value, _ = b.replace(entry, {self.selection: found})
+            self.finish[self.row].append(self._effect("store", offset, value, data=buffer))
+
+    def _add_tally(self, statement: Statement) -> None:
+        b, buffer = self._builder, statement.buffer
+        assert buffer
+        side = self.row if self.row in statement.owned else self.column
+        terms = collections.defaultdict(list)
+        for offset, value, _ in statement.entries:
+            terms[offset].append(value)
+        for offset, values in terms.items():
+            wide = self._wide_loop(offset)
+            slot = self.slots[side].of((buffer, offset), wide)
+            for value in values:
+                pair = self.row, self.column
+                exact = self._live(self._packed(fused(b, value)))
+                self.exact.append(
+                    self._effect("tally", slot, *pair, exact, data=(side, 1), wide=wide)
+                )
+                sign, parts = self._quick_term(value, wide)
+                self.quick.append(
+                    self._effect("tally", slot, *pair, *parts, data=(side, sign), wide=wide)
+                )
+            if self._nest.is_merged(statement):
+                offset = b.plus(b.times(segment_of(b), b.length(*buffer.extents)), offset)
+            total = b.make("tallied", "real", slot, side)
+            op = "store" if side is self.row else "accumulate"
+            self.finish[side].append(self._effect(op, offset, total, data=buffer, wide=wide))
+
+    def _quick_term(self, value: Expr, wide: Expr | None) -> tuple[int, Sequence[Expr]]:
+        """A sign, and one or two factors. The factor that most terms share silences dead pairs."""
+        b = self._builder
+        if self.combiner != "Add":
+            return 1, [self._live(self._packed(fused(b, value)), "watched")]
+        sign, term = _unsigned(ungated(b, value))
+        parts = []
+        for factor in factors(term) or [term]:
+            flip, factor = _unsigned(factor)
+            sign *= flip
+            parts.append(self._packed(fused(b, factor)))
+        parts.sort(key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free))
+        return sign, [self._live(parts[0], "watched"), *parts[1:]]
+
+
+def _unsigned(value: Expr) -> tuple[int, Expr]:
+    is_negative = (value.op, value.data) == ("formula", "Negative")
+    return (-1, value.args[0]) if is_negative else (1, value)

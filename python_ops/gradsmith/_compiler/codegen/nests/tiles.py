@@ -1,0 +1,229 @@
+"""C++ for a nest over pairs. A tile is a few columns by a few vectors of rows, held in registers.
+
+    Real v0[kColumns][kVectors];                       // One for each pair of the tile.
+    for (int64_t i2 = ...) {
+      Real v1[kVectors];
+      GS_EACH(v, kVectors) v1[v] = tile.packed(v, i2);
+      GS_EACH(c, kColumns) GS_EACH(v, kVectors) {
+        v0[c][v] = fma(v1[v], load<Real>(in1, tile.column(c) * n2 + i2), v0[c][v]);
+      }
+    }
+
+So a wide loop lies outside those over the tile, and each stretch between loops has its own.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from gradsmith._compiler.codegen.nests.cpu import OnCpu
+from gradsmith._compiler.codegen.nests.tile_program import TileProgram
+from gradsmith._compiler.codegen.nests.writer import length_of
+from gradsmith._compiler.graph.scalars import Expr, operands, reachable
+from gradsmith._compiler.schedule.blocks import Block, Loop, Placer
+from gradsmith._compiler.schedule.fusion import factors
+from gradsmith._compiler.schedule.nests import segment_of
+from gradsmith._compiler.schedule.strides import NEXT, SAME
+
+
+class InTiles(OnCpu):
+    def _once(self) -> None:
+        program = self._program = TileProgram(self._lowered.builder, self._nest)
+        self._placer, self._pair = Placer(), {program.row, program.column}
+        rows, columns = program.finish.values()
+        effects = [*program.pack.values(), *program.quick, *program.exact, *rows, *columns]
+        sizes = [program.panel.count, *(slots.count for slots in program.slots.values())]
+        per_item = {*self._nest.grid, segment_of(self._lowered.builder)}
+        outside = [*self._placer.invariants(effects, self._pair), *sizes]
+        self._block(self._placer.block(self._placer.invariants(outside, per_item), None))
+
+        self._line(f"Pairs<T, {self._tallies()}> pairs({', '.join(map(self._name, sizes))});")
+        with self._items():
+            self._block(self._placer.block(outside, per_item))
+            row, column = self._name(program.row), self._name(program.column)
+            with self._lambda("pack", f"int64_t {row}, int count, auto panel"):
+                self._for_one(list(program.pack.values()))
+            with self._lambda("finish_rows", f"int64_t {row}, int count, auto tallies"):
+                self._for_one(rows)
+            with self._lambda("finish_column", f"int64_t {column}, bool adds, auto tallies"):
+                self._for_one(columns)
+            is_retried = bool(program.quick) and program.is_light
+            self._tile("exact", program.exact, unrolls=program.is_light and not is_retried)
+            if is_retried:
+                self._tile("quick", program.quick, unrolls=True)
+            spans = ", ".join(map(self._span, (program.row, program.column)))
+            steps = (
+                f"pack, {'quick' if is_retried else 'nullptr'}, exact, finish_rows, finish_column"
+            )
+            self._line(f"pairs.run({spans}, poll, {steps});")
+
+    def _tallies(self) -> str:
+        """How they are combined, how many columns a tile has, and what a row holds."""
+        program = self._program
+        has_loops = any(x.op in ("for", "fold") for x in reachable(program.exact))
+        fields = [program.combiner, "4" if has_loops or program.combiner != "Add" else "2"]
+        if program.selection:
+            fields.append(self._selection_type(program.selection))
+        return ", ".join(fields)
+
+    def _span(self, axis: Expr) -> str:
+        return "{first, last}" if axis is self._nest.sweep else f"{{0, {length_of(*axis.extents)}}}"
+
+    @contextlib.contextmanager
+    def _lambda(self, name: str, parameters: str) -> Iterator[None]:
+        outside, self._count = self._strides, "count"
+        self._strides = {**outside, self._program.row: NEXT, self._program.column: SAME}
+        with self._braces(f"const auto {name} = GS_STEP({parameters})", "};"):
+            yield
+        self._strides = outside
+
+    def _for_one(self, effects: Sequence[Expr]) -> None:
+        """For one vector of rows, or one column."""
+        self._block(self._placer.block(effects, self._pair))
+
+    def _poll_interrupts(self) -> None:
+        """`Pairs` does."""
+
+    def _compute(self, expr: Expr) -> str:
+        if expr.op == "tallied":
+            return f"tallies[{self._name(expr.args[0])}]"
+        if expr.op in ("live", "watched"):
+            return f"tile.{expr.op}(c, v, {self._name(expr.args[0])})"
+        return super()._compute(expr)
+
+    def _step(self, expr: Expr) -> None:
+        if expr.op == "pack":
+            self._line("panel[{}] = {};".format(*map(self._name, expr.args)))
+        elif expr.op == "accumulate":
+            total = self._name(expr.args[1])
+            self._line(
+                f"fold_into<{self._program.combiner}>({self._address(expr)}, {total}, adds);"
+            )
+        elif expr.op == "offer":
+            self._line(f"tile.offer(c, v, {self._name(expr.args[0])});")
+        elif expr.op == "tally":
+            total, (_, sign) = self._held[self._slot_of(expr)], expr.data
+            first, *others = map(self._name, expr.args[3:])
+            if others:
+                self._line(f"{total} = fma({first}, {'-' * (sign < 0)}{others[0]}, {total});")
+            else:
+                self._line(f"{total} = {self._combine}::value({total}, {'-' * (sign < 0)}{first});")
+        else:
+            super()._step(expr)
+
+    @staticmethod
+    def _slot_of(tally: Expr) -> tuple[Expr, Expr]:
+        return tally.data[0], tally.args[0]
+
+    def _tile(self, name: str, effects: Sequence[Expr], unrolls: bool) -> None:
+        self._each = "GS_EACH" if unrolls else "GS_EACH_ROLLED"
+        combiner = self._program.combiner
+        self._combine = f"Quick<{combiner}>" if name == "quick" else combiner
+        names = dict(self._names)
+        with self._lambda(name, "auto& tile"):
+            self._tile_block(self._placer.block(effects, self._pair))
+        self._names = names
+
+    def _tile_block(self, block: Block) -> None:
+        # The values that have an array, with an element for each pair.
+        held: set[Expr] = set()
+        stretch: list[Expr] = []
+        for place, item in enumerate([*block, None]):
+            if isinstance(item, Expr):
+                stretch.append(item)
+                continue
+            reals = {x for x in stretch if x.kind == "real" and self._pair <= x.free}
+            later = [root for x in block[place:] for root in _roots(x)]
+            kept = [x for x in self._needed(later, held | reals) if x in reals]
+            self._stretch([x for x in stretch if x.kind == "other"], kept, held, sums=[])
+            held, stretch = held.union(kept), []
+            if item:
+                self._tile_loop(item, held)
+
+    def _needed(self, roots: Sequence[Expr], given: set[Expr]) -> list[Expr]:
+        """What varies within a tile, down to the values that are given."""
+        found = reachable(
+            roots, lambda x: operands(x) if x.free & self._pair and x not in given else ()
+        )
+        return [x for x in found if x.free & self._pair]
+
+    def _tile_loop(self, loop: Loop, held: set[Expr]) -> None:
+        sums = [member for member in loop.members if member.op == "fold"]
+        i, end = self._name(loop.variable), length_of(*loop.variable.extents)
+        totals = list(map(self._name, sums))
+        for total in totals:
+            self._line(f"auto {total} = tile.zeros();")
+        with contextlib.ExitStack() as stack:
+            first = "0"
+            if sums:
+                first = f"{i}_block"
+                stack.enter_context(
+                    self._braces(f"for (int64_t {first} = 0; {first} < {end}; {first} += kDepth)")
+                )
+                end = f"lesser({end}, {first} + kDepth)"
+            for total in totals:
+                self._line(f"auto {total}_block = tile.zeros();")
+            with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; ++{i})"):
+                self._block(
+                    [x for x in loop.body if isinstance(x, Expr) and not x.free & self._pair]
+                )
+                effects = [member.args[1] for member in loop.members if member.op == "for"]
+                self._stretch(effects, [], held, sums)
+            for total in totals:
+                self._line(f"{total} += {total}_block;")
+        self._names.update((x, f"{self._name(x)}[c][v]") for x in sums)
+        held.update(sums)
+
+    def _stretch(
+        self, effects: Sequence[Expr], kept: Sequence[Expr], held: set[Expr], sums: Sequence[Expr]
+    ) -> None:
+        """Code for every pair of the tile. It fills an array for each value that is `kept`."""
+        terms = {x: factors(x.args[1]) or x.args[1:2] for x in sums}
+        steps = self._needed([*effects, *kept, *itertools.chain(*terms.values())], held)
+        steps = [x for x in steps if x not in held]
+        if not steps:
+            return
+        row, column, each = self._program.row, self._program.column, self._each
+        slots = dict.fromkeys(self._slot_of(x) for x in steps if x.op == "tally")
+        names = {slot: f"tally{number}" for number, slot in enumerate(slots)}
+        self._held = {x: name + "[v]" * (x[0] is row) for x, name in names.items()}
+        places = {
+            name: f"tile.{'rows(v' if side is row else 'columns(c'}, {self._name(slot)})"
+            for (side, slot), name in names.items()
+        }
+        by_row = {name: places[name] for (side, _), name in names.items() if side is row}
+        by_column = {name: place for name, place in places.items() if name not in by_row}
+        packed = {x: self._name(x).removesuffix("[v]") for x in steps if x.op == "packed"}
+        loads = {name: f"tile.packed(v, {self._name(x.args[0])})" for x, name in packed.items()}
+        self._names.update((x, f"{name}[v]") for x, name in packed.items())
+
+        for x in kept:
+            self._line(f"auto {self._name(x)}_all = tile.zeros();")
+        with self._braces(""):
+            for name, place in (loads | by_row).items():
+                self._line(f"Real {name}[kTileVectors];")
+                self._line(f"GS_EACH(v, kTileVectors) {name}[v] = {place};")
+            with self._braces(f"{each}(c, tile.kColumns)"):
+                self._line(f"const int64_t {self._name(column)} = tile.column(c);")
+                for name, place in by_column.items():
+                    self._line(f"Real {name} = {place};")
+                with self._braces(f"{each}(v, kTileVectors)"):
+                    self._line(f"const auto [{self._name(row)}, count] = tile.vector(v);")
+                    self._block([x for x in steps if x not in packed])
+                    for x in kept:
+                        self._line(f"{self._name(x)}_all[c][v] = {self._name(x)};")
+                    for fold, term in terms.items():
+                        total, parts = f"{self._name(fold)}_block[c][v]", map(self._name, term)
+                        function = "fma" if len(term) == 2 else "Add::value"
+                        self._line(f"{total} = {function}({', '.join(parts)}, {total});")
+                for name, place in by_column.items():
+                    self._line(f"{place} = {name};")
+            for name, place in by_row.items():
+                self._line(f"GS_EACH(v, kTileVectors) {place} = {name}[v];")
+        self._names.update((x, f"{self._name(x)}_all[c][v]") for x in kept)
+
+
+def _roots(item: Expr | Loop) -> Sequence[Expr]:
+    if isinstance(item, Loop):
+        return [member.args[1] for member in item.members]
+    return [item]

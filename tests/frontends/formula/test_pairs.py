@@ -1,0 +1,105 @@
+"""Kernels over all pairs, which the CPU takes in tiles, at sizes around the edges of those."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_close, gradients, random_like
+
+import gradsmith as gs
+
+# Below a tile, beside a block of columns, and over several blocks of rows.
+SIZES = [(1, 2), (5, 3), (33, 257), (1030, 19), (0, 4), (4, 0)]
+
+
+def distances(ops, x, y):
+    return ops.reduce_sum(ops.square(x[..., :, None, :] - y[..., None, :, :]), -1)
+
+
+def field(ops, x, y, w):
+    return ops.reduce_sum(ops.exp(-distances(ops, x, y))[:, :, None] * w, 1)
+
+
+def attention(ops, q, k, v):
+    scores = ops.exp(ops.reduce_sum(q[:, None] * k, -1))
+    return ops.reduce_sum(scores[:, :, None] * v, 1) / (1 + ops.reduce_sum(scores, 1, True))
+
+
+def table(ops, x, y, w):
+    return ops.sqrt(1 + distances(ops, x, y)) * w[:, 0]
+
+
+def drawn(*shapes, dtype=tf.float64):
+    random = np.random.default_rng(0)
+    return [tf.constant(random.normal(size=s) / np.sqrt(s[-1]), dtype) for s in shapes]
+
+
+def with_gradients(function, inputs):
+    value = function(*inputs)
+    return [value, *gradients(function, inputs, random_like(value))]
+
+
+@pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("3_1_float32", "17_9_float64")
+@pytest.mark.parametrize("formula", [field, attention, table])
+@pytest.mark.parametrize(
+    "case", ["3_1_float32", "17_9_float64", "6_40_float32", "300_2_float32", "2_300_float64"]
+)
+def test_values_and_gradients(instruction_set, formula, case):
+    width, sides, dtype = case.split("_")
+    kernel = gs.kernel(lambda *inputs: formula(gs, *inputs))
+    for n, m in SIZES[2:] if formula is not field else SIZES:
+        inputs = drawn((n, int(width)), (m, int(width)), (m, int(sides)), dtype=dtype)
+        wide = [tf.cast(x, tf.float64) for x in inputs]
+        expected = with_gradients(lambda *x: formula(tf, *x), wide)
+        for found, one in zip(with_gradients(kernel, inputs), expected, strict=True):
+            assert_close(found, one, 1e-5 if dtype == "float32" else 1e-12, f"{n} x {m}")
+
+
+def test_all_gradients_of_a_field_take_one_pass():
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+    kernel(*drawn((40, 3), (50, 3), (50, 1)))
+    assert kernel.source("loops", gradient=True).count("Exp(") == 1
+
+
+def test_an_unused_pair_stays_silent_though_its_slope_is_infinite():
+    kernel = gs.kernel(lambda x, y: gs.reduce_sum(gs.sqrt(distances(gs, x, y)), 1))
+    x, y = drawn((40, 3), (50, 3))
+    x = tf.tensor_scatter_nd_update(x, [[7]], y[9:10])
+    others = tf.constant(np.arange(40) != 7, tf.float64)
+    found = gradients(kernel, [x, y], others)
+    expected = gradients(lambda x, y: kernel(tf.boolean_mask(x, others), y), [x, y])
+    for ours, without in zip(found, expected, strict=True):
+        assert_close(ours, without, 1e-12)
+
+
+@pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("3")
+@pytest.mark.parametrize("width", [3, 20])
+def test_searches_both_ways_find_the_first_of_a_tie_and_any_nan(instruction_set, width):
+    @gs.kernel
+    def nearest(x, y):
+        d2 = distances(gs, x, y)
+        return gs.argmin(d2, 2), gs.argmin(d2, 1)
+
+    random = np.random.default_rng(0)
+    for n, m, has_nan in [(2, 3, False), (70, 1100, False), (2100, 33, False), (90, 75, True)]:
+        x, y = (random.integers(-3, 4, (2, k, width)).astype(np.float32) for k in (n, m))
+        if has_nan:
+            x[0, 41, 1] = y[1, 70, 0] = np.nan
+        d2 = np.square(x[:, :, None] - y[:, None]).sum(-1)
+        for found, axis in zip(nearest(x, y), (2, 1), strict=True):
+            np.testing.assert_array_equal(found, d2.argmin(axis))
+
+
+def test_extremes_both_ways_keep_a_nan():
+    @gs.kernel
+    def farthest(x, y):
+        d2 = gs.stop_gradient(distances(gs, x, y))
+        return gs.reduce_max(d2, 1), gs.reduce_max(d2, 0)
+
+    for poisoned in (None, 3, 52):
+        x, y = (one.numpy() for one in drawn((53, 3), (300, 3)))
+        x[poisoned or slice(0)] = np.nan
+        d2 = np.square(x[:, None] - y).sum(-1)
+        for found, axis in zip(farthest(x, y), (1, 0), strict=True):
+            assert_close(found, d2.max(axis), 1e-13)
