@@ -51,7 +51,7 @@ def _step(op: tf.Operation) -> tuple[Step, int | None]:
         return Step(
             op.get_attr("label").decode(), [], [], {}, code.plan, code.source
         ), kernel.sizes_input
-    names = (one.name for one in op.op_def.attr if one.type != "type")
+    names = (one.name for one in op.op_def.attr if one.type != "type" and one.name != "N")
     values = {name: op.get_attr(name) for name in names}
     attributes = {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
     ports = [port.name for port in op.op_def.input_arg]

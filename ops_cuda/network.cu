@@ -41,56 +41,68 @@ __device__ void on_jet(T* value, T* sum, int distance, const T* upstream) {
 }
 
 // `values` and `sums` each hold a matrix for every stage, one after another, with `rows` rows for
-// each part. The sums, which the activation was given, give way to their gradients on the way back.
+// each part. The sums are what the activation was given, or what the reserve has kept of that. They
+// give way to their gradients on the way back.
 template <int kParts, class S, class T>
 __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* values, T* sums,
                          T* share, bool adds) {
-  const int all_rows = kParts * rows;
+  const int all_rows = kParts * rows, features = job.layers[0].inputs;
   const auto in_memory = [&](int r) { return r / rows * job.rows + first + r % rows; };
-  const S* w = static_cast<const S*>(job.parameters);
-  for_elements(all_rows, job.widths[0], [&](int r, int k) {
-    values[r * job.widths[0] + k] = static_cast<const S*>(job.x)[in_memory(r) * job.widths[0] + k];
+  const auto gradient = [&](const NetworkLayer& layer, T upstream, T sum) {
+    const bool is_slope = job.reserve && !layer.is_piecewise;
+    return is_slope ? math::up(upstream, sum) : through_activation(layer.activation, upstream, sum);
+  };
+  for_elements(all_rows, features, [&](int r, int k) {
+    values[r * features + k] = static_cast<const S*>(job.x)[in_memory(r) * features + k];
   });
 
-  for (int layer = 0; layer < job.layers; ++layer) {
-    const int in = job.widths[layer], out = job.widths[layer + 1];
-    const bool is_last = layer + 1 == job.layers;
+  for (int i = 0; i < job.layer_count; ++i) {
+    const NetworkLayer& layer = job.layers[i];
+    const int in = layer.inputs, out = layer.outputs;
+    const bool is_last = i + 1 == job.layer_count;
+    const S *w = static_cast<const S*>(layer.weights), *bias = static_cast<const S*>(layer.bias);
     const T* inputs = values;
     values += all_rows * in;
     sums += all_rows * in;
     for_elements(all_rows, out, [&](int r, int j) {
-      T& sum = sums[r * out + j];
-      if (is_last && job.upstream) {
-        sum = static_cast<const S*>(job.upstream)[in_memory(r) * out + j];
-        return;
-      }
-      T total = 0;
-      for (int k = 0; k < in; ++k) total = math::fma(inputs[r * in + k], T(w[k * out + j]), total);
-      sum = r < rows ? total + T(w[in * out + j]) : total;
-      if (is_last) static_cast<S*>(job.y)[in_memory(r) * out + j] = S(sum);
-    });
-    for_elements(!is_last, rows * out, [&](int, int at) {
-      if constexpr (kParts == 1) {
-        values[at] = activate(job.activation, sums[at]);
+      const int64_t at = in_memory(r) * out + j;
+      const auto kept = [&](int feature) { return static_cast<S*>(job.reserve) + feature * job.rows; };
+      S* const y = is_last ? static_cast<S*>(job.y) : job.reserve ? kept(layer.values_at) : nullptr;
+      T &value = values[r * out + j], &sum = sums[r * out + j];
+      if (job.recalls()) {
+        value = y[at];
+        sum = layer.is_piecewise ? value : T(kept(layer.slopes_at)[at]);
       } else {
-        on_jet<kParts, T>(values + at, sums + at, rows * out, nullptr);
+        T total = 0;
+        for (int k = 0; k < in; ++k) total = math::fma(inputs[r * in + k], T(w[k * out + j]), total);
+        sum = r < rows ? total + T(bias[j]) : total;
+        value = kParts == 1 ? activate(layer.activation, sum) : sum;
+        if (y) y[at] = S(value);
+        if (job.reserve && !layer.is_piecewise) {
+          kept(layer.slopes_at)[at] = S(through_activation(layer.activation, T(1), sum));
+        }
       }
+      if (is_last && job.upstream) sum = gradient(layer, static_cast<const S*>(job.upstream)[at], sum);
     });
-    w += (in + 1) * out;
+    if constexpr (kParts > 1) {
+      for_elements(!is_last, rows * out, [&](int, int at) {
+        on_jet<kParts, T>(values + at, sums + at, rows * out, nullptr);
+      });
+    }
   }
 
-  for (int layer = job.layers - 1; job.upstream && layer >= 0; --layer) {
-    const int in = job.widths[layer], out = job.widths[layer + 1];
+  for (int layer = job.layer_count - 1; job.upstream && layer >= 0; --layer) {
+    const int in = job.layers[layer].inputs, out = job.layers[layer].outputs;
+    const S* w = static_cast<const S*>(job.layers[layer].weights);
     const T* d = sums;
     values -= all_rows * in;
     sums -= all_rows * in;
-    w -= (in + 1) * out;
     for_elements(share ? in + 1 : 0, out, [&](int k, int j) {
       T sum = 0;
       for (int r = 0; r < (k < in ? all_rows : rows); ++r) {
         sum = math::fma(k < in ? values[r * in + k] : T(1), d[r * out + j], sum);
       }
-      T& total = share[w - static_cast<const S*>(job.parameters) + k * out + j];
+      T& total = share[job.layers[layer].share_at + k * out + j];
       total = adds ? total + sum : sum;
     });
     for_elements(layer > 0 || job.dx ? rows : 0, in, [&](int r, int k) {
@@ -104,7 +116,7 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
       const int at = r * in + k;
       if (layer == 0) return;
       if constexpr (kParts == 1) {
-        sums[at] = through_activation(job.activation, upstream[0], sums[at]);
+        sums[at] = gradient(job.layers[layer - 1], upstream[0], sums[at]);
       } else {
         on_jet<kParts>(values + at, sums + at, rows * in, upstream);
       }
@@ -113,8 +125,7 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
 }
 
 template <int kParts, class S>
-__global__ void network_kernel(const __grid_constant__ NetworkJob job, int features,
-                               int64_t parameter_count) {
+__global__ void network_kernel(const __grid_constant__ NetworkJob job, int features) {
   using T = Computed<S>;
   GS_SHARED(Memory<T>, memory);
   constexpr int kHalf = kSharedBytes / sizeof(T) / 2;
@@ -122,7 +133,7 @@ __global__ void network_kernel(const __grid_constant__ NetworkJob job, int featu
   for (int64_t segment = blockIdx.x; segment < job.segments; segment += gridDim.x) {
     const int64_t begin = segment * job.segment_rows;
     const int64_t end = math::at_most(begin + job.segment_rows, job.rows);
-    T* share = job.shares ? static_cast<T*>(job.shares) + segment * parameter_count : nullptr;
+    T* share = job.shares ? static_cast<T*>(job.shares) + segment * job.parameter_count : nullptr;
     for (int64_t first = begin; first < end; first += most) {
       run_rows<kParts, S>(job, first, math::at_most(most, end - first), memory.values,
                           memory.values + kHalf, share, first > begin);
@@ -133,13 +144,13 @@ __global__ void network_kernel(const __grid_constant__ NetworkJob job, int featu
 }  // namespace
 
 void CudaDevice::run_network(const NetworkJob& job) {
-  int features = 0;
-  for (int i = 0; i <= job.layers; ++i) features += job.widths[i];
+  int features = job.layers[0].inputs;
+  for (int i = 0; i < job.layer_count; ++i) features += job.layers[i].outputs;
   with_stored_type(job.dtype, [&](auto element) {
     using S = decltype(element);
     const auto for_jets = job.parts == 2 ? network_kernel<2, S> : network_kernel<4, S>;
     launch_blocks(job.parts == 1 ? network_kernel<1, S> : for_jets, job.segments, stream_, job,
-                  features, job.parameter_count());
+                  features);
   });
 }
 

@@ -40,11 +40,11 @@ Tensor view_of(const py::array& array) {
 class Arrays final : public Outputs {
  public:
   Arrays(const Op& op, const std::vector<py::array>& arrays) : outputs(op.outputs.size()), op_(op) {
-    if (arrays.size() != op.inputs.size()) reject(op.name, " takes ", op.inputs.size(), " inputs");
+    if (!op.takes(arrays.size())) reject(op.name, " takes ", op.inputs.size(), " inputs");
     for (size_t i = 0; i < arrays.size(); ++i) {
       inputs.push_back(view_of(arrays[i]));
-      if (!accepts(op.inputs[i].role, arrays[i].dtype())) {
-        reject(op.name, ": ", op.inputs[i].name, " has the wrong type");
+      if (!accepts(op.input_role(i), arrays[i].dtype())) {
+        reject(op.name, ": ", op.inputs[std::min(i, op.inputs.size() - 1)].name, " has the wrong type");
       }
     }
   }
@@ -64,7 +64,8 @@ class Arrays final : public Outputs {
 
   Tensor allocate(int output, const Shape& shape, int) override {
     const py::dtype dtype =
-        op_.outputs[output].role == Role::kBool ? py::dtype::of<bool>() : *float_type_;
+        op_.output_role(output) == Role::kBool ? py::dtype::of<bool>() : *float_type_;
+    outputs.resize(std::max<size_t>(outputs.size(), output + 1));
     return view_of(outputs[output] = py::array(dtype, lengths_of(shape)));
   }
 

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "core/formula.h"
@@ -110,30 +111,49 @@ struct ProductJob {
 // A network must fit in the cache, and one row of it in a GPU's shared memory.
 inline constexpr int kMaxNetworkLayers = 32, kMaxNetworkWidth = 128, kMaxNetworkFeatures = 768;
 
-// Dense layers with an activation between each and the next. It fills `y` or, if it has an
-// `upstream` gradient, those of `dx` and `shares` that are not null. No extent is 0.
+// A CPU takes rows through many steps in strips of a multiple of this, which any tile divides.
+inline constexpr int64_t kStripRows = 48;
+
+// The rows of one task. There are enough for the threads, each repays its own copy of the totals,
+// and none is so long that its sums would drift. They depend on the shape alone, as results must.
+inline int64_t segment_rows_for(int64_t rows) {
+  const int64_t least = std::clamp<int64_t>(rows / 4, 1, 8 * kStripRows);
+  return round_up(std::clamp<int64_t>(rows / 64, least, 4096), kStripRows);
+}
+
+struct NetworkLayer {
+  int inputs, outputs;
+  const void *weights, *bias;
+  Formula activation;
+  // Gives the gradient of the activation's input, from that of its result and what was kept: the
+  // result if the activation is piecewise, and otherwise its slope.
+  Formula chain;
+  bool is_piecewise;
+  // Where those lie among the kept features, and where its gradients lie in a share.
+  int values_at, slopes_at, share_at;
+};
+
+// Dense layers in a row. It fills `y` or, if it has an `upstream` gradient, those of `dx` and
+// `shares` that are not null. No extent is 0.
 struct NetworkJob {
   DType dtype;  // That of all but `shares`, which have its compute type.
-  int layers;
-  int widths[kMaxNetworkLayers + 1];
-  Formula activation;
-  Formula chain;  // The product of an upstream gradient and the activation's slope.
+  int layer_count;
+  NetworkLayer layers[kMaxNetworkLayers];
+  // The last layer's results do not count as kept, and come after those that do.
+  int kept_features = 0, parameter_count = 0;
   // More than one for jets of tanh (see math/jets.h). Each matrix holds one part after another.
   int parts = 1;
   int64_t rows, segments, segment_rows;
   const void* x;
-  const void* parameters;  // Each layer's weights, and then its bias.
   void* y = nullptr;
+  // If it is not null, the kept features go here, one matrix after another.
+  void* reserve = nullptr;
   const void* upstream = nullptr;
   void* dx = nullptr;
-  void* shares = nullptr;  // Each segment's part of the gradient of the parameters.
+  void* shares = nullptr;  // Each segment's part of the gradients of all weights and biases.
 
-  int64_t parameters_of(int layer) const { return (widths[layer] + 1) * widths[layer + 1]; }
-  int64_t parameter_count() const {
-    int64_t count = 0;
-    for (int layer = 0; layer < layers; ++layer) count += parameters_of(layer);
-    return count;
-  }
+  // Whether it reads `reserve` and `y`, in place of computing the layers again.
+  GS_INLINE bool recalls() const { return upstream && reserve; }
 };
 
 // Pairs picks[b, o, j, :] with table[b, o, indices[b, j], :].
@@ -168,7 +188,8 @@ struct NestSize {
   int64_t items, sweep;
   double step_cost;  // Of one step of the sweep, in operations on one value.
   Lanes lanes;
-  int64_t max_segment_length;  // What the cache would like, or 0.
+  int64_t max_segment_length;      // What the cache would like, or 0.
+  int64_t min_segment_length = 1;  // A shorter one is slow, and only worth it for a few tasks.
   // The elements of the results that are folded along the sweep, and of those that are scattered
   // to.
   int64_t folded = 0, scattered = 0;
@@ -189,6 +210,42 @@ struct NestCut {
 struct ScatterCopies {
   int64_t count;
   DType dtype;
+};
+
+// Compiled nests and matrix products that treat each row alone, but for sums over all rows.
+struct StripsJob {
+  // Every strip reads all of a buffer, or has its own rows of it, or has rows that no other sees,
+  // or adds to its segment's copy.
+  enum class Role { kWhole, kCut, kPrivate, kTotal };
+
+  struct Buffer {
+    Role role;
+    void* data;
+    int64_t bytes;  // Of one row, or of one copy.
+  };
+
+  struct Size {
+    int64_t fixed, each_row;
+
+    int64_t of(int64_t rows) const { return fixed + each_row * rows; }
+  };
+
+  struct Step {
+    // Those of a product are its result, each left and right factor, and any bias.
+    std::vector<int64_t> buffers;
+    // Of a nest.
+    const void* code = nullptr;
+    Size items, sweep;
+    // A product applies weights of this shape to rows, or sums over the rows to give that shape.
+    int64_t inputs, outputs;
+    bool sums_rows, transposes_weights;
+  };
+
+  DType dtype = DType::kFloat32;
+  int64_t rows, segments, segment_rows;
+  int64_t counter;  // The number of the length that tells nests the rows of a strip.
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
 };
 
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
@@ -240,6 +297,9 @@ class Device {
   virtual NestCut cut(const NestSize& size) const = 0;
   virtual ScatterCopies scatter_copies(const Frame& frame, const Tensor& result) const = 0;
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
+  virtual void run_strips(const StripsJob&, Frame&) {
+    throw std::logic_error("only code for the CPU runs in strips");
+  }
   // Between the steps of a loop. It throws Interrupted if they must stop.
   virtual void poll() {}
   // The name of the code for a user's CUDA kernel that suits a block of so many threads.

@@ -41,11 +41,25 @@ void Nests::read_commands(const Plan& plan) {
   std::vector<size_t> open;
   for (const auto& record : plan.records()) {
     const auto dimension = [&](const char* field) { return rules_.read_dimension(record[field]); };
-    if (record.name() == "nest") {
+    const bool is_in_strips = !open.empty() && std::holds_alternative<Strips>(commands_[open.back()]);
+    if (record.name() == "product") {
+      commands_.push_back(read_product(record));
+    } else if (record.name() == "nest") {
       Nest nest = read_nest(record);
       nest.is_step = !open.empty();
       for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
       commands_.push_back(nest);
+    } else if (is_in_strips) {
+      if (record.name() != "end") reject("the plan of the compiled code is damaged: strips have no end");
+      std::get<Strips>(commands_[open.back()]).end = commands_.size();
+      open.pop_back();
+    } else if (record.name() == "strips") {
+      Strips strips{rules_.read_counter(record["counter"]), dimension("rows"), {}, 0};
+      for (const auto& item : record["cut"].list(buffers_.size())) {
+        strips.cut.push_back(item.index(buffers_.size()));
+      }
+      open.push_back(commands_.size());
+      commands_.push_back(strips);
     } else if (record.name() == "measure") {
       const int64_t buffer = record["buffer"].index(buffers_.size());
       const auto& [dtype, dimensions] = buffers_[buffer];
@@ -90,6 +104,7 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
           record["cost"].integer(1),
           record["lanes"].choice<NestSize::Lanes>({"grid", "sweep", "inner"}),
           record["max_segment_length"].integer(),
+          record.has("min_segment_length") ? record["min_segment_length"].integer(1) : 1,
           optional_dimensions("team_steps"),
           optional_dimensions("tile_items"),
           optional_dimensions("steps"),
@@ -193,6 +208,11 @@ class Nests::Call {
         run_nest(device_, *nest, lengths_, buffers_, frame_);
       } else if (const auto* measure = std::get_if<Measure>(&command)) {
         run_measure(*measure);
+      } else if (const auto* product = std::get_if<Product>(&command)) {
+        run_product(device_, *product, lengths_, buffers_);
+      } else if (const auto* strips = std::get_if<Strips>(&command)) {
+        code_.run_strips(device_, i - 1, lengths_, buffers_, frame_);
+        i = strips->end;
       } else {
         run_repeat(std::get<Repeat>(command), i);
         i = std::get<Repeat>(command).end;
@@ -268,6 +288,7 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   size.is_step = nest.is_step;
   size.lanes = nest.lanes;
   size.max_segment_length = nest.max_segment_length;
+  size.min_segment_length = nest.min_segment_length;
   for (const auto& [buffer, use] : nest.slots) {
     if (use != Use::kPlain)
       (use == Use::kScatter ? size.scattered : size.folded) += buffers[buffer].size();

@@ -39,7 +39,7 @@ class Nests final : public Executable {
     Dimensions grid, sweep, inner;
     int64_t cost;
     NestSize::Lanes lanes;
-    int64_t max_segment_length;
+    int64_t max_segment_length, min_segment_length;
     Dimensions team_steps, tile_items, steps;
     std::vector<Slot> slots;
     const void* code;
@@ -58,17 +58,38 @@ class Nests final : public Executable {
     int64_t counter, buffer;
   };
 
-  using Command = std::variant<Nest, Repeat, Measure>;
+  struct Product {
+    // Its rows, its terms and its columns.
+    Dimensions lengths;
+    // As in a StripsJob. The products of several pairs are added up.
+    std::vector<int64_t> buffers;
+    bool transpose_a, transpose_b;
+  };
+
+  // The commands after it, up to `end`, take a few of the rows at a time.
+  struct Strips {
+    int64_t counter;
+    Dimension rows;
+    std::vector<int64_t> cut;
+    size_t end;
+  };
+
+  using Command = std::variant<Nest, Repeat, Measure, Product, Strips>;
 
   class Call;
 
   void read_commands(const Plan& plan);
   Nest read_nest(const Plan::Record& record) const;
+  Product read_product(const Plan::Record& record) const;
 
   // The lengths that the inputs have, before any is derived from them.
   std::optional<Lengths> given_lengths(const Tensors& inputs) const;
   static void run_nest(Device& device, const Nest& nest, const Lengths& lengths,
                        const Tensors& buffers, Frame& frame);
+  static void run_product(Device& device, const Product& product, const Lengths& lengths,
+                          const Tensors& buffers);
+  void run_strips(Device& device, size_t command, Lengths lengths, const Tensors& buffers,
+                  Frame& frame) const;
 
   LengthRules rules_;
   // The inputs, the outputs, and then the temporaries.

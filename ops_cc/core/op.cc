@@ -21,6 +21,10 @@ void Call::pass_through(int input, int index) {
   assign(device, inputs[input].reshaped(shapes_[index]), output(index));
 }
 
+bool Op::has_list() const {
+  return std::any_of(inputs.begin(), inputs.end(), [](const Port& port) { return port.is_list; });
+}
+
 Shapes Op::output_shapes(const Shapes& shapes, const Attributes& attributes) const {
   return naming_errors(name, [&] { return shape_rule(shapes, attributes); });
 }
@@ -28,10 +32,10 @@ Shapes Op::output_shapes(const Shapes& shapes, const Attributes& attributes) con
 void Op::run(Device& device, const Attributes& attributes, Tensors given, Outputs& results) const {
   naming_errors(name, [&] {
     Shapes shapes;
-    shapes.reserve(inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
+    shapes.reserve(given.size());
+    for (size_t i = 0; i < given.size(); ++i) {
       const Tensor& input = given[i];
-      if (inputs[i].role != Role::kSize) {
+      if (input_role(i) != Role::kSize) {
         shapes.push_back(input.shape);
       } else if (input.shape.rank() == 0) {
         shapes.push_back(size_as_shape(*static_cast<const int64_t*>(input.data)));
@@ -45,8 +49,9 @@ void Op::run(Device& device, const Attributes& attributes, Tensors given, Output
     const auto is_index = [](const Port& port) { return port.role == Role::kIndex; };
     const bool idle = std::all_of(shapes.begin(), shapes.end(), is_empty) &&
                       std::none_of(inputs.begin(), inputs.end(), is_index);
+    const size_t output_count = shapes.size();
     Call call(device, attributes, std::move(given), results, std::move(shapes));
-    for (size_t i = 0; i < outputs.size(); ++i) {
+    for (size_t i = 0; i < output_count; ++i) {
       if (idle || is_skipped(attributes, i)) call.output(i);
     }
     if (!idle) kernel(call);
@@ -58,17 +63,18 @@ Op gradient_of(const Op& forward, Op::Kernel kernel, bool takes_outputs) {
   op.defaults["skip"] = Integers{};
   for (const Port& input : forward.inputs) {
     op.inputs.push_back(input);
-    if (input.role == Role::kFloat) op.outputs.push_back(("grad_" + input.name).c_str());
+    if (input.role == Role::kFloat) op.outputs.emplace_back(input).name = "grad_" + input.name;
   }
   if (takes_outputs)
     op.inputs.insert(op.inputs.end(), forward.outputs.begin(), forward.outputs.end());
 
-  op.shape_rule = [forward, ports = op.inputs](const Shapes& shapes, const Attributes& attributes) {
-    const size_t count = forward.inputs.size();
+  op.shape_rule = [forward, takes_outputs](const Shapes& shapes, const Attributes& attributes) {
+    const size_t count = shapes.size() - 1 - takes_outputs * forward.outputs.size();
     const Shapes results = forward.shape_rule({&shapes[1], &shapes[1] + count}, attributes);
     const auto expect = [&](size_t input, const Shape& shape) {
       if (!compatible(shapes[input], shape)) {
-        reject(ports[input].name, " must have shape ", shape, ", not ", shapes[input]);
+        const std::string name = input ? forward.outputs[input - 1 - count].name : "upstream";
+        reject(name, " must have shape ", shape, ", not ", shapes[input]);
       }
     };
     expect(0, results[0]);
@@ -76,7 +82,7 @@ Op gradient_of(const Op& forward, Op::Kernel kernel, bool takes_outputs) {
 
     Shapes gradients;
     for (size_t i = 1; i <= count; ++i) {
-      if (ports[i].role != Role::kFloat) continue;
+      if (forward.input_role(i - 1) != Role::kFloat) continue;
       gradients.push_back(is_skipped(attributes, gradients.size()) ? Shape{0} : shapes[i]);
     }
     return gradients;

@@ -21,8 +21,16 @@ enum class Role {
 struct Port {
   Port(const char* name, Role role = Role::kFloat) : name(name), role(role) {}
 
+  // Stands for one or more tensors. An op may take one list, and then only floats.
+  static Port list(const char* name) {
+    Port port(name);
+    port.is_list = true;
+    return port;
+  }
+
   std::string name;
   Role role;
+  bool is_list = false;
 };
 
 using Integers = std::vector<int64_t>;
@@ -79,6 +87,12 @@ struct Op {
   Kernel kernel;
   // Whether several of its threads may add to one place.
   bool scatters = false;
+
+  bool has_list() const;
+  bool takes(size_t count) const { return has_list() ? count >= inputs.size() : count == inputs.size(); }
+  // By the number of a tensor.
+  Role input_role(size_t i) const { return i < inputs.size() ? inputs[i].role : Role::kFloat; }
+  Role output_role(size_t i) const { return i < outputs.size() ? outputs[i].role : Role::kFloat; }
 
   // The rule and the kernel, with the op's name on their errors.
   Shapes output_shapes(const Shapes& inputs, const Attributes& attributes) const;

@@ -40,6 +40,7 @@ class CpuDevice final : public Device {
     return {frame.segments, DType::kFloat64};
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
+  void run_strips(const StripsJob& job, Frame& frame) override;
   void poll() override { interruption_.check(); }
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 

@@ -13,6 +13,8 @@ namespace gs::cpu {
 inline constexpr int kVectorBytes = 64;
 
 inline constexpr int kTileRows = 6;
+// A tile with more vectors than usual is fastest with so many rows.
+inline constexpr int kWideTileRows = 4;
 inline constexpr int kMaxTileVectors = 4;
 
 // The engines work through blocks of this many bytes for each operand, which stay in L1.
@@ -32,7 +34,7 @@ struct Tile {
   int64_t depth;
   const T* a;
   int64_t a_row_stride, a_depth_stride;
-  const T* b;  // Whole vectors are read from each of its rows.
+  const T* b;
   int64_t b_stride;
   const T* base;  // May be null. With a stride of 0 it is a bias.
   int64_t base_stride;
@@ -50,12 +52,13 @@ struct Jets {
 
 template <class T>
 struct Kernels {
-  int lanes, tile_vectors;
+  // A tile has `tile_vectors` if it can, and more to spare the next one from having too few.
+  int lanes, tile_vectors, max_tile_vectors;
 
   // By Formula: out[i] = formula(value i of each input).
   void (*const* formulas)(const Stream<T>* inputs, T* out, int64_t count);
 
-  // By Formula, for FusedActivations: replaces whole vectors of values by their results.
+  // By Formula, for FusedActivations: replaces values by their results.
   void (*const* with_slopes)(T* values, T* slopes, int64_t count);
 
   // By whether there are four parts: TanhJet's value or, given an upstream gradient, its gradient.
@@ -63,6 +66,9 @@ struct Kernels {
 
   // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
   void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);
+
+  // Adds up the rows of values[rows, width].
+  void (*sum_rows)(const T* values, int64_t rows, int64_t width, T* out);
 
   // out[r, c] = from[r * row_stride + c * column_stride]. It may overrun `out` by one vector.
   void (*expand)(const T* from, int64_t rows, int64_t row_stride, int64_t columns,

@@ -18,7 +18,7 @@ constexpr double kStepCost = 1 << 14;
 // cache.
 constexpr double kFoldCost = 24, kScatterCost = 500;
 // Segments are cut until there are this many tasks, and their copies stay below this many elements.
-constexpr double kEnoughTasks = 64, kMaxCopiedElements = 1 << 23;
+constexpr double kEnoughTasks = 64, kFewTasks = 4, kMaxCopiedElements = 1 << 23;
 // A multiple of every vector's lanes.
 constexpr int64_t kLaneUnit = kVectorBytes / sizeof(float);
 
@@ -48,6 +48,8 @@ NestCut CpuDevice::cut(const NestSize& size) const {
   const double cost = size.step_cost * size.items * size.sweep;
   const double units = std::max<int64_t>(1, ceil_div(size.items, item_unit(size)));
   double segments = std::min(cost / task_cost_of(size), kEnoughTasks) / units;
+  segments = std::min<double>(
+      segments, std::max<double>(kFewTasks / units, size.sweep / size.min_segment_length));
   if (size.max_segment_length > 0) {
     segments = std::max<double>(segments, size.sweep / size.max_segment_length);
   }

@@ -1,201 +1,174 @@
-// A narrow network. A block of rows goes through all its layers, and back, while it is in cache.
-//
-// Inside a block the rows run along the lanes, so that no width leaves a vector part empty. Each
-// layer's inputs end in a feature of ones, which makes its bias one more row of its weights.
-#include "cpu/blocks.h"
-#include "cpu/device.h"
+// A narrow network. A strip of rows goes through all its layers, and back, while it is in cache.
+#include "cpu/panels.h"
 
 namespace gs::cpu {
 namespace {
 
-// Calls visit(first, size) on parts of nearly equal sizes: a small tile at the end would be slow.
-template <class Visit>
-void for_even_parts(int count, int most, const Visit& visit) {
-  const int parts = (count + most - 1) / most, size = count / parts, larger = count % parts;
-  for (int i = 0; i < parts; ++i) visit(i * size + std::min(i, larger), size + (i < larger));
-}
+// Packed once for all threads.
+template <class T>
+struct Weights {
+  Weights(const Kernels<T>& kernels, const NetworkJob& job) : packer(kernels) {
+    for (int i = 0; i < job.layer_count; ++i) {
+      const NetworkLayer& layer = job.layers[i];
+      const Strided<T> w{static_cast<const T*>(layer.weights), layer.outputs, 1};
+      if (!job.recalls()) forward[i] = packer.pack(w, layer.inputs, layer.outputs);
+      if (job.upstream) backward[i] = packer.pack(w.transposed(), layer.outputs, layer.inputs);
+    }
+  }
+
+  Packer<T> packer;
+  RightFactor<T> forward[kMaxNetworkLayers], backward[kMaxNetworkLayers];
+};
 
 template <class T>
 class Network {
  public:
-  Network(const Kernels<T>& kernels, const NetworkJob& job) : kernels_(kernels), job_(job) {
-    int64_t features = kMaxNetworkWidth, parameters = 0;
-    for (int i = 0; i <= job.layers; ++i) features += 2 * (job.widths[i] + 1);
-    part_size_ = features * kRows;
-    memory_ = CpuDevice::allocate_aligned(job.parts * part_size_ * sizeof(T));
-    spare_ = static_cast<T*>(memory_.get());
-    T* next = spare_ + kMaxNetworkWidth * kRows;
-    for (int i = 0; i <= job.layers; ++i) {
-      const int64_t width = job.widths[i];
-      stages_[i] = {width, parameters, next, next + (width + 1) * kRows};
-      next += 2 * (width + 1) * kRows;
-      if (i < job.layers) parameters += job.parameters_of(i);
-    }
+  Network(const Kernels<T>& kernels, const NetworkJob& job, const Weights<T>& weights)
+      : kernels_(kernels), job_(job), weights_(weights) {
+    for (int i = 0; i < job.layer_count; ++i) widest_ = std::max(widest_, job.layers[i].outputs);
+    strip_rows_ = kStripRows * (widest_ * sizeof(T) <= 128 ? 2 : 1);
+    const int64_t kept = job.upstream && !job.reserve ? job.kept_features + widest_ : 0;
+    memory_ = CpuDevice::allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
   }
 
   void run(int64_t segment) {
     const int64_t begin = segment * job_.segment_rows;
     const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
-    for (first_ = begin; first_ < end; first_ += kRows) {
-      rows_ = std::min(kRows, end - first_);
-      if (stride_ != padded(rows_)) set_stride(padded(rows_));
-      forward();
+    for (first_ = begin; first_ < end; first_ += strip_rows_) {
+      rows_ = std::min(strip_rows_, end - first_);
+      if (!job_.recalls()) forward();
       if (job_.upstream) backward(segment, /*adds=*/first_ > begin);
     }
   }
 
  private:
-  static constexpr int64_t kRows = kMaxTileVectors * kVectorBytes / sizeof(T);
+  // The strip at hand of a matrix, for each part of a jet.
+  struct Strip {
+    T* first;
+    int64_t part_size;
 
-  // The features between two layers. Their slopes are replaced by their gradients on the way back.
-  struct Stage {
-    int64_t width, parameters_offset;
-    T *values, *slopes;
+    T* operator[](int part) const { return first + part * part_size; }
   };
 
-  struct Left {
-    const T* values;
-    int64_t row_stride, depth_stride;
-  };
-
-  const T* weights_after(const Stage& stage) const {
-    return static_cast<const T*>(job_.parameters) + stage.parameters_offset;
+  Strip strip_of(const void* matrix, int64_t width) const {
+    return {static_cast<T*>(const_cast<void*>(matrix)) + first_ * width, job_.rows * width};
   }
 
-  // Calls visit(its number, its offset in memory) for each part of a jet.
-  template <class Visit>
-  void for_parts(const Visit& visit) const {
-    for (int part = 0; part < job_.parts; ++part) visit(part, part * part_size_);
+  Strip in_memory(int64_t feature, int64_t width) const {
+    return {static_cast<T*>(memory_.get()) + feature * job_.parts * strip_rows_, strip_rows_ * width};
   }
 
-  // A jet's further parts are derivatives, which the bias does not enter.
-  void set_stride(int64_t stride) {
-    stride_ = stride;
-    for (int i = 0; i < job_.layers; ++i) {
-      T* const ones = stages_[i].values + stages_[i].width * stride;
-      for_parts([&](int part, int64_t at) { std::fill_n(ones + at, stride, T(part == 0)); });
+  // Neighbouring layers take turns with two of these.
+  Strip spare(int layer, int64_t width) const { return in_memory(layer % 2 * widest_, width); }
+
+  Strip kept(int64_t feature, int64_t width) const {
+    if (!job_.reserve) return in_memory(2 * widest_ + feature, width);
+    return strip_of(static_cast<const T*>(job_.reserve) + feature * job_.rows, width);
+  }
+
+  // The results of a layer.
+  Strip values(int i) const {
+    if (i < 0) return strip_of(job_.x, job_.layers[0].inputs);
+    const NetworkLayer& layer = job_.layers[i];
+    if (i + 1 == job_.layer_count && job_.y) return strip_of(job_.y, layer.outputs);
+    const bool is_kept = job_.upstream || job_.reserve;
+    return is_kept ? kept(layer.values_at, layer.outputs) : spare(i, layer.outputs);
+  }
+
+  Strip slopes(int i) const {
+    const NetworkLayer& layer = job_.layers[i];
+    if (layer.is_piecewise) return values(i);
+    const bool is_kept = job_.upstream || job_.reserve;
+    return is_kept ? kept(layer.slopes_at, layer.outputs) : spare(i + 1, layer.outputs);
+  }
+
+  void forward() const {
+    for (int i = 0; i < job_.layer_count; ++i) {
+      const NetworkLayer& layer = job_.layers[i];
+      if (i + 1 == job_.layer_count && job_.upstream && layer.activation == kIdentity) return;
+      const Strip in = values(i - 1), out = values(i);
+      // A jet's further parts are derivatives, which the bias does not enter.
+      for (int part = 0; part < job_.parts; ++part) {
+        multiply_in_cache(kernels_, {in[part], layer.inputs, 1}, rows_, weights_.forward[i],
+                          out[part], part == 0 ? static_cast<const T*>(layer.bias) : nullptr);
+      }
+      if (layer.activation != kIdentity) activate(i);
     }
   }
 
-  void forward() {
-    read(job_.x, stages_[0].width, stages_[0].values);
-    for (int i = 0; i < job_.layers; ++i) {
-      const Stage &in = stages_[i], &out = stages_[i + 1];
-      const bool is_last = i + 1 == job_.layers;
-      if (is_last && job_.upstream) return;
-      for_parts([&](int, int64_t at) {
-        multiply({weights_after(in), 1, out.width}, in.values + at, out.width, in.width + 1,
-                 stride_, out.values + at);
-      });
-      is_last ? write(out.values, out.width, job_.y) : activate(out);
+  void activate(int i) const {
+    const NetworkLayer& layer = job_.layers[i];
+    T* const z = values(i)[0];
+    const Stream<T> input{z, false, 0};
+    if (job_.parts > 1) {
+      on_jets(i, nullptr);
+    } else if (layer.is_piecewise || !(job_.upstream || job_.reserve)) {
+      apply(kernels_, layer.activation, &input, z, rows_ * layer.outputs);
+    } else {
+      kernels_.with_slopes[static_cast<int>(layer.activation)](z, slopes(i)[0], rows_ * layer.outputs);
     }
   }
 
-  void on_jets(const Stage& stage, const T* upstream) const {
-    const Jets<T> jets{stage.values, stage.slopes, stage.width * stride_, part_size_};
+  void on_jets(int i, const T* upstream) const {
+    const Jets<T> jets{values(i)[0], slopes(i)[0], rows_ * job_.layers[i].outputs, values(i).part_size};
     kernels_.jets[job_.parts == 4](jets, upstream);
   }
 
-  void activate(const Stage& stage) const {
-    const int64_t count = stage.width * stride_;
-    const Stream<T> input{stage.values, false, 0};
-    if (job_.activation == kIdentity) return;
-    if (job_.parts > 1) return on_jets(stage, nullptr);
-    if (!job_.upstream) return apply(kernels_, job_.activation, &input, stage.values, count);
-    kernels_.with_slopes[static_cast<int>(job_.activation)](stage.values, stage.slopes, count);
+  // The gradient of what the activation was given.
+  Strip through_activation(int i, Strip upstream) const {
+    const NetworkLayer& layer = job_.layers[i];
+    if (layer.activation == kIdentity) return upstream;
+    if (job_.parts > 1) return on_jets(i, upstream[0]), slopes(i);
+    const Stream<T> factors[] = {{upstream[0], false, 0}, {slopes(i)[0], false}};
+    const Strip result = spare(i, layer.outputs);
+    apply(kernels_, layer.chain, factors, result[0], rows_ * layer.outputs);
+    return result;
   }
 
-  void through_activation(const Stage& stage, const T* upstream) const {
-    if (job_.parts > 1) return on_jets(stage, upstream);
-    const Stream<T> factors[] = {{upstream, false, 0}, {stage.slopes, false, 0}};
-    apply(kernels_, job_.chain, factors, stage.slopes, stage.width * stride_);
-  }
-
-  void backward(int64_t segment, bool adds) {
-    T* const share =
-        static_cast<T*>(job_.shares) + (job_.shares ? segment * job_.parameter_count() : 0);
-    read(job_.upstream, stages_[job_.layers].width, stages_[job_.layers].slopes);
-    for (int i = job_.layers - 1; i >= 0; --i) {
-      const Stage &in = stages_[i], &out = stages_[i + 1];
-      for_parts([&](int part, int64_t at) {
-        if (!share) return;
-        multiply({in.values + at, stride_, 1}, by_rows(out.slopes + at, out.width), in.width + 1,
-                 rows_, out.width, share + in.parameters_offset, adds || part > 0);
-      });
+  void backward(int64_t segment, bool adds) const {
+    Strip d = strip_of(job_.upstream, job_.layers[job_.layer_count - 1].outputs);
+    for (int i = job_.layer_count - 1; i >= 0; --i) {
+      const NetworkLayer& layer = job_.layers[i];
+      const Strip dz = through_activation(i, d);
+      if (job_.shares) add_share(i, dz, segment, adds);
       if (i == 0 && !job_.dx) return;
-      const bool is_linear = i == 0 || job_.activation == kIdentity;
-      for_parts([&](int, int64_t at) {
-        multiply({weights_after(in), out.width, 1}, out.slopes + at, in.width, out.width, stride_,
-                 (is_linear ? in.slopes : spare_) + at);
-      });
-      if (!is_linear) through_activation(in, spare_);
+      d = i == 0 ? strip_of(job_.dx, layer.inputs) : spare(i - 1, layer.inputs);
+      for (int part = 0; part < job_.parts; ++part) {
+        multiply_in_cache<T>(kernels_, {dz[part], layer.outputs, 1}, rows_, weights_.backward[i],
+                             d[part], nullptr);
+      }
     }
-    write(stages_[0].slopes, stages_[0].width, job_.dx);
   }
 
-  // c (m x n) = a (m x depth) times b, whose rows are padded to whole vectors.
-  void multiply(Left a, const T* b, int64_t m, int64_t depth, int64_t n, T* c,
-                bool adds = false) const {
-    const int lanes = kernels_.lanes;
-    Tile<T> tile;
-    tile.depth = depth;
-    tile.a_row_stride = a.row_stride;
-    tile.a_depth_stride = a.depth_stride;
-    tile.b_stride = padded(n);
-    tile.c_stride = tile.base_stride = n;
-    for_even_parts(tile.b_stride / lanes, kernels_.tile_vectors, [&](int vector, int vectors) {
-      tile.b = b + vector * lanes;
-      tile.last_lanes = std::min<int>(lanes, n - (vector + vectors - 1) * lanes);
-      for_even_parts(m, kTileRows, [&](int row, int rows) {
-        tile.a = a.values + row * a.row_stride;
-        tile.c = c + row * n + vector * lanes;
-        tile.base = adds ? tile.c : nullptr;
-        kernels_.tiles[rows - 1][vectors - 1](tile);
-      });
-    });
-  }
-
-  int64_t padded(int64_t count) const { return (count + kernels_.lanes - 1) & -kernels_.lanes; }
-
-  // Features turned back into rows, each padded to whole vectors.
-  const T* by_rows(const T* features, int64_t width) const {
-    kernels_.pack_panel(features, rows_, 1, width, stride_, padded(width), spare_);
-    return spare_;
-  }
-
-  void read(const void* matrix, int64_t width, T* features) const {
-    for_parts([&](int part, int64_t at) {
-      const T* block = static_cast<const T*>(matrix) + (part * job_.rows + first_) * width;
-      kernels_.pack_panel(block, width, 1, rows_, width, stride_, features + at);
-    });
-  }
-
-  void write(const T* features, int64_t width, void* matrix) const {
-    for_parts([&](int part, int64_t at) {
-      T* block = static_cast<T*>(matrix) + (part * job_.rows + first_) * width;
-      const T* rows = by_rows(features + at, width);
-      for (int64_t i = 0; i < rows_; ++i)
-        std::copy_n(rows + i * padded(width), width, block + i * width);
-    });
+  void add_share(int i, Strip dz, int64_t segment, bool adds) const {
+    const NetworkLayer& layer = job_.layers[i];
+    T* const dw = static_cast<T*>(job_.shares) + segment * job_.parameter_count + layer.share_at;
+    for (int part = 0; part < job_.parts; ++part) {
+      multiply_in_cache(kernels_, {values(i - 1)[part], 1, layer.inputs}, layer.inputs,
+                        {dz[part], rows_, layer.outputs}, dw, adds || part > 0 ? dw : nullptr);
+    }
+    T sums[kMaxNetworkWidth];
+    kernels_.sum_rows(dz[0], rows_, layer.outputs, sums);
+    add_into(kernels_, sums, layer.outputs, dw + layer.inputs * layer.outputs, adds);
   }
 
   const Kernels<T>& kernels_;
   const NetworkJob& job_;
+  const Weights<T>& weights_;
   std::shared_ptr<void> memory_;
-  Stage stages_[kMaxNetworkLayers + 1];
-  T* spare_;
-  int64_t part_size_;
-  // The block at hand.
-  int64_t first_ = 0, rows_ = 0, stride_ = 0;
+  int widest_ = 0;
+  int64_t strip_rows_;
+  // The strip at hand.
+  int64_t first_ = 0, rows_ = 0;
 };
 
 }  // namespace
 
 void CpuDevice::run_network(const NetworkJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
-    parallel_for(job.segments, [&](int64_t segment) {
-      Network(kernels_for<decltype(zero)>(variant_), job).run(segment);
-    });
+    const auto& kernels = kernels_for<decltype(zero)>(variant_);
+    const Weights weights(kernels, job);
+    parallel_for(job.segments, [&](int64_t segment) { Network(kernels, job, weights).run(segment); });
   });
 }
 

@@ -3,8 +3,7 @@
 //
 // The order of each element's sum depends on the shape alone, so the blocks are free to follow the
 // number of threads.
-#include "cpu/blocks.h"
-#include "cpu/device.h"
+#include "cpu/panels.h"
 
 namespace gs::cpu {
 namespace {
@@ -81,28 +80,24 @@ class Multiplier {
     return static_cast<const T*>(side.data) + side.matrix(matrix) * size;
   }
 
-  // Panels are of nearly equal width: a narrow one at the end would run at half speed.
   void prepare_panels(const T* b, Range columns, int64_t rows) {
     const int64_t row_stride = job_.b.row_stride, column_stride = job_.b.column_stride;
-    int64_t vectors_left = ceil_div(columns.size(), kernels_.lanes), column = columns.begin;
-    panel_count_ = ceil_div(vectors_left, kernels_.tile_vectors);
     T* packed = workspace_.b;
-    for (int i = 0; i < panel_count_; ++i) {
-      const int vectors = ceil_div(vectors_left, panel_count_ - i);
-      const int64_t width = vectors * kernels_.lanes, used = std::min(width, columns.end - column);
+    panel_count_ = 0;
+    for_panels(kernels_, columns.size(), [&](int64_t first, int64_t used, int vectors) {
+      const int64_t column = columns.begin + first, width = vectors * kernels_.lanes;
       const T* source = b + column * column_stride;
       const int last_lanes = used - (width - kernels_.lanes);
+      Panel& panel = panels_[panel_count_++];
       // Packing gains nothing on a panel that is dense already, or that is read only once or twice.
-      if (column_stride == 1 && used == width && (row_stride == width || rows <= 2 * kTileRows)) {
-        panels_[i] = {source, row_stride, column, vectors, last_lanes};
+      if (column_stride == 1 && (row_stride == used || rows <= 2 * kTileRows)) {
+        panel = {source, row_stride, column, vectors, last_lanes};
       } else {
         kernels_.pack_panel(source, depth_, row_stride, used, column_stride, width, packed);
-        panels_[i] = {packed, width, column, vectors, last_lanes};
+        panel = {packed, width, column, vectors, last_lanes};
         packed += depth_ * width;
       }
-      vectors_left -= vectors;
-      column += width;
-    }
+    });
   }
 
   void multiply_band(const T* a, Range band, T* c, bool first) {

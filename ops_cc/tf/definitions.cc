@@ -10,7 +10,7 @@ namespace {
 
 std::string spec_of(const Port& port) {
   constexpr const char* kTypes[] = {"T", "bool", "Index", "int64"};
-  return port.name + ": " + kTypes[static_cast<int>(port.role)];
+  return port.name + (port.is_list ? ": N * " : ": ") + kTypes[static_cast<int>(port.role)];
 }
 
 struct AttributeSpec {
@@ -35,7 +35,7 @@ absl::Status infer_shapes(const Op& op, InferenceContext* context) {
     Shapes inputs;
     for (int i = 0; i < context->num_inputs(); ++i) {
       const auto shape = naming_errors(op.name, [&] {
-        return op.inputs[i].role == Role::kSize ? size_shape(context, i) : input_shape(context, i);
+        return op.input_role(i) == Role::kSize ? size_shape(context, i) : input_shape(context, i);
       });
       if (!shape) return;
       inputs.push_back(*shape);
@@ -49,6 +49,7 @@ bool register_definitions() {
   for (const Op& op : all_ops()) {
     tensorflow::OpDefBuilder builder(type_name(op));
     builder.Attr("T: {half, bfloat16, float, double}");
+    if (op.has_list()) builder.Attr("N: int >= 1");
     for (const Port& input : op.inputs) {
       builder.Input(spec_of(input));
       if (input.role == Role::kIndex) builder.Attr("Index: {int32, int64}");

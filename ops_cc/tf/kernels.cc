@@ -20,7 +20,7 @@ class Kernel final : public tensorflow::OpKernel {
     const auto run = [&] {
       Tensors inputs = naming_errors(op_.name, [&] { return inputs_of(context); });
       for (size_t i = 0; i < inputs.size(); ++i) {
-        inputs[i].is_on_host = op_.inputs[i].role == Role::kSize;
+        inputs[i].is_on_host = op_.input_role(i) == Role::kSize;
       }
       ContextOutputs outputs(context);
       place_(context).run(op_, attributes_, std::move(inputs), outputs);

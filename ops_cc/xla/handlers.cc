@@ -102,7 +102,7 @@ void run_op(Placement placement, const ffi::Dictionary& given, Tensors operands,
     size = attribute<int64_t>(given, op.inputs[i].name);
     operands.insert(operands.begin() + i, on_host(&size, {}));
   }
-  if (operands.size() != op.inputs.size()) reject("the custom call lacks an operand");
+  if (!op.takes(operands.size())) reject("the custom call lacks an operand");
   placement.run(op, attributes, std::move(operands), results);
 }
 

@@ -89,14 +89,14 @@ class OpLowering final : public tensorflow::XlaOpKernel {
       CustomCall call(context, attributes_);
       call.attributes[kOpAttribute] = op_.name;
       Shapes shapes;
-      for (const Port& port : op_.inputs) {
-        if (port.role != Role::kSize) {
-          shapes.push_back(call.add_operand(shapes.size()));
+      for (int i = 0; i < context->num_inputs(); ++i) {
+        if (op_.input_role(i) != Role::kSize) {
+          shapes.push_back(call.add_operand(i));
           continue;
         }
         int64_t size;
-        tf::throw_if_error(context->ConstantInputAsIntScalar(shapes.size(), &size));
-        call.attributes[port.name] = size;
+        tf::throw_if_error(context->ConstantInputAsIntScalar(i, &size));
+        call.attributes[op_.inputs[i].name] = size;
         shapes.push_back(size_as_shape(size));
       }
       call.emit(kOpTarget, op_.shape_rule(shapes, attributes_));

@@ -7,8 +7,10 @@ from gradsmith import layers, linalg, losses
 from gradsmith._accelerate import accelerate, explain
 from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
 from gradsmith._compiler.frontends.formula.formula_kernel import kernel
+from gradsmith._derivatives import derivatives
 from gradsmith._gradient_check import check_gradients
 from gradsmith._loops import cumprod, cumsum, foldl, scan, while_loop
+from gradsmith._mlp import mlp
 from gradsmith._tf.debugging import detect_anomaly, on_gradient
 from gradsmith._tf.library import library_path
 from gradsmith._tf.portable import portable
@@ -19,7 +21,6 @@ from gradsmith.ops._einsum import einsum
 from gradsmith.ops._elementwise import PLAIN_OPS as _PLAIN_OPS
 from gradsmith.ops._elementwise import atan2, clip_by_value, gaussian, polygamma, where
 from gradsmith.ops._indexing import gather, pack, scatter_add, spread, unpack, unspread
-from gradsmith.ops._network import mlp
 from gradsmith.ops._products import cross, dense, dot, matmul, outer
 from gradsmith.ops._reductions import (
     mse,
@@ -64,6 +65,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "dense",
+    "derivatives",
     "detect_anomaly",
     "dot",
     "einsum",

@@ -33,6 +33,17 @@ std::vector<Case> cases_of(const Op& op, int64_t rows, int64_t columns) {
     }
     return all;
   }
+  if (name == "Network") {
+    const auto network = [&](const Integers& widths, const std::string& activations, bool saves) {
+      Shapes shapes{{rows, widths[0]}};
+      for (size_t i = 1; i < widths.size(); ++i) {
+        shapes.insert(shapes.end(), {{widths[i - 1], widths[i]}, {widths[i]}});
+      }
+      return call(shapes, {{"activations", activations}, {"saves", saves}});
+    };
+    return {network({3, 20, 17, 1}, "tanh,relu,sigmoid", true),
+            network({5, 2, 4}, "silu,relu", true), network({1, 128, 9}, "gelu,tanh", false)};
+  }
   if (name == "Mlp") {
     const auto network = [&](const Integers& widths, const std::string& activation,
                              int64_t parts = 1) {

@@ -10,7 +10,7 @@ namespace {
 Tensors random_inputs(const Case& one, DType dtype) {
   Tensors inputs;
   for (size_t i = 0; i < one.shapes.size(); ++i) {
-    inputs.push_back(random_input(one.op->inputs[i].role, one.shapes[i], dtype, one.index_limit));
+    inputs.push_back(random_input(one.op->input_role(i), one.shapes[i], dtype, one.index_limit));
   }
   return inputs;
 }
@@ -20,6 +20,8 @@ std::optional<Tensors> run(const Case& one, Device& device, const Tensors& input
   std::vector<DType> dtypes;
   for (const Port& port : one.op->outputs)
     dtypes.push_back(port.role == Role::kBool ? DType::kBool : dtype);
+  // A gradient's list is as long as that of its inputs.
+  if (one.op->outputs.back().is_list) dtypes.resize(inputs.size() - 3, dtype);
   FreshOutputs outputs(dtypes);
   try {
     one.op->run(device, one.attributes, inputs, outputs);
@@ -70,12 +72,13 @@ struct Checker {
     const auto is_gradient = [&](const Op& op) { return op.name == one.op->name + "Grad"; };
     const auto gradient = std::find_if(all_ops().begin(), all_ops().end(), is_gradient);
     if (gradient == all_ops().end()) return;
+    const size_t count = gradient->inputs.size() + inputs.size() - one.op->inputs.size();
     one.op = &*gradient;
     one.attributes["skip"] = Integers{};
     inputs.insert(inputs.begin(),
                   random_input(Role::kFloat, outputs->front().shape, type.dtype, 1));
     inputs.insert(inputs.end(), outputs->begin(), outputs->end());
-    inputs.resize(gradient->inputs.size());
+    inputs.resize(count);
     if (!compare(one, inputs, type)) fail(one, type, "refused");
   }
 

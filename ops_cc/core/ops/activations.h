@@ -1,4 +1,4 @@
-// The activations that Dense and Mlp can fuse, by the names in their attribute.
+// The activations that Dense and the networks can fuse, by the names in their attribute.
 #pragma once
 
 #include "core/op.h"
@@ -18,7 +18,7 @@ struct Activation {
   }
 };
 
-inline const Activation& activation_of(const Attributes& attributes) {
+inline const Activation& activation_named(const std::string& name) {
   static constexpr Activation kActivations[] = {
       {"linear", kIdentity, kIdentity, true},
       Activation::of<math::Relu>("relu", true),
@@ -29,11 +29,14 @@ inline const Activation& activation_of(const Attributes& attributes) {
       Activation::of<math::Silu>("silu"),
       Activation::of<math::Gelu>("gelu"),
   };
-  const auto& name = attributes.get<std::string>("activation");
   for (const Activation& activation : kActivations) {
     if (name == activation.name) return activation;
   }
   reject("there is no activation '", name, "'");
+}
+
+inline const Activation& activation_of(const Attributes& attributes) {
+  return activation_named(attributes.get<std::string>("activation"));
 }
 
 }  // namespace gs

@@ -1,4 +1,4 @@
-// The activations inside a fused network, on whole vectors.
+// The activations inside a fused network.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -12,9 +12,15 @@ namespace gs::GS_TARGET {
 template <class T, class F>
 void apply_with_slopes(T* values, T* slopes, int64_t count) {
   for (int64_t at = 0; at < count; at += kLanes<T>) {
-    const Vec<T> z = Vec<T>::load(values + at);
-    F::value(z).store(values + at);
-    F::grad0(Vec<T>(1), z).store(slopes + at);
+    const bool whole = __builtin_expect(count - at >= kLanes<T>, 1);
+    const Vec<T> z = whole ? Vec<T>::load(values + at) : Vec<T>::load(values + at, count - at);
+    const Vec<T> y = F::value(z), slope = F::grad0(Vec<T>(1), z);
+    prefetch(slopes + at, cpu::kBlockBytes);
+    if (whole) {
+      y.store(values + at), slope.store(slopes + at);
+    } else {
+      y.store(values + at, count - at), slope.store(slopes + at, count - at);
+    }
   }
 }
 

@@ -12,8 +12,8 @@ namespace {
 
 template <class T, int kIndex = 0>
 constexpr void add_tiles(cpu::Kernels<T>& kernels) {
-  if constexpr (kIndex < cpu::kTileRows * kTileVectors) {
-    constexpr int kRow = kIndex / kTileVectors, kVector = kIndex % kTileVectors;
+  if constexpr (kIndex < cpu::kTileRows * kMaxTileVectors) {
+    constexpr int kRow = kIndex / kMaxTileVectors, kVector = kIndex % kMaxTileVectors;
     kernels.tiles[kRow][kVector] = multiply_tile<T, kRow + 1, kVector + 1>;
     add_tiles<T, kIndex + 1>(kernels);
   }
@@ -24,10 +24,12 @@ constexpr cpu::Kernels<T> kernels() {
   cpu::Kernels<T> kernels{
       kLanes<T>,
       kTileVectors,
+      kMaxTileVectors,
       FormulaTable<T, Formulas>::spans,
       SlopeTable<T, Formulas>::spans,
       {apply_to_jets<T, 2>, apply_to_jets<T, 4>},
       {Folder<T, Add>::fold, Folder<T, Maximum>::fold, Folder<T, Minimum>::fold},
+      Folder<T, Add>::fold_columns,
       expand<T>,
       pack_panel<T>,
       {},

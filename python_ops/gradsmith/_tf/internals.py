@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 from keras.src.models import Functional as Functional
 from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.ops import gradients_util
 
 Anything = TypeVar("Anything")
 
@@ -24,6 +25,11 @@ def skip_autograph(function: Anything) -> Anything:
 def has_tangent(x: tf.Tensor) -> bool:
     """Whether a `ForwardAccumulator` is watching it."""
     return bool(forwardprop_util.pack_tangents([x]).tangents)
+
+
+def recording_tapes(tensors: list[tf.Tensor]) -> int:
+    """How many watch any of these: 0, 1, or 2 for more. A persistent tape counts as two."""
+    return gradients_util.PossibleTapeGradientTypes(tensors)
 
 
 def with_logits(output: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -50,9 +50,10 @@ def _in_steps(record: Record, call: Call, **attributes: Any) -> list[tf.Tensor]:
 
 def _gradient(record: Record, call: Call, **attributes: Any) -> list[tf.Tensor]:
     count, skip = call.num_inputs - record.saved_outputs, call.get_attr("skip")
-    outputs = [i for i in range(len(record.derivatives)) if i not in skip]
+    numbers = range(len(call.outputs))
+    outputs = [i for i in numbers if i not in skip]
     found = _in_other_ops(call, lambda *x: record.by_derivatives(outputs, x[:count], attributes))
-    return [found.pop(0) if i in outputs else _unused(call) for i in range(len(record.derivatives))]
+    return [found.pop(0) if i in outputs else _unused(call) for i in numbers]
 
 
 def _broadcasting(record: Record, call: Call, **attributes: Any) -> tf.Tensor:
@@ -98,6 +99,17 @@ def _dense(record: Record, call: Call, activation: str) -> list[tf.Tensor]:
     return [result, _unused(call) if call.output(1).shape == [0] else result]
 
 
+def _network(record: Record, call: Call, activations: str, saves: bool) -> list[tf.Tensor]:
+    if any(given.is_stacked for given in call.inputs[1:]):
+        (result,) = _in_steps(record, call, activations=activations, saves=False)
+    else:
+        x, *parameters = _tensors(call)
+        result, _ = record.kernel(x, parameters, activations)
+    # As for Dense, nothing will read the second output. It must still have its shape.
+    shape = [call.pfor.loop_len_vector[0], call.output(1).shape[0] or 0]
+    return [result, tf.zeros(shape, result.dtype)]
+
+
 def _mlp(record: Record, call: Call, **attributes: Any) -> Any:
     if call.input(1).is_stacked or attributes["parts"] > 1:
         return _in_steps(record, call, **attributes)
@@ -138,6 +150,7 @@ _CONVERTERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["SoftmaxCrossEntropy", "SparseSoftmaxCrossEntropy"], _row_by_row),
     "SumLike": _sum_like,
     "Dense": _dense,
+    "Network": _network,
     "Mlp": _mlp,
     "Gather": _gather,
     "ScatterAdd": _scatter_add,

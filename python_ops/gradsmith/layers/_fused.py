@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from gradsmith._mlp import activations_by_layer, mlp
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
 from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
-from gradsmith.ops._network import activations_by_layer, mlp
 from gradsmith.ops._products import activate, name_of
 
 _DENSE = (keras.layers.Dense, Dense)
@@ -51,7 +51,7 @@ def _steps(layers: Sequence[keras.Layer]) -> list[tuple[list[keras.Layer], list[
     steps: list[tuple[list[keras.Layer], list[Any]]] = []
     for dense, activation in pairs:
         run, between = steps[-1] if steps else ([], [])
-        if not (dense and run and isinstance(between[0], str) and len(set(between)) == 1):
+        if not (dense and run and isinstance(between[-1], str)):
             steps.append(([], []))
         steps[-1][0].extend(filter(None, [dense]))
         steps[-1][1].append(activation)
@@ -92,8 +92,8 @@ class Fused(keras.layers.Layer):
         for run, activations in _steps(self.layers):
             last = activations[-1]
             if run:
-                names = [name if isinstance(name, str) else None for name in (activations[0], last)]
-                x = mlp(x, [layer.kernel for layer in run], [layer.bias for layer in run], *names)
+                names = [name if isinstance(name, str) else None for name in activations]
+                x = mlp(x, [layer.kernel for layer in run], [layer.bias for layer in run], names)
             if callable(last) or not run:
                 x = last(x) if callable(last) else activate(x, last)
         return x

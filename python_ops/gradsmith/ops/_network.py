@@ -1,4 +1,7 @@
-"""A whole network of dense layers in one kernel."""
+"""A whole network of dense layers in one native kernel.
+
+The op Network computes it. Mlp, which takes all parameters as one vector, serves its higher orders.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,19 +11,10 @@ import tensorflow as tf
 
 from gradsmith import _native
 from gradsmith._compiler.elementwise import add, multiply, tanh, tanh_curve, tanh_slope
-from gradsmith._convert import TensorLike, floats
-from gradsmith._public import public
+from gradsmith._tf.internals import recording_tapes
 from gradsmith._tf.portable import portable
 from gradsmith._tf.records import Record, differentiate
-from gradsmith.ops._activations import sigmoid
-from gradsmith.ops._products import (
-    FUSED_ACTIVATIONS,
-    activate,
-    activation_named,
-    as_matrix,
-    dense,
-    no_bias,
-)
+from gradsmith.ops._products import FUSED_ACTIVATIONS, activate, as_matrix, dense
 
 Layer = tuple[tf.Tensor, tf.Tensor]
 
@@ -106,8 +100,65 @@ _MLP: Record = Record(
 )
 
 
+def _layers(parameters: Sequence[tf.Tensor]) -> list[Layer]:
+    return list(zip(parameters[::2], parameters[1::2], strict=True))
+
+
 def _widths(layers: Sequence[Layer]) -> list[int]:
     return [layers[0][0].shape[0], *(w.shape[1] for w, _ in layers)]
+
+
+def _in_steps(x: tf.Tensor, *parameters: tf.Tensor, activations: str, saves: bool) -> tf.Tensor:
+    for (w, b), activation in zip(_layers(parameters), activations.split(","), strict=True):
+        x = dense(x, w, b, activation)
+    return x
+
+
+def _stock_network(*inputs: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
+    with portable():
+        return [_in_steps(*inputs, **attributes)]
+
+
+def _all_gradients(d: tf.Tensor, *inputs: tf.Tensor, **attributes: Any) -> list[tf.Tensor | None]:
+    return differentiate(lambda *x: [_in_steps(*x, **attributes)], inputs, range(len(inputs)), [d])
+
+
+def _by_jets_of_mlp(
+    seeds: dict[int, tf.Tensor],
+    tensors: list[tf.Tensor],
+    wanted: list[int],
+    activations: str,
+    saves: bool,
+) -> list[tf.Tensor] | None:
+    (*hidden, last), (d, x, *parameters) = activations.split(","), tensors
+    if list(seeds) != [0] or set(hidden) != {"tanh"} or last != "linear":
+        return None
+    layers, needed = _layers(parameters), sorted({min(position, 2) for position in wanted})
+    gradients = _by_jets(seeds, [d, x, _packed(layers)], needed, _widths(layers), "tanh", 1)
+    found = dict(zip(needed, gradients or (), strict=True))
+    if 2 in found:
+        found.update(enumerate(itertools.chain(*_unpacked(found[2], _widths(layers))), 2))
+    return [found[position] for position in wanted]
+
+
+class _NetworkRecord(Record):
+    """Its kernels take the weights and biases as one list."""
+
+    def gradient_kernel(self, *tensors: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
+        d, x, *parameters, y, reserve = tensors
+        return tf.nest.flatten(super().gradient_kernel(d, x, parameters, y, reserve, **attributes))
+
+
+_NETWORK = _NetworkRecord(
+    "Network",
+    _stock_network,
+    *(lambda found, *_, i=i, **__: found[i] for i in range(1 + 2 * _native.max_network_layers)),
+    first_step=_all_gradients,
+    shortcut=_by_jets_of_mlp,
+    in_steps=_in_steps,
+    attributes=["activations", "saves"],
+    saved_outputs=2,
+)
 
 
 def _fit_one_kernel(layers: Sequence[Layer]) -> bool:
@@ -120,81 +171,24 @@ def _fit_one_kernel(layers: Sequence[Layer]) -> bool:
 
 
 def _runs(layers: list[Layer], activations: list[str]) -> Iterator[slice]:
-    """The layers of each kernel, which has one activation between them all."""
+    """The layers of each kernel."""
     start = 0
     for end, between in enumerate(activations[:-1], 1):
-        is_fusible = between in FUSED_ACTIVATIONS and between == activations[start]
-        if not (is_fusible and _fit_one_kernel(layers[start : end + 1])):
+        if not (between in FUSED_ACTIVATIONS and _fit_one_kernel(layers[start : end + 1])):
             yield slice(start, end)
             start = end
     yield slice(start, len(layers))
 
 
-def activations_by_layer(op: str, count: int, activation: Any, output_activation: Any) -> list[Any]:
-    if not isinstance(activation, list | tuple):
-        return [*[activation] * (count - 1), output_activation]
-    if len(activation) == count - 1:
-        return [*activation, output_activation]
-    if len(activation) == count and output_activation is None:
-        return list(activation)
-    raise ValueError(
-        f"{op}: activation must list {count - 1}, for all layers but the last, or {count} with no "
-        f"output_activation; it lists {len(activation)}"
-    )
-
-
-def _checked(x: TensorLike, weights: Any, biases: Any) -> tuple[tf.Tensor, list[Layer]]:
-    weights = list(weights)
-    biases = [None] * len(weights) if biases is None else list(biases)
-    if not weights or len(biases) != len(weights):
-        raise ValueError(
-            f"mlp needs a bias or None for each of one or more weights, and got {len(biases)} "
-            f"for {len(weights)}"
-        )
-    x, *tensors = floats("mlp", x, *weights, *(b for b in biases if b is not None))
-    given, layers, width = iter(tensors[len(weights) :]), [], x.shape[-1:]
-    for i, (w, b) in enumerate(zip(tensors, biases, strict=False)):
-        b = no_bias(w) if b is None else next(given)
-        ranks_fit = w.shape.rank in (2, None) and b.shape.rank in (1, None)
-        if not ranks_fit or not w.shape.is_compatible_with(width.concatenate(b.shape)):
-            raise ValueError(
-                f"mlp: layer {i} has weights of shape {w.shape} and a bias of shape {b.shape}, "
-                f"for inputs whose shape ends in {width}"
-            )
-        layers.append((w, b))
-        width = w.shape[-1:]
-    return x, layers
-
-
-@public
-def mlp(
-    x: TensorLike,
-    weights: Sequence[TensorLike],
-    biases: Sequence[TensorLike] | None,
-    activation: str | Sequence[str | None] | None,
-    output_activation: str | None = None,
-    *,
-    name: str | None = None,
-) -> tf.Tensor:
-    """`dense` layers in a row, with `activation` between them and `output_activation` at the end.
-
-    `activation` may also list one for each layer, with or without the last.
-
-    Layers of up to 128 inputs and outputs, of known shapes, run together in one kernel as far as
-    they have one activation between them. The others go through `dense`.
-    """
-    x, layers = _checked(x, weights, biases)
-    if len(layers) == 1 and not isinstance(activation, list | tuple):
-        activation_named("mlp", activation)  # It goes unused, but a wrong name is still a mistake.
-    given = activations_by_layer("mlp", len(layers), activation, output_activation)
-    *activations, output = (activation_named("mlp", one) for one in given)
-    # Keras's cross entropies need the logits, which a fused sigmoid would not give them.
-    activations.append("linear" if output == "sigmoid" else output)
-    with tf.name_scope(name or "mlp"):
-        for part in _runs(layers, activations):
-            run, between, after = layers[part], activations[part][0], activations[part][-1]
-            if len(run) == 1:
-                x = dense(x, *run[0], after)
-            else:
-                x = activate(_MLP.kernel(x, _packed(run), between, widths=_widths(run)), after)
-        return sigmoid(x) if output == "sigmoid" else x
+def network(x: tf.Tensor, layers: list[Layer], activations: list[str]) -> tf.Tensor:
+    """In as few native kernels as will hold it."""
+    for part in _runs(layers, activations):
+        run, (*hidden, last) = layers[part], activations[part]
+        if not hidden:
+            x = dense(x, *run[0], last)
+            continue
+        fused, after = (last, "linear") if last in FUSED_ACTIVATIONS else ("linear", last)
+        parameters = list(itertools.chain(*run))
+        saves = x.dtype.size >= 4 and recording_tapes([x, *parameters]) > 0
+        x = activate(_NETWORK.kernel(x, parameters, ",".join([*hidden, fused]), saves)[0], after)
+    return x

@@ -15,7 +15,7 @@ from gradsmith._compiler.schedule import teams as on_gpu
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.lanes import Lanes, cost_of
 from gradsmith._compiler.schedule.nests import Nest, Program, nests_in, schedule
-from gradsmith._compiler.schedule.statements import Buffer, Measure, Repeat, flattened
+from gradsmith._compiler.schedule.statements import Buffer, Measure, Product, Repeat, Strips, flattened
 
 # A sweep down the rows of a matrix takes this many at a time, which stay in cache.
 _ROWS_IN_CACHE = 64
@@ -55,6 +55,13 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
         for item in body:
             if isinstance(item, Nest):
                 plan.add("nest", **_describe(item, writers[item].choices, numbers))
+            elif isinstance(item, Product):
+                plan.add("product", **_describe_product(item, numbers))
+            elif isinstance(item, Strips):
+                cut = [numbers[buffer] for buffer in item.cut]
+                plan.add("strips", counter=item.counter, rows=item.rows, cut=cut)
+                add(item.body)
+                plan.add("end")
             elif isinstance(item, Measure):
                 plan.add("measure", length=item.length, buffer=numbers[item.buffer])
             else:
@@ -77,6 +84,16 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
 
 def _extents(variables: Sequence[Expr]) -> list[Extent]:
     return [extent for variable in variables for extent in variable.extents]
+
+
+def _describe_product(product: Product, numbers: dict[Buffer, int]) -> dict[str, Any]:
+    rows, columns = product.buffer.extents
+    return {
+        "lengths": [rows, product.terms, columns],
+        "buffers": [numbers[buffer.actual] for buffer in (product.buffer, *product.operands)],
+        "transpose_a": product.transpose_a,
+        "transpose_b": product.transpose_b,
+    }
 
 
 def _describe_teams(teams: on_gpu.Teams) -> dict[str, Any]:

@@ -45,11 +45,15 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     EnsureShape,
     StraightThrough,
 )
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
 from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
 from gradsmith._compiler.graph.scalars import reachable
 
 _Edges: TypeAlias = dict[Node, list[Node]]
+
+# A product of so few terms is computed again, in cache, faster than it is written and read.
+_MAX_REPEATED_TERMS = 96
 
 
 def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
@@ -80,14 +84,14 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     variables = [values[source.inputs[i]] for i in inputs]
     results = [values[source.outputs[i]] for i in outputs]
     seeds = [(y, EnsureShape()(d, y)) for y, d in zip(results, upstreams, strict=True)]
-    found = _backpropagate(graph, seeds, set(variables))
+    found = _backpropagate(graph.needed(results), seeds, set(variables))
     graph.outputs = [found[x] if x in found else zeros_like(x) for x in variables]
     return graph
 
 
 def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
     """Those that a gradient of these outputs can reach."""
-    sources = _sources(graph.nodes)
+    sources = sources_of(graph.nodes)
     # The gradient formula stands for a derivative, which `gradient` puts in its place.
     for node in (x for x in graph.nodes if isinstance(x.primitive, ElementwiseGradient)):
         sources[node] = list(node.operands)
@@ -95,7 +99,7 @@ def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
     return {i for i, node in enumerate(graph.inputs) if node in reached}
 
 
-def _sources(nodes: Sequence[Node]) -> _Edges:
+def sources_of(nodes: Sequence[Node]) -> _Edges:
     """The nodes that the gradient of each goes on to. In a loop these edges lead in circles."""
     sources: _Edges = collections.defaultdict(list)
     for node in nodes:
@@ -113,12 +117,11 @@ def _sources(nodes: Sequence[Node]) -> _Edges:
 
 
 def _backpropagate(
-    graph: Graph, seeds: list[tuple[Node, Node]], variables: set[Node]
+    nodes: list[Node], seeds: list[tuple[Node, Node]], variables: set[Node]
 ) -> dict[Node, Node]:
     """The gradient of each node that depends on a variable, and that a seed depends on."""
     roots = [node for node, _ in seeds]
-    nodes = graph.needed(roots)
-    sources, users = _sources(nodes), collections.defaultdict(list)
+    sources, users = sources_of(nodes), collections.defaultdict(list)
     for user, used in sources.items():
         for node in used:
             users[node].append(user)
@@ -127,6 +130,12 @@ def _backpropagate(
     )
     terms = _pull_back([node for node in nodes if not node.steps], seeds, active)
     return {node: _sum(terms[node]) for node in variables if node in terms}
+
+
+def pull_back_to(x: Node, y: Node, upstream: Node) -> Node | None:
+    """The gradient of x, if it has one, for this one of y."""
+    later = reachable([y], lambda node: node.operands if node.number > x.number else ())
+    return _backpropagate(later, [(y, upstream)], {x}).get(x)
 
 
 def _sum(terms: list[Node]) -> Node:
@@ -265,6 +274,9 @@ def worth_saving(graph: Graph) -> list[Node]:
             return node.operands[0] in computed and node.dtype != "bool"
         if node not in computed:
             return False
+        if isinstance(node.primitive, MatrixProduct):
+            terms = node.operands[0].shape[not node.primitive.transpose_a].length
+            return terms is None or terms > _MAX_REPEATED_TERMS
         if isinstance(node.primitive, Reduce):
             axes, kept = node.primitive.axes, node.shape
         elif isinstance(node.primitive, ArgTopK):

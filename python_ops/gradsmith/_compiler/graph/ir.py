@@ -190,6 +190,8 @@ class Graph:
         self.relations: list[Relation] = []
         # The axes whose lengths are computed from values, while the kernel runs.
         self.measured: list[Axis] = []
+        # The shapes that products of stored matrices take and give.
+        self.matrices: set[Shape] = set()
         self._has_loops = False
         self._known: dict[tuple[Any, ...], Node] = {}
 
@@ -268,6 +270,6 @@ class Graph:
         return not node.steps and measured.isdisjoint(axis.root for axis in node.shape)
 
     def is_product(self, shape: Shape) -> bool:
-        """Whether a tensor of this shape could be far larger than any input or output."""
-        given = [node.shape for node in [*self.inputs, *self.outputs]]
+        """Whether a tensor of this shape could be far larger than any that must be stored."""
+        given = [*(node.shape for node in [*self.inputs, *self.outputs]), *self.matrices]
         return not fits_within(shape, given, _SLACK_IN_LOOPS if self._has_loops else _SLACK)

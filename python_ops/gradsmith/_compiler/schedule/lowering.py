@@ -24,6 +24,7 @@ from gradsmith._compiler.graph.primitives.pointwise import StopGradient
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax, ReduceMin
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong
 from gradsmith._compiler.schedule.control import Loops
+from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
 from gradsmith._compiler.schedule.searches import share_searches
@@ -65,8 +66,10 @@ class _Lowering(Storage):
         ]
         results = self.graph.outputs + self.graph.saved
         roots = list(itertools.compress(results, wanted))
-        self._reused = worth_storing(self.graph, self.space, roots)
-        self._loops = Loops(self, self.graph.readers(roots), roots)
+        readers = self.graph.readers(roots)
+        self._products = Products(self, readers, roots)
+        self._reused = worth_storing(self.graph, self.space, roots, self._products.factors)
+        self._loops = Loops(self, readers, roots)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
@@ -75,8 +78,10 @@ class _Lowering(Storage):
         seeks_ties = any(map(self._seeks_ties, self.graph.needed(roots)))
         if not (self._gpu or seeks_ties):
             share_searches(self)
+        has_strips = self._products.sums and not self._gpu
+        strip_rows = self.space.new_counter() if has_strips else None
         lengths = self.space.bounds, self.space.rules, self.space.counters
-        parts = inputs, outputs, self.statements, seeks_ties
+        parts = inputs, outputs, self.statements, seeks_ties, strip_rows
         return Lowered(self.builder, self.compute_type, *lengths, *parts)
 
     def _seeks_ties(self, node: Node) -> bool:
@@ -117,10 +122,13 @@ class _Lowering(Storage):
             yield from self._loops.measure(node.shape)
         if isinstance(node.primitive, Result):
             return (yield from self._loops.result(node, index))
+        if node in self._products.sums:
+            return (yield from self._products.element(node, index))
         if node not in self._reused:
             return (yield from element(self, node, index))
         if node not in self.buffers:
-            yield from self.store(node, functools.partial(element, self, node))
+            store = self.store_flat if self._products.sums else self.store
+            yield from store(node, functools.partial(element, self, node))
         return self.read(node, index)
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Steps:

@@ -28,13 +28,18 @@ from gradsmith._compiler.schedule.statements import (
     Buffer,
     Lowered,
     Measure,
+    Product,
     Repeat,
     Statement,
+    Strips,
     as_store,
     flattened,
 )
+from gradsmith._compiler.schedule.strips import Item, in_stages
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
+# Products run at multiples of this level, so that all that lies between two layers can be fused.
+_LAYER = 1 << 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,7 +78,7 @@ class Nest:
         return statement.action in ("fold", "scatter")
 
 
-Program: TypeAlias = list[Nest | Repeat | Measure]
+Program: TypeAlias = list[Nest | Product | Strips | Repeat | Measure]
 
 
 def nests_in(program: Program) -> list[Nest]:
@@ -121,13 +126,13 @@ def _arrange(
 ) -> Program:
     """Nothing moves past a Repeat or a Measure. `items` are those of the nest around the body."""
     program: Program = []
-    for kind, group in itertools.groupby(body, type):
+    for kind, group in itertools.groupby(body, lambda x: isinstance(x, Item) or type(x)):
         if kind is Repeat:
             program += (_arrange_repeat(lowered, repeat, gpu, items) for repeat in group)
         elif kind is Measure:
             program += group
         elif items is None:
-            program += _fuse(lowered, list(group), gpu)
+            program += _fuse_stages(lowered, list(group), gpu)
         else:
             program += _fuse_parts(lowered.builder, list(group), items, gpu)
     return program
@@ -150,13 +155,15 @@ def _arrange_repeat(
 
 
 def _with_levels(
-    statements: list[Statement],
-) -> Iterator[tuple[Statement, int, dict[Buffer, None]]]:
+    statements: Sequence[Any],
+) -> Iterator[tuple[Any, int, dict[Buffer, None]]]:
     """Each with the level that it must wait for, and the buffers that it uses."""
     levels: dict[Buffer, int] = {}
     for statement in statements:
         reads = statement.reads()
         level = max((levels[buffer] + 1 for buffer in reads if buffer in levels), default=0)
+        if isinstance(statement, Product):
+            level += _LAYER - level % _LAYER
         if statement.buffer and not statement.buffer.is_state:
             levels[statement.buffer] = level
         yield statement, level, dict.fromkeys(x.actual for x in [*reads, statement.buffer] if x)
@@ -176,14 +183,23 @@ def _fuse_parts(
     return [parts[level] for level in sorted(parts)]
 
 
-def _fuse(lowered: Lowered, statements: list[Statement], gpu: bool) -> list[Nest]:
+def _fuse_stages(lowered: Lowered, items: list[Item], gpu: bool) -> Iterator[Nest | Product | Strips]:
+    for stage in in_stages(lowered, items) if lowered.strip_rows else [items]:
+        if isinstance(stage, Strips):
+            yield dataclasses.replace(stage, body=_fuse(lowered, stage.body, gpu))
+        else:
+            yield from _fuse(lowered, stage, gpu)
+
+
+def _fuse(lowered: Lowered, items: list[Item], gpu: bool) -> list[Nest | Product]:
     nests: list[Nest] = []
     folds, flexible = [], []
-    leveled = {statement: rest for statement, *rest in _with_levels(statements)}
+    leveled = {statement: rest for statement, *rest in _with_levels(items)}
     if any(len(used) > MAX_BUFFERS for _, used in leveled.values()):
         raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
+    order = {x: leveled.pop(x)[0] for x in items if isinstance(x, Product)}
     levels = {statement: level for statement, (level, _) in leveled.items()}
-    pairings = [] if gpu or lowered.seeks_ties else group_pairs(lowered, levels)
+    pairings = [] if gpu or lowered.seeks_ties else group_pairs(lowered, levels, items)
     tiled = [_over_pairs(pairing, leveled) for pairing in pairings]
     for statement, (level, used) in leveled.items():
         nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
@@ -201,13 +217,13 @@ def _fuse(lowered: Lowered, statements: list[Statement], gpu: bool) -> list[Nest
     for nest in sorted(flexible, key=lambda nest: -nest.level):
         _join(nests, nest, flexible=True)
 
-    nests = sorted(nests + tiled, key=lambda nest: nest.level)
+    nests += tiled
     for nest in nests:
         # A GPU has a thread for every step, so only a fold needs a sweep there.
         if gpu and nest.sweep and all(s.action != "fold" for s in nest.statements):
             nest.grid, nest.sweep = (*nest.grid, nest.sweep), None
         _place(lowered.builder, nest, gpu)
-    return nests
+    return sorted([*nests, *order], key=lambda x: x.level if isinstance(x, Nest) else order[x])
 
 
 def _over_pairs(pairing: Pairing, leveled: dict[Statement, Any]) -> Nest:

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Iterator
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Loop
 from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.statements import Entry, Lowered, Statement, as_store
+from gradsmith._compiler.schedule.statements import Entry, Lowered, Product, Statement, as_store
 from gradsmith._compiler.schedule.strides import NEXT, stride_along
 
 # A tile keeps each result of a pair in memory, and has code for it.
@@ -49,9 +49,9 @@ class Pairing:
         return {x for statement in self.statements.values() for x in statement.expressions()}
 
 
-def group_pairs(lowered: Lowered, levels: dict[Statement, int]) -> list[Pairing]:
+def group_pairs(lowered: Lowered, levels: dict[Statement, int], items: Iterable[Statement | Product]) -> list[Pairing]:
     b, groups = lowered.builder, list[tuple[int, Pairing]]()
-    read = {buffer for statement in levels for buffer in statement.reads()}
+    read = {buffer for item in items for buffer in item.reads()}
     for statement in sorted(levels, key=lambda statement: -levels[statement]):
         if not (new := _pairing_of(b, statement)):
             continue

@@ -7,7 +7,7 @@ from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import Lanes, choose
 from gradsmith._compiler.schedule.nests import Nest, Program
-from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Product, Repeat, Strips
 from gradsmith._compiler.schedule.teams import Teams
 
 # With how tightly each binds.
@@ -23,10 +23,12 @@ def show(lowered: Lowered, program: Program, choose: Callable[[Nest], Lanes] = c
     for buffer, name in names.items():
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]")
 
-    def lines_of(item: Nest | Repeat | Measure) -> Iterator[str]:
-        if isinstance(item, Measure):
+    def lines_of(item: Nest | Product | Strips | Repeat | Measure) -> Iterator[str]:
+        if isinstance(item, Product):
+            yield _product(item, names)
+        elif isinstance(item, Measure):
             yield f"{item.length} = max({names[item.buffer]}[0], 0)"
-        elif isinstance(item, Repeat):
+        elif isinstance(item, Repeat | Strips):
             yield _head(item)
             yield from ("    " + line for inner in item.body for line in lines_of(inner))
         else:
@@ -38,7 +40,18 @@ def show(lowered: Lowered, program: Program, choose: Callable[[Nest], Lanes] = c
     return "\n".join(lines) + "\n"
 
 
-def _head(repeat: Repeat) -> str:
+def _product(product: Product, names: dict[Buffer, str]) -> str:
+    operands = [names[x.actual] for x in product.operands]
+    terms = [
+        f"{a}{'.T' * product.transpose_a} @ {b}{'.T' * product.transpose_b}"
+        for a, b in zip(operands[::2], operands[1::2], strict=False)
+    ]
+    return f"{names[product.buffer.actual]} = {' + '.join(terms + operands[2 * len(terms) :])}"
+
+
+def _head(repeat: Repeat | Strips) -> str:
+    if isinstance(repeat, Strips):
+        return f"parallel for {repeat.counter} rows at a time of {repeat.rows}:"
     if repeat.is_while:
         return f"repeat {repeat.counter} while signalled:"
     start, length, limit = repeat.span

@@ -12,7 +12,7 @@ a loop that it does not depend on.
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.ir import Graph, Node
@@ -21,8 +21,9 @@ from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, Se
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
-from gradsmith._compiler.schedule.costs import ROUTINE, formula_cost
+from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
 from gradsmith._compiler.schedule.space import Space
 
 # The work that an element must take before storing it pays, in operations on a vector. A value
@@ -63,7 +64,7 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        return isinstance(node.primitive, ScatterAdd | Recurrence | State | Loop | Result)
+        return isinstance(node.primitive, MatrixProduct | ScatterAdd | Recurrence | State | Loop | Result)
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
@@ -96,7 +97,10 @@ class _Uses:
         return any(reader.steps > node.steps for reader in readers)
 
 
-def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node]:
+def worth_storing(graph: Graph, space: Space, roots: Sequence[Node], factors: Set[Node] = frozenset()) -> set[Node]:
+    """`factors` are those of matrix products, which are stored in any case."""
+    # Between such products, a buffer stays in cache.
+    in_several_passes = COSTLY if factors else _IN_SEVERAL_PASSES
     uses, stored = _Uses(graph, space, roots), set()
     work: dict[Node, _Work] = {}
     for node in uses.nodes:
@@ -125,12 +129,11 @@ def worth_storing(graph: Graph, space: Space, roots: Sequence[Node]) -> set[Node
         is_repeated = (
             (uses.is_broadcast(node) and cost >= _WHEN_BROADCAST)
             or (max(places - 1, uses.is_picked_from(node)) * cost >= _WHEN_SHIFTED)
-            or (cost >= _IN_SEVERAL_PASSES and any(uses.passes[x] < passes for x in readers))
+            or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
         is_hoisted = cost >= _WHEN_BROADCAST and uses.is_invariant(node)
-        if (is_hoisted or (is_repeated and uses.is_long(node))) and not graph.is_product(
-            node.shape
-        ):
+        gains = is_hoisted or (is_repeated and uses.is_long(node))
+        if node in factors or (gains and not graph.is_product(node.shape)):
             stored.add(node)
             work[node] = {}
     return stored

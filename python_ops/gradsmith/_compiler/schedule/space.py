@@ -98,7 +98,7 @@ class Space:
         self._counter_at: dict[int, Dynamic] = {}
         _require_free(graph)
         for root in self.measured:
-            self._symbols[root] = self._new_counter()
+            self._symbols[root] = self.new_counter()
         self._derive(graph.relations)
         self._check_count()
         # The code is not given those of inputs that it never reads, so they need not count.
@@ -138,14 +138,14 @@ class Space:
         self._check_count()
         return Dynamic(len(self.bounds) - 1)
 
-    def _new_counter(self) -> Dynamic:
+    def new_counter(self) -> Dynamic:
         self.counters.append(self._new_length())
         return self.counters[-1]
 
     def counter(self, depth: int) -> Dynamic:
         """That of the Repeats that lie so deep inside others."""
         if depth not in self._counter_at:
-            self._counter_at[depth] = self._new_counter()
+            self._counter_at[depth] = self.new_counter()
         return self._counter_at[depth]
 
     def derived(

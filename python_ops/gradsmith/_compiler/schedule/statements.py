@@ -87,6 +87,32 @@ def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
     return frozenset().union(*(e.free for e in [*inner, *(entry.condition for entry in entries)]))
 
 
+@dataclasses.dataclass(eq=False)
+class Product:
+    """Of two matrices, with any bias after them among the operands, or the sum of several such."""
+
+    buffer: Buffer
+    operands: list[Buffer]
+    terms: Extent
+    transpose_a: bool
+    transpose_b: bool
+
+    def reads(self) -> list[Buffer]:
+        return self.operands
+
+
+@dataclasses.dataclass(eq=False)
+class Strips:
+    """Runs its body on a few of the rows at a time. The length `counter` says how many."""
+
+    counter: Dynamic
+    rows: Extent
+    # The buffers that have all the rows. Those that no other part uses have `counter` rows.
+    cut: list[Buffer]
+    # Products, and statements or later nests.
+    body: list[Any]
+
+
 class Span(NamedTuple):
     """So many positions from `start` on, as far as they lie below `limit`."""
 
@@ -122,10 +148,10 @@ class Measure:
 
 
 def flattened(body: Iterable[Any]) -> Iterator[Any]:
-    """Each item, and after a Repeat those of its body."""
+    """Each item, and after a Repeat or Strips those of its body."""
     for item in body:
         yield item
-        if isinstance(item, Repeat):
+        if isinstance(item, Repeat | Strips):
             yield from flattened(item.body)
 
 
@@ -140,10 +166,12 @@ class Lowered:
     counters: Sequence[Dynamic]
     inputs: list[Buffer]
     outputs: list[Buffer]
-    body: list[Statement | Repeat | Measure]
+    body: list[Statement | Product | Repeat | Measure]
     # Whether a gradient compares values with their maximum. Each must then have the same bits
     # wherever it is computed.
     seeks_ties: bool
+    # The counter for Strips, if there may be any.
+    strip_rows: Dynamic | None
 
     @property
     def statements(self) -> list[Statement]:
@@ -151,7 +179,8 @@ class Lowered:
 
     @property
     def temporaries(self) -> list[Buffer]:
-        written = (statement.buffer.actual for statement in self.statements if statement.buffer)
+        steps = (x for x in flattened(self.body) if isinstance(x, Statement | Product))
+        written = (x.buffer.actual for x in steps if x.buffer)
         return [buffer for buffer in dict.fromkeys(written) if buffer not in self.outputs]
 
     def buffer_names(self) -> dict[Buffer, str]:

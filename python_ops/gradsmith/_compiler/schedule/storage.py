@@ -9,7 +9,7 @@ from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, replaced
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
 from gradsmith._compiler.schedule.space import Space
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Statement
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Product, Repeat, Statement
 
 # Like an Element, but it may give anything.
 Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
@@ -21,7 +21,7 @@ class Body:
     def __init__(self, step: Node | None = None, parent: "Body | None" = None) -> None:
         self.step, self.parent = step, parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.statements: list[Statement | Repeat | Measure] = []
+        self.statements: list[Statement | Product | Repeat | Measure] = []
         # A node with several buffers is their sum.
         self.buffers: dict[Node, list[Buffer]] = {}
         # How to read a step, a state or the result of a loop.
@@ -43,7 +43,7 @@ class Storage:
         self.buffers.update({node: [self.buffer_as(node)] for node in graph.inputs})
 
     @property
-    def statements(self) -> list[Statement | Repeat | Measure]:
+    def statements(self) -> list[Statement | Product | Repeat | Measure]:
         return self.body.statements
 
     @property
@@ -122,11 +122,11 @@ class Storage:
         if entries:
             home.statements.append(Statement("check", None, loops, entries))
 
-    def flat(self, node: Node) -> Steps:
+    def flat(self, node: Node, element: Callable[[Position], Element] | None = None) -> Steps:
         """One loop over all of `node` and the element under it, if that needs no division."""
         if cover := self.space.cover_flat(self.extents(node.shape)):
             loop, index = cover
-            value = yield node, index
+            value = (yield from element(index)) if element else (yield node, index)
             if not any(expr.op in ("quotient", "remainder") for expr in reachable([value])):
                 return loop, index, value
         return None
@@ -152,6 +152,14 @@ class Storage:
         for index in indices:
             entries.append(self.entry(buffer, place(index), (yield from element(index))))
         self.statements.append(Statement("store", buffer, loops, entries))
+
+    def store_flat(self, node: Node, element: Callable[[Position], Element]) -> Steps:
+        """As `store`, in one loop if it can, so that short rows leave no vector part empty."""
+        if node.primitive.whole_axes or not (flat := (yield from self.flat(node, element))):
+            return (yield from self.store(node, element))
+        (loop, index, value), buffer = flat, self.temporary(node)
+        self.statements.append(Statement("store", buffer, (loop,), [self.entry(buffer, index, value)]))
+        self.buffers[node] = [buffer]
 
     def store(self, node: Node, element: Callable[[Position], Element]) -> Steps:
         buffer, whole = self.temporary(node), [i % node.rank for i in node.primitive.whole_axes]

@@ -26,6 +26,8 @@ _CONTROL = (LOOP.encode(), CHOICE.encode())
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
 # A product over so few terms is no more work than writing its result.
 _FEW_TERMS = 8
+# The layers of a network up to this width gain by going through the cache together.
+_NARROW_LAYER = 128
 # In a loop, each item totals the gradient of a matrix for itself, which pays up to this size.
 _SMALL_CELL = 256
 
@@ -83,6 +85,10 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
             return "rounds to a narrower type, which a kernel does only for its results"
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
+        if op.type == "MatMul" and not in_loop:
+            inputs = rows if op.get_attr("transpose_a") else terms
+            if max(inputs, columns) <= _NARROW_LAYER:
+                return None
         narrow = min(rows, columns)
         is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)
         if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > _SMALL_CELL)):

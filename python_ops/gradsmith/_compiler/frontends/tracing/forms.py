@@ -14,8 +14,8 @@ import tensorflow as tf
 from gradsmith._compiler.elementwise import FORMULAS
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer
-from gradsmith._compiler.graph.axes import is_short, lengths_of
-from gradsmith._compiler.graph.ir import Primitive
+from gradsmith._compiler.graph.axes import SHORT, is_short, lengths_of
+from gradsmith._compiler.graph.ir import Node, Primitive
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
@@ -33,6 +33,7 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StopGradient,
     Where,
 )
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import (
     ArgTopK,
     Extremum,
@@ -45,6 +46,8 @@ from gradsmith._convert import static_axes, static_int
 
 # Integer powers up to this one are products.
 _MAX_PRODUCT_POWER = 16
+# Between these sizes, a product with a matrix of weights is left to the engine.
+_MAX_FUSED_WEIGHTS, MAX_LAYER_WIDTH = 48, 512
 
 
 def form(*ops: str) -> Callable[[Any], Any]:
@@ -314,14 +317,29 @@ def _cross(t: Tracer, a: Any, b: Any) -> Traced:
     return t.add(Stack(parts[0].ndim), *parts)
 
 
+def _is_layer(product: MatrixProduct, a: Node, b: Node) -> bool:
+    """Whether it applies weights to rows, or gives their gradient. Any other is fused, as a sum."""
+    if (a.rank, b.rank) != (2, 2) or a.steps or b.steps:
+        return False
+    inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
+    if not (0 < inputs <= MAX_LAYER_WIDTH and 0 < outputs <= MAX_LAYER_WIDTH):
+        return False
+    widens = outputs > SHORT and not (product.transpose_a or product.transpose_b)
+    is_large = min(inputs, outputs) > 4 and inputs * outputs > _MAX_FUSED_WEIGHTS
+    return bool(a.graph.matrices) or widens or is_large
+
+
 @form("matmul")
 def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     a, b = _vectors(t, a, b, rank=2)
     transpose_a, transpose_b, adjoint_a, adjoint_b, _, _, output_type, *_ = options or [None] * 7
     if output_type is not None:
         a, b = _cast(t, a, output_type), _cast(t, b, output_type)
-    rows = moved_last(t, a, a.ndim - 2) if transpose_a or adjoint_a else a
-    columns = b if transpose_b or adjoint_b else moved_last(t, b, b.ndim - 2)
+    product = MatrixProduct(bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b))
+    if _is_layer(product, a.node, b.node):
+        return t.add(product, a, b)
+    rows = moved_last(t, a, a.ndim - 2) if product.transpose_a else a
+    columns = b if product.transpose_b else moved_last(t, b, b.ndim - 2)
     try:
         return _dot(t, rows[..., :, None, :], columns[..., None, :, :])
     except ValueError:

@@ -10,6 +10,7 @@ from gradsmith._compiler.graph.primitives import (  # noqa: F401
     matrices,
     movement,
     pointwise,
+    products,
     reductions,
     sources,
 )

@@ -80,9 +80,13 @@ class Elementwise(Broadcasting, abstract=True):
     def differentiable_operands(self, node: Node) -> Iterable[int]:
         return [i for i, derivative in enumerate(self.formula.derivatives) if derivative]
 
+    def derivative(self, node: Node, factor: Node, operand: int) -> Node:
+        """That by one operand, times a factor, in the formulas of the table."""
+        return _evaluate(self.formula.derivatives[operand], factor, *node.operands)
+
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         if self.formula.inline:
-            gradient = _evaluate(self.formula.derivatives[operand], upstream, *node.operands)
+            gradient = self.derivative(node, upstream, operand)
         else:
             gradient = ElementwiseGradient(self.op_type, operand)(upstream, *node.operands)
         return _unbroadcast(gradient, node, operand)

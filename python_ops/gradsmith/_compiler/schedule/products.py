@@ -1,0 +1,105 @@
+"""Lowers matrix products, whose factors and results all get a buffer.
+
+    v0 = MatrixProduct(Tanh(x0), x1)                 for i0 in n0 * n1:
+    return Add(v0, x2)                     ->            tmp0[i0] = Tanh(in0[i0])
+                                                     out0 = tmp0 @ in1 + in2
+
+The engine adds a bias as it goes. It also adds up the products in the gradient of weights that
+were used several times.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradsmith._compiler.graph.ir import Element, Node, Position
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
+from gradsmith._compiler.graph.primitives.pointwise import (
+    Elementwise,
+    EnsureShape,
+    StopGradient,
+    StraightThrough,
+)
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.schedule.statements import Buffer, Product
+from gradsmith._compiler.schedule.storage import Steps, Storage
+
+_ADD, _SUM_OF_ROWS = Elementwise("Add"), MatrixProduct(transpose_a=True, transpose_b=False)
+_COPIES = (BroadcastLike, EnsureShape, StopGradient, StraightThrough, SumLike)
+_MAX_TERMS = 64
+
+
+class _Sum(NamedTuple):
+    terms: tuple[Node, ...]
+    bias: Node | None = None
+
+
+class Products:
+    def __init__(self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]) -> None:
+        self._scope, self._readers, self._roots = scope, readers, set(roots)
+        # What the engine computes.
+        self.sums: dict[Node, _Sum] = {}
+        for node in (node for node in scope.graph.nodes if node in readers and not node.steps):
+            if isinstance(node.primitive, MatrixProduct):
+                self.sums[node] = _Sum((node,))
+            elif node.primitive == _ADD and (total := self._joined(node)):
+                self.sums[node] = total
+        factors = (x for total in self.sums.values() for term in total.terms for x in term.operands)
+        self.factors = {self._copied(x)[-1] for x in factors}
+
+    def _copied(self, node: Node) -> list[Node]:
+        """It, and each node in turn that the one before only hands on."""
+        chain, extents = [node], self._scope.extents
+        while isinstance(node.primitive, _COPIES):
+            (node,) = node.operands[node.primitive.reads]
+            if extents(node.shape) != extents(chain[0].shape):
+                break
+            chain.append(node)
+        return chain
+
+    def _absorbed(self, part: Node, whole: Node) -> _Sum | None:
+        chain, extents = self._copied(part), self._scope.extents
+        is_private = all(len(self._readers[x]) == 1 and x not in self._roots for x in chain)
+        is_alike = extents(part.shape) == extents(whole.shape)
+        return self.sums.get(chain[-1]) if is_private and is_alike else None
+
+    def _joined(self, node: Node) -> _Sum | None:
+        extents, (first, second) = self._scope.extents, (self._absorbed(x, node) for x in node.operands)
+        if first and second:
+            terms = first.terms + second.terms
+            kinds = {(term.primitive, extents(term.operands[0].shape)) for term in terms}
+            fits = len(kinds) == 1 and terms[0].primitive == _SUM_OF_ROWS
+            return _Sum(terms) if fits and len(terms) <= _MAX_TERMS else None
+        total, bias = (first, node.operands[1]) if first else (second, node.operands[0])
+        if not total or total.bias or total.terms[0].primitive.attributes["transpose_a"]:
+            return None
+        columns = extents(node.shape)[1]
+        return _Sum(total.terms, bias) if extents(bias.shape) in [(columns,), (1, columns)] else None
+
+    def element(self, node: Node, index: Position) -> Element:
+        scope = self._scope
+        if node not in scope.buffers:
+            terms, bias = self.sums[node]
+            operands = []
+            for x in [*(x for term in terms for x in term.operands), *filter(None, [bias])]:
+                operands.append((yield from self._buffer_of(x)))
+            kind: Any = terms[0].primitive
+            result, depth = scope.temporary(node), operands[0].extents[not kind.transpose_a]
+            scope.statements.append(Product(result, operands, depth, kind.transpose_a, kind.transpose_b))
+            scope.buffers[node] = [result]
+        return scope.read(node, index)
+
+    def _buffer_of(self, node: Node) -> Steps:
+        """One that holds all its elements, in the compute type."""
+
+        def element(index: Position) -> Element:
+            return (yield node, index)
+
+        scope, source = self._scope, self._copied(node)[-1]
+        buffer = scope.temporary(node)
+        for index in scope.space.cover(buffer.extents)[1][:1]:
+            yield source, index  # Which has it stored, if it is to be.
+        held: list[Buffer] = scope.buffers.get(source, [])
+        if len(held) == 1 and held[0].dtype == buffer.dtype:
+            return held[0]
+        yield from scope.fill(buffer, node, element)
+        return buffer
