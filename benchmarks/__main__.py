@@ -6,7 +6,19 @@ import re
 
 import tensorflow as tf
 
-from benchmarks import accelerate, chart, cuda_kernels, dense, kernels, networks, ops, startup, xla
+from benchmarks import (
+    accelerate,
+    chart,
+    cuda_kernels,
+    dense,
+    kernels,
+    networks,
+    ops,
+    physics,
+    startup,
+    sweep,
+    xla,
+)
 from gradsmith import _native
 
 SUITES = {
@@ -16,12 +28,14 @@ SUITES = {
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,
     "networks": networks.run,
+    "physics": physics.run,
     "first": startup.run_first_calls,
     "xla": xla.run,
     "import": startup.run_import,
     "dense": dense.run,
     "ops": ops.run,
     "eager": ops.run_eager,
+    "sweep": lambda only: sweep.run(only, machine()),
 }
 
 
@@ -33,6 +47,10 @@ def cpu_name() -> str:
     return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
 
 
+def machine() -> str:
+    return f"{cpu_name()}, {os.cpu_count()} cores, {_native.current_backend()}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suite", nargs="?", choices=SUITES, help="run just this one")
@@ -42,14 +60,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     tf.config.set_visible_devices([], "GPU")
-    machine = f"{cpu_name()}, {os.cpu_count()} cores, {_native.current_backend()}"
-    print(f"{machine}, TensorFlow {tf.__version__}")
+    print(f"{machine()}, TensorFlow {tf.__version__}")
     print("Speed-up over the faster stock path (milliseconds: ours / graph mode / XLA)")
     for name, run in SUITES.items():
         if arguments.suite in (None, name):
             run(arguments.only)
     if arguments.suite is None:
-        chart.draw(machine)
+        chart.draw(machine())
 
 
 if __name__ == "__main__":

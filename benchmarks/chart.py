@@ -19,7 +19,7 @@ ROWS = {
     ("chain of ten ops, a million elements",): "kernel: ten elementwise ops",
     ("mlp, 8192 rows, 8 layers of 20, tanh",): "mlp: 8 layers of 20",
     ("mlp, 4096 rows, 4 layers of 64, tanh",): "mlp: 4 layers of 64",
-    ("a step of Burgers, 10,000 points",): "mlp: a step of Burgers",
+    ("a step of Burgers, 10,000 points",): "derivatives: a step of Burgers",
     ("4096 x 64 x 64", "tanh"): "dense: 4096 x 64 x 64",
     ("1024 x 1024 x 1024", "tanh"): "dense: 1024 x 1024 x 1024",
 }

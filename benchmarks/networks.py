@@ -1,4 +1,4 @@
-"""Whole networks: the fused op, and the training of the two examples."""
+"""Whole networks: the fused op, and the training of the MNIST example."""
 
 import itertools
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
-from benchmarks.timing import Timing, compare, interleaved, print_header, print_row, time_agreeing
-from examples import burgers, mnist
+from benchmarks import stock
+from benchmarks.timing import Timing, compare, interleaved, print_header, print_row
+from examples import mnist
 
 # The rows, and the widths from the input to the output.
 SIZES = [
@@ -22,13 +23,9 @@ SIZES = [
 TYPES = (tf.float32, tf.float64)
 
 
-def _stock_mlp(x: tf.Tensor, weights: Any, biases: Any, activation: str) -> tf.Tensor:
-    for w, b in zip(weights[:-1], biases, strict=False):
-        x = getattr(tf.nn, activation)(tf.nn.bias_add(tf.matmul(x, w), b))
-    return tf.nn.bias_add(tf.matmul(x, weights[-1]), biases[-1])
-
-
-def _time_mlp(rows: int, widths: list[int], activation: str, dtype: tf.DType) -> Timing:
+def time_mlp(
+    rows: int, widths: list[int], activation: str, dtype: tf.DType, **options: int
+) -> Timing:
     random = np.random.default_rng(0)
     arrays = [random.normal(size=(rows, widths[0]))]
     for m, n in itertools.pairwise(widths):
@@ -37,17 +34,9 @@ def _time_mlp(rows: int, widths: list[int], activation: str, dtype: tf.DType) ->
     def flat(mlp: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         return lambda x, *parts: mlp(x, parts[::2], parts[1::2], activation)
 
-    return compare(flat(gs.mlp), flat(_stock_mlp), [tf.constant(a, dtype) for a in arrays])
-
-
-def _time_burgers(dtype: tf.DType) -> Timing:
-    points, parameters = burgers.draw_points(10_000, dtype), burgers.first_parameters(dtype)
-
-    def step(mlp: Callable[..., tf.Tensor], jit_compile: bool) -> Callable[[], list[tf.Tensor]]:
-        function = tf.function(burgers.loss_and_gradient, jit_compile=jit_compile, autograph=False)
-        return lambda: function(parameters, points, mlp)
-
-    return time_agreeing([step(gs.mlp, False), step(_stock_mlp, False), step(_stock_mlp, True)])
+    return compare(
+        flat(gs.mlp), flat(stock.mlp), [tf.constant(a, dtype) for a in arrays], **options
+    )
 
 
 def _time_mnist() -> Timing:
@@ -60,9 +49,9 @@ def _time_mnist() -> Timing:
         model.compile(mnist.optimizer(), loss, metrics=["accuracy"], jit_compile=jit_compile)
         return lambda: model.fit(x, y, batch_size=64, verbose=0)
 
-    stock = keras.losses.SparseCategoricalCrossentropy()
+    theirs = keras.losses.SparseCategoricalCrossentropy()
     ours = epoch(gs, gs.losses.SoftmaxCrossEntropy(), False)
-    return Timing(interleaved([ours, epoch(keras, stock, False), epoch(keras, stock, True)]))
+    return Timing(interleaved([ours, epoch(keras, theirs, False), epoch(keras, theirs, True)]))
 
 
 def run(only: list[str]) -> None:
@@ -70,8 +59,6 @@ def run(only: list[str]) -> None:
     if not only or "mlp" in only:
         for (rows, widths), activation in itertools.product(SIZES, ["tanh", "relu"]):
             name = f"mlp, {rows} rows, {len(widths) - 1} layers of {max(widths)}, {activation}"
-            print_row(name, *(_time_mlp(rows, widths, activation, dtype) for dtype in TYPES))
-    if not only or "burgers" in only:
-        print_row("a step of Burgers, 10,000 points", *map(_time_burgers, TYPES))
+            print_row(name, *(time_mlp(rows, widths, activation, dtype) for dtype in TYPES))
     if not only or "mnist" in only:
         print_row("an epoch of MNIST in model.fit, batch 64", _time_mnist(), "")

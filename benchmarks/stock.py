@@ -3,6 +3,8 @@
 Apart from `field` and `plain_chamfer`, each is as fast as we could write it.
 """
 
+from typing import Any
+
 import tensorflow as tf
 
 
@@ -10,6 +12,12 @@ def _squared_distances(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     """A coordinate at a time, which keeps the long axis innermost."""
     pairs = zip(tf.unstack(x, axis=-1), tf.unstack(y, axis=-1), strict=True)
     return tf.add_n([tf.square(a[..., :, None] - b[..., None, :]) for a, b in pairs])
+
+
+def _distances_by_products(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Another formula for the same values, which loses digits far from the origin."""
+    lengths = tf.reduce_sum(x * x, -1)[..., :, None] + tf.reduce_sum(y * y, -1)[..., None, :]
+    return lengths - 2 * tf.matmul(x, y, transpose_b=True)
 
 
 def field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
@@ -22,9 +30,22 @@ def tuned_field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
 
 
 def field_by_products(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
-    """Another formula for the same values, which loses digits far from the origin."""
     closeness = 2 * tf.matmul(x, y, transpose_b=True) - tf.reduce_sum(y * y, 1)
     return tf.linalg.matvec(tf.exp(closeness - tf.reduce_sum(x * x, 1, keepdims=True)), w)
+
+
+def fields(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    return tf.exp(-_squared_distances(x, y)) @ w
+
+
+def fields_by_products(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    return tf.exp(-_distances_by_products(x, y)) @ w
+
+
+def mlp(x: tf.Tensor, weights: Any, biases: Any, activation: str) -> tf.Tensor:
+    for w, b in zip(weights[:-1], biases, strict=False):
+        x = getattr(tf.nn, activation)(tf.nn.bias_add(tf.matmul(x, w), b))
+    return tf.nn.bias_add(tf.matmul(x, weights[-1]), biases[-1])
 
 
 def residuals(
@@ -56,12 +77,18 @@ def plain_chamfer(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
     return distance, tf.argmin(d2, 2), tf.argmin(d2, 1)
 
 
-def chamfer(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
+def chamfer(
+    x: tf.Tensor, y: tf.Tensor, distances: Any = _squared_distances
+) -> tuple[tf.Tensor, ...]:
     """The search stays out of the gradient, which then has only the nearest pairs to visit."""
-    d2 = _squared_distances(tf.stop_gradient(x), tf.stop_gradient(y))
+    d2 = distances(tf.stop_gradient(x), tf.stop_gradient(y))
     forth, back = tf.argmin(d2, 2), tf.argmin(d2, 1)
     gaps = [x - tf.gather(y, forth, batch_dims=1), y - tf.gather(x, back, batch_dims=1)]
     return tf.add_n([tf.reduce_mean(tf.reduce_sum(gap * gap, 2), 1) for gap in gaps]), forth, back
+
+
+def chamfer_by_products(x: tf.Tensor, y: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    return chamfer(x, y, _distances_by_products)
 
 
 def three_interpolate(points: tf.Tensor, known: tf.Tensor, features: tf.Tensor) -> tf.Tensor:

@@ -1,6 +1,7 @@
 """Times value plus gradients, side by side."""
 
 import itertools
+import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,11 +21,11 @@ _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
 Function = Callable[..., Any]
 
 
-def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
+def interleaved(calls: Sequence[Callable[[], Any]], rounds: int = ROUNDS) -> np.ndarray:
     """Seconds a call, by round and callable. They take turns, so that all see the same machine.
 
     A path is slowed for some milliseconds by the threads and the cache that another leaves behind.
-    So the rounds go through every order, and each burst follows an untimed one.
+    So the rounds go through the orders, and each burst follows an untimed one.
     """
 
     def burst(call: Callable[[], Any], count: int) -> float:
@@ -37,9 +38,10 @@ def interleaved(calls: Sequence[Callable[[], Any]]) -> np.ndarray:
         burst(call, 3)
     costs = [burst(call, 2) for call in calls]
     counts = [max(1, round(BURST_SECONDS / cost)) for cost in costs]
-    seconds = np.zeros((ROUNDS if sum(costs) < SLOW_SECONDS else ROUNDS // 2, len(calls)))
-    orders = itertools.cycle(itertools.permutations(range(len(calls))))
-    for times, order in zip(seconds, orders, strict=False):
+    seconds = np.zeros((rounds if sum(costs) < SLOW_SECONDS else max(rounds // 2, 6), len(calls)))
+    orders = list(itertools.permutations(range(len(calls))))
+    random.Random(0).shuffle(orders)
+    for times, order in zip(seconds, itertools.cycle(orders), strict=False):
         for i in order:
             burst(calls[i], counts[i])
             times[i] = burst(calls[i], counts[i])
@@ -54,6 +56,11 @@ class Timing:
     def speedup(self) -> float:
         """The median over the rounds, against whichever stock path makes it lower."""
         return float(np.median(self.rounds[:, 1:] / self.rounds[:, :1], axis=0).min())
+
+    @property
+    def seconds(self) -> float:
+        """Ours."""
+        return float(np.median(self.rounds[:, 0]))
 
     def __str__(self) -> str:
         times = " / ".join(f"{1e3 * time:.2f}" for time in np.median(self.rounds, axis=0))
@@ -81,13 +88,21 @@ def with_gradients(
     return lambda: concrete(upstream, *inputs)
 
 
-def compare(ours: Function, stock: Function, inputs: list[tf.Tensor]) -> Timing:
-    """Times the value and all gradients of both functions, once their results agree."""
-    paths = [(ours, False), (stock, False), (stock, True)]
-    return time_agreeing([with_gradients(function, inputs, jit) for function, jit in paths])
+def compare(
+    ours: Function,
+    stock: Function | Sequence[Function],
+    inputs: list[tf.Tensor],
+    rounds: int = ROUNDS,
+) -> Timing:
+    """Times the value and all gradients of ours and of each stock form, once their results agree."""
+    paths = [
+        (ours, False),
+        *itertools.product([stock] if callable(stock) else stock, (False, True)),
+    ]
+    return time_agreeing([with_gradients(function, inputs, jit) for function, jit in paths], rounds)
 
 
-def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
+def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]], rounds: int = ROUNDS) -> Timing:
     """The first is ours."""
     results = [call() for call in calls]
     for others in results[1:]:
@@ -98,7 +113,7 @@ def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
             if not error <= _AGREEMENT[results[0][0].dtype] * np.linalg.norm(expected):
                 raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
     del results
-    return Timing(interleaved(calls))
+    return Timing(interleaved(calls, rounds))
 
 
 # All the rows so far, for the chart.

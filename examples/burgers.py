@@ -36,17 +36,12 @@ def solution(parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp) -
 
 
 def loss_and_gradient(
-    parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp, nu: float = NU
+    parameters: tf.Tensor, points: tf.Tensor, mlp: Callable = gs.mlp, nu: float | tf.Tensor = NU
 ) -> list[tf.Tensor]:
     with tf.GradientTape() as training:
         training.watch(parameters)
-        with tf.GradientTape() as second:
-            second.watch(points)
-            with tf.GradientTape() as first:
-                first.watch(points)
-                u = solution(parameters, points, mlp)
-            u_x, u_t = tf.unstack(first.gradient(u, points), axis=1)
-        u_xx = second.gradient(u_x, points)[:, 0]
+        u, first, second = gs.derivatives(lambda at: solution(parameters, at, mlp), points)
+        u_x, u_t, u_xx = first[:, 0], first[:, 1], second[:, 0]
         loss = tf.reduce_mean(tf.square(u_t + u * u_x - nu * u_xx))
     return [loss, training.gradient(loss, parameters)]
 
@@ -67,11 +62,14 @@ def exact(x: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 def train(count: int, steps: int) -> np.ndarray:
     """The shock is let in gradually: the first stages have more viscosity."""
-    points, traced = draw_points(count, tf.float64), tf.function(loss_and_gradient)
+    points, traced = draw_points(count, tf.float64), gs.accelerate(loss_and_gradient)
     parameters, step = first_parameters(tf.float64).numpy(), itertools.count(1)
 
     def evaluate(parameters: np.ndarray, nu: float) -> list[np.ndarray]:
-        return [x.numpy() for x in traced(tf.constant(parameters), points, nu=nu)]
+        return [
+            x.numpy()
+            for x in traced(tf.constant(parameters), points, nu=tf.constant(nu, tf.float64))
+        ]
 
     def show(intermediate_result: scipy.optimize.OptimizeResult) -> None:
         if (done := next(step)) % 200 == 0:

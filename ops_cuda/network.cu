@@ -66,7 +66,9 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
     sums += all_rows * in;
     for_elements(all_rows, out, [&](int r, int j) {
       const int64_t at = in_memory(r) * out + j;
-      const auto kept = [&](int feature) { return static_cast<S*>(job.reserve) + feature * job.rows; };
+      const auto kept = [&](int feature) {
+        return static_cast<S*>(job.reserve) + feature * job.rows;
+      };
       S* const y = is_last ? static_cast<S*>(job.y) : job.reserve ? kept(layer.values_at) : nullptr;
       T &value = values[r * out + j], &sum = sums[r * out + j];
       if (job.recalls()) {
@@ -74,7 +76,8 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
         sum = layer.is_piecewise ? value : T(kept(layer.slopes_at)[at]);
       } else {
         T total = 0;
-        for (int k = 0; k < in; ++k) total = math::fma(inputs[r * in + k], T(w[k * out + j]), total);
+        for (int k = 0; k < in; ++k)
+          total = math::fma(inputs[r * in + k], T(w[k * out + j]), total);
         sum = r < rows ? total + T(bias[j]) : total;
         value = kParts == 1 ? activate(layer.activation, sum) : sum;
         if (y) y[at] = S(value);
@@ -82,7 +85,8 @@ __device__ void run_rows(const NetworkJob& job, int64_t first, int rows, T* valu
           kept(layer.slopes_at)[at] = S(through_activation(layer.activation, T(1), sum));
         }
       }
-      if (is_last && job.upstream) sum = gradient(layer, static_cast<const S*>(job.upstream)[at], sum);
+      if (is_last && job.upstream)
+        sum = gradient(layer, static_cast<const S*>(job.upstream)[at], sum);
     });
     if constexpr (kParts > 1) {
       for_elements(!is_last, rows * out, [&](int, int at) {

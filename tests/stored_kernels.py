@@ -5,6 +5,7 @@ python tests/stored_kernels.py keras FOLDER        kernels as a loss, an activat
 python tests/stored_kernels.py unchanged FOLDER    special functions, and what `accelerate` gives
 python tests/stored_kernels.py running FOLDER      running sums and products
 python tests/stored_kernels.py loops FOLDER        loops and small matrices
+python tests/stored_kernels.py networks FOLDER     the fused network, and products in a kernel
 """
 
 import pathlib
@@ -158,6 +159,19 @@ def loops_and_matrices(x):
     return tf.stack([tf.reduce_mean(tf.sin(y)) for y in results])
 
 
+def networks(x):
+    random = np.random.default_rng(0)
+    weights = [
+        tf.constant(random.normal(size=s) / 3, x.dtype) for s in [(3, 20), (20, 20), (20, 2)]
+    ]
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        values = [gs.mlp(x, weights, None, ["gelu", "relu"], "tanh")]
+        values += gs.derivatives(lambda x: gs.mlp(x, weights, None, gs.sin), x)
+        waves = list(map(tf.sin, values))
+    return tf.stack([tf.reduce_mean(tf.sin(y)) for y in [*values, tape.gradient(waves, x)]])
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -177,6 +191,7 @@ def write(part, folder):
         "unchanged": with_unchanged_code,
         "running": running_totals,
         "loops": loops_and_matrices,
+        "networks": networks,
     }
     if function := functions.get(part):
         module = tf.Module()

@@ -44,7 +44,8 @@ class Arrays final : public Outputs {
     for (size_t i = 0; i < arrays.size(); ++i) {
       inputs.push_back(view_of(arrays[i]));
       if (!accepts(op.input_role(i), arrays[i].dtype())) {
-        reject(op.name, ": ", op.inputs[std::min(i, op.inputs.size() - 1)].name, " has the wrong type");
+        reject(op.name, ": ", op.inputs[std::min(i, op.inputs.size() - 1)].name,
+               " has the wrong type");
       }
     }
   }

@@ -41,7 +41,8 @@ void Nests::read_commands(const Plan& plan) {
   std::vector<size_t> open;
   for (const auto& record : plan.records()) {
     const auto dimension = [&](const char* field) { return rules_.read_dimension(record[field]); };
-    const bool is_in_strips = !open.empty() && std::holds_alternative<Strips>(commands_[open.back()]);
+    const bool is_in_strips =
+        !open.empty() && std::holds_alternative<Strips>(commands_[open.back()]);
     if (record.name() == "product") {
       commands_.push_back(read_product(record));
     } else if (record.name() == "nest") {
@@ -50,7 +51,8 @@ void Nests::read_commands(const Plan& plan) {
       for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
       commands_.push_back(nest);
     } else if (is_in_strips) {
-      if (record.name() != "end") reject("the plan of the compiled code is damaged: strips have no end");
+      if (record.name() != "end")
+        reject("the plan of the compiled code is damaged: strips have no end");
       std::get<Strips>(commands_[open.back()]).end = commands_.size();
       open.pop_back();
     } else if (record.name() == "strips") {

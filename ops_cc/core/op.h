@@ -89,7 +89,9 @@ struct Op {
   bool scatters = false;
 
   bool has_list() const;
-  bool takes(size_t count) const { return has_list() ? count >= inputs.size() : count == inputs.size(); }
+  bool takes(size_t count) const {
+    return has_list() ? count >= inputs.size() : count == inputs.size();
+  }
   // By the number of a tensor.
   Role input_role(size_t i) const { return i < inputs.size() ? inputs[i].role : Role::kFloat; }
   Role output_role(size_t i) const { return i < outputs.size() ? outputs[i].role : Role::kFloat; }

@@ -5,7 +5,9 @@
 namespace gs {
 
 Nests::Product Nests::read_product(const Plan::Record& record) const {
-  Product product{rules_.read_dimensions(record["lengths"]), {}, record["transpose_a"].flag(),
+  Product product{rules_.read_dimensions(record["lengths"]),
+                  {},
+                  record["transpose_a"].flag(),
                   record["transpose_b"].flag()};
   for (const auto& item : record["buffers"].list(Frame::kMaxBuffers)) {
     product.buffers.push_back(item.index(buffers_.size()));
@@ -21,8 +23,11 @@ Nests::Product Nests::read_product(const Plan::Record& record) const {
 void Nests::run_product(Device& device, const Product& product, const Lengths& lengths,
                         const Tensors& buffers) {
   const auto length = [&](int i) { return length_of(product.lengths[i], lengths); };
-  const int64_t m = length(0), k = length(1), n = length(2), terms = (product.buffers.size() - 1) / 2;
-  const auto tensor = [&](int i, const Shape& shape) { return buffers[product.buffers[i]].reshaped(shape); };
+  const int64_t m = length(0), k = length(1), n = length(2),
+                terms = (product.buffers.size() - 1) / 2;
+  const auto tensor = [&](int i, const Shape& shape) {
+    return buffers[product.buffers[i]].reshaped(shape);
+  };
   const auto factor = [&](int i, int64_t rows, int64_t columns, bool transposed) -> Factor {
     return {tensor(i, transposed ? Shape{columns, rows} : Shape{rows, columns}), transposed};
   };
@@ -32,8 +37,8 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
   if (product.buffers.size() == 4) epilogue.bias = tensor(3, {n});
   for (int64_t i = 0; i < terms; ++i) {
     multiply(device, factor(2 * i + 1, m, k, product.transpose_a),
-             factor(2 * i + 2, k, n, product.transpose_b),
-             partial.rows(i, i + 1).reshaped({m, n}), epilogue);
+             factor(2 * i + 2, k, n, product.transpose_b), partial.rows(i, i + 1).reshaped({m, n}),
+             epilogue);
   }
   if (terms > 1) reduce(device, Fold::kSum, {partial}, result);
 }
@@ -56,7 +61,8 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
     return {fixed, shape_of(dimensions, lengths).size() - fixed};
   };
   for (size_t i = 0; i < buffers.size(); ++i) {
-    const int64_t bytes = size_of_strip(buffers_[i].dimensions).each_row * size_of(buffers[i].dtype);
+    const int64_t bytes =
+        size_of_strip(buffers_[i].dimensions).each_row * size_of(buffers[i].dtype);
     job.buffers.push_back({bytes > 0 ? Role::kPrivate : Role::kWhole, buffers[i].data, bytes});
   }
   for (const int64_t i : strips.cut) {

@@ -67,6 +67,11 @@ struct Kernels {
   // By Fold: reduces the middle axis of values[groups, length, width], which is at most one block.
   void (*folds[3])(const T* values, int64_t groups, int64_t length, int64_t width, T* out);
 
+  // total[i] += values[i] squared, or sums of squares as a fold. Norms take no second pass for
+  // them.
+  void (*add_squares)(const Stream<T>* total_and_values, T* total, int64_t count);
+  void (*sum_squares)(const T* values, int64_t groups, int64_t length, int64_t width, T* out);
+
   // Adds up the rows of values[rows, width].
   void (*sum_rows)(const T* values, int64_t rows, int64_t width, T* out);
 

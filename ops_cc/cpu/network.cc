@@ -28,7 +28,8 @@ class Network {
     for (int i = 0; i < job.layer_count; ++i) widest_ = std::max(widest_, job.layers[i].outputs);
     strip_rows_ = kStripRows * (widest_ * sizeof(T) <= 128 ? 2 : 1);
     const int64_t kept = job.upstream && !job.reserve ? job.kept_features + widest_ : 0;
-    memory_ = CpuDevice::allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
+    memory_ =
+        CpuDevice::allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
   }
 
   void run(int64_t segment) {
@@ -55,7 +56,8 @@ class Network {
   }
 
   Strip in_memory(int64_t feature, int64_t width) const {
-    return {static_cast<T*>(memory_.get()) + feature * job_.parts * strip_rows_, strip_rows_ * width};
+    return {static_cast<T*>(memory_.get()) + feature * job_.parts * strip_rows_,
+            strip_rows_ * width};
   }
 
   // Neighbouring layers take turns with two of these.
@@ -105,12 +107,14 @@ class Network {
     } else if (layer.is_piecewise || !(job_.upstream || job_.reserve)) {
       apply(kernels_, layer.activation, &input, z, rows_ * layer.outputs);
     } else {
-      kernels_.with_slopes[static_cast<int>(layer.activation)](z, slopes(i)[0], rows_ * layer.outputs);
+      kernels_.with_slopes[static_cast<int>(layer.activation)](z, slopes(i)[0],
+                                                               rows_ * layer.outputs);
     }
   }
 
   void on_jets(int i, const T* upstream) const {
-    const Jets<T> jets{values(i)[0], slopes(i)[0], rows_ * job_.layers[i].outputs, values(i).part_size};
+    const Jets<T> jets{values(i)[0], slopes(i)[0], rows_ * job_.layers[i].outputs,
+                       values(i).part_size};
     kernels_.jets[job_.parts == 4](jets, upstream);
   }
 
@@ -168,7 +172,8 @@ void CpuDevice::run_network(const NetworkJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
     const auto& kernels = kernels_for<decltype(zero)>(variant_);
     const Weights weights(kernels, job);
-    parallel_for(job.segments, [&](int64_t segment) { Network(kernels, job, weights).run(segment); });
+    parallel_for(job.segments,
+                 [&](int64_t segment) { Network(kernels, job, weights).run(segment); });
   });
 }
 

@@ -34,7 +34,8 @@ struct Strided {
   Strided transposed() const { return {values, column_stride, row_stride}; }
 };
 
-// A right factor. Its rows lie end to end, in each panel if it is packed and otherwise in all of it.
+// A right factor. Its rows lie end to end, in each panel if it is packed and otherwise in all of
+// it.
 template <class T>
 struct RightFactor {
   const T* values;
@@ -50,7 +51,8 @@ class Packer {
 
   RightFactor<T> pack(Strided<T> b, int64_t rows, int64_t columns) {
     const int64_t size = rows * round_up(columns, kernels_.lanes);
-    T* out = static_cast<T*>(memory_.emplace_back(CpuDevice::allocate_aligned(size * sizeof(T))).get());
+    T* out =
+        static_cast<T*>(memory_.emplace_back(CpuDevice::allocate_aligned(size * sizeof(T))).get());
     for_panels(kernels_, columns, [&](int64_t first, int64_t count, int64_t vectors) {
       if (count == 0) return;
       kernels_.pack_panel(b.values + first * b.column_stride, rows, b.row_stride, count,
@@ -79,8 +81,8 @@ void multiply_in_cache(const Kernels<T>& kernels, Strided<T> a, int64_t rows, Ri
     tile.b = b.values + column * (b.is_packed ? b.rows : 1);
     tile.b_stride = b.is_packed ? vectors * kernels.lanes : b.columns;
     tile.last_lanes = columns - (vectors - 1) * kernels.lanes;
-    const int64_t tiles = vectors > kernels.tile_vectors ? ceil_div(rows, kWideTileRows)
-                                                         : ceil_div(rows, kTileRows);
+    const int64_t tiles =
+        vectors > kernels.tile_vectors ? ceil_div(rows, kWideTileRows) : ceil_div(rows, kTileRows);
     for_even_parts(rows, tiles, [&](int64_t row, int64_t count) {
       tile.a = a.values + row * a.row_stride;
       tile.c = c + row * b.columns + column;

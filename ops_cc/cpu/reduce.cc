@@ -19,6 +19,7 @@ class Reducer {
       : variant_(variant),
         kernels_(kernels_for<T>(variant)),
         job_(job),
+        sums_squares_(job.fold == Fold::kSum && job.result.formula == kFormula<math::Square>),
         pace_(std::max(job.inner, kBlock<T>)),
         reader_(variant, job.operands, pace_) {}
 
@@ -40,12 +41,13 @@ class Reducer {
       for (int64_t row = run; row < std::min(end, run + kFanIn * step); row += step) {
         const int64_t rows = std::min(step, end - row);
         const T* values = evaluate(first + row * job_.inner, rows * width);
-        if (rows > 1 || row == run) {
+        const bool is_folded = rows > 1 || row == run;
+        if (is_folded) {
           T* folded = row == run ? partial : folded_.values;
           fold(values, 1, rows, width, folded);
           values = folded;
         }
-        if (row != run) combine(partial, values, width);
+        if (row != run) combine(partial, values, width, sums_squares_ && !is_folded);
       }
       if (run != begin) combine(total_.values, partial, width);
     }
@@ -61,18 +63,22 @@ class Reducer {
  private:
   const T* evaluate(int64_t begin, int64_t count) {
     reader_.seek(begin, count);
-    return reader_.evaluate(job_.result.formula, values_.values);
+    return reader_.evaluate(sums_squares_ ? kIdentity : job_.result.formula, values_.values);
   }
 
   void fold(const T* values, int64_t groups, int64_t length, int64_t width, T* out) const {
-    kernels_.folds[static_cast<int>(job_.fold)](values, groups, length, width, out);
+    const auto fold =
+        sums_squares_ ? kernels_.sum_squares : kernels_.folds[static_cast<int>(job_.fold)];
+    fold(values, groups, length, width, out);
   }
 
-  void combine(T* total, const T* values, int64_t width) const {
-    if (width == 1) {
+  void combine(T* total, const T* values, int64_t width, bool squares = false) const {
+    const Stream<T> inputs[] = {{total, false, 0}, {values, false, pace_ * int64_t{sizeof(T)}}};
+    if (squares) {
+      kernels_.add_squares(inputs, total, width);
+    } else if (width == 1) {
       *total = gs::combine(job_.fold, *total, *values);
     } else {
-      const Stream<T> inputs[] = {{total, false, 0}, {values, false, pace_ * int64_t{sizeof(T)}}};
       apply(kernels_, kCombine[static_cast<int>(job_.fold)], inputs, total, width);
     }
   }
@@ -80,6 +86,7 @@ class Reducer {
   const Variant& variant_;
   const Kernels<T>& kernels_;
   const ReduceJob& job_;
+  const bool sums_squares_;
   const int64_t pace_;
   BlockReader<T> reader_;
   Block<T> values_, folded_, partial_, total_;

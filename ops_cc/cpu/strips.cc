@@ -105,8 +105,8 @@ class Strips {
     const auto& buffers = product.buffers;
     T* const result = strip[buffers[0]];
     if (!product.sums_rows) {
-      return multiply_in_cache(kernels_, {strip[buffers[1]], product.inputs, 1}, strip.rows, weights,
-                               result, buffers.size() > 3 ? strip[buffers[3]] : nullptr);
+      return multiply_in_cache(kernels_, {strip[buffers[1]], product.inputs, 1}, strip.rows,
+                               weights, result, buffers.size() > 3 ? strip[buffers[3]] : nullptr);
     }
     for (size_t i = 1; i < buffers.size(); i += 2) {
       multiply_in_cache(kernels_, {strip[buffers[i]], 1, product.inputs}, product.inputs,
@@ -135,7 +135,8 @@ class Strips {
     }
     for_slots([&](size_t, char* own, char* other, int64_t bytes) {
       if (!other) return;
-      add_into(kernels_, reinterpret_cast<T*>(other), bytes / sizeof(T), reinterpret_cast<T*>(own), true);
+      add_into(kernels_, reinterpret_cast<T*>(other), bytes / sizeof(T), reinterpret_cast<T*>(own),
+               true);
     });
   }
 

@@ -19,6 +19,10 @@ namespace gs::GS_TARGET {
 
 inline constexpr int kPrefetchBytes = 2048;
 
+struct MultiplyAdd : Ternary {
+  GS_FORMULA value(V a, V b, V c) { return fma(a, b, c); }
+};
+
 // The Vec, Integers or Mask that holds lane(0), lane(1), and so on.
 template <class Out, class T, class Lane>
 GS_INLINE Out from_lanes(Lane lane) {
@@ -243,35 +247,71 @@ GS_INLINE void store_records(T* to, Run<T> at, Fields... values) {
   }
 }
 
-// Lanes may meet at one offset, so they go one by one.
-template <class T>
-GS_SHARED_CODE void accumulate_apart(double* to, const Integers<T>& at, Vec<T> values, int count) {
-  using Sums = typename Register<double, kLanes<T>>::Type;
-  const Sums wide = __builtin_convertvector(values.lanes, Sums);
-  if (count == kLanes<T>) {
-    GS_LIVE_LANES(i, kLanes<T>) to[at[i]] += wide[i];
-  } else {
-    for (int i = 0; i < count; ++i) to[at[i]] += wide[i];
+// Calls visit(the number of its first lane, a Vec<double>) for each half, or for the whole.
+template <class T, class Visit>
+GS_INLINE void as_doubles(Vec<T> values, Visit visit) {
+  using Wide = typename Register<double, kLanes<T>>::Type;
+  const Wide wide = __builtin_convertvector(values.lanes, Wide);
+#pragma GCC unroll 2
+  for (int first = 0; first < kLanes<T>; first += kLanes<double>) {
+    visit(first, from_lanes<Vec<double>, double>(GS_LANE(i) { return wide[first + i]; }));
   }
+}
+
+// Adds to neighbouring fields of a record for each lane. Lanes may meet at one record, so they go
+// one by one, but two fields go together.
+template <int kFields, class T>
+GS_SHARED_CODE void accumulate_apart(double* to, Part low, Part high,
+                                     const Vec<T> (&fields)[kFields], int count) {
+  using Pair = typename Register<double, 2>::Type;
+  alignas(GS_VECTOR_BYTES) double pairs[kFields / 2 + 1][2 * kLanes<T>];
+  const auto put = [](Vec<T> values, double* place) {
+    as_doubles(values, [&](int first, Vec<double> part) { part.store(place + first); });
+  };
+  for (int i = 0; i < kFields / 2; ++i) {
+    Vec<T> two[] = {fields[2 * i], fields[2 * i + 1]};
+    to_records(two);
+    put(two[0], pairs[i]), put(two[1], pairs[i] + kLanes<T>);
+  }
+  if (kFields % 2) put(fields[kFields - 1], pairs[kFields / 2]);
+  int64_t offsets[2 * kPartLanes];
+  write_register(low, offsets), write_register(high, offsets + kPartLanes);
+#pragma GCC unroll 2
+  for (int lane = 0; lane < count; ++lane) {
+    double* const record = to + offsets[lane];
+#pragma GCC unroll 8
+    for (int i = 0; i < kFields / 2; ++i) {
+      const Pair terms = read_register<Pair>(pairs[i] + 2 * lane);
+      write_register(read_register<Pair>(record + 2 * i) + terms, record + 2 * i);
+    }
+    if (kFields % 2) record[kFields - 1] += pairs[kFields / 2][lane];
+  }
+}
+
+// For a scatter whose terms are still to be computed.
+template <class T>
+GS_INLINE void prefetch_records(const double* to, Integers<T> at) {
+  GS_LIVE_LANES(lane, kLanes<T>) __builtin_prefetch(to + at[lane], 1);
+}
+
+template <class T, class At, class... Fields>
+GS_INLINE void accumulate_records(double* to, const At& at, int count, Vec<T> first,
+                                  Fields... others) {
+  const Vec<T> fields[] = {first, others...};
+  const Integers<T> offsets = integers<T>(at);
+  accumulate_apart(to, offsets.low, offsets.high, fields, count);
 }
 
 template <class T, class At>
 GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
   if constexpr (kSame<At, Run<T>>) {
     if (at.stride == 1 && count == kLanes<T>) {
-      using Sums = typename Register<double, kLanes<T>>::Type;
-      Sums sums;
-      __builtin_memcpy(&sums, to + at.first, sizeof(sums));
-      sums += __builtin_convertvector(values.lanes, Sums);
-      __builtin_memcpy(to + at.first, &sums, sizeof(sums));
-      return;
+      return as_doubles(values, [&](int first, Vec<double> part) {
+        (Vec<double>::load(to + at.first + first) + part).store(to + at.first + first);
+      });
     }
   }
-  if constexpr (kSame<At, Integers<T>>) {
-    accumulate_apart(to, at, values, count);
-  } else {
-    accumulate_apart(to, integers<T>(at), values, count);
-  }
+  accumulate_records(to, at, count, values);
 }
 
 template <class T>

@@ -33,21 +33,6 @@ GS_INLINE int64_t checked_product(int64_t a, int64_t b) {
 #endif
 }
 
-// The terms are replaced before they are added, because C++ leaves an overflow undefined.
-template <class I>
-GS_INLINE I checked_sum(I a, I b) {
-  const I zero{}, headroom = ~kInvalid - (b < 0 ? zero : b), floor = kInvalid - (b < 0 ? b : zero);
-  const auto overflows = (a > headroom) | (a < floor);
-  return (overflows ? zero + kInvalid : a) + (overflows ? zero : b);
-}
-
-template <class I>
-GS_INLINE I checked_difference(I a, I b) {
-  const I zero{}, headroom = ~kInvalid + (b < 0 ? b : zero), floor = kInvalid + (b < 0 ? zero : b);
-  const auto overflows = (a > headroom) | (a < floor);
-  return (overflows ? zero + kInvalid : a) - (overflows ? zero : b);
-}
-
 // The same bits without a sign, whose arithmetic wraps around.
 template <class I>
 GS_INLINE auto as_unsigned(I a) {
@@ -59,6 +44,19 @@ GS_INLINE auto as_unsigned(I a) {
     return (Register)a;
 #endif
   }
+}
+
+// A sum has overflowed if its sign is that of neither term.
+template <class I>
+GS_INLINE I checked_sum(I a, I b) {
+  const I sum = (I)(as_unsigned(a) + as_unsigned(b));
+  return ((a ^ sum) & (b ^ sum)) < 0 ? I{} + kInvalid : sum;
+}
+
+template <class I>
+GS_INLINE I checked_difference(I a, I b) {
+  const I difference = (I)(as_unsigned(a) - as_unsigned(b));
+  return ((a ^ b) & (a ^ difference)) < 0 ? I{} + kInvalid : difference;
 }
 
 // Arithmetic on users' integers, under the names of the primitives.

@@ -101,13 +101,18 @@ GS_INLINE Integers<T> integers(Mask<T> truths) {
 
 template <class T>
 GS_INLINE Mask<T> truths(Integers<T> values) {
+#ifdef __AVX512F__
   return narrowed(values) != 0;
+#else
+  return {(typename Mask<T>::Lanes)narrowed(values).lanes};
+#endif
 }
 
 template <class T>
 GS_INLINE bool fit_in_32_bits(Integers<T> values) {
-  const auto outside = [](Part part) { return (part < INT32_MIN) | (part > INT32_MAX); };
-  return !any(truths<T>({outside(values.low), outside(values.high)}));
+  const auto upper_bits = [](Part part) { return (as_unsigned(part) + 0x80000000u) >> 32; };
+  const Part outside = (Part)(upper_bits(values.low) | upper_bits(values.high)) != 0;
+  return !any(Vec<double>((Vec<double>::Lanes)outside) != 0);
 }
 
 template <class T, auto kFunction>
@@ -116,12 +121,24 @@ GS_SHARED_CODE Integers<T> one_by_one(Integers<T> a, Integers<T> b) {
           gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a.high[i], b.high[i]); })};
 }
 
+// Of integers that fit in 32 bits, which takes one instruction in place of eight.
+struct NarrowProduct {
+  static constexpr bool kPlainOnly = false;
+  static GS_INLINE Part value(Part a, Part b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return (Part)_mm256_mul_epi32((__m256i)a, (__m256i)b);
+#else
+    return a * b;
+#endif
+  }
+};
+
 // A function of integers.h, in each lane. Most of them work on whole registers as they stand.
 template <class F, class T, class... Operands>
 GS_INLINE Integers<T> on_parts(Operands... operands) {
   if constexpr (kSame<F, integer::Multiply>) {
     if (__builtin_expect((fit_in_32_bits(operands) & ...), 1))
-      return on_parts<Times, T>(operands...);
+      return on_parts<NarrowProduct, T>(operands...);
   }
   if constexpr (F::kPlainOnly) {
     return one_by_one<T, F::template value<int64_t>>(operands...);

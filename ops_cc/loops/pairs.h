@@ -19,10 +19,6 @@ inline constexpr int kTileVectors = 2;
 // So many terms of a contraction, or columns of a row's sum, are added plainly.
 inline constexpr int kDepth = 256;
 
-struct MultiplyAdd : Ternary {
-  GS_FORMULA value(V a, V b, V c) { return fma(a, b, c); }
-};
-
 template <class F, class T>
 GS_INLINE void fold_into(T* to, int64_t at, Vec<T> value, bool adds) {
   to[at] = adds ? F::value(to[at], value.lanes[0]) : value.lanes[0];

@@ -82,7 +82,9 @@ def _check(f: Any, x: tf.Tensor, order: int, mixed: bool) -> None:
     if not callable(f):
         raise TypeError(f"f must be a model or a function, not {f!r:.60}")
     if x.shape.rank != 2 or not x.shape[1]:
-        raise ValueError(f"x must have the shape (N, D), with a known D of 1 or more, not {x.shape}")
+        raise ValueError(
+            f"x must have the shape (N, D), with a known D of 1 or more, not {x.shape}"
+        )
     if not 0 <= order <= MAX_ORDER:
         raise ValueError(f"the order must be from 0 to {MAX_ORDER}, not {order}")
     if (entries := x.shape[1] ** (order if mixed else 1)) > MAX_ENTRIES:

@@ -1,6 +1,7 @@
 """Holds every kernel, on each device of this machine, to TensorFlow's own ops in float64."""
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -54,6 +55,13 @@ def calls_of(record: Record) -> list[Call]:
         "Dense": [
             ([(_ROWS, 3), (3, _COLUMNS), (_COLUMNS,)], {"activation": name})
             for name in FUSED_ACTIVATIONS
+        ],
+        "Network": [
+            (
+                [(_ROWS, 2), (2, 3), (3,), (3, 4), (4,)],
+                {"activations": f"{name},{name}", "saves": saves},
+            )
+            for name, saves in zip(FUSED_ACTIVATIONS, itertools.cycle([False, True]), strict=False)
         ],
         "Mlp": [
             ([(2 * _ROWS, 2), (30,)], {"widths": [2, 3, 4, 1], "activation": name, "parts": parts})

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import assert_close, gradients, run_python
+from support import assert_as_tensorflow, assert_close, gradients, op_types, orders, run_python
 from table import by_layers, mlp_sample
 
 import gradsmith as gs
+from gradsmith._runtime import toolchains
 from gradsmith._tf import inlining
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
@@ -66,7 +67,7 @@ def test_two_hundred_steps_agree_in_float64():
         return [step(batch, np.sin(batch[:, :1] * batch[:, 1:2])).numpy() for batch in x]
 
     fast = gs.accelerate(model())
-    assert our_ops(fast, X.astype(np.float64)) == ["Mlp"]
+    assert our_ops(fast, X.astype(np.float64)) == ["Network"]
     found, expected = losses(fast), losses(model())
     assert found[0].dtype == np.float64 and np.mean(found[-20:]) < np.mean(found[:20]) / 2
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=0)
@@ -78,11 +79,11 @@ class Doubled(layers.Dense):
 
 
 SEQUENCES = {
-    "Mlp": lambda: [layers.Dense(5), layers.ReLU(), layers.Dense(5, "relu"), layers.Dense(2)],
-    "Mlp Tanh Mlp Softmax": lambda: [
+    "Network": lambda: [layers.Dense(5), layers.ReLU(), layers.Dense(5, "relu"), layers.Dense(2)],
+    "Network Softmax": lambda: [
         layers.Dense(n, name) for n, name in [(5, "gelu"), (5, "tanh"), (5, "silu"), (3, "softmax")]
     ],
-    "Relu Dense LeakyRelu Mlp": lambda: [
+    "Relu Dense LeakyRelu Network": lambda: [
         layers.Activation("relu"),
         layers.Dense(5, use_bias=False),
         layers.LeakyReLU(),
@@ -219,7 +220,7 @@ def test_logits_and_masks_survive():
 def test_each_layer_keeps_its_policy():
     policies = ["mixed_bfloat16", "mixed_bfloat16", "float32"]
     model = keras.Sequential([keras.Input((4,)), *(layers.Dense(5, dtype=p) for p in policies)])
-    assert our_ops(gs.accelerate(model)) == ["Mlp", "Dense"]
+    assert our_ops(gs.accelerate(model)) == ["Network", "Dense"]
     assert_alike(model, gs.accelerate(model), tolerance=3e-2)
 
 
@@ -231,7 +232,9 @@ def test_quantised_later_it_takes_the_path_of_keras():
     np.testing.assert_array_equal(fast(X), model(X))
 
 
-@pytest.mark.parametrize("activation, ops", [(gs.gelu, ["Mlp", "Softmax"]), ("elu", ["Dense"] * 3)])
+@pytest.mark.parametrize(
+    "activation, ops", [(gs.gelu, ["Network", "Softmax"]), ("elu", ["Dense"] * 3)]
+)
 def test_the_mlp_layer(activation, ops, tmp_path):
     options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}
     model = keras.Sequential(
@@ -258,8 +261,8 @@ def test_the_mlp_layer(activation, ops, tmp_path):
 @pytest.mark.parametrize(
     "widths, ops",
     [
-        ([130, *[128] * 7, 7, 129, 2], "Dense Mlp Tanh Mlp Tanh Dense Dense"),
-        ([2] * 36, "Mlp Tanh Mlp"),
+        ([130, *[128] * 7, 7, 129, 2], "Dense Network Network Dense Dense"),
+        ([2] * 36, "Network Network"),
     ],
 )
 def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, device):
@@ -310,3 +313,31 @@ def test_the_gradient_of_many_rows_does_not_drift(instruction_set):
     with tf.GradientTape() as tape:
         y = gs.mlp(tf.fill((3_000_000, 1), 0.1), w, None, "relu")
     assert_close(tape.gradient(y, w), np.full((2, 1, 1), 300_000), 2e-6)
+
+
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_higher_orders_of_any_activations_need_no_compiler(has_compiler, monkeypatch):
+    monkeypatch.setattr(toolchains, "has_compiler", lambda: has_compiler)
+    inputs = mlp_sample([53], [2, 18, 9, 2], "silu").draw()
+
+    def fused(x, *parts):
+        return gs.mlp(x, parts[::2], parts[1::2], ["silu", "leaky_relu"], "tanh")
+
+    def stock(x, u, a, v, b, w, c):
+        return tf.tanh(tf.where((z := tf.nn.silu(x @ u + a) @ v + b) > 0, z, 0.2 * z) @ w + c)
+
+    assert_as_tensorflow(orders(fused, inputs), orders(stock, inputs), 1e-11)
+    traced = tf.function(lambda *x: orders(fused, x), autograph=False).get_concrete_function(
+        *inputs
+    )
+    assert ("GradsmithKernel" in op_types(traced)) == has_compiler
+
+
+def test_layers_are_stored_only_for_a_tape_and_only_if_they_fit():
+    def stored(rows, is_watched):
+        with tf.Graph().as_default(), tf.GradientTape() as tape:
+            x = tf.ones((rows, 4))
+            tape.watch([x] * is_watched)
+            return gs.mlp(x, [tf.ones((4, 8)), tf.ones((8, 1))], None, "relu").op.outputs[1].shape
+
+    assert [stored(10, True), stored(10, False), stored(10**6, True)] == [[80], [0], [0]]

@@ -88,7 +88,8 @@ def test_burgers(arguments, bound, tmp_path):
 def test_all_of_a_burgers_step_stays_fused():
     inputs = first_parameters(tf.float32), draw_points(5, tf.float32)
     types = op_types(tf.function(loss_and_gradient).get_concrete_function(*inputs))
-    assert {name for name in types if "Gradsmith" in name} == {"GradsmithMlp", "GradsmithMlpGrad"}
+    assert {name for name in types if "Gradsmith" in name} == {"GradsmithKernel"}
+    assert "MatMul" not in types
 
 
 def test_the_exact_solution_of_burgers():

@@ -112,7 +112,9 @@ NetworkJob layout_of(const Shapes& parameters, const Attributes& attributes) {
 // The second output is for the gradient kernel alone.
 Shapes network_shape(const Shapes& inputs, const Attributes& attributes) {
   const Shapes parameters(inputs.begin() + 1, inputs.end());
-  const auto is_open = [](const Shape& shape) { return std::count(shape.begin(), shape.end(), kUnknown); };
+  const auto is_open = [](const Shape& shape) {
+    return std::count(shape.begin(), shape.end(), kUnknown);
+  };
   if (inputs[0].rank() > 0 && std::any_of(parameters.begin(), parameters.end(), is_open)) {
     return {inputs[0].before(-1) + Shape{kUnknown}, {kUnknown}};
   }
@@ -176,7 +178,8 @@ void network_gradient(Call& call) {
 
 NetworkJob mlp_layout(const Attributes& attributes) {
   const auto& widths = attributes.get<Integers>("widths");
-  std::vector<std::string> names(std::max<size_t>(widths.size(), 2) - 2, activation_of(attributes).name);
+  std::vector<std::string> names(std::max<size_t>(widths.size(), 2) - 2,
+                                 activation_of(attributes).name);
   names.push_back("linear");
   NetworkJob job = layout_of(widths, names);
   const int64_t parts = attributes.get<int64_t>("parts");

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cpu/kernels.h"
-#include "math/binary.h"
+#include "math/catalog.h"
 #include "math/simd/transpose.h"
 
 namespace gs::GS_TARGET {
 
-template <class T, class F>
+// It folds `Term` of each value.
+template <class T, class F, class Term = Identity>
 struct Folder {
   using V = Vec<T>;
   static constexpr int kWidth = kLanes<T>;
@@ -37,11 +38,12 @@ struct Folder {
   static GS_INLINE V fold_row(const T* row, int64_t length) {
     const int64_t whole = length / kWidth;
     const int rest = length % kWidth;
-    const V tail = select(Mask<T>::first(rest), V::load(row + whole * kWidth, rest), identity());
+    const V tail =
+        select(Mask<T>::first(rest), Term::value(V::load(row + whole * kWidth, rest)), identity());
     if (whole == 0) return tail;
     const auto load = [&](int64_t i) {
       prefetch(row + i * kWidth, cpu::kBlockBytes);
-      return V::load(row + i * kWidth);
+      return Term::value(V::load(row + i * kWidth));
     };
     return F::value(tail, fold_vectors(whole, load));
   }
@@ -81,7 +83,7 @@ struct Folder {
       const int count = width - at < kWidth ? width - at : kWidth;
       const auto load = [&](int64_t row) {
         prefetch(values + row * width + at, cpu::kBlockBytes);
-        return V::load(values + row * width + at, count);
+        return Term::value(V::load(values + row * width + at, count));
       };
       fold_vectors(length, load).store(out + at, count);
     }
@@ -99,9 +101,8 @@ struct Folder {
       }
       const int64_t rest = length % kMerged;
       fold_columns(values, length / kMerged, kMerged * width, merged);
-      __builtin_memcpy(merged + kMerged * width, values + (length - rest) * width,
-                       rest * width * sizeof(T));
-      fold_columns(merged, kMerged + rest, width, out);
+      fold_columns(values + (length - rest) * width, 1, rest * width, merged + kMerged * width);
+      Folder<T, F>::fold_columns(merged, kMerged + rest, width, out);
     }
   }
 };

@@ -30,7 +30,8 @@ GS_INLINE void multiply_rows(const cpu::Tile<T>& tile, int first) {
   V sums[kRows][kVectors];
   GS_UNROLLED(i, kRows) {
     GS_UNROLLED(j, kVectors) sums[i][j] = 0;
-    for (int bytes = 0; bytes < kVectors * GS_VECTOR_BYTES; bytes += 64) prefetch(c + i * tile.c_stride, bytes);
+    for (int bytes = 0; bytes < kVectors * GS_VECTOR_BYTES; bytes += 64)
+      prefetch(c + i * tile.c_stride, bytes);
   }
 
   const T *a = tile.a + first * tile.a_row_stride, *b = tile.b;

@@ -10,6 +10,10 @@
 namespace gs::GS_TARGET {
 namespace {
 
+struct AddSquare : Binary {
+  GS_FORMULA value(V total, V x) { return total + x * x; }
+};
+
 template <class T, int kIndex = 0>
 constexpr void add_tiles(cpu::Kernels<T>& kernels) {
   if constexpr (kIndex < cpu::kTileRows * kMaxTileVectors) {
@@ -29,6 +33,8 @@ constexpr cpu::Kernels<T> kernels() {
       SlopeTable<T, Formulas>::spans,
       {apply_to_jets<T, 2>, apply_to_jets<T, 4>},
       {Folder<T, Add>::fold, Folder<T, Maximum>::fold, Folder<T, Minimum>::fold},
+      apply<T, AddSquare>,
+      Folder<T, Add, Square>::fold,
       Folder<T, Add>::fold_columns,
       expand<T>,
       pack_panel<T>,

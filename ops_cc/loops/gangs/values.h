@@ -136,15 +136,13 @@ struct Gang : Registers<LaneOf<T>> {
   }
   static GS_INLINE Gang read(const void* from) {
     return of_parts(GS_LANE(first) {
-      Part part;
-      __builtin_memcpy(&part, static_cast<const Lane*>(from) + first, sizeof(part));
-      return part;
+      return simd::read_register<Part>(static_cast<const Lane*>(from) + first);
     });
   }
   GS_INLINE void write(void* to) const {
-    const auto put = [](Part part, void* to) { __builtin_memcpy(to, &part, sizeof(part)); };
-    put(this->low, to);
-    if constexpr (kParts == 2) put(this->high, static_cast<Lane*>(to) + kPartLanes);
+    simd::write_register(this->low, to);
+    if constexpr (kParts == 2)
+      simd::write_register(this->high, static_cast<Lane*>(to) + kPartLanes);
   }
 
   GS_INLINE T operator[](int lane) const {

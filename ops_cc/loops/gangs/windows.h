@@ -85,14 +85,14 @@ class Window {
     if (!fits) return gather(array_, 0, indices, visit);
 
     const Spilled<unsigned> starts(select(visit.active, starts_, Gang<unsigned>(0)));
-    const auto even = [](Part a, Part b) { return slice<0, kPartLanes, 2>(a, b); };
-    const auto odd = [](Part a, Part b) { return slice<1, kPartLanes, 2>(a, b); };
+    const auto even = [](Part a, Part b) { return alternate<0>(a, b); };
+    const auto odd = [](Part a, Part b) { return alternate<1>(a, b); };
 #pragma GCC unroll 2
     for (int first = 0; first < kGang; first += kPartLanes) {
       constexpr int kCount = kPartLanes / kWidth;
       const unsigned* const at = starts.lanes + first;
-      const Part a = joined<kCount>(at), b = joined<kCount>(at + kCount);
-      const Part c = joined<kCount>(at + 2 * kCount), d = joined<kCount>(at + 3 * kCount);
+      const Part a = joined<kCount>(at), b = joined<kCount>(at + 1);
+      const Part c = joined<kCount>(at + 2), d = joined<kCount>(at + 3);
       rows_[0].part(first) = even(even(a, b), even(c, d));
       rows_[1].part(first) = even(odd(a, b), odd(c, d));
       rows_[2].part(first) = odd(even(a, b), even(c, d));
@@ -101,7 +101,18 @@ class Window {
     return rows_[row];
   }
 
-  // The elements of this many threads, end to end.
+  // In each group of four lanes, the even or odd two of a and then those of b.
+  template <int kParity, int... kLane>
+  static GS_INLINE Part alternate(Part a, Part b) {
+    if constexpr (sizeof...(kLane) < kPartLanes) {
+      return alternate<kParity, kLane..., sizeof...(kLane)>(a, b);
+    } else {
+      return shuffled<(kLane / 4 * 4 + kLane % 2 * 2 + kLane / 2 % 2 * kPartLanes + kParity)...>(a,
+                                                                                                 b);
+    }
+  }
+
+  // The elements of this many threads, every fourth one, end to end.
   template <int kCount>
   GS_INLINE auto joined(const unsigned* starts) const {
     if constexpr (kCount == 1) {
@@ -110,7 +121,8 @@ class Window {
       return elements;
     } else {
       constexpr int kHalf = kCount / 2;
-      return slice<0, kCount * kWidth>(joined<kHalf>(starts), joined<kHalf>(starts + kHalf));
+      return slice<0, kCount * kWidth>(joined<kHalf>(starts),
+                                       joined<kHalf>(starts + kHalf * kWidth));
     }
   }
 

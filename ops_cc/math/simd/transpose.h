@@ -19,6 +19,12 @@ template <int kParity, class T, int... kLane>
 GS_INLINE Vec<T> deinterleave(Vec<T> a, Vec<T> b) {
   if constexpr (sizeof...(kLane) < kLanes<T>) {
     return deinterleave<kParity, T, kLane..., sizeof...(kLane)>(a, b);
+  } else if constexpr (GS_VECTOR_BYTES == 32 && sizeof(T) == 4) {
+    // Two quick shuffles, where GCC would find three slow ones.
+    const Vec<T> mixed =
+        shuffle<(kLane / 4 * 4 + kLane % 2 * 2 + kLane / 2 % 2 * 8 + kParity)...>(a, b);
+    const Vec<double> pairs = (typename Vec<double>::Lanes)mixed.lanes;
+    return (typename Vec<T>::Lanes)shuffle<0, 2, 1, 3>(pairs, pairs).lanes;
   } else {
     return shuffle<(2 * kLane + kParity)...>(a, b);
   }

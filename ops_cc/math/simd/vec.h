@@ -46,6 +46,23 @@ struct Register {
   typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
 };
 
+// Moves whole registers at any address. GCC may cut a memcpy in halves, which a later load of the
+// whole must then wait for.
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
+template <class Vector>
+GS_INLINE Vector read_register(const void* from) {
+  return static_cast<const Unaligned<Vector>*>(from)->value;
+}
+
+template <class Vector>
+GS_INLINE void write_register(Vector value, void* to) {
+  static_cast<Unaligned<Vector>*>(to)->value = value;
+}
+
 template <class T>
 struct Encoding;
 template <>
@@ -112,13 +129,8 @@ struct Vec {
   GS_INLINE Bits bits() const { return (Bits)lanes; }
   static GS_INLINE Vec from_bits(Bits bits) { return (Lanes)bits; }
 
-  static GS_INLINE Vec load(const T* from) {
-    Lanes lanes;
-    __builtin_memcpy(&lanes, from, sizeof(lanes));
-    return lanes;
-  }
-
-  GS_INLINE void store(T* to) const { __builtin_memcpy(to, &lanes, sizeof(lanes)); }
+  static GS_INLINE Vec load(const T* from) { return read_register<Lanes>(from); }
+  GS_INLINE void store(T* to) const { write_register(lanes, to); }
 
   // Reads only the first `count` lanes, and zeroes the others.
   static GS_INLINE Vec load(const T* from, int count) {

@@ -100,3 +100,10 @@ def _nvrtc(capability: int) -> Toolchain:
         output.write_bytes(nvrtc.compiled(source.read_bytes(), capability, INCLUDE)[0])
 
     return Toolchain(f"{' '.join(nvrtc.OPTIONS)} sm_{capability}", True, ".gpu", build, nvrtc.name)
+
+
+def has_compiler() -> bool:
+    try:
+        return bool(find_compiler())
+    except OSError:
+        return False

@@ -27,9 +27,9 @@ def has_tangent(x: tf.Tensor) -> bool:
     return bool(forwardprop_util.pack_tangents([x]).tangents)
 
 
-def recording_tapes(tensors: list[tf.Tensor]) -> int:
-    """How many watch any of these: 0, 1, or 2 for more. A persistent tape counts as two."""
-    return gradients_util.PossibleTapeGradientTypes(tensors)
+def is_recorded(tensors: list[tf.Tensor]) -> bool:
+    """Whether a tape is watching any of these."""
+    return bool(gradients_util.PossibleTapeGradientTypes(tensors))
 
 
 def with_logits(output: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

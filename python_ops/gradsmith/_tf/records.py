@@ -94,7 +94,9 @@ class Record:
             name = bound.arguments.pop("name")
             attributes = {key: bound.arguments.pop(key) for key in self.attributes}
             with tf.name_scope(name or self.op_type):
-                return self._in_stock_ops(tf.nest.flatten(list(bound.arguments.values())), attributes)
+                return self._in_stock_ops(
+                    tf.nest.flatten(list(bound.arguments.values())), attributes
+                )
 
         return kernel
 

@@ -103,8 +103,7 @@ def _network(record: Record, call: Call, activations: str, saves: bool) -> list[
     if any(given.is_stacked for given in call.inputs[1:]):
         (result,) = _in_steps(record, call, activations=activations, saves=False)
     else:
-        x, *parameters = _tensors(call)
-        result, _ = record.kernel(x, parameters, activations)
+        result, _ = record.kernel(*_tensors(call), activations=activations)
     # As for Dense, nothing will read the second output. It must still have its shape.
     shape = [call.pfor.loop_len_vector[0], call.output(1).shape[0] or 0]
     return [result, tf.zeros(shape, result.dtype)]

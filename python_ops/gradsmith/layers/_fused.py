@@ -1,3 +1,4 @@
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ import tensorflow as tf
 
 from gradsmith._mlp import activations_by_layer, mlp
 from gradsmith._public import KERAS_PACKAGE
+from gradsmith._runtime import toolchains
+from gradsmith._tf.internals import is_recorded
 from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
 from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
@@ -14,6 +17,7 @@ from gradsmith.ops._products import activate, name_of
 
 _DENSE = (keras.layers.Dense, Dense)
 FUSIBLE = (*_DENSE, keras.layers.Activation, Activation, keras.layers.ReLU, keras.layers.LeakyReLU)
+_LACKS_ACTIVATION = "Gradsmith lacks its activation"
 
 # A name that `mlp` takes, or an op to run after it.
 _Activation = str | Callable[[tf.Tensor], tf.Tensor]
@@ -37,7 +41,7 @@ def obstacle(layer: keras.Layer) -> str | None:
         return "it is quantised"
     if layer.activity_regularizer:
         return "it has an activity regularizer"
-    return None if _activation_of(layer) else "Gradsmith lacks its activation"
+    return None if _activation_of(layer) else _LACKS_ACTIVATION
 
 
 def _steps(layers: Sequence[keras.Layer]) -> list[tuple[list[keras.Layer], list[Any]]]:
@@ -131,6 +135,19 @@ class MLP(Fused):
         self._activation = None if is_listed else keras.activations.get(activation)
         shared = {**options, "dtype": self.dtype_policy, "trainable": self.trainable}
         self.layers = [Dense(*own, **shared) for own in zip(units, activations, strict=True)]
+
+    def call(self, inputs: Any) -> Any:
+        """An activation that we lack is compiled for training. Inference needs no compiler."""
+        is_plain = isinstance(inputs, tf.Tensor) and inputs.dtype.is_floating
+        if is_plain and {*map(obstacle, self.layers)} - {None} == {_LACKS_ACTIVATION}:
+            weights = [tf.convert_to_tensor(layer.kernel) for layer in self.layers]
+            if is_recorded([inputs, *weights]) and toolchains.has_compiler():
+                biases, activations = zip(
+                    *((x.bias, x.activation) for x in self.layers), strict=True
+                )
+                with contextlib.suppress(TypeError, ValueError):  # No kernel can hold it.
+                    return mlp(inputs, weights, biases, activations)
+        return super().call(inputs)
 
     def get_config(self) -> dict[str, Any]:
         *hidden, last = (layer.get_config() for layer in self.layers)

@@ -3,6 +3,7 @@
 The op Network computes it. Mlp, which takes all parameters as one vector, serves its higher orders.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,10 +11,18 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith import _native
-from gradsmith._compiler.elementwise import add, multiply, tanh, tanh_curve, tanh_slope
-from gradsmith._tf.internals import recording_tapes
+from gradsmith._compiler.elementwise import add, multiply, op_type_of, tanh, tanh_curve, tanh_slope
+from gradsmith._compiler.graph.ir import Graph
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.graph.primitives.sources import scalar_like
+from gradsmith._compiler.kernels import Backward, GraphKernel
+from gradsmith._runtime import toolchains
+from gradsmith._tf.internals import is_recorded
+from gradsmith._tf.kernel_op import run_with_saved
 from gradsmith._tf.portable import portable
 from gradsmith._tf.records import Record, differentiate
+from gradsmith.ops._activations import DEFAULT_LEAK
 from gradsmith.ops._products import FUSED_ACTIVATIONS, activate, as_matrix, dense
 
 Layer = tuple[tf.Tensor, tf.Tensor]
@@ -141,8 +150,43 @@ def _by_jets_of_mlp(
     return [found[position] for position in wanted]
 
 
+def _graph_of(x: tf.Tensor, parameters: Sequence[tf.Tensor], activations: str) -> Graph:
+    graph = Graph()
+    y, *nodes = (graph.input(t.dtype.name, [None] * t.shape.rank) for t in (x, *parameters))
+    for w, b, activation in zip(nodes[::2], nodes[1::2], activations.split(","), strict=True):
+        y = Elementwise("Add")(MatrixProduct(False, False)(y, w), b)
+        leak = [scalar_like(y, DEFAULT_LEAK)] * (activation == "leaky_relu")
+        y = y if activation == "linear" else Elementwise(op_type_of(activation))(y, *leak)
+    graph.outputs = [y]
+    return graph
+
+
+def _by_compiled_kernel(
+    seeds: dict[int, tf.Tensor],
+    tensors: list[tf.Tensor],
+    wanted: list[int],
+    activations: str,
+    saves: bool,
+) -> list[tf.Tensor] | None:
+    """The network's gradient is derived as a user's kernel's is, and then the gradient of that."""
+    d, x, *parameters = tensors
+    if x.shape.rank != 2 or not toolchains.has_compiler():
+        return None
+    gradient = GraphKernel.of(_graph_of(x, parameters, activations)).gradient(tuple(seeds), (0,))
+    inputs = [*tensors[1:], d]
+    numbers = tuple((position - 1) % len(inputs) for position in wanted)
+    run = functools.partial(run_with_saved, label="the gradient of mlp")
+    given = Backward(inputs, [], dict(enumerate(seeds.values())), run, tf.zeros_like)
+    return list(gradient.backward(numbers, given).values())
+
+
 class _NetworkRecord(Record):
     """Its kernels take the weights and biases as one list."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        listed = self.kernel
+        self.kernel = lambda x, *parameters, **attributes: listed(x, parameters, **attributes)
 
     def gradient_kernel(self, *tensors: tf.Tensor, **attributes: Any) -> list[tf.Tensor]:
         d, x, *parameters, y, reserve = tensors
@@ -154,7 +198,7 @@ _NETWORK = _NetworkRecord(
     _stock_network,
     *(lambda found, *_, i=i, **__: found[i] for i in range(1 + 2 * _native.max_network_layers)),
     first_step=_all_gradients,
-    shortcut=_by_jets_of_mlp,
+    shortcut=lambda *x, **more: _by_jets_of_mlp(*x, **more) or _by_compiled_kernel(*x, **more),
     in_steps=_in_steps,
     attributes=["activations", "saves"],
     saved_outputs=2,
@@ -189,6 +233,9 @@ def network(x: tf.Tensor, layers: list[Layer], activations: list[str]) -> tf.Ten
             continue
         fused, after = (last, "linear") if last in FUSED_ACTIVATIONS else ("linear", last)
         parameters = list(itertools.chain(*run))
-        saves = x.dtype.size >= 4 and recording_tapes([x, *parameters]) > 0
-        x = activate(_NETWORK.kernel(x, parameters, ",".join([*hidden, fused]), saves)[0], after)
+        saves = x.dtype.size >= 4 and is_recorded([x, *parameters])
+        x = activate(
+            _NETWORK.kernel(x, *parameters, activations=",".join([*hidden, fused]), saves=saves)[0],
+            after,
+        )
     return x

@@ -49,7 +49,7 @@ def test_loops_version_1():
 
 @pytest.mark.parametrize(
     "text, message",
-    [(b'{"version": 3}', "format version 3"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
+    [(b'{"version": 4}', "format version 4"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
     ids=range(3),
 )
 def test_refusals(text, message):

@@ -66,6 +66,8 @@ CASES = {
     f"Total({SCAN}, slot=1)": "float32[4]",
     f"Final(While({IDLE}, {KEPT}, Sin({KEPT}), Less({KEPT}, row), states=1), slot=0)": "float32[n0, 4]",
     f"Final(Scan({TRIP}, {HELD}, Sin({HELD}), states=1), slot=0)": "float32[n0, 4]",
+    "MatrixProduct(x, row, transpose_a=False, transpose_b=True)": "float32[n0, n1]",
+    "MatrixProduct(x, Exp(x), transpose_a=True, transpose_b=False)": "float32[4, 4]",
     "PartialSumLike(x, x[:, :1])": "float32[n0, 1]",
     **{
         f"{name}({SQUARE})": "float32[n0]"

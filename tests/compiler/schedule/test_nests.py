@@ -122,3 +122,24 @@ def test_sums_along_either_axis_of_a_pair_share_a_pass():
                     out1[i1] += v2
     """
     assert_text(found, expected)
+
+
+def test_layers_run_in_strips_whose_temporaries_have_few_rows():
+    source = graph("""
+        def kernel(x: float32[n, k], w: float32[k, m], b: float32[m], d: float32[n, j]):
+            y = Tanh(Add(MatrixProduct(x, w, transpose_a=False, transpose_b=False), b))
+            return MatrixProduct(y, d, transpose_a=True, transpose_b=False)
+    """)
+    found = show(*schedule(source, [True], gpu=False))
+    expected = """
+        tmp0: float32[n4, n2]
+        tmp1: float32[n4, n2]
+
+        parallel for n4 rows at a time of n0:
+            tmp0 = in0 @ in1 + in2
+            parallel for segment:
+                for i0 in n4 * n2[segment]:  # along the lanes
+                    tmp1[i0] = Tanh(tmp0[i0])
+            out0 = tmp1.T @ in3
+    """
+    assert_text(found[found.index("tmp0") :], expected)

@@ -46,7 +46,7 @@ GS_NEST(nest0) {
       const Real v9 = load<Real>(in0, Run<T>{i1, 1, count});
       const Real v10 = Up::value(v2, v9);
       const Int v11 = int_lanes<Plus, T>(v0, v6);
-      accumulate(out1, v11, v10, count);
+      accumulate_records(out1, v11, count, v10);
       check<T>(frame.fault, v5, n1, count);
       store(out0, Run<T>{i1, 1, count}, v8);
     }

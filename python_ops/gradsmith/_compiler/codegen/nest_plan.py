@@ -15,7 +15,14 @@ from gradsmith._compiler.schedule import teams as on_gpu
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.lanes import Lanes, cost_of
 from gradsmith._compiler.schedule.nests import Nest, Program, nests_in, schedule
-from gradsmith._compiler.schedule.statements import Buffer, Measure, Product, Repeat, Strips, flattened
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Measure,
+    Product,
+    Repeat,
+    Strips,
+    flattened,
+)
 
 # A sweep down the rows of a matrix takes this many at a time, which stay in cache.
 _ROWS_IN_CACHE = 64

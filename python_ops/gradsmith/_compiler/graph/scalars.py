@@ -350,6 +350,8 @@ class Builder:
         if sparse and (name == "Both" or (keeps_zero and sparse[0] == 0)):
             before, after = args[: sparse[0]], args[sparse[0] + 1 :]
             return self.each_term(args[sparse[0]], lambda v: self.formula(name, *before, v, *after))
+        if name in ("Multiply", "Up") and not sparse and (one := self.constant(1.0)) in args:
+            return args[args[0] is one]
         # The gradient of a squared distance, with the work on the upstream gradient done once.
         if name == "Gradient<Square, 0>":
             return self.formula("Up", self.formula("Add", args[0], args[0]), args[1])

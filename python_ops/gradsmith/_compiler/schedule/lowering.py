@@ -155,7 +155,7 @@ class _Lowering(Storage):
             and not source.alias
             and source not in inputs
             and source.dtype == buffer.dtype
-            and b.length(*source.extents) is b.length(*buffer.extents)
+            and b.length(*source.extents) is b.length(*shaped.extents)
         ):
             source.alias = buffer
         elif entries:

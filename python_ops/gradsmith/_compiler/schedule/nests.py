@@ -21,6 +21,7 @@ from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Builder, Expr
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer, walk
+from gradsmith._compiler.schedule.fusion import GATED, fused, ungated
 from gradsmith._compiler.schedule.lowering import ALWAYS_UNROLLED, lower
 from gradsmith._compiler.schedule.pairs import Pairing, group_pairs, meets_pairs
 from gradsmith._compiler.schedule.repeats import independent_items
@@ -40,6 +41,8 @@ from gradsmith._compiler.schedule.strips import Item, in_stages
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
 # Products run at multiples of this level, so that all that lies between two layers can be fused.
 _LAYER = 1 << 16
+# So many gated products repay a second copy of the code.
+_MANY_GATED = 12
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,6 +65,8 @@ class Nest:
     is_part: bool = False
     # If it runs over pairs a tile at a time, the axis of those that lies along the lanes.
     tile_rows: Expr | None = None
+    # The same with plain products. If that stores no NaN, this one need not run.
+    quick: "Nest | None" = None
 
     @property
     def parts(self) -> list["Nest"]:
@@ -183,12 +188,33 @@ def _fuse_parts(
     return [parts[level] for level in sorted(parts)]
 
 
-def _fuse_stages(lowered: Lowered, items: list[Item], gpu: bool) -> Iterator[Nest | Product | Strips]:
+def _fuse_stages(
+    lowered: Lowered, items: list[Item], gpu: bool
+) -> Iterator[Nest | Product | Strips]:
     for stage in in_stages(lowered, items) if lowered.strip_rows else [items]:
         if isinstance(stage, Strips):
-            yield dataclasses.replace(stage, body=_fuse(lowered, stage.body, gpu))
+            body = _fuse(lowered, stage.body, gpu)
+            for nest in nests_in(list(body)) if not lowered.seeks_ties else ():
+                nest.quick = _quick(lowered.builder, nest)
+            yield dataclasses.replace(stage, body=body)
         else:
             yield from _fuse(lowered, stage, gpu)
+
+
+def _quick(b: Builder, nest: Nest) -> Nest | None:
+    steps = {x for statement in nest.statements for x in statement.expressions()}
+    gated = sum(x.op == "formula" and x.data in GATED for x in steps)
+    if gated < _MANY_GATED or any(statement.action != "store" for statement in nest.statements):
+        return None
+    statements = [
+        dataclasses.replace(
+            s, entries=[x._replace(value=fused(b, ungated(b, x.value))) for x in s.entries]
+        )
+        for s in nest.statements
+    ]
+    quick = dataclasses.replace(nest, statements=statements)
+    _place(b, quick, gpu=False)
+    return quick
 
 
 def _fuse(lowered: Lowered, items: list[Item], gpu: bool) -> list[Nest | Product]:

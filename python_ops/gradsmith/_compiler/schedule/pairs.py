@@ -49,7 +49,9 @@ class Pairing:
         return {x for statement in self.statements.values() for x in statement.expressions()}
 
 
-def group_pairs(lowered: Lowered, levels: dict[Statement, int], items: Iterable[Statement | Product]) -> list[Pairing]:
+def group_pairs(
+    lowered: Lowered, levels: dict[Statement, int], items: Iterable[Statement | Product]
+) -> list[Pairing]:
     b, groups = lowered.builder, list[tuple[int, Pairing]]()
     read = {buffer for item in items for buffer in item.reads()}
     for statement in sorted(levels, key=lambda statement: -levels[statement]):

@@ -7,7 +7,14 @@ from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import Lanes, choose
 from gradsmith._compiler.schedule.nests import Nest, Program
-from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Product, Repeat, Strips
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Lowered,
+    Measure,
+    Product,
+    Repeat,
+    Strips,
+)
 from gradsmith._compiler.schedule.teams import Teams
 
 # With how tightly each binds.

@@ -34,7 +34,9 @@ class _Sum(NamedTuple):
 
 
 class Products:
-    def __init__(self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]) -> None:
+    def __init__(
+        self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]
+    ) -> None:
         self._scope, self._readers, self._roots = scope, readers, set(roots)
         # What the engine computes.
         self.sums: dict[Node, _Sum] = {}
@@ -63,7 +65,10 @@ class Products:
         return self.sums.get(chain[-1]) if is_private and is_alike else None
 
     def _joined(self, node: Node) -> _Sum | None:
-        extents, (first, second) = self._scope.extents, (self._absorbed(x, node) for x in node.operands)
+        extents, (first, second) = (
+            self._scope.extents,
+            (self._absorbed(x, node) for x in node.operands),
+        )
         if first and second:
             terms = first.terms + second.terms
             kinds = {(term.primitive, extents(term.operands[0].shape)) for term in terms}
@@ -73,7 +78,9 @@ class Products:
         if not total or total.bias or total.terms[0].primitive.attributes["transpose_a"]:
             return None
         columns = extents(node.shape)[1]
-        return _Sum(total.terms, bias) if extents(bias.shape) in [(columns,), (1, columns)] else None
+        return (
+            _Sum(total.terms, bias) if extents(bias.shape) in [(columns,), (1, columns)] else None
+        )
 
     def element(self, node: Node, index: Position) -> Element:
         scope = self._scope
@@ -84,7 +91,9 @@ class Products:
                 operands.append((yield from self._buffer_of(x)))
             kind: Any = terms[0].primitive
             result, depth = scope.temporary(node), operands[0].extents[not kind.transpose_a]
-            scope.statements.append(Product(result, operands, depth, kind.transpose_a, kind.transpose_b))
+            scope.statements.append(
+                Product(result, operands, depth, kind.transpose_a, kind.transpose_b)
+            )
             scope.buffers[node] = [result]
         return scope.read(node, index)
 

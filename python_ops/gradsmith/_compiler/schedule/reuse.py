@@ -64,7 +64,9 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        return isinstance(node.primitive, MatrixProduct | ScatterAdd | Recurrence | State | Loop | Result)
+        return isinstance(
+            node.primitive, MatrixProduct | ScatterAdd | Recurrence | State | Loop | Result
+        )
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
@@ -97,7 +99,9 @@ class _Uses:
         return any(reader.steps > node.steps for reader in readers)
 
 
-def worth_storing(graph: Graph, space: Space, roots: Sequence[Node], factors: Set[Node] = frozenset()) -> set[Node]:
+def worth_storing(
+    graph: Graph, space: Space, roots: Sequence[Node], factors: Set[Node] = frozenset()
+) -> set[Node]:
     """`factors` are those of matrix products, which are stored in any case."""
     # Between such products, a buffer stays in cache.
     in_several_passes = COSTLY if factors else _IN_SEVERAL_PASSES

@@ -9,7 +9,14 @@ from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, replaced
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
 from gradsmith._compiler.schedule.space import Space
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Product, Repeat, Statement
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Entry,
+    Measure,
+    Product,
+    Repeat,
+    Statement,
+)
 
 # Like an Element, but it may give anything.
 Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
@@ -158,7 +165,9 @@ class Storage:
         if node.primitive.whole_axes or not (flat := (yield from self.flat(node, element))):
             return (yield from self.store(node, element))
         (loop, index, value), buffer = flat, self.temporary(node)
-        self.statements.append(Statement("store", buffer, (loop,), [self.entry(buffer, index, value)]))
+        self.statements.append(
+            Statement("store", buffer, (loop,), [self.entry(buffer, index, value)])
+        )
         self.buffers[node] = [buffer]
 
     def store(self, node: Node, element: Callable[[Position], Element]) -> Steps:

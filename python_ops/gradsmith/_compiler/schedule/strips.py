@@ -127,7 +127,9 @@ def _product_by_rows(product: Product) -> _ByRows | None:
         uses += [(product.buffer, "cut"), *((x, "whole") for x in others)]
     else:
         uses += [(product.buffer, "total"), *((x, "cut") for x in others)]
-    return None if product.transpose_a and product.transpose_b else _with_roles(left.extents[0], uses)
+    return (
+        None if product.transpose_a and product.transpose_b else _with_roles(left.extents[0], uses)
+    )
 
 
 def _statement_by_rows(b: Builder, statement: Statement, loop: Expr) -> _ByRows | None:

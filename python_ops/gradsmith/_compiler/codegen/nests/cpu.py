@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from gradsmith._compiler.codegen.nests import interior, records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
-from gradsmith._compiler.graph.scalars import Expr
+from gradsmith._compiler.graph.scalars import Expr, operands
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import choose
 from gradsmith._compiler.schedule.nests import Nest
@@ -29,18 +29,38 @@ class OnCpu(Writer):
     def _turn_to(self, nest: Nest) -> None:
         super()._turn_to(nest)
         self._count = "1"
+        # Whether all that is stored is also added up, to show any NaN.
+        self._is_probed = False
         # In the interior of a loop, how its tests come out.
         self._known: dict[Expr, bool] = {}
         # Those of the block at hand.
         self._records: dict[Expr, tuple[records.Records, int]] = {}
 
+    def _once(self) -> None:
+        if quick := (exact := self._nest).quick:
+            self._turn_to(quick)
+            self._line("Real probe = 0;")
+            with self._braces(""):
+                self._is_probed = True
+                super()._once()
+            self._line("if (__builtin_expect(!any(probe != probe), 1)) return;")
+            self._turn_to(exact)
+            self._outlines = True
+        super()._once()
+
     def _block(self, block: Block) -> None:
         outside = self._records
         self._records = records.find(block, dict(self._strides), self._lowered.compute_type)
-        super()._block(block)
+        early, scatters = records.ahead_of_scatters(block, self._records)
+        super()._block([x for x in block if x in early])
+        for scatter in (x for x in scatters if self._varies(operands(x)[0])):
+            self._line(f"prefetch_records({self._address(scatter)});")
+        super()._block([x for x in block if x not in early])
         self._records = outside
 
     def _step(self, expr: Expr) -> None:
+        if self._is_probed and expr.op == "store" and expr.args[1].kind == "real":
+            self._line(f"probe = probe + {self._name(expr.args[1])};")
         if expr not in self._records:
             return super()._step(expr)
         (width, accesses), field = self._records[expr]
@@ -52,7 +72,8 @@ class OnCpu(Writer):
             self._line(f"const Real {self._name(expr)} = {self._name(first)}_all[{field}];")
         elif expr is in_order[-1]:
             values = (self._name(accesses[i].args[1]) for i in range(width))
-            self._line(f"store_records({self._address(first)}, {', '.join(values)});")
+            count = [self._count] * (expr.op == "accumulate")
+            self._line(f"{expr.op}_records({', '.join([self._address(first), *count, *values])});")
 
     def _address(self, access: Expr) -> str:
         if access.op != "load" or len(access.args) == 1 or access in self._known:

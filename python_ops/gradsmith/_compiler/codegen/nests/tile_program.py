@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
 from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.fusion import factors, fused, ungated
+from gradsmith._compiler.schedule.fusion import factors, fused, ungated, unsigned
 from gradsmith._compiler.schedule.nests import Nest, segment_of
 from gradsmith._compiler.schedule.statements import Statement
 
@@ -137,16 +137,11 @@ class TileProgram:
         b = self._builder
         if self.combiner != "Add":
             return 1, [self._live(self._packed(fused(b, value)), "watched")]
-        sign, term = _unsigned(ungated(b, value))
+        sign, term = unsigned(ungated(b, value))
         parts = []
         for factor in factors(term) or [term]:
-            flip, factor = _unsigned(factor)
+            flip, factor = unsigned(factor)
             sign *= flip
             parts.append(self._packed(fused(b, factor)))
         parts.sort(key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free))
         return sign, [self._live(parts[0], "watched"), *parts[1:]]
-
-
-def _unsigned(value: Expr) -> tuple[int, Expr]:
-    is_negative = (value.op, value.data) == ("formula", "Negative")
-    return (-1, value.args[0]) if is_negative else (1, value)

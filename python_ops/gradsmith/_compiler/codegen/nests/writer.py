@@ -76,7 +76,9 @@ class Writer:
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
         self._lowered, self._buffers = lowered, names
         # Of the whole nest, and of each part of its steps.
-        self.choices = {x: self.choose(x) for x in dict.fromkeys([nest, *nest.parts])}
+        self.choices = {
+            x: self.choose(x) for x in dict.fromkeys([nest, *nest.parts, nest.quick or nest])
+        }
         self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0

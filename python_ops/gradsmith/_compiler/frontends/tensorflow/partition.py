@@ -28,6 +28,8 @@ from gradsmith._tf import control_flow, graphs
 MAX_OPS = 20_000
 # A larger region is cut, since a compiler's time grows faster than its input.
 MAX_REGION_OPS, MAX_REGION_INPUTS = 300, 48
+# Matrix products part its code into small loops, so each makes room for more, up to a point.
+_PRODUCTS_TO_DOUBLE, _MAX_GROWTH = 10, 12
 # The body of a loop cannot be cut.
 MAX_BODY_OPS = 2_000
 
@@ -182,11 +184,14 @@ class Partition:
 
     def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
         """Of about equal sizes."""
-        size = len(component) / -(-len(component) // MAX_REGION_OPS)
+        products = sum(op.type == "MatMul" for op in component)
+        growth = min(1 + products // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
+        size = len(component) / -(-len(component) // (growth * MAX_REGION_OPS))
+        max_inputs = min(growth, 4) * MAX_REGION_INPUTS
         chunk: dict[tf.Operation, None] = {}
         inputs: set[object] = set()
         for op in component:
-            if len(chunk) >= size or len(inputs) >= MAX_REGION_INPUTS:
+            if len(chunk) >= size or len(inputs) >= max_inputs:
                 yield list(chunk)
                 chunk, inputs = {}, set()
             chunk[op] = None

@@ -97,6 +97,8 @@ class Elementwise(Broadcasting, abstract=True):
             return b.compare(self.op_type, *args)
         if node.is_floating:
             return b.formula(self.op_type, *args)
+        if self.op_type == "Add" and args[1] is b.constant(0):
+            return args[0]
         if self.op_type == "Square":
             return b.make("integer", "int", *args, *args, data="Multiply")
         if self.op_type in ("FloorDivide", "FloorModulo"):

@@ -16,7 +16,13 @@ from gradsmith._compiler.graph.ir import (
     TensorType,
 )
 from gradsmith._compiler.graph.primitives.common import checked_flag, common_type
-from gradsmith._compiler.graph.primitives.movement import ALL, Index, Transpose
+from gradsmith._compiler.graph.primitives.movement import (
+    ALL,
+    Index,
+    Reshape,
+    ReshapeLike,
+    Transpose,
+)
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, EnsureShape
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
 
@@ -67,7 +73,10 @@ class MatrixProduct(Primitive):
         return indexed(ReduceSum((terms.rank - 1,))(terms), 0)
 
     def batch(self, batch: Batch, node: Node) -> Node:
-        return self._as_sum(*map(batch.value, node.operands))
+        a, b = map(batch.value, node.operands)
+        if self.transpose_a or b.rank > 2:
+            return self._as_sum(a, b)
+        return ReshapeLike(0, 1)(self(Reshape(0, 2, (-1,))(a), b), self._as_sum(a, b))
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         """In the body of a loop. Any other is left to `schedule`."""
