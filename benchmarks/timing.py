@@ -94,7 +94,7 @@ def compare(
     inputs: list[tf.Tensor],
     rounds: int = ROUNDS,
 ) -> Timing:
-    """Times the value and all gradients of ours and of each stock form, once their results agree."""
+    """Times the value and all gradients of ours and of each stock form, once they agree."""
     paths = [
         (ours, False),
         *itertools.product([stock] if callable(stock) else stock, (False, True)),

@@ -18,7 +18,7 @@ FAMILIES = {
     "_reductions": "Reductions",
     "_products": "Products",
     "_einsum": "Contractions",
-    "_network": "Networks",
+    "_mlp": "Networks",
     "_indexing": "Indexing",
     "_arrays": "Repeating and picking",
     "_shape": "Shape",
@@ -61,7 +61,7 @@ def main() -> None:
         print(f"\n## {title}\n")
         print("| Op | Gives | Types | Kernels | In `gs.kernel` |\n|---|---|---|---|---|")
         for _, op in sorted(PUBLIC_OPS.items()):
-            module = inspect.unwrap(op).__module__
+            module = getattr(op, "_defined_in", op.__module__)
             if module.endswith(family):
                 print(row(op, module))
 

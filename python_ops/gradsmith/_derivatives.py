@@ -63,7 +63,7 @@ def derivatives(
         count = x.shape[1]
         parts, calls = _plan(count, order, mixed)
         graph = _with_tangents(source, parts, (len(calls[0]), count))
-    kernel, found = GraphKernel.of(graph), {}
+    kernel, found = GraphKernel.of(graph), dict[_By, tf.Tensor]()
     for inputs in calls:
         seeds = tf.constant(np.eye(count)[list(inputs)], x.dtype)
         for part, y in zip(parts, run(kernel, [x, *captures, seeds], "derivatives"), strict=True):

@@ -114,8 +114,8 @@ def mlp(
     """`dense` layers in a row, with `activation` between them and `output_activation` at the end.
 
     `activation` may also list one for each layer, with or without the last. With those of `dense`,
-    layers of up to 128 inputs and outputs run together in one native kernel. With any other function
-    or name of Keras's, the network is compiled as a `gs.kernel` is.
+    layers of up to 128 inputs and outputs run together in one native kernel. With any other
+    function or name of Keras's, the network is compiled as a `gs.kernel` is.
     """
     x, layers = _checked(x, weights, biases)
     *activations, output = _activations(len(layers), activation, output_activation)

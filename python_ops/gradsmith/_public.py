@@ -109,6 +109,9 @@ def _wrapped(function: Function, kernel: Callable[..., tf.Tensor] | None) -> Fun
         bound.apply_defaults()
         return symbol.tracer.call(function.__name__, *list(bound.arguments.values())[:-1])
 
+    # As an argument of a `tf.function`, it would be replaced by what it wraps.
+    del op.__wrapped__
+    vars(op).update(__signature__=signature, _defined_in=function.__module__)
     op.__module__ = "gradsmith"
     # There is no control flow on tensors below, so AutoGraph need not spend time rewriting it.
     skip_autograph(op)

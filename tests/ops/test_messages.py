@@ -41,6 +41,8 @@ def test_every_argument_of_every_op(name):
         if key == "name" or parameter.annotation is bool:
             continue
         for bad in (x for x in BAD if x != [None] or key not in ("biases", "activation")):
+            if name == "mlp" and "activation" in key and callable(bad):
+                continue
             is_ragged = bad is BAD[0]
             bad = [bad] if is_ragged and key in ("values", "weights", "biases") else bad
             for call in [op, traced] if name in FORMS and is_ragged else [op]:

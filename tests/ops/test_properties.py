@@ -121,6 +121,15 @@ def good_call(name):
     return inputs, attributes
 
 
+def grouped(name, inputs):
+    """As the raw op takes them."""
+    ports = op_def_registry.get(PREFIX + name).input_arg
+    for i in (i for i, port in enumerate(ports) if port.number_attr):
+        end = i + 1 + len(inputs) - len(ports)
+        return [*inputs[:i], inputs[i:end], *inputs[end:]]
+    return inputs
+
+
 @contextlib.contextmanager
 def refusals_must_name(name):
     try:
@@ -140,8 +149,11 @@ def test_raw_ops_answer_or_refuse_clearly(name, data):
             value = tf.where(value == 2**31, value * value, value)
         inputs[i] = tf.fill(tf.constant(shape, tf.int64), value)
     definitions = op_def_registry.get(PREFIX + name).attr
-    changes = {d.name: WILD_ATTRIBUTES[d.type] for d in definitions if d.type != "type"}
+    changes = {
+        d.name: WILD_ATTRIBUTES[d.type] for d in definitions if d.type != "type" and d.name != "N"
+    }
     attributes |= data.draw(st.fixed_dictionaries({}, optional=changes))
+    inputs = grouped(name, inputs)
 
     with refusals_must_name(name):
         outputs = raw_op(name)(*inputs, **attributes)
@@ -157,7 +169,7 @@ def test_gradient_ops_refuse_a_wrong_upstream(name):
     (upstream, *inputs), attributes = good_call(name)
     for wrong in (upstream[None], upstream[:-1], upstream[:0]):
         with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name}: upstream must have"):
-            raw_op(name)(wrong, *inputs, **attributes)
+            raw_op(name)(*grouped(name, [wrong, *inputs]), **attributes)
 
 
 @pytest.mark.parametrize("name", [name for name in _native.op_names() if "Sparse" in name])

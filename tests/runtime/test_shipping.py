@@ -63,7 +63,9 @@ def shipped(tmp_path_factory):
     assert "compiled energy for (None, 3), (20, 3)" in printed and "4 kernels" in printed
     shutil.move(home / "made", home / "kernels")
     subprocess.run(["chmod", "-R", "a-w", home / "kernels"], check=True)
-    yield home, [forces(batch(rows)).numpy().ravel().tolist() for rows in BATCHES]
+    # XLA has all outputs of a kernel computed, which can change the last bits of each.
+    under_xla = tf.function(forces, jit_compile=True)(batch(5)).numpy().ravel().tolist()
+    yield home, [forces(batch(rows)).numpy().ravel().tolist() for rows in BATCHES], under_xla
     subprocess.run(["chmod", "-R", "u+w", home / "kernels"], check=True)
 
 
@@ -94,7 +96,7 @@ print(json.dumps([found, under_xla, refusals]))
 
 
 def test_python_serves_without_gradsmith_and_never_runs_a_wrong_folder(shipped):
-    home, expected = shipped
+    home, expected, expected_under_xla = shipped
 
     def changed(name, pattern, change):
         shutil.copytree(home / "kernels", home / name, copy_function=shutil.copyfile)
@@ -123,7 +125,7 @@ def test_python_serves_without_gradsmith_and_never_runs_a_wrong_folder(shipped):
     }
     result = run_python("-c", SERVER, *causes, cwd=home, fresh=True, **bare(home, ""))
     found, under_xla, refusals = json.loads(result.stdout)
-    assert found == expected and under_xla == expected[BATCHES.index(5)]
+    assert found == expected and under_xla == expected_under_xla
     for name, cause in causes.items():
         assert cause in refusals[name] and "cubed: " in refusals[name]
         assert "python -m gradsmith compile MODEL --out" in refusals[name]
@@ -141,7 +143,7 @@ def name_of(text):
 
 
 def test_a_c_program_serves_with_no_interpreter(shipped, tmp_path):
-    home, expected = shipped
+    home, expected, _ = shipped
     libraries, server = tf.sysconfig.get_lib(), tmp_path / "serve"
     link = ["-l:libtensorflow_cc.so.2", "-l:libtensorflow_framework.so.2"]
     link += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-Wl,--allow-shlib-undefined"]

@@ -109,7 +109,7 @@ def test_a_reduction_is_stored_rather_than_repeated():
     assert_matches_python(chained, *normal((19, 17), (23, 17)))
     lines = chained.source("loops").splitlines()
     depths = [len(line) - len(line.lstrip()) for line in lines if "Sin" in line]
-    assert depths == [3 * 4]  # Under the loops over x, over y and of the sum.
+    assert depths == [4 * 4]  # In the nest, and the loops over x, over y and of the sum.
 
 
 def test_three_orders_and_forward_mode(device):

@@ -195,7 +195,7 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     def function(x, w):
         return cut_in_two(energy(x)[:, None] * tf.ones(40, x.dtype)) @ w
 
-    text = gs.explain(function, X, tf.ones([40, 40], tf.float64))
+    text = gs.explain(function, X, tf.ones([40, 400], tf.float64))
     assert text.startswith("function: 2 kernels in the place of")
     assert "spares a float64 tensor of shape (40, 40, 3) (38,400 bytes)" in text
     assert re.search(r"test_functions.py, line \d+: distances = tf.reduce_sum", text)
@@ -204,7 +204,7 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     )
     assert "MatMul is a large product" in text
     assert (
-        gs.explain(gs.accelerate(function), X, tf.ones([40, 40], tf.float64)).count("Kernel") == 2
+        gs.explain(gs.accelerate(function), X, tf.ones([40, 400], tf.float64)).count("Kernel") == 2
     )
 
 

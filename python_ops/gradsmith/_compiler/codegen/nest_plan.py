@@ -14,7 +14,8 @@ from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule import teams as on_gpu
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.lanes import Lanes, cost_of
-from gradsmith._compiler.schedule.nests import Nest, Program, nests_in, schedule
+from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.program import Nest, Program, nests_in
 from gradsmith._compiler.schedule.statements import (
     Buffer,
     Measure,

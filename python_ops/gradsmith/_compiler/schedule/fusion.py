@@ -2,7 +2,6 @@
 
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
 
-
 # A gradient's products, which keep a 0 from meeting an infinity.
 GATED = ("Up", "Both")
 

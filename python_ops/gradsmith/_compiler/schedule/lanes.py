@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Expr
 from gradsmith._compiler.schedule.blocks import Block, Loop, walk
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, is_costly
-from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride, is_record_stride, stride_of
 
 # Costs are in operations on one vector, with these guesses at what is known only later.

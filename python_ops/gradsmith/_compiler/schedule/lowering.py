@@ -80,9 +80,18 @@ class _Lowering(Storage):
             share_searches(self)
         has_strips = self._products.sums and not self._gpu
         strip_rows = self.space.new_counter() if has_strips else None
-        lengths = self.space.bounds, self.space.rules, self.space.counters
-        parts = inputs, outputs, self.statements, seeks_ties, strip_rows
-        return Lowered(self.builder, self.compute_type, *lengths, *parts)
+        return Lowered(
+            self.builder,
+            self.compute_type,
+            self.space.bounds,
+            self.space.rules,
+            self.space.counters,
+            inputs,
+            outputs,
+            self.statements,
+            seeks_ties,
+            strip_rows,
+        )
 
     def _seeks_ties(self, node: Node) -> bool:
         if not (isinstance(node.primitive, ReduceMax | ReduceMin) and node.is_floating):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import Lanes, choose
-from gradsmith._compiler.schedule.nests import Nest, Program
+from gradsmith._compiler.schedule.program import Nest, Program
 from gradsmith._compiler.schedule.statements import (
     Buffer,
     Lowered,

@@ -58,7 +58,7 @@ class _Chunks(NamedTuple):
         """With the overhang."""
         return b.plus(b.times(self.number, b.length(*self.within.extents)), self.within)
 
-    def index(self, b: Builder) -> Expr:
+    def element(self, b: Builder) -> Expr:
         last = b.shifted(b.length(self.extent), -1)
         return b.make("integer", "int", self.position(b), last, data="Minimum")
 
@@ -112,8 +112,8 @@ def _share(scope: Storage, *searches: _Search) -> None:
 
         # Both passes must come to the same bits.
         value = fused(b, search.selection.args[1])
-        indices = {search.row: rows.index(b), search.column: columns.index(b)}
-        entry = Entry(b.ravel(owned, extremes.extents), *b.replace([value], indices), b.true)
+        indices = {search.row: rows.element(b), search.column: columns.element(b)}
+        entry = Entry(b.ravel(owned, extremes.extents), b.replace([value], indices)[0], b.true)
         formula = "Maximum" if search.selection.data.top_k[1] else "Minimum"
         fold = Statement("fold", extremes, (*owned, columns.within), [entry], formula)
 

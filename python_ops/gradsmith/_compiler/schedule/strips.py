@@ -139,14 +139,14 @@ def _statement_by_rows(b: Builder, statement: Statement, loop: Expr) -> _ByRows 
             return None
         if offset is loop and loop.extents[1:] == tuple(x for x in buffer.extents[1:] if x != 1):
             return []
-        first, *rest = b.positions.get((buffer.extents, offset)) or [None]
-        return rest if first is loop and len(loop.extents) == 1 else None
+        position = b.positions.get((buffer.extents, offset), ())
+        return position[1:] if position[:1] == (loop,) and len(loop.extents) == 1 else None
 
     def values_in(x: Expr) -> Sequence[Expr]:
         if x.op == "load":
             rest = within_row(x.data, x.args[0])
             return x.args if rest is None else rest
-        return x.args[1:] if x.op == "variable" else x.args
+        return x.args
 
     if not statement.buffer or statement.action not in ("store", "fold"):
         return None

@@ -19,7 +19,7 @@ from gradsmith._compiler.graph.scalars import ACCESSES, Expr, operands, reachabl
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.costs import is_costly
 from gradsmith._compiler.schedule.lanes import Lanes
-from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride
 
 # For each step of a tile. In float64 they take 32 kB, of the 48 that any card gives a block.

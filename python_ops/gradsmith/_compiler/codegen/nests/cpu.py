@@ -17,7 +17,7 @@ from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr, operands
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.lanes import choose
-from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
 from gradsmith._compiler.schedule.strides import NEXT, SAME
 
@@ -72,7 +72,7 @@ class OnCpu(Writer):
             self._line(f"const Real {self._name(expr)} = {self._name(first)}_all[{field}];")
         elif expr is in_order[-1]:
             values = (self._name(accesses[i].args[1]) for i in range(width))
-            count = [self._count] * (expr.op == "accumulate")
+            count = [str(self._count)] * (expr.op == "accumulate")
             self._line(f"{expr.op}_records({', '.join([self._address(first), *count, *values])});")
 
     def _address(self, access: Expr) -> str:

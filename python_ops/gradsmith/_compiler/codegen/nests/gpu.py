@@ -16,7 +16,7 @@ from typing import cast
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop
-from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
 from gradsmith._compiler.schedule.teams import Teams, choose
 

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
 from gradsmith._compiler.schedule.costs import is_costly
 from gradsmith._compiler.schedule.fusion import factors, fused, ungated, unsigned
-from gradsmith._compiler.schedule.nests import Nest, segment_of
+from gradsmith._compiler.schedule.program import Nest, segment_of
 from gradsmith._compiler.schedule.statements import Statement
 
 # A tile with more expressions, or costly formulas, has enough to do for each pair alone.

@@ -22,7 +22,7 @@ from gradsmith._compiler.codegen.nests.writer import length_of
 from gradsmith._compiler.graph.scalars import Expr, operands, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer
 from gradsmith._compiler.schedule.fusion import factors
-from gradsmith._compiler.schedule.nests import segment_of
+from gradsmith._compiler.schedule.program import segment_of
 from gradsmith._compiler.schedule.strides import NEXT, SAME
 
 

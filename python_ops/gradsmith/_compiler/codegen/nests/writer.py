@@ -9,7 +9,7 @@ from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Loop, walk
 from gradsmith._compiler.schedule.costs import is_costly
 from gradsmith._compiler.schedule.lanes import Lanes
-from gradsmith._compiler.schedule.nests import Nest
+from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat
