@@ -35,7 +35,8 @@ def _pairwise(rows: int = 1024, coordinates: int = 3, sides: int = 1) -> Timing:
 
 def _chamfer(rows: int = 1024, coordinates: int = 3) -> Timing:
     arrays = kernels.normal((2, rows, coordinates), (2, 1024, coordinates))
-    forms = [stock.chamfer_by_products, *[stock.chamfer] * (coordinates <= 16)]
+    # With few coordinates the matrix product is too coarse to find the same neighbours.
+    forms = [stock.chamfer] * (coordinates <= 17) + [stock.chamfer_by_products] * (coordinates >= 8)
     distances = [lambda x, y, f=f: f(x, y)[0] for f in (chamfer, *forms)]
     return _compare(distances[0], distances[1:], arrays)
 
@@ -109,7 +110,7 @@ def _draw(found: dict[tuple[str, str], dict[int, Timing]], machine: str) -> None
         }
         speedups = [timing.speedup for timing in timings.values()]
         panels[int(list(timings) != WIDTHS)].loglog(
-            timings, speedups, label=f"{name}: {size}", **style
+            list(timings), speedups, label=f"{name}: {size}", **style
         )
     for panel, label in zip(panels, ("width", "rows"), strict=True):
         panel.axhline(1, color="black", linewidth=0.8)

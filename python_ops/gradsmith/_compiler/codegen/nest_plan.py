@@ -124,6 +124,10 @@ def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]
         steps = (step for step in steps if step[0].free.issuperset(nest.loops[-2:]))
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
+    # Loops behind a test mostly look for ties, and would not repay copies of a scatter's result.
+    guarded = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and x.guard.args}
+    if any(statement.action == "scatter" for statement in nest.statements):
+        deepest = deepest[: next((i for i, x in enumerate(deepest[:-1]) if x in guarded), None)]
     inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
     uses = {
         s.buffer.actual: s.action if s.action == "scatter" else _FOLDS[s.formula]

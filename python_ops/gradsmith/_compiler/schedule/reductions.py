@@ -59,14 +59,16 @@ class _Sum:
         if not scatters and not summed:
             self._groups["store", loops, owned].append(entry)
         elif scatters or len(summed) > 1 or (summed[0] in costly and not owned <= costly):
-            self._groups["scatter", loops, owned].append(entry)
+            # A term whose condition can skip a loop needs its loops in an order of its own.
+            skips = bool(entry.condition.free - owned and costly - entry.condition.free)
+            self._groups["scatter", loops, owned, skips].append(entry)
         else:
             self._groups["fold", (*(v for v in loops if v in owned), *summed), owned].append(entry)
 
     def finish(self) -> None:
         scope, b = self._lowering, self._lowering.builder
         scope.buffers[self._node] = []
-        for (action, loops, owned), entries in self._groups.items():
+        for (action, loops, owned, *_), entries in self._groups.items():
             buffer = scope.temporary(self._node)
             whole_loops, indices = scope.space.cover(buffer.extents)
             offsets = [b.ravel(index, buffer.extents) for index in indices]

@@ -121,6 +121,8 @@ def worth_storing(
             steps[node] = formula_cost(node.primitive.op_type)
         elif isinstance(node.primitive, Reduce) and not uses.sweeps(node):
             steps[node] = _WHEN_BROADCAST
+        elif isinstance(node.primitive, Reduce) and graph.is_product(node.shape):
+            steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
         elif isinstance(node.primitive, MatrixFunction):
             steps[node] = ROUTINE
         cost = sum(steps.values())

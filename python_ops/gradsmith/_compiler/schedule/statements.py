@@ -59,9 +59,14 @@ class Statement:
         costly = costly_variables(self.entries) if self.action != "fold" else frozenset()
         parallel = [loop for loop in self.loops if not loop.is_serial]
         first = [loop for loop in parallel if loop in costly] or parallel
+        second = []
         if self.action == "scatter":
             first.sort(key=lambda loop: loop not in self.owned)
-        self.loops = (*first, *(loop for loop in self.loops if loop not in first))
+            # A condition on the source is tested before the loops that it can skip.
+            tested = frozenset().union(*(entry.condition.free for entry in self.entries))
+            if tested - self.owned:
+                first, second = [x for x in first if x in tested], first
+        self.loops = tuple(dict.fromkeys([*first, *second, *self.loops]))
         self.outer = len(first)
 
     def expressions(self) -> list[Expr]:
