@@ -341,3 +341,17 @@ def test_layers_are_stored_only_for_a_tape_and_only_if_they_fit():
             return gs.mlp(x, [tf.ones((4, 8)), tf.ones((8, 1))], None, "relu").op.outputs[1].shape
 
     assert [stored(10, True), stored(10, False), stored(10**6, True)] == [[80], [0], [0]]
+
+
+def test_under_nested_tapes_what_would_be_slower_runs_as_it_was():
+    inputs = keras.Input((4,))
+    hidden = layers.Dense(20, keras.ops.sin)(inputs)
+    fast = gs.accelerate(keras.Model(inputs, hidden + layers.Dense(20, "tanh")(hidden)))
+
+    def nested(x):
+        with tf.GradientTape() as outer, tf.GradientTape() as inner:
+            outer.watch(x)
+            inner.watch(x)
+            return fast(x)
+
+    assert our_ops(fast) and not our_ops(nested)

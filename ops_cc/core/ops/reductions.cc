@@ -39,8 +39,10 @@ Shapes reduction_shape(const Shapes& inputs, const Attributes& attributes) {
                         attributes.get<bool>("keepdims"))};
 }
 
-void for_rows_of(const Tensor& x, Call& call, const std::function<void(const Rows&)>& compute) {
-  for_rows(call.device, x.shape, reduced_shape(x.shape, call.attributes, true), compute);
+void for_rows_of(const Tensor& x, Call& call, const std::function<void(const Rows&)>& compute,
+                 bool reads_once = false) {
+  for_rows(call.device, x.shape, reduced_shape(x.shape, call.attributes, true), compute,
+           reads_once);
 }
 
 struct Sum {
@@ -122,18 +124,24 @@ struct Norm {
 
 template <class Reduction>
 void add_reduction(std::vector<Op>& ops, const char* name) {
-  ops.push_back({name, {"x"}, {"result"}, reduction_defaults(), reduction_shape, [](Call& call) {
-                   const Tensor &x = call.inputs[0], y = call.output(0);
-                   for_rows_of(x, call, [&](const Rows& rows) {
-                     Reduction::value(rows, rows.full(x), rows.kept(y));
-                   });
-                 }});
+  constexpr bool kReadsOnce =
+      kSame<Reduction, Sum> || kSame<Reduction, Mean> || kSame<Reduction, Norm>;
+  ops.push_back(
+      {name, {"x"}, {"result"}, reduction_defaults(), reduction_shape, [](Call& call) {
+         const Tensor &x = call.inputs[0], y = call.output(0);
+         for_rows_of(
+             x, call, [&](const Rows& rows) { Reduction::value(rows, rows.full(x), rows.kept(y)); },
+             kReadsOnce);
+       }});
   const auto gradient = [](Call& call) {
     if (!call.wants(0)) return;
     const Tensor &d = call.inputs[0], &x = call.inputs[1], &y = call.inputs[2], dx = call.output(0);
-    for_rows_of(x, call, [&](const Rows& rows) {
-      Reduction::gradient(rows, rows.kept(d), rows.full(x), rows.kept(y), rows.full(dx));
-    });
+    for_rows_of(
+        x, call,
+        [&](const Rows& rows) {
+          Reduction::gradient(rows, rows.kept(d), rows.full(x), rows.kept(y), rows.full(dx));
+        },
+        kReadsOnce);
   };
   ops.push_back(gradient_of(ops.back(), gradient, /*takes_outputs=*/true));
 }

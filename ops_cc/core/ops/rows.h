@@ -43,15 +43,18 @@ struct Rows {
   }
 };
 
-// `kept` is `shape` with ones for the reduced axes.
+// `kept` is `shape` with ones for the reduced axes. A computation that reads its input once gains
+// nothing from the cache, and takes larger tiles, which spare it the cost of many small jobs.
 inline void for_rows(Device& device, const Shape& shape, const Shape& kept,
-                     const std::function<void(const Rows&)>& compute) {
+                     const std::function<void(const Rows&)>& compute, bool reads_once = false) {
   if (kept.size() == 0) return;
   int leading = 0;
   while (leading < shape.rank() && shape[leading] == kept[leading]) ++leading;
   const Shape rows{shape.before(leading).size()};
   const Shape whole = rows + shape.from(leading), whole_kept = rows + kept.from(leading);
-  Tiling(device, rows[0], shape.from(leading).size()).run([&](Device& worker, const auto& tile) {
+  const int64_t row_size = shape.from(leading).size();
+  const int64_t min_rows = reads_once ? ceil_div(1 << 17, row_size + 1) : 1;
+  Tiling(device, rows[0], row_size, min_rows).run([&](Device& worker, const auto& tile) {
     compute({worker, tile, whole, whole_kept});
   });
 }

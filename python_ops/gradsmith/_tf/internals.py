@@ -32,6 +32,13 @@ def is_recorded(tensors: list[tf.Tensor]) -> bool:
     return bool(gradients_util.PossibleTapeGradientTypes(tensors))
 
 
+def may_need_higher_orders(values: Any) -> bool:
+    """Whether two tapes, or a persistent one, are watching a tensor in this nest."""
+    tensors = [x for x in tf.nest.flatten(values) if isinstance(x, tf.Tensor)]
+    found = gradients_util.PossibleTapeGradientTypes(tensors)
+    return found == gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER
+
+
 def with_logits(output: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Keras's cross entropies look for these, and lose all precision without them."""
     output._keras_logits = logits

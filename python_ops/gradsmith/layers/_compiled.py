@@ -16,7 +16,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, has_kernels, label_of
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import inlining, twins
-from gradsmith._tf.internals import skip_autograph
+from gradsmith._tf.internals import may_need_higher_orders, skip_autograph
 from gradsmith._tf.portable import is_portable
 
 _MAX_KEPT_FUNCTIONS = 16
@@ -36,6 +36,9 @@ class Compiler:
 
     def call(self, owner: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if is_portable() or inlining.is_inlining() or twins.is_only_inspected():
+            return method(*args, **kwargs)
+        # Each order of a kernel would compute the matrix products of all lower orders again.
+        if may_need_higher_orders((args, kwargs)) and _has_matrices(owner):
             return method(*args, **kwargs)
         if not tf.executing_eagerly():
             # A new trace of the caller is a new trace of this, whatever has changed in between.
@@ -94,6 +97,10 @@ class Compiler:
 
 class _Untraceable(Exception):
     """Holds the error of code that may well run eagerly."""
+
+
+def _has_matrices(owner: Any) -> bool:
+    return any(len(weight.shape) == 2 for weight in getattr(owner, "weights", ()))
 
 
 def _can_be_traced(value: Any) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from gradsmith._mlp import activations_by_layer, mlp
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._runtime import toolchains
-from gradsmith._tf.internals import is_recorded
+from gradsmith._tf.internals import is_recorded, may_need_higher_orders
 from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
 from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
@@ -66,7 +66,8 @@ def _steps(layers: Sequence[keras.Layer]) -> list[tuple[list[keras.Layer], list[
 class Fused(keras.layers.Layer):
     """Dense and activation layers in a row, which keep their weights, computed by `mlp`.
 
-    If one of them cannot be matched, as after quantisation, they run one by one.
+    If one of them cannot be matched, as after quantisation, they run one by one. So does a lone
+    dense layer under nested tapes, where it would be slower.
     """
 
     def __init__(self, layers: Sequence[keras.Layer], **kwargs: Any) -> None:
@@ -91,6 +92,10 @@ class Fused(keras.layers.Layer):
             not isinstance(x, tf.Tensor)
             or not x.dtype.is_floating
             or any(map(obstacle, self.layers))
+            or (
+                sum(isinstance(one, _DENSE) for one in self.layers) < 2
+                and may_need_higher_orders(x)
+            )
         ):
             return functools.reduce(lambda x, layer: layer(x), self.layers, x)
         for run, activations in _steps(self.layers):
