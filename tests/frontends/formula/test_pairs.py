@@ -40,6 +40,7 @@ def with_gradients(function, inputs):
 
 @pytest.mark.quick_on_this_cpu
 @pytest.mark.quick_for("3_1_float32", "17_9_float64")
+@pytest.mark.quick_for("field")
 @pytest.mark.parametrize("formula", [field, attention, table])
 @pytest.mark.parametrize(
     "case", ["3_1_float32", "17_9_float64", "6_40_float32", "300_2_float32", "2_300_float64"]

@@ -100,7 +100,7 @@ GS_NEST(nest1) {
           const int64_t i2 = tile.column(c);
           Real tally1 = tile.columns(c, 0);
           GS_EACH_ROLLED(v, kTileVectors) {
-            const auto [i1, count] = tile.vector(v);
+            [[maybe_unused]] const auto [i1, count] = tile.vector(v);
             const Real v13 = load<Real>(in1, i2);
             const Real v14 = Subtract::value(v10[v], v13);
             const Real v15 = Square::value(v14);
@@ -136,7 +136,7 @@ GS_NEST(nest1) {
           const int64_t i2 = tile.column(c);
           Real tally1 = tile.columns(c, 0);
           GS_EACH(v, kTileVectors) {
-            const auto [i1, count] = tile.vector(v);
+            [[maybe_unused]] const auto [i1, count] = tile.vector(v);
             const Real v13 = load<Real>(in1, i2);
             const Real v14 = Subtract::value(v10[v], v13);
             const Real v15 = Square::value(v14);

@@ -208,7 +208,9 @@ class InTiles(OnCpu):
                 for name, place in by_column.items():
                     self._line(f"Real {name} = {place};")
                 with self._braces(f"{each}(v, kTileVectors)"):
-                    self._line(f"const auto [{self._name(row)}, count] = tile.vector(v);")
+                    self._line(
+                        f"[[maybe_unused]] const auto [{self._name(row)}, count] = tile.vector(v);"
+                    )
                     self._block([x for x in steps if x not in packed])
                     for x in kept:
                         self._line(f"{self._name(x)}_all[c][v] = {self._name(x)};")
