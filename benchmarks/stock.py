@@ -30,6 +30,7 @@ def tuned_field(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
 
 
 def field_by_products(x: tf.Tensor, y: tf.Tensor, w: tf.Tensor) -> tf.Tensor:
+    """Another formula for the same values, which loses digits far from the origin."""
     closeness = 2 * tf.matmul(x, y, transpose_b=True) - tf.reduce_sum(y * y, 1)
     return tf.linalg.matvec(tf.exp(closeness - tf.reduce_sum(x * x, 1, keepdims=True)), w)
 

@@ -1,6 +1,5 @@
 """Varies one size of a benchmark at a time, in float32, to show any cliff."""
 
-import functools
 import itertools
 import pathlib
 from collections.abc import Callable
@@ -127,7 +126,7 @@ def run(only: list[str], machine: str) -> None:
     print_header("One size at a time", "sweep", "lowest", "largest step", "size: speed-up (our ms)")
     found = {}
     for name, time, size, lengths in (x for x in _SWEEPS if not only or {x[0], x[2]} >= set(only)):
-        timings = found[name, size] = {n: functools.partial(time, **{size: n})() for n in lengths}
+        timings = found[name, size] = {n: time(**{size: n}) for n in lengths}
         lowest, steps = min(timings, key=lambda n: timings[n].speedup), _steps(timings)
         steepest = max(steps, key=steps.__getitem__)
         print_row(

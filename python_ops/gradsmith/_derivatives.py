@@ -64,8 +64,9 @@ def derivatives(
         parts, calls = _plan(count, order, mixed)
         graph = _with_tangents(source, parts, (len(calls[0]), count))
     kernel, found = GraphKernel.of(graph), dict[_By, tf.Tensor]()
+    unit_vectors = np.eye(count)
     for inputs in calls:
-        seeds = tf.constant(np.eye(count)[list(inputs)], x.dtype)
+        seeds = tf.constant(unit_vectors[list(inputs)], x.dtype)
         for part, y in zip(parts, run(kernel, [x, *captures, seeds], "derivatives"), strict=True):
             found.setdefault(tuple(inputs[i] for i in part), y)
 
