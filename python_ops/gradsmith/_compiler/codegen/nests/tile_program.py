@@ -69,7 +69,9 @@ class TileProgram:
         return self._builder.loop("for", "other", wide, effect) if wide else effect
 
     def _packed(self, root: Expr) -> Expr:
+        """As a tile computes it: fused, with what depends on the row alone read from the panel."""
         b, row = self._builder, self.row
+        root = fused(b, root)
 
         def is_packed(x: Expr) -> bool:
             return x.kind == "real" and row in x.free and self.column not in x.free
@@ -94,11 +96,9 @@ class TileProgram:
         self.selection = next((x for x in statement.expressions() if x.op == "select"), None)
         if not self.selection:
             for offset, value, _ in statement.entries:
-                self.exact.append(
-                    self._effect("store", offset, self._packed(fused(b, value)), data=buffer)
-                )
+                self.exact.append(self._effect("store", offset, self._packed(value), data=buffer))
             return
-        value = self._packed(fused(b, self.selection.args[1]))
+        value = self._packed(self.selection.args[1])
         self.exact.append(self._effect("offer", value, self.row, self.column, data=None))
         found = b.make("tallied", "other", b.constant(0), self.row)
         self.slots[self.row].of(found, None)
@@ -118,7 +118,7 @@ class TileProgram:
             slot = self.slots[side].of((buffer, offset), wide)
             for value in values:
                 pair = self.row, self.column
-                exact = self._live(self._packed(fused(b, value)))
+                exact = self._live(self._packed(value))
                 self.exact.append(
                     self._effect("tally", slot, *pair, exact, data=(side, 1), wide=wide)
                 )
@@ -136,12 +136,12 @@ class TileProgram:
         """A sign, and one or two factors. The factor that most terms share silences dead pairs."""
         b = self._builder
         if self.combiner != "Add":
-            return 1, [self._live(self._packed(fused(b, value)), "watched")]
+            return 1, [self._live(self._packed(value), "watched")]
         sign, term = unsigned(ungated(b, value))
         parts = []
         for factor in factors(term) or [term]:
             flip, factor = unsigned(factor)
             sign *= flip
-            parts.append(self._packed(fused(b, factor)))
+            parts.append(self._packed(factor))
         parts.sort(key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free))
         return sign, [self._live(parts[0], "watched"), *parts[1:]]
