@@ -6,6 +6,8 @@
 #include <iosfwd>
 #include <vector>
 
+#include "core/rounding.h"
+
 namespace gs {
 
 inline constexpr int kMaxRank = 32;
@@ -14,9 +16,6 @@ inline constexpr int64_t kMaxElements = int64_t{1} << 56;
 
 // A dimension that is not known yet. Only shape rules meet it, while a graph is traced.
 inline constexpr int64_t kUnknown = -1;
-
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 class Shape {
  public:

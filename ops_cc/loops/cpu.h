@@ -302,6 +302,11 @@ GS_INLINE void accumulate_records(double* to, const At& at, int count, Vec<T> fi
   accumulate_apart(to, offsets.low, offsets.high, fields, count);
 }
 
+template <class T>
+GS_SHARED_CODE void accumulate_ragged(double* to, Vec<T> values, int count) {
+  for (int i = 0; i < count; ++i) to[i] += values.lanes[i];
+}
+
 template <class T, class At>
 GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
   if constexpr (kSame<At, Run<T>>) {
@@ -310,6 +315,7 @@ GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
         (Vec<double>::load(to + at.first + first) + part).store(to + at.first + first);
       });
     }
+    if (at.stride == 1) return accumulate_ragged(to + at.first, values, count);
   }
   accumulate_records(to, at, count, values);
 }

@@ -3,4 +3,4 @@
 
 #include "loops/cpu.h"
 #include "loops/pairs.h"
-#include "loops/shortlist.h"
+#include "loops/searches.h"

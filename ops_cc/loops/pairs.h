@@ -7,6 +7,7 @@
 
 #include <new>
 
+#include "core/rounding.h"
 #include "loops/cpu.h"
 
 #define GS_EACH(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < (count); ++index)
@@ -83,6 +84,13 @@ struct Spaced {
   GS_INLINE Element& operator[](int64_t i) const { return first[i * kStride]; }
 };
 
+// The slots of one vector of rows, in an array that has those of a tile's vectors side by side.
+template <class Element>
+GS_INLINE Spaced<Element, kTileVectors> of_vector(const Array<Element>& all, int64_t slots,
+                                                  int64_t v) {
+  return {all + v / kTileVectors * kTileVectors * slots + v % kTileVectors};
+}
+
 struct Span {
   int64_t begin, end;
 };
@@ -103,36 +111,74 @@ struct PerPair {
   }
 };
 
-// At the edges, a tile repeats the last column and the last vector. Those pairs are dead.
-template <class T, class F, int kColumnCount, class Row>
-struct PairTile {
-  using V = Vec<T>;
+// A value of a vector of rows goes into one slot of the panel. Integers take two.
+template <class T>
+using Panel = Spaced<Vec<T>, kTileVectors>;
+
+template <class T>
+GS_INLINE void pack_into(Panel<T> panel, int64_t slot, Vec<T> values) {
+  panel[slot] = values;
+}
+
+template <class T>
+GS_INLINE void pack_into(Panel<T> panel, int64_t slot, Mask<T> truths) {
+  panel[slot] = kept(truths, Vec<T>(1));
+}
+
+template <class T>
+GS_INLINE void pack_into(Panel<T> panel, int64_t slot, Integers<T> values) {
+  using Lanes = typename Vec<T>::Lanes;
+  panel[slot] = (Lanes)values.low, panel[slot + 1] = (Lanes)values.high;
+}
+
+// What the code for any tile reads.
+template <class T, int kColumnCount>
+struct Tile {
   static constexpr int kColumns = kColumnCount;
+
+  int64_t first_column, column_end;
+  const Vec<T>* panel;
+
+  GS_INLINE int64_t column(int c) const { return lesser(first_column + c, column_end - 1); }
+  GS_INLINE void unpack(int v, int64_t slot, Vec<T>& to) const {
+    to = panel[slot * kTileVectors + v];
+  }
+  GS_INLINE void unpack(int v, int64_t slot, Mask<T>& to) const {
+    to = panel[slot * kTileVectors + v] != 0;
+  }
+  GS_INLINE void unpack(int v, int64_t slot, Integers<T>& to) const {
+    const Vec<T>* const parts = panel + slot * kTileVectors + v;
+    to = {(Part)parts[0].lanes, (Part)parts[kTileVectors].lanes};
+  }
+  static GS_INLINE PerPair<T, kColumns> zeros() { return {}; }
+};
+
+// At the edges, a tile repeats the last column and the last vector. Those pairs are dead.
+template <class T, class F, int kColumns, class Row>
+struct PairTile : Tile<T, kColumns> {
+  using V = Vec<T>;
+  using Tile<T, kColumns>::first_column, Tile<T, kColumns>::column_end;
 
   struct Rows {
     int64_t first;
     int count;
   };
 
-  int64_t first_row, row_end, first_column, column_end;
-  const V* panel;
+  int64_t first_row, row_end;
   const Mask<T>* live_rows;
   Row* row_tallies;
   V* column_tallies;
   // The sums of all that `watched` has seen, which are NaN if any of it was.
   V probes[kTileVectors];
 
-  GS_INLINE int64_t column(int c) const { return lesser(first_column + c, column_end - 1); }
   GS_INLINE Rows vector(int v) const {
     const int64_t first =
         first_row + v * kLanes<T> < row_end ? first_row + v * kLanes<T> : first_row;
     return {first, static_cast<int>(lesser(kLanes<T>, row_end - first))};
   }
 
-  GS_INLINE V packed(int v, int64_t slot) const { return panel[slot * kTileVectors + v]; }
   GS_INLINE Row& rows(int v, int64_t slot) const { return row_tallies[slot * kTileVectors + v]; }
   GS_INLINE V& columns(int c, int64_t slot) const { return column_tallies[slot * kColumns + c]; }
-  static GS_INLINE PerPair<T, kColumns> zeros() { return {}; }
 
   // The value, or the identity for a dead pair. An extreme does not mind a repeated column.
   GS_INLINE V live(int c, int v, V value) const {
@@ -160,7 +206,6 @@ struct PairTile {
 template <class T, class F, int kColumns, class Row = Vec<T>>
 class Pairs {
   using V = Vec<T>;
-  using Tile = PairTile<T, F, kColumns, Row>;
   static constexpr int kTileRows = kTileVectors * kLanes<T>;
   static constexpr bool kSelects = !kSame<Row, V>, kSums = kSame<F, Add> && !kSelects;
 
@@ -170,7 +215,7 @@ class Pairs {
       : packed_(packed),
         per_row_(per_row),
         per_column_(per_column),
-        group_size_(whole(per_column * kColumns, kLanes<T>)),
+        group_size_(round_up(per_column * kColumns, kLanes<T>)),
         block_vectors_(block_vectors()),
         panel_(block_vectors_ * packed),
         live_rows_(block_vectors_),
@@ -190,7 +235,7 @@ class Pairs {
       int64_t size = lesser(rows.end - top, block_vectors_ * kLanes<T>);
       if (kHasQuick && !kSums && size > kTileRows) size -= size % kTileRows;
       const Span block{top, top + size};
-      const int64_t vectors = whole(size, kTileRows) / kLanes<T>;
+      const int64_t vectors = round_up(size, kTileRows) / kLanes<T>;
       pack_rows(block, vectors, pack);
       clear_rows(vectors);
       for (int64_t left = columns.begin; left < columns.end; left += kDepth) {
@@ -217,20 +262,12 @@ class Pairs {
   }
 
  private:
-  static int64_t whole(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
-
   // A block stays in the first cache. If columns have tallies, the cost of folding those would
   // outweigh that, and the second will do.
   int64_t block_vectors() const {
     const int64_t bytes = per_column_ > 0 ? 192 << 10 : 16 << 10;
     const int64_t fitting = bytes / (packed_ * sizeof(V) + per_row_ * sizeof(Row) + 1);
-    return whole(lesser(fitting + 1, 64), kTileVectors);
-  }
-
-  template <class Element>
-  static Spaced<Element, kTileVectors> of_vector(const Array<Element>& all, int64_t slots,
-                                                 int64_t v) {
-    return {all + v / kTileVectors * kTileVectors * slots + v % kTileVectors};
+    return round_up(lesser(fitting + 1, 64), kTileVectors);
   }
 
   template <class Pack>
@@ -288,7 +325,7 @@ class Pairs {
   __attribute__((noinline)) bool tally(Span rows, Span columns, InterruptPoll& poll,
                                        const Step step) {
     const int64_t panel_size = packed_ * kTileVectors, rows_size = per_row_ * kTileVectors;
-    Tile tile{0, rows.end, 0, columns.end, nullptr, nullptr, nullptr, group_, {}};
+    PairTile<T, F, kColumns, Row> tile{{0, columns.end}, 0, rows.end, nullptr, nullptr, group_, {}};
     T* folded = columns_;
     for (tile.first_column = columns.begin; tile.first_column < columns.end;
          tile.first_column += kColumns) {

@@ -92,6 +92,28 @@ def test_searches_both_ways_find_the_first_of_a_tie_and_any_nan(instruction_set,
             np.testing.assert_array_equal(found, d2.argmin(axis))
 
 
+@pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("float64")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_best_few_both_ways_where_most_pairs_are_masked(instruction_set, dtype):
+    @gs.kernel
+    def best(x, y, has_x, kinds_x, kinds_y):
+        counts = has_x[:, None] & (kinds_x[:, None] == kinds_y)
+        scores = gs.where(counts, gs.reduce_sum(x[:, None] * y, -1), -np.inf)
+        return gs.top_k(scores, 3)[1], gs.top_k(gs.transpose(scores), 3)[1]
+
+    random = np.random.default_rng(0)
+    for n, m, kinds in [(3, 4, 1), (300, 41, 20), (1100, 2100, 2), (2100, 50, 500)]:
+        x, y = (random.integers(-9, 10, (k, 6)).astype(dtype) for k in (n, m))
+        has_x = random.random(n) < 0.9
+        kinds_x, kinds_y = (random.integers(kinds, size=k) << 32 for k in (n, m))
+        scores = np.where(has_x[:, None] & (kinds_x[:, None] == kinds_y), x @ y.T, -np.inf)
+        found = best(x, y, has_x, kinds_x, kinds_y)
+        for places, table in zip(found, (scores, scores.T), strict=True):
+            np.testing.assert_array_equal(places, np.argsort(-table, kind="stable")[:, :3])
+    assert best.source("loops").count("in the best chunks") == 2
+
+
 def test_extremes_both_ways_keep_a_nan():
     @gs.kernel
     def farthest(x, y):

@@ -73,9 +73,9 @@ GS_NEST(nest1) {
       const Real v4 = load<Real>(in0, Run<T>{i1, 1, count});
       const Real v5 = load<Real>(tmp1, Run<T>{i1, 1, count});
       const Real v6 = Negative::value(v3);
-      panel[0] = v4;
-      panel[1] = v5;
-      panel[2] = v6;
+      pack_into(panel, 0, v4);
+      pack_into(panel, 1, v5);
+      pack_into(panel, 2, v6);
     };
     const auto finish_rows = GS_STEP(int64_t i1, int count, auto tallies) {
       const Real v7 = tallies[0];
@@ -89,11 +89,11 @@ GS_NEST(nest1) {
     const auto exact = GS_STEP(auto& tile) {
       {
         Real v10[kTileVectors];
-        GS_EACH(v, kTileVectors) v10[v] = tile.packed(v, 0);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
         Real v11[kTileVectors];
-        GS_EACH(v, kTileVectors) v11[v] = tile.packed(v, 1);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
         Real v12[kTileVectors];
-        GS_EACH(v, kTileVectors) v12[v] = tile.packed(v, 2);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
         Real tally0[kTileVectors];
         GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
         GS_EACH_ROLLED(c, tile.kColumns) {
@@ -125,11 +125,11 @@ GS_NEST(nest1) {
     const auto quick = GS_STEP(auto& tile) {
       {
         Real v10[kTileVectors];
-        GS_EACH(v, kTileVectors) v10[v] = tile.packed(v, 0);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
         Real v11[kTileVectors];
-        GS_EACH(v, kTileVectors) v11[v] = tile.packed(v, 1);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
         Real v12[kTileVectors];
-        GS_EACH(v, kTileVectors) v12[v] = tile.packed(v, 2);
+        GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
         Real tally0[kTileVectors];
         GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
         GS_EACH(c, tile.kColumns) {

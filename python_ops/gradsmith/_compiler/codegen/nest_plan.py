@@ -1,5 +1,6 @@
 """From a graph to its executable. ops_cc/core/nests.cc reads the plan."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from gradsmith._compiler.codegen.executable import Executable, Plan
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.codegen.nests.gpu import OnGpu
+from gradsmith._compiler.codegen.nests.searches import ByChunks, InShortlists
 from gradsmith._compiler.codegen.nests.tiles import InTiles
-from gradsmith._compiler.codegen.nests.writer import emit
+from gradsmith._compiler.codegen.nests.writer import Writer, emit
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule import teams as on_gpu
@@ -38,7 +40,7 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     lowered, program = schedule(graph, wanted, gpu=cuda)
     writer, names = OnGpu if cuda else OnCpu, lowered.buffer_names()
     writers = {
-        nest: (InTiles if nest.tile_rows else writer)(lowered, nest, names)
+        nest: (_writer_of_tiles(nest) if nest.tile_rows else writer)(lowered, nest, names)
         for nest in nests_in(program)
     }
 
@@ -90,6 +92,13 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     return Executable(plan.text, emit(lowered, list(writers.values()), writer.header))
 
 
+def _writer_of_tiles(nest: Nest) -> type[Writer]:
+    first = nest.statements[0]
+    if not first.is_shared_search:
+        return InTiles
+    return ByChunks if first.action == "chunks" else InShortlists
+
+
 def _extents(variables: Sequence[Expr]) -> list[Extent]:
     return [extent for variable in variables for extent in variable.extents]
 
@@ -117,6 +126,15 @@ def _describe_teams(teams: on_gpu.Teams) -> dict[str, Any]:
     }
 
 
+def _is_rare(guard: Expr) -> bool:
+    """An index is mostly valid. Any other test looks for ties, and repays no copy of a result."""
+    return (
+        any(map(_is_rare, guard.args))
+        if guard.op == "and"
+        else guard.op not in ("constant", "is_index")
+    )
+
+
 def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
     lanes, steps = choices[nest], (step for part in nest.parts for step in choices[part].steps())
@@ -124,10 +142,9 @@ def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]
         steps = (step for step in steps if step[0].free.issuperset(nest.loops[-2:]))
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
-    # Loops behind a test mostly look for ties, and would not repay copies of a scatter's result.
-    guarded = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and x.guard.args}
     if any(statement.action == "scatter" for statement in nest.statements):
-        deepest = deepest[: next((i for i, x in enumerate(deepest[:-1]) if x in guarded), None)]
+        rare = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and _is_rare(x.guard)}
+        deepest = tuple(itertools.takewhile(lambda x: x not in rare, deepest))
     inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
     uses = {
         s.buffer.actual: s.action if s.action == "scatter" else _FOLDS[s.formula]

@@ -48,6 +48,7 @@ class LoopInfo(NamedTuple):
     # The number of the graph's node, if that could get a buffer in place of this loop.
     node: int | None = None
     # Of a selection: whether it visits only the chunks that schedule/searches.py has shortlisted.
+    # Its last arguments are then the address of their extremes, and the loop over its rows.
     shortlist: bool = False
 
 

@@ -33,8 +33,6 @@ class Lanes:
     def runs_along(self, loop: Loop) -> bool:
         if self.variable:
             return loop.variable is self.variable
-        if loop.members[0].data.shortlist:
-            return True
         plain = all(m.op == "for" or (m.op, m.kind) == ("fold", "real") for m in loop.members)
         is_innermost = not any(isinstance(item, Loop) for item in loop.body)
         return plain and is_innermost and not loop.variable.is_serial
@@ -103,7 +101,7 @@ def choose(nest: Nest) -> Lanes:
     # Its order depends on the lanes, so they always run along it.
     loops = (item for item, _ in walk(nest.prologue + nest.body) if isinstance(item, Loop))
     members = (m for loop in loops if loop.variable not in nest.loops for m in loop.members)
-    if any(Loop.is_sum(member) or member.data.shortlist for member in members):
+    if any(map(Loop.is_sum, members)):
         return Lanes(nest, None)
     # The parts of a step must agree on the order of its items.
     grid = nest.grid[-1:] if nest.is_part else nest.grid

@@ -58,8 +58,7 @@ def _unrolls_pairs(graph: Graph, lowered: Lowered) -> bool:
     lengths = (axis.length or 0 for shape in shapes for axis in filter(is_short, shape))
     if max(lengths, default=0) <= ALWAYS_UNROLLED:
         return False
-    shares_searches = any(x.op == "address" for s in lowered.statements for x in s.expressions())
-    return not shares_searches and any(map(meets_pairs, lowered.statements))
+    return any(map(meets_pairs, lowered.statements))
 
 
 def _schedule(

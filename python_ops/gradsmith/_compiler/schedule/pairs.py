@@ -55,7 +55,7 @@ def group_pairs(
     b, groups = lowered.builder, list[tuple[int, Pairing]]()
     read = {buffer for item in items for buffer in item.reads()}
     for statement in sorted(levels, key=lambda statement: -levels[statement]):
-        if not (new := _pairing_of(b, statement)):
+        if not (new := next(pairings_of(b, statement), None)):
             continue
         level, can_wait = levels[statement], statement.buffer not in read
         others = (group for at, group in groups if at == level or can_wait)
@@ -72,7 +72,8 @@ def meets_pairs(statement: Statement) -> bool:
 
 
 def _gains(group: Pairing) -> bool:
-    return group.is_wide or (group.goes_both_ways and not group.contiguous)
+    shares_a_search = any(statement.is_shared_search for statement in group.statements)
+    return group.is_wide or shares_a_search or (group.goes_both_ways and not group.contiguous)
 
 
 def _oriented(group: Pairing) -> Pairing:
@@ -119,37 +120,38 @@ def _renamed(b: Builder, statement: Statement, names: dict[Expr, Expr]) -> State
     )
 
 
-def _pairing_of(b: Builder, original: Statement) -> Pairing | None:
-    """Of the ways to read a statement, the first that repeats no costly step."""
+def pairings_of(b: Builder, original: Statement) -> Iterator[Pairing]:
+    """The ways to read a statement that repeat no costly step, the best first."""
     entries, loops = original.entries, original.loops
     is_plain = all(entry.condition is b.true for entry in entries) and len(entries) <= _MAX_ENTRIES
     if not (original.buffer and entries and is_plain) or any(len(x.extents) > 1 for x in loops):
-        return None
+        return
     for statement, axes, wide in _readings(b, original):
         if pairing := _try(statement, axes, wide):
             pairing.statements = {original: statement}
-            return pairing
-    return None
+            yield pairing
 
 
 def _readings(
     b: Builder, statement: Statement
 ) -> Iterator[tuple[Statement, tuple[Expr, Expr], Expr | None]]:
     """Each is a form of it, the two axes of a pair, and any wide loop of its result."""
+    if statement.action == "chunks":
+        yield statement, (statement.loops[-2], statement.loops[-1]), None
     if not (owned := _covering_loops(b, statement)):
         return
     summed = [loop for loop in statement.loops if loop not in owned]
-    values = statement.expressions()
     if not summed and statement.action == "store":
-        selections = [x for x in values if x.op == "select" and x.args[1].kind == "real"]
+        selections = statement.selections
         for selection in selections * (len(selections) == 1):
-            if not selection.data.shortlist and set(owned) <= selection.free:
-                yield from ((statement, (row, selection.args[0]), None) for row in owned)
+            rows = selection.args[-1:] if selection.data.shortlist else owned
+            if set(owned) <= selection.free:
+                yield from ((statement, (row, selection.args[0]), None) for row in rows)
         yield from ((statement, (row, owned[-1]), None) for row in owned[:-1] if not selections)
     if len(summed) != 1 or statement.action not in ("fold", "scatter"):
         return
 
-    offsets = [x.args[0] for x in values if x.op == "load"]
+    offsets = [x.args[0] for x in statement.expressions() if x.op == "load"]
     if statement.action == "fold" and any(stride_along(summed[0], x) == NEXT for x in offsets):
         yield from ((as_store(b, statement), (row, owned[-1]), None) for row in owned[:-1])
     tally = dataclasses.replace(statement, action="tally", owned=frozenset(owned))

@@ -164,7 +164,9 @@ class _NestPrinter(Printer):
         if loop.variable is lanes.nest.tile_rows:
             return "  # along the lanes, in tiles"
         if loop.members[0].data.shortlist:
-            return "  # along the lanes, in the best chunks"
+            return "  # in the best chunks"
+        if lanes.nest.statements[0].action == "chunks" and loop.variable in lanes.nest.inner:
+            return "  # both ways, for each chunk"
         if not isinstance(lanes, Teams):
             return "  # along the lanes" * lanes.runs_along(loop)
         tiles = f", with {len(lanes.tiles[loop])} from a tile" if loop in lanes.tiles else ""

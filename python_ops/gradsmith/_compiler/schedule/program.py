@@ -74,7 +74,8 @@ def segment_of(builder: Builder) -> Expr:
 def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterator[Expr]:
     buffer, segment, zero = statement.buffer, segment_of(b), b.constant(0.0)
     shared = nest.loops[: len(nest.loops) - len(nest.inner)]
-    shared = nest.loops if statement.action == "tally" else shared
+    is_tally = statement.action in ("tally", "chunks")
+    shared = nest.loops if is_tally else shared
     loops = [*shared, *(loop for loop in statement.loops if loop not in shared)]
 
     def in_copy(offset: Expr) -> Expr:
@@ -107,8 +108,7 @@ def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterato
         elif statement.action == "scatter":
             yield under_loops("accumulate", offset if gpu else in_copy(offset), total, condition)
         else:
-            op = "accumulate" if statement.action == "tally" else "store"
-            yield under_loops(op, offset, total, condition)
+            yield under_loops("accumulate" if is_tally else "store", offset, total, condition)
 
 
 def place(builder: Builder, nest: Nest, gpu: bool) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Extent, reachable
 from gradsmith._compiler.schedule.space import Rule
 
-Action: TypeAlias = Literal["store", "fold", "scatter", "tally", "check", "signal"]
+Action: TypeAlias = Literal["store", "fold", "scatter", "tally", "chunks", "check", "signal"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,7 +41,8 @@ class Entry(NamedTuple):
 class Statement:
     """Entries under loops. A fold combines them along its last loop, and a scatter adds them up.
 
-    A tally combines them along whichever axis of a nest over pairs their offsets lack. A signal
+    A tally combines them along whichever axis of a nest over pairs their offsets lack. "chunks"
+    does so along both of its last two loops, for each chunk apart, from its offset on. A signal
     keeps a While going if any of its values is true.
     """
 
@@ -56,7 +57,8 @@ class Statement:
     owned: frozenset[Expr] = frozenset()
 
     def __post_init__(self) -> None:
-        costly = costly_variables(self.entries) if self.action != "fold" else frozenset()
+        keeps_order = self.action in ("fold", "chunks")
+        costly = frozenset() if keeps_order else costly_variables(self.entries)
         parallel = [loop for loop in self.loops if not loop.is_serial]
         first = [loop for loop in parallel if loop in costly] or parallel
         second = []
@@ -71,6 +73,16 @@ class Statement:
 
     def expressions(self) -> list[Expr]:
         return reachable(part for entry in self.entries for part in entry)
+
+    @property
+    def selections(self) -> list[Expr]:
+        """Those among real numbers."""
+        return [x for x in self.expressions() if x.op == "select" and x.args[1].kind == "real"]
+
+    @property
+    def is_shared_search(self) -> bool:
+        """Whether it is either pass of one (see schedule/searches.py)."""
+        return self.action == "chunks" or any(x.data.shortlist for x in self.selections)
 
     def reads(self) -> list[Buffer]:
         return [x.data for x in self.expressions() if x.op in ("load", "address")]

@@ -138,8 +138,6 @@ class OnCpu(Writer):
         return "0", length_of(*loop.variable.extents), step
 
     def _steps(self, loop: Loop) -> None:
-        if loop.members[0].data.shortlist:
-            return self._search_shortlist(loop)
         if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop)):
             first, last, _ = self._range(loop)
             with self._braces(""):
@@ -151,15 +149,6 @@ class OnCpu(Writer):
                     )
                 return super()._steps(loop)
         super()._steps(loop)
-
-    def _search_shortlist(self, loop: Loop) -> None:
-        (selection,), self._count = loop.members, "count"
-        extremes, chunk_length = map(self._name, selection.args[3:])
-        axis = f"{extremes}, {chunk_length}, {length_of(*loop.variable.extents)}"
-        step = f"GS_STEP(int64_t {self._name(loop.variable)}, int count)"
-        with self._braces(f"{self._name(selection)}.search({axis}, {step}", "});"):
-            self._block(loop.body)
-            self._line(f"return {self._name(selection.args[1])};")
 
     def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
         if not self._lanes.runs_along(loop):

@@ -31,12 +31,13 @@ class Slots:
         self._builder, self.count = b, b.constant(0)
         self._starts: dict[object, Expr] = {}
 
-    def of(self, key: object, wide: Expr | None) -> Expr:
+    def of(self, key: object, wide: Expr | None, width: int = 1) -> Expr:
         b = self._builder
         if key not in self._starts:
             self._starts[key] = self.count
-            self.count = b.plus(self.count, b.length(*wide.extents if wide else ()))
-        return b.plus(self._starts[key], wide) if wide else self._starts[key]
+            self.count = b.plus(self.count, b.length(width, *wide.extents if wide else ()))
+        start = self._starts[key]
+        return b.plus(start, b.times(wide, b.constant(width))) if wide else start
 
 
 class TileProgram:
@@ -53,13 +54,17 @@ class TileProgram:
         self.exact: list[Expr] = []
         self.quick: list[Expr] = []
         self.selection: Expr | None = None
+        # Of a shared search: the address of its chunks' extremes.
+        self.extremes: Expr | None = None
 
         values = reachable(entry.value for s in nest.statements for entry in s.entries)
         by_pair = [x for x in values if {self.row, self.column} <= x.free]
         costly = sum(map(is_costly, by_pair))
         self.is_light = len(by_pair) <= _MAX_UNROLLED and costly <= _MAX_UNROLLED_COSTLY
+        ways = {"tally": self._add_tally, "store": self._add_store, "chunks": self._add_chunks}
         for statement in nest.statements:
-            (self._add_tally if statement.action == "tally" else self._add_store)(statement)
+            ways[statement.action](statement)
+        self.has_loops = any(x.op in ("for", "fold") for x in reachable(self.exact))
 
     def _wide_loop(self, value: Expr) -> Expr | None:
         return next(iter(value.free.difference(self._nest.loops)), None)
@@ -74,7 +79,10 @@ class TileProgram:
         root = fused(b, root)
 
         def is_packed(x: Expr) -> bool:
-            return x.kind == "real" and row in x.free and self.column not in x.free
+            if row not in x.free or self.column in x.free or x.kind == "other":
+                return False
+            # An offset that follows from the row's number lets a vector be read whole.
+            return x.kind != "int" or any(y.op == "load" and row in y.free for y in reachable([x]))
 
         changes = {}
         for value in filter(is_packed, reachable([root], lambda x: () if is_packed(x) else x.args)):
@@ -82,14 +90,24 @@ class TileProgram:
             wide = self._wide_loop(value)
             common = wide and b.variable(wide.extents, "packed")
             (key,) = b.replace([value], {wide: common} if wide and common else {})
-            self.pack[key] = self._effect(
-                "pack", self.panel.of(key, common), key, data=0, wide=common
-            )
-            changes[value] = b.make("packed", "real", self.panel.of(key, wide), row)
+            width = 2 if value.kind == "int" else 1
+            slot = self.panel.of(key, common, width)
+            self.pack[key] = self._effect("pack", slot, key, data=0, wide=common)
+            changes[value] = b.make("packed", value.kind, self.panel.of(key, wide, width), row)
         return b.replace([root], changes)[0]
 
     def _live(self, value: Expr, op: str = "live") -> Expr:
         return self._builder.make(op, "real", value, self.row, self.column)
+
+    def _offer(self, value: Expr) -> None:
+        self.exact.append(
+            self._effect("offer", self._packed(value), self.row, self.column, data=None)
+        )
+
+    def _add_chunks(self, statement: Statement) -> None:
+        ((start, value, _),) = statement.entries
+        self.extremes = self._builder.make("address", "other", start, data=statement.buffer)
+        self._offer(value)
 
     def _add_store(self, statement: Statement) -> None:
         b, buffer = self._builder, statement.buffer
@@ -98,8 +116,9 @@ class TileProgram:
             for offset, value, _ in statement.entries:
                 self.exact.append(self._effect("store", offset, self._packed(value), data=buffer))
             return
-        value = self._packed(self.selection.args[1])
-        self.exact.append(self._effect("offer", value, self.row, self.column, data=None))
+        self._offer(self.selection.args[1])
+        if self.selection.data.shortlist:
+            self.extremes = self.selection.args[-2]
         found = b.make("tallied", "other", b.constant(0), self.row)
         self.slots[self.row].of(found, None)
         for entry in statement.entries:

@@ -3,7 +3,7 @@
     Real v0[kColumns][kVectors];                       // One for each pair of the tile.
     for (int64_t i2 = ...) {
       Real v1[kVectors];
-      GS_EACH(v, kVectors) v1[v] = tile.packed(v, i2);
+      GS_EACH(v, kVectors) tile.unpack(v, i2, v1[v]);
       GS_EACH(c, kColumns) GS_EACH(v, kVectors) {
         v0[c][v] = fma(v1[v], load<Real>(in1, tile.column(c) * n2 + i2), v0[c][v]);
       }
@@ -23,56 +23,67 @@ from gradsmith._compiler.graph.scalars import Expr, operands, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer
 from gradsmith._compiler.schedule.fusion import factors
 from gradsmith._compiler.schedule.program import segment_of
-from gradsmith._compiler.schedule.strides import NEXT, SAME
+from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride
 
 
 class InTiles(OnCpu):
+    # From lane to lane of a tile.
+    _row_stride: Stride = NEXT
+
     def _once(self) -> None:
         program = self._program = TileProgram(self._lowered.builder, self._nest)
         self._placer, self._pair = Placer(), {program.row, program.column}
         rows, columns = program.finish.values()
         effects = [*program.pack.values(), *program.quick, *program.exact, *rows, *columns]
-        sizes = [program.panel.count, *(slots.count for slots in program.slots.values())]
+        effects += filter(None, [program.extremes])
         per_item = {*self._nest.grid, segment_of(self._lowered.builder)}
-        outside = [*self._placer.invariants(effects, self._pair), *sizes]
+        outside = [*self._placer.invariants(effects, self._pair), *self._sizes()]
         self._block(self._placer.block(self._placer.invariants(outside, per_item), None))
 
-        self._line(f"Pairs<T, {self._tallies()}> pairs({', '.join(map(self._name, sizes))});")
+        self._line(f"{self._runner()};")
         with self._items():
             self._block(self._placer.block(outside, per_item))
-            row, column = self._name(program.row), self._name(program.column)
-            with self._lambda("pack", f"int64_t {row}, int count, auto panel"):
-                self._for_one(list(program.pack.values()))
-            with self._lambda("finish_rows", f"int64_t {row}, int count, auto tallies"):
-                self._for_one(rows)
-            with self._lambda("finish_column", f"int64_t {column}, bool adds, auto tallies"):
-                self._for_one(columns)
-            is_retried = bool(program.quick) and program.is_light
-            self._tile("exact", program.exact, unrolls=program.is_light and not is_retried)
-            if is_retried:
-                self._tile("quick", program.quick, unrolls=True)
-            spans = ", ".join(map(self._span, (program.row, program.column)))
-            steps = (
-                f"pack, {'quick' if is_retried else 'nullptr'}, exact, finish_rows, finish_column"
-            )
-            self._line(f"pairs.run({spans}, poll, {steps});")
+            self._run()
 
-    def _tallies(self) -> str:
-        """How they are combined, how many columns a tile has, and what a row holds."""
+    def _sizes(self) -> list[Expr]:
+        return [slots.count for slots in (self._program.panel, *self._program.slots.values())]
+
+    def _runner(self) -> str:
+        """Declares what loops over the tiles."""
         program = self._program
-        has_loops = any(x.op in ("for", "fold") for x in reachable(program.exact))
-        fields = [program.combiner, "4" if has_loops or program.combiner != "Add" else "2"]
+        fields = [program.combiner, "4" if program.has_loops or program.combiner != "Add" else "2"]
         if program.selection:
             fields.append(self._selection_type(program.selection))
-        return ", ".join(fields)
+        return f"Pairs<T, {', '.join(fields)}> pairs({', '.join(map(self._name, self._sizes()))})"
+
+    def _run(self) -> None:
+        program = self._program
+        row, column = self._name(program.row), self._name(program.column)
+        with self._lambda("pack", f"int64_t {row}, int count, auto panel"):
+            self._for_one(list(program.pack.values()))
+        self._finish_rows()
+        with self._lambda("finish_column", f"int64_t {column}, bool adds, auto tallies"):
+            self._for_one(program.finish[program.column])
+        is_retried = bool(program.quick) and program.is_light
+        self._tile("exact", program.exact, unrolls=program.is_light and not is_retried)
+        if is_retried:
+            self._tile("quick", program.quick, unrolls=True)
+        spans = ", ".join(map(self._span, (program.row, program.column)))
+        steps = f"pack, {'quick' if is_retried else 'nullptr'}, exact, finish_rows, finish_column"
+        self._line(f"pairs.run({spans}, poll, {steps});")
+
+    def _finish_rows(self) -> None:
+        row = self._program.row
+        with self._lambda("finish_rows", f"int64_t {self._name(row)}, int count, auto tallies"):
+            self._for_one(self._program.finish[row])
 
     def _span(self, axis: Expr) -> str:
         return "{first, last}" if axis is self._nest.sweep else f"{{0, {length_of(*axis.extents)}}}"
 
     @contextlib.contextmanager
-    def _lambda(self, name: str, parameters: str) -> Iterator[None]:
+    def _lambda(self, name: str, parameters: str, row_stride: Stride = NEXT) -> Iterator[None]:
         outside, self._count = self._strides, "count"
-        self._strides = {**outside, self._program.row: NEXT, self._program.column: SAME}
+        self._strides = {**outside, self._program.row: row_stride, self._program.column: SAME}
         with self._braces(f"const auto {name} = GS_STEP({parameters})", "};"):
             yield
         self._strides = outside
@@ -82,7 +93,7 @@ class InTiles(OnCpu):
         self._block(self._placer.block(effects, self._pair))
 
     def _poll_interrupts(self) -> None:
-        """`Pairs` does."""
+        """What loops over the tiles does."""
 
     def _compute(self, expr: Expr) -> str:
         if expr.op == "tallied":
@@ -93,7 +104,7 @@ class InTiles(OnCpu):
 
     def _step(self, expr: Expr) -> None:
         if expr.op == "pack":
-            self._line("panel[{}] = {};".format(*map(self._name, expr.args)))
+            self._line("pack_into(panel, {}, {});".format(*map(self._name, expr.args)))
         elif expr.op == "accumulate":
             total = self._name(expr.args[1])
             self._line(
@@ -120,7 +131,7 @@ class InTiles(OnCpu):
         combiner = self._program.combiner
         self._combine = f"Quick<{combiner}>" if name == "quick" else combiner
         names = dict(self._names)
-        with self._lambda(name, "auto& tile"):
+        with self._lambda(name, "auto& tile", self._row_stride):
             self._tile_block(self._placer.block(effects, self._pair))
         self._names = names
 
@@ -194,13 +205,17 @@ class InTiles(OnCpu):
         by_row = {name: places[name] for (side, _), name in names.items() if side is row}
         by_column = {name: place for name, place in places.items() if name not in by_row}
         packed = {x: self._name(x).removesuffix("[v]") for x in steps if x.op == "packed"}
-        loads = {name: f"tile.packed(v, {self._name(x.args[0])})" for x, name in packed.items()}
+        self._strides.update(dict.fromkeys(packed))
         self._names.update((x, f"{name}[v]") for x, name in packed.items())
 
         for x in kept:
             self._line(f"auto {self._name(x)}_all = tile.zeros();")
         with self._braces(""):
-            for name, place in (loads | by_row).items():
+            for x, name in packed.items():
+                self._line(f"{self._type(x)} {name}[kTileVectors];")
+                slot = self._name(x.args[0])
+                self._line(f"GS_EACH(v, kTileVectors) tile.unpack(v, {slot}, {name}[v]);")
+            for name, place in by_row.items():
                 self._line(f"Real {name}[kTileVectors];")
                 self._line(f"GS_EACH(v, kTileVectors) {name}[v] = {place};")
             with self._braces(f"{each}(c, tile.kColumns)"):

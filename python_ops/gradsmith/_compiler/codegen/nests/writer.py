@@ -309,8 +309,6 @@ class Writer:
 
     def _selection_type(self, selection: Expr) -> str:
         k, largest = selection.data.top_k
-        if selection.data.shortlist:
-            return f"Shortlist<T, {k}, {str(largest).lower()}>"
         values = "Real" if selection.args[1].kind == "real" else "Int"
         return f"Selection<{values}, {k}, {str(largest).lower()}>"
 
