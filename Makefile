@@ -13,7 +13,7 @@ PY := $(VENV)/bin/python
 
 # Generated, and kept here so that the native check needs no Python.
 KERNELS := tests/native/kernels
-NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find gpu_kit ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
+NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find benchmarks gpu_kit ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
 .PHONY: demo build libraries test test-passes test-full test-versions lint format bench sanitize docs clean
 .PHONY: gpu-kit gpu-audit gpu-library gpu-check gpu-bench

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from benchmarks import (
     accelerate,
+    by_hand,
     chart,
     cuda_kernels,
     dense,
@@ -35,6 +36,7 @@ SUITES = {
     "dense": dense.run,
     "ops": ops.run,
     "eager": ops.run_eager,
+    "by_hand": by_hand.run,
     "sweep": lambda only: sweep.run(only, machine()),
 }
 

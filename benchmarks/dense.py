@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
-from benchmarks.timing import Timing, compare, print_header, print_row
+from benchmarks.timing import Call, calls_of, print_header, print_row, time_agreeing
 
 # Most sizes are followed by a neighbour that is no multiple of any tile.
 SIZES = [
@@ -19,18 +19,17 @@ SIZES = [
 ]
 
 
-def time_dense(
-    rows: int, inputs: int, outputs: int, activation: str, dtype: tf.DType, **options: int
-) -> Timing:
+def dense_calls(
+    rows: int, inputs: int, outputs: int, activation: str, dtype: tf.DType
+) -> list[Call]:
     # On a grid where the sums are exact, no two paths can disagree about a kink.
     random, shapes = np.random.default_rng(0), [(rows, inputs), (inputs, outputs), (outputs,)]
     x, w, b = (random.integers(-16, 17, shape) for shape in shapes)
     arrays = [x / 8, w / 2 ** np.ceil(np.log2(10 * inputs**0.5)), b / 16 + 2**-14]
-    return compare(
+    return calls_of(
         functools.partial(gs.dense, activation=activation),
         lambda x, w, b: getattr(tf.nn, activation)(tf.nn.bias_add(tf.matmul(x, w), b)),
         [tf.constant(array, dtype) for array in arrays],
-        **options,
     )
 
 
@@ -38,5 +37,5 @@ def run(only: list[str]) -> None:
     print_header("dense", "rows x in x out", "activation", "float32", "float64")
     for size, activation in itertools.product(SIZES, ["relu", "tanh"]):
         if not only or str(size[0]) in only:
-            timings = (time_dense(*size, activation, dtype) for dtype in (tf.float32, tf.float64))
-            print_row(" x ".join(map(str, size)), activation, *timings)
+            calls = (dense_calls(*size, activation, dtype) for dtype in (tf.float32, tf.float64))
+            print_row(" x ".join(map(str, size)), activation, *map(time_agreeing, calls))

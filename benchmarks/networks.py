@@ -10,7 +10,15 @@ import tensorflow as tf
 
 import gradsmith as gs
 from benchmarks import stock
-from benchmarks.timing import Timing, compare, interleaved, print_header, print_row
+from benchmarks.timing import (
+    Call,
+    Timing,
+    calls_of,
+    interleaved,
+    print_header,
+    print_row,
+    time_agreeing,
+)
 from examples import mnist
 
 # The rows, and the widths from the input to the output.
@@ -23,9 +31,7 @@ SIZES = [
 TYPES = (tf.float32, tf.float64)
 
 
-def time_mlp(
-    rows: int, widths: list[int], activation: str, dtype: tf.DType, **options: int
-) -> Timing:
+def mlp_calls(rows: int, widths: list[int], activation: str, dtype: tf.DType) -> list[Call]:
     random = np.random.default_rng(0)
     arrays = [random.normal(size=(rows, widths[0]))]
     for m, n in itertools.pairwise(widths):
@@ -34,9 +40,7 @@ def time_mlp(
     def flat(mlp: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
         return lambda x, *parts: mlp(x, parts[::2], parts[1::2], activation)
 
-    return compare(
-        flat(gs.mlp), flat(stock.mlp), [tf.constant(a, dtype) for a in arrays], **options
-    )
+    return calls_of(flat(gs.mlp), flat(stock.mlp), [tf.constant(a, dtype) for a in arrays])
 
 
 def _time_mnist() -> Timing:
@@ -59,6 +63,7 @@ def run(only: list[str]) -> None:
     if not only or "mlp" in only:
         for (rows, widths), activation in itertools.product(SIZES, ["tanh", "relu"]):
             name = f"mlp, {rows} rows, {len(widths) - 1} layers of {max(widths)}, {activation}"
-            print_row(name, *(time_mlp(rows, widths, activation, dtype) for dtype in TYPES))
+            calls = (mlp_calls(rows, widths, activation, dtype) for dtype in TYPES)
+            print_row(name, *map(time_agreeing, calls))
     if not only or "mnist" in only:
         print_row("an epoch of MNIST in model.fit, batch 64", _time_mnist(), "")

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import gradsmith as gs
 from benchmarks import stock
-from benchmarks.timing import Function, Timing, print_header, print_row, time_agreeing
+from benchmarks.timing import Call, Function, Timing, print_header, print_row, time_agreeing
 from examples import burgers
 
 POINTS = 4096
@@ -53,17 +53,12 @@ def _step(laplacian: Function, model: keras.Model) -> Function:
     return step
 
 
-def _beside_stock(
-    ours: list[Any], theirs: Function, *inputs: tf.Tensor, **options: int
-) -> list[Timing]:
-    """One timing for each of ours."""
+def _calls(ours: list[Any], theirs: Function, *inputs: tf.Tensor) -> list[Call]:
     paths = [
         *ours,
         *(tf.function(theirs, jit_compile=jit, autograph=False) for jit in (False, True)),
     ]
-    calls = [functools.partial(path.get_concrete_function(*inputs), *inputs) for path in paths]
-    rounds = time_agreeing(calls, **options).rounds
-    return [Timing(rounds[:, [i, -2, -1]]) for i in range(len(ours))]
+    return [functools.partial(path.get_concrete_function(*inputs), *inputs) for path in paths]
 
 
 WAYS: dict[str, Callable[[keras.Model], Any]] = {
@@ -74,11 +69,15 @@ WAYS: dict[str, Callable[[keras.Model], Any]] = {
 }
 
 
-def time_laplacian(
-    model: keras.Model, points: int, ways: list[str], **options: int
-) -> list[Timing]:
+def laplacian_calls(model: keras.Model, points: int, ways: list[str]) -> list[Call]:
+    """One for each way, and then the two stock paths."""
     x = tf.constant(np.random.default_rng(0).uniform(-1, 1, (points, 2)), model.input.dtype)
-    return _beside_stock([WAYS[way](model) for way in ways], _step(by_tapes, model), x, **options)
+    return _calls([WAYS[way](model) for way in ways], _step(by_tapes, model), x)
+
+
+def _time_ways(model: keras.Model) -> list[Timing]:
+    rounds = time_agreeing(laplacian_calls(model, POINTS, list(WAYS))).rounds
+    return [Timing(rounds[:, [i, -2, -1]]) for i in range(len(WAYS))]
 
 
 def _stock_burgers(parameters: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
@@ -97,7 +96,9 @@ def _stock_burgers(parameters: tf.Tensor, points: tf.Tensor) -> list[tf.Tensor]:
 
 def _time_burgers(dtype: tf.DType) -> Timing:
     inputs = burgers.first_parameters(dtype), burgers.draw_points(10_000, dtype)
-    return _beside_stock([gs.accelerate(burgers.loss_and_gradient)], _stock_burgers, *inputs)[0]
+    return time_agreeing(
+        _calls([gs.accelerate(burgers.loss_and_gradient)], _stock_burgers, *inputs)
+    )
 
 
 def run(only: list[str]) -> None:
@@ -108,7 +109,7 @@ def run(only: list[str]) -> None:
     found = []
     for (size, widths), kind in itertools.product(NETWORKS.items(), ACTIVATIONS):
         if kind in only or set(only) <= {"float64"}:
-            found.append(time_laplacian(network(kind, widths, dtype), POINTS, list(WAYS)))
+            found.append(_time_ways(network(kind, widths, dtype)))
             print_row(f"{size}, {kind}", *found[-1])
     means = (statistics.geometric_mean(x.speedup for x in way) for way in zip(*found, strict=True))
     print_row("**geometric mean**", *(f"{mean:.2f}x" for mean in means))

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import dense, kernels, networks, physics, stock
-from benchmarks.timing import Function, Timing, compare, print_header, print_row
+from benchmarks.timing import Function, Timing, compare, print_header, print_row, time_agreeing
 from examples.bundle_adjustment import residuals, scene
 from examples.gallery.chamfer import chamfer
 from examples.gallery.lennard_jones import energy
@@ -58,16 +58,16 @@ def _bundle(observations: int) -> Timing:
 
 
 def _mlp(rows: int = 4096, width: int = 32) -> Timing:
-    return networks.time_mlp(rows, [width] * 5, "tanh", tf.float32, rounds=_ROUNDS)
+    return time_agreeing(networks.mlp_calls(rows, [width] * 5, "tanh", tf.float32), _ROUNDS)
 
 
 def _dense(rows: int = 4096, width: int = 32) -> Timing:
-    return dense.time_dense(rows, width, width, "tanh", tf.float32, rounds=_ROUNDS)
+    return time_agreeing(dense.dense_calls(rows, width, width, "tanh", tf.float32), _ROUNDS)
 
 
 def _laplacian(points: int = 2048, width: int = 32) -> Timing:
     model = physics.network("tanh", [width] * 3, tf.float32)
-    return physics.time_laplacian(model, points, ["derivatives"], rounds=_ROUNDS)[0]
+    return time_agreeing(physics.laplacian_calls(model, points, ["derivatives"]), _ROUNDS)
 
 
 # The benchmark, and the size that varies.

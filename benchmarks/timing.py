@@ -1,5 +1,6 @@
 """Times value plus gradients, side by side."""
 
+import functools
 import itertools
 import random
 import time
@@ -19,6 +20,8 @@ SLOW_SECONDS = 0.3
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
 
 Function = Callable[..., Any]
+# A concrete function with its arguments.
+Call = functools.partial[list[tf.Tensor]]
 
 
 def interleaved(calls: Sequence[Callable[[], Any]], rounds: int = ROUNDS) -> np.ndarray:
@@ -67,9 +70,7 @@ class Timing:
         return f"{self.speedup:.2f}x ({times})"
 
 
-def with_gradients(
-    function: Function, inputs: list[tf.Tensor], jit_compile: bool
-) -> Callable[[], list[tf.Tensor]]:
+def with_gradients(function: Function, inputs: list[tf.Tensor], jit_compile: bool) -> Call:
     """A call of one `tf.function` for the results, and the gradients of the first of them."""
 
     @tf.function(jit_compile=jit_compile, autograph=False)
@@ -84,8 +85,15 @@ def with_gradients(
     value = tf.function(function, autograph=False).get_concrete_function(*inputs).outputs[0]
     # An argument, so that no compiler can fold it away.
     upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
-    concrete = step.get_concrete_function(upstream, *inputs)
-    return lambda: concrete(upstream, *inputs)
+    return functools.partial(step.get_concrete_function(upstream, *inputs), upstream, *inputs)
+
+
+def calls_of(
+    ours: Function, stock: Function | Sequence[Function], inputs: list[tf.Tensor]
+) -> list[Call]:
+    """Ours, and then each stock form in graph mode and under XLA."""
+    forms = itertools.product([stock] if callable(stock) else stock, (False, True))
+    return [with_gradients(function, inputs, jit) for function, jit in [(ours, False), *forms]]
 
 
 def compare(
@@ -95,15 +103,16 @@ def compare(
     rounds: int = ROUNDS,
 ) -> Timing:
     """Times the value and all gradients of ours and of each stock form, once they agree."""
-    paths = [
-        (ours, False),
-        *itertools.product([stock] if callable(stock) else stock, (False, True)),
-    ]
-    return time_agreeing([with_gradients(function, inputs, jit) for function, jit in paths], rounds)
+    return time_agreeing(calls_of(ours, stock, inputs), rounds)
 
 
 def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]], rounds: int = ROUNDS) -> Timing:
     """The first is ours."""
+    check_agreement(calls)
+    return Timing(interleaved(calls, rounds))
+
+
+def check_agreement(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> None:
     results = [call() for call in calls]
     for others in results[1:]:
         for found, expected in zip(results[0], others, strict=True):
@@ -112,8 +121,6 @@ def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]], rounds: int = 
             error = np.linalg.norm(found - expected)
             if not error <= _AGREEMENT[results[0][0].dtype] * np.linalg.norm(expected):
                 raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
-    del results
-    return Timing(interleaved(calls, rounds))
 
 
 # All the rows so far, for the chart.
