@@ -1,13 +1,18 @@
 """Kernels from CUDA source, on the CPU."""
 
+import os
 import pathlib
+import tempfile
+import time
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
 from benchmarks import stock
+from benchmarks.cuda_workloads import WORKLOADS, Workload
 from benchmarks.kernels import as_tensors, turned_images
 from benchmarks.timing import Function, compare, interleaved, print_header, print_row
 from examples.homography import warp
@@ -51,23 +56,60 @@ CASES = {
 }
 
 
-def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
-    """The graph of the gradients holds no forward op, since their kernel redoes what it needs."""
+def of_inputs(workload: Workload) -> tuple[Function, list[np.ndarray]]:
+    """Its real results, as a function of each real array that does not start as zeros."""
+    kernel = gs.cuda_kernel(_FOLDER / workload.file, entry=workload.entry, **workload.options)
+    launch = workload.make(np.random.default_rng(0))
+    given = dict(enumerate(launch.arguments))
+    arrays = {i: x for i, x in given.items() if isinstance(x, np.ndarray)}
+    inputs = {i: x for i, x in arrays.items() if x.dtype.kind == "f" and x.any()}
 
+    def function(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        arguments = given | dict(zip(inputs, tensors, strict=True))
+        outputs = kernel(*arguments.values(), launch.grid, launch.block, launch.shared_bytes)
+        return [y for y in tf.nest.flatten(outputs) if y.dtype.is_floating]
+
+    return function, list(inputs.values())
+
+
+def _gradients_of(function: Function) -> Function:
     def gradients(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             value = function(*inputs)
         return tape.gradient(value, list(inputs), upstream)
 
+    return gradients
+
+
+def _first_gradient(workload: Workload) -> tuple[float, Function, list[tf.Tensor]]:
+    """The seconds from the source to the value and its gradients, with an empty cache."""
+    # So small a cache holds no precompiled header, which a process's first kernels lack too.
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, GRADSMITH_CACHE=cache, GRADSMITH_CACHE_MB="100"),
+    ):
+        start = time.perf_counter()
+        function, arrays = of_inputs(workload)
+        inputs = as_tensors(arrays, tf.float32)
+        _gradients_of(function)(None, *inputs)
+        return time.perf_counter() - start, function, inputs
+
+
+def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
+    """The graph of the gradients holds no forward op, since their kernel redoes what it needs."""
+
     def call(f: Function, *arguments: tf.Tensor) -> Callable[[], object]:
         concrete = tf.function(f, autograph=False).get_concrete_function(*arguments)
         return lambda: concrete(*arguments)
 
-    value = function(*inputs)
-    upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
-    rounds = interleaved([call(gradients, upstream, *inputs), call(function, *inputs)])
-    times = " / ".join(f"{1e3 * time:.2f}" for time in np.median(rounds, axis=0))
+    upstream = tf.nest.map_structure(
+        lambda y: tf.random.stateless_uniform(y.shape, (0, 0), 0.5, 1.5, y.dtype), function(*inputs)
+    )
+    rounds = interleaved(
+        [call(_gradients_of(function), upstream, *inputs), call(function, *inputs)]
+    )
+    times = " / ".join(f"{1e3 * x:.2f}" for x in np.median(rounds, axis=0))
     return f"{np.median(rounds[:, 0] / rounds[:, 1]):.2f}x ({times})"
 
 
@@ -84,3 +126,10 @@ def run(only: list[str]) -> None:
             function, shapes = make()
             arrays = [np.random.default_rng(0).uniform(0.1, 1, shape) for shape in shapes]
             print_row(name, *(_gradient_cost(function, as_tensors(arrays, x)) for x in _TYPES))
+    print_header(
+        "The same for kernels in the idiom of public projects", "kernel", "float32", "first"
+    )
+    for name, workload in WORKLOADS.items():
+        if not only or name in only:
+            seconds, function, inputs = _first_gradient(workload)
+            print_row(name, _gradient_cost(function, inputs), f"{seconds:.1f} s")

@@ -23,7 +23,7 @@ from gradsmith import _selftest
 from gradsmith._tf.records import RECORDS
 
 sys.path.append(str(ROOT / "tests"))
-import cuda_cases
+import modern_cuda_cases
 import recipes
 
 _FULL = ("float32", "float64")
@@ -76,7 +76,7 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
         name = kernel.__name__
         function, arrays = _taking_tensors(kernel, arguments)
         yield Work(name, "gallery", function, arrays, kernel_types, torch_form=name)
-    for name, case in cuda_cases.CASES.items():
+    for name, case in modern_cuda_cases.CASES.items():
         function, tensors = case.of_reals()
         dtypes = ("float64",) if case.takes_doubles else kernel_types
         yield Work(name, "CUDA source", function, [x.numpy() for x in tensors], dtypes)

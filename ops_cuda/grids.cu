@@ -27,7 +27,7 @@ ThreadError CudaDevice::run_grid(const void* code, const LaunchJob& job) {
   // Threads that need memory of their own are only as many as can run at once, or as it suffices
   // for.
   const int64_t threads = launch.block.size(), tape_bytes = launch.tape_size * sizeof(*launch.tape);
-  int64_t blocks = grid_for(launch.grid.size());
+  int64_t blocks = job.is_serial ? 1 : grid_for(launch.grid.size());
   std::shared_ptr<void> memory;
   if (const int64_t bytes = threads * (tape_bytes + job.local_bytes)) {
     const int64_t affordable = std::max<int64_t>(card_.memory_bytes / kMemoryShare / bytes, 1);

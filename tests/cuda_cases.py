@@ -31,20 +31,22 @@ class Case:
 
     @property
     def takes_doubles(self):
-        return any(x.type == np.float64 for x in self.kernel._program.parameters)
+        return any(x.holds == "float64" for x in self.kernel._variants[()].declared)
 
     def __call__(self, *arguments):
         return self.kernel(*arguments, **self.launch)
 
     def of_reals(self):
         """The first output as a function of the real arguments, and those as tensors."""
-        places = [i for i, x in enumerate(self.arguments) if np.asarray(x).dtype.kind == "f"]
+        flat = tf.nest.flatten(self.arguments)
+        places = [i for i, x in enumerate(flat) if np.asarray(x).dtype.kind == "f"]
 
         def function(*reals):
-            arguments = dict(enumerate(self.arguments)) | dict(zip(places, reals, strict=True))
-            return tf.nest.flatten(self(*arguments.values()))[0]
+            given = dict(enumerate(flat)) | dict(zip(places, reals, strict=True))
+            arguments = tf.nest.pack_sequence_as(self.arguments, list(given.values()))
+            return tf.nest.flatten(self(*arguments))[0]
 
-        return function, [tf.constant(self.arguments[i], tf.float64) for i in places]
+        return function, [tf.constant(flat[i], tf.float64) for i in places]
 
 
 def case(file, *arguments, grid=1, block=1, shared_bytes=0, entry=None, **options):

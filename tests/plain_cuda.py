@@ -9,10 +9,36 @@ from gradsmith._runtime import cache, toolchains
 
 _OPENING = """
 #include <math.h>
+#include <string.h>
+#include <array>
 #define __shared__ static
 #define __constant__ static const
 #define __trap abort
 using std::max, std::min;
+
+struct double2 { double x, y; };
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
+inline void __syncwarp(unsigned mask) { __ballot_sync(mask, 0); }
+
+// The source lane, counted within a group, or the thread's own if it lies outside that.
+template <class T>
+T from_lane(unsigned mask, T value, int source, int width) {
+  const int own = gs::emulator::own_lane(), first = own / width * width;
+  return gs::emulator::shuffle(mask, value, 0 <= source && source < width ? first + source : own);
+}
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane, int width = 32) {
+  return from_lane(mask, value, lane % width, width);
+}
+template <class T>
+T __shfl_down_sync(unsigned mask, T value, int delta, int width = 32) {
+  return from_lane(mask, value, gs::emulator::own_lane() % width + delta, width);
+}
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, int delta, int width = 32) {
+  return __shfl_down_sync(mask, value, -delta, width);
+}
 """
 
 _LAUNCHER = """

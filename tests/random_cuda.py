@@ -2,10 +2,11 @@
 
 import random
 
-GRID, BLOCK = 2, 19
+# The second warp has just one group of WIDTH lanes.
+GRID, BLOCK, WIDTH = 2, 36, 4
 THREADS = GRID * BLOCK
 
-_REALS = ("a", "b", "c", "y[i]", "*p")
+_REALS = ("a", "b", "c", "y[i]", "*p", "pair.first", "*q[m % 2]")
 _FRAME = """
 __device__ double mix(double& u, double v, int n) {{
   for (int j = 0; j < n; ++j) {{
@@ -15,15 +16,34 @@ __device__ double mix(double& u, double v, int n) {{
   return u * v;
 }}
 
+struct Pair {{
+  double first, second = 0.5;
+  __device__ Pair(double x) : first{{x}} {{}}
+  __device__ Pair(double x, double y) : first(x), second(y) {{}}
+  __device__ Pair operator*(const Pair& o) const {{ return {{sin(first * o.second), o.first}}; }}
+  __device__ explicit operator double() const {{ return first * cos(second); }}
+}};
+
+__device__ double through_bits(double x) {{
+  union {{ double real; long long bits; }} pun = {{x}};
+  memcpy(&x, &pun.bits, sizeof x);
+  return x;
+}}
+
 __global__ void kernel(const double* x, double* y, double* total, double k, int n) {{
-  __shared__ double s[{block}];
+  __shared__ double s[{block}], common;
+  __shared__ int most;
   const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
   double a = x[i], b = k, c = y[i] * k, own[3] = {{0.2, k, a}}, *p = own;
+  double* q[] = {{&b, own + 1}};
   int m = i;
-  s[t] = a * k;
+  Pair pair(a);
+  const unsigned mask = t < 32 ? ~0u : 15;
+  const auto blend = [&, first = a](double v) {{ return sin(v * first + c); }};
+  s[t] = a * k, common = k, most = 0;
   __syncthreads();
 {body}
-  y[i] += a + b * c + own[0] * own[1] + own[2];
+  y[i] += a + b * c + own[0] * own[1] + own[2] + double(pair);
 }}
 """
 
@@ -49,18 +69,42 @@ class _Writer:
             return self.pick(*_REALS, *reads, f"s[{self.whole()} % {BLOCK}]", "k", "x[i]")
         x, y = self.real(depth - 1), self.real(self.pick(0, depth - 1))
         chosen = f"({self.condition()} ? {x} : {y})"
-        return self.pick(f"sin({x} + {y})", f"tanh({x} * {y})", f"{x} / (2 + sin({y}))", chosen)
+        usual = f"sin({x} + {y})", f"tanh({x} * {y})", f"{x} / (2 + sin({y}))", chosen
+        rare = (
+            f"blend({x})",
+            f"double(Pair({x}, {y}) * pair)",
+            f"through_bits({x})",
+            f"common * {x}",
+        )
+        return self.pick(*usual, self.pick(*rare))
 
     def condition(self):
         real, whole = f"{self.real(0)} > 0.41", f"{self.whole()} % 3 == 1"
         return self.pick(real, whole, f"({real} && {whole})", f"(!({whole}) || {real})")
+
+    def in_warp(self):
+        """A thread that has returned gives 0 here, as it does in the emulator."""
+        value, target = self.real(1), self.pick("a", "b", "own[t % 3]")
+        way = self.pick("", "_up", "_down")
+        lane = self.pick("1", "2") if way else self.whole()
+        return self.pick(
+            f"{target} = sin(__shfl{way}_sync(mask, {value}, {lane}, {WIDTH}));",
+            f"for (int d = {WIDTH} / 2; d; d /= 2) c = sin(c + __shfl_xor_sync(mask, {value}, d));",
+            f"m = __popc(__ballot_sync(mask, {self.condition()})) + __any_sync(mask, m > 3);",
+            f"m = __syncthreads_count({self.condition()});",
+        )
 
     def body(self, count, depth, **place):
         return "\n".join(self.statement(depth, **place) for _ in range(count))
 
     def statement(self, depth, together, in_loop):
         """`together` tells that all threads of the block come here."""
-        kinds = ["assign"] * 3 + ["other"] + ["jump"] * (not together) + ["share"] * 2 * together
+        kinds = (
+            ["assign"] * 3
+            + ["other"]
+            + ["jump"] * (not together)
+            + ["share", "warp"] * 2 * together
+        )
         kind = self.pick(*kinds, *["branch", "loop", "loop", "switch"] * (depth < 3))
         if kind == "assign":
             target = self.pick(*_REALS, f"own[{self.whole()} % 3]")
@@ -68,6 +112,9 @@ class _Writer:
         if kind == "other":
             return self.pick(
                 f"m = {self.whole()} % 7;",
+                f"pair = pair * Pair({self.real(1)});",
+                f"for (double v : {{{self.real(0)}, {self.real(1)}}}) b = sin(b + v);",
+                f"for (double& v : own) v = blend(v) * {self.real(0)};",
                 f"p = {self.pick('y + i', f'own + {self.whole()} % 3')};",
                 f"atomicAdd(total + {self.whole()} % 2, {self.real()});",
                 f"c = mix({self.pick('a', 'y[i]')}, {self.real(1)}, {self.whole()} % 3);",
@@ -78,7 +125,12 @@ class _Writer:
             )
         if kind == "share":
             stored = f"s[t] {self.pick('=', '*=')} v;"
-            return f"{{ double v = {self.real()}; __syncthreads(); {stored} __syncthreads(); }}"
+            stored = self.pick(stored, stored, "common = s[n] * k;", "atomicMax(&most, m);")
+            after = "m = most % 7;" * ("most" in stored)
+            between = f"__syncthreads(); {stored} __syncthreads();"
+            return f"{{ double v = {self.real()}; {between} {after} }}"
+        if kind == "warp":
+            return self.in_warp()
 
         agrees = together and self.pick(True, False)
 

@@ -250,6 +250,9 @@ struct StripsJob {
 
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
 struct LaunchJob {
+  // For the tapes of one block, and on the CPU for those of all blocks that are under way.
+  static constexpr int64_t kMaxTapeBytes = int64_t{4} << 30;
+
   // A buffer that several blocks add to, on the CPU.
   struct Sum {
     int buffer;

@@ -5,7 +5,7 @@
 namespace gs {
 namespace {
 
-constexpr int64_t kTapeGrowth = 8;
+constexpr int64_t kTapeGrowth = 4;
 // CUDA's own limits. No GPU has as much shared memory for a block as the last allows.
 constexpr int64_t kMaxGridSide = 0x7fffffff, kMaxBlockThreads = Launch::kWideBlock,
                   kMaxBlockDepth = 64;
@@ -81,6 +81,7 @@ Launcher::Launcher(const Plan& plan) {
   has_barriers_ = header["barriers"].flag();
   has_loops_ = header["loops"].flag();
   is_serial_ = header["serial"].flag();
+  may_have_races_ = header["samples_races"].flag();
   scatters_ = header["scatters"].flag();
   local_bytes_ = header["local_bytes"].integer(0, INT32_MAX);
 }
@@ -184,19 +185,31 @@ void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) cons
       job.sums.push_back({i, buffer.dtype, buffer.use > Use::kSummed});
   }
 
-  for (launch.tape_size = has_tape_ ? tape_size_.load() : 0;; tape_size_ = launch.tape_size) {
+  const int64_t longest_tape = LaunchJob::kMaxTapeBytes / sizeof(*launch.tape) /
+                               round_up(launch.block.size(), Launch::kMaxGang);
+  launch.tape_size = has_tape_ ? std::min(tape_size_.load(), longest_tape) : 0;
+  for (;;) {
     for (size_t i = 0; i < buffers_.size(); ++i) {
       fill(device, buffers_[i].source < 0 ? nullptr : &inputs[buffers_[i].source], tensors[i]);
     }
-    const ThreadError error = launch.grid.size() > 0 ? device.run_grid(code, job) : ThreadError{};
+    if (launch.grid.size() == 0) break;
+    if (may_have_races_) look_for_races(device, code, job);
+    const ThreadError error = device.run_grid(code, job);
     if (!error.found) break;
-    if (error.kind != ThreadError::kTapeFull || launch.tape_size == kMaxTapeSize)
+    if (error.kind != ThreadError::kTapeFull || launch.tape_size == longest_tape)
       report(error, launch);
-    launch.tape_size = std::min(launch.tape_size * kTapeGrowth, kMaxTapeSize);
+    tape_size_ = launch.tape_size = std::min(launch.tape_size * kTapeGrowth, longest_tape);
   }
   for (size_t i = 0; i < buffers_.size(); ++i) {
     if (buffers_[i].output >= 0) fill(device, &tensors[i], outputs[buffers_[i].output]);
   }
+}
+
+void Launcher::look_for_races(Device& device, const void* code, LaunchJob job) const {
+  job.launch.is_sample = job.is_serial = true;
+  const ThreadError error = device.run_grid(code, job);
+  if (error.found) report(error, job.launch);
+  may_have_races_ = false;
 }
 
 // A site's text has "{index}" where the index belongs.
@@ -218,12 +231,15 @@ void Launcher::report(const ThreadError& error, const Launch& launch) const {
       if (error.size == 0) reject(said_of(error.access), ", but that pointer is null or empty");
       reject(said_of(error.access), ", which is out of range [0, ", error.size, ")");
     case ThreadError::kTapeFull:
-      reject("a thread would have to keep more than ", kMaxTapeSize,
-             " values on its tape. Give each thread fewer iterations of its loops: use more "
-             "threads, or several calls");
+      reject("the tapes of one block would take more than ", LaunchJob::kMaxTapeBytes >> 30,
+             " GiB. Use smaller blocks, or several calls, or keep what a long loop changes in "
+             "variables and not in global memory");
     case ThreadError::kRace:
       reject("a race: ", with_thread(error.earlier), ", and ", with_thread(error.access),
-             ", with no barrier between them");
+             ", with no barrier between them",
+             launch.is_sample ? ". Its gradient would be wrong. To take it all the same, pass "
+                                "check_races=False to gs.cuda_kernel"
+                              : "");
     default:
       reject(said_of(error.access));
   }

@@ -13,9 +13,6 @@ namespace gs {
 // Its plan comes from _compiler/codegen/launch_plan.py.
 class Launcher final : public Executable {
  public:
-  // The most values that a thread of a gradient may keep for its reverse pass.
-  static constexpr int64_t kMaxTapeSize = 1 << 16;
-
   explicit Launcher(const Plan& plan);
 
   std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
@@ -48,6 +45,7 @@ class Launcher final : public Executable {
 
   void check(const Tensors& inputs) const;
   LaunchJob job_for(Device& device, const Tensor& sizes) const;
+  void look_for_races(Device& device, const void* code, LaunchJob job) const;
   [[noreturn]] void report(const ThreadError& error, const Launch& launch) const;
 
   std::vector<Input> inputs_;
@@ -63,6 +61,7 @@ class Launcher final : public Executable {
   const void *narrow_code_ = nullptr, *wide_code_ = nullptr;
   // A tape starts short. When it overflows, the launch is repeated with a longer one.
   mutable std::atomic<int64_t> tape_size_ = 16;
+  mutable std::atomic<bool> may_have_races_;
 };
 
 }  // namespace gs

@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kMaxTasks = 64;
 // About as many threads as repay the cost of a task, if they have no loops.
 constexpr int64_t kTaskThreads = 4096;
+// A thread may begin another task while the sums of its last one wait their turn.
+constexpr int64_t kOpenPerThread = 2;
 constexpr int64_t kPagesAhead = 2;
 constexpr std::chrono::milliseconds kBetweenChecks{50};
 
@@ -89,12 +91,17 @@ class TaskSums : public Pages {
   std::deque<Page> pool_;
 };
 
+// Without barriers, each gang is done with its tape before the next begins.
+int64_t tape_bytes(const LaunchJob& job) {
+  const int64_t tapes = round_up(job.has_barriers ? job.launch.block.size() : 1, Launch::kMaxGang);
+  return tapes * job.launch.tape_size * sizeof(*job.launch.tape);
+}
+
 // The memory that a task runs in.
 class Workspace {
  public:
   Workspace(const LaunchJob& job, Watch& watch) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
-    const int64_t tapes = round_up(job.has_barriers ? launch_.block.size() : 1, Launch::kMaxGang);
-    tape_ = CpuDevice::allocate_aligned(tapes * launch_.tape_size * sizeof(*launch_.tape));
+    tape_ = CpuDevice::allocate_aligned(tape_bytes(job));
     shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
     for (const auto& sum : job.sums) pages_[sum.buffer] = &sums_.emplace_back(sum, launch_);
     launch_.tape = static_cast<long long*>(tape_.get());
@@ -132,7 +139,7 @@ class TaskQueue {
   TaskQueue(const LaunchJob& job, Watch& watch, int64_t tasks, int threads)
       : job_(job),
         watch_(watch),
-        max_open_(job.sums.empty() ? tasks : 2 * threads),
+        max_open_(job.sums.empty() ? tasks : kOpenPerThread * threads),
         end_(tasks),
         done_(tasks) {}
 
@@ -193,9 +200,11 @@ ThreadError CpuDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t per_task = job.is_serial ? blocks : std::max(least, ceil_div(blocks, kMaxTasks));
   const int64_t tasks = ceil_div(blocks, per_task);
   std::vector<ThreadError> errors(tasks);
-  TaskQueue queue(job, interruption_, tasks, threads_.count);
+  const int64_t affordable = LaunchJob::kMaxTapeBytes / (kOpenPerThread * tape_bytes(job) + 1);
+  const int threads = std::clamp<int64_t>(affordable, 1, threads_.count);
+  TaskQueue queue(job, interruption_, tasks, threads);
 
-  parallel_for(std::min<int64_t>(threads_.count, tasks), [&](int64_t) {
+  parallel_for(std::min<int64_t>(threads, tasks), [&](int64_t) {
     try {
       while (auto task = queue.begin()) {
         const int64_t first = task->number * per_task;

@@ -60,7 +60,9 @@ struct Launch {
   // On a GPU, room for the large local arrays of those threads.
   char* locals;
   ThreadError* error;
-  // Only the CPU has these three. The last is by buffer.
+  // Only the CPU has these four. The first has a gradient look for races in some blocks, and do
+  // nothing else. The last is by buffer.
+  bool is_sample;
   Watch* watch;
   char* shared;
   Pages* const* pages;

@@ -5,8 +5,8 @@
 
 #include <new>
 
+#include "loops/gangs/atomics.h"
 #include "loops/gangs/functions.h"
-#include "loops/gangs/sums.h"
 #include "loops/gangs/windows.h"
 
 #define GS_KERNEL(launch)                                                               \
@@ -31,6 +31,9 @@
   for (int gang = 0; gang < gangs.count; ++gang)      \
     if (const Members& threadIdx = gangs[gang]; true) \
       if (const Mask active = threadIdx.exist; true)
+
+// The value that these statements return.
+#define GS_WITH(...) [&]() __attribute__((always_inline)) { __VA_ARGS__ }()
 
 namespace gs::threads {
 
@@ -62,6 +65,16 @@ class Storage {
   T* items_;
 };
 
+// Owns what a LaneSums points to. That is a value, so that its pointers can stay in registers.
+template <class T>
+struct LaneSumsMemory {
+  const Storage<typename LaneSums<T>::Part> sums;
+  const Storage<short> is_open;
+
+  explicit LaneSumsMemory(int64_t size) : sums(size + kGang), is_open(size) {}
+  GS_INLINE LaneSums<T> of(Direct<T> array) const { return {array, &sums[0], &is_open[0]}; }
+};
+
 // The threads of one gang. A block's last gang may have fewer than there are lanes.
 struct Members {
   Gang<unsigned> x, y, z;
@@ -81,6 +94,56 @@ struct Gangs : Storage<Members> {
   }
 
   static int count_for(Extent block) { return (block.size() + kGang - 1) / kGang; }
+};
+
+inline constexpr int kWarp = 32, kGangsInWarp = kWarp / kGang;
+
+// A value of each thread of a block, where the others of its warp can reach it.
+template <class T>
+class Warps {
+ public:
+  GS_INLINE explicit Warps(const Gangs& gangs) : count_(gangs.count) {
+    for (int gang = count_; gang % kGangsInWarp != 0; ++gang) put(gang, 0);
+  }
+
+  GS_INLINE void clear() { memset(lanes_, 0, count_ * sizeof(Gang<T>)); }
+  GS_INLINE void put(int gang, Gang<T> values) { values.write(lanes_ + gang * kGang); }
+
+  // What lane `own ^ distance` has.
+  GS_INLINE Gang<T> get(int gang, int distance) const {
+    const T* const other = lanes_ + (gang ^ (distance & (kWarp - 1)) / kGang) * kGang;
+    const int within = distance & (kGang - 1);
+    if (within == 0) return Gang<T>::read(other);
+    return Gang<T>::of(GS_LANE(lane) { return other[lane ^ within]; });
+  }
+
+  __attribute__((noinline)) Gang<T> get(int gang, Gang<int> distances) const {
+    const Spilled<int> from(partners(gang, distances));
+    return Gang<T>::of(GS_LANE(lane) { return lanes_[from[lane]]; });
+  }
+
+  // Adds to what lane `own ^ distance` has.
+  __attribute__((noinline)) void send(int gang, Gang<T> values, Gang<int> distances) {
+    const Direct<T> array{lanes_, Launch::kWideBlock};
+    array.add(0, partners(gang, distances), values, {true, 0});
+  }
+
+ private:
+  static GS_INLINE Gang<int> partners(int gang, Gang<int> distances) {
+    return (Gang<int>::lane_numbers() + gang * kGang) ^ (distances & (kWarp - 1));
+  }
+
+  alignas(Gang<T>) T lanes_[Launch::kWideBlock];
+  int count_;
+};
+
+struct Ballots {
+  unsigned bits[Launch::kWideBlock / kWarp] = {};
+
+  GS_INLINE void put(int gang, Mask votes) {
+    bits[gang / kGangsInWarp] |= votes.bits << gang % kGangsInWarp * kGang;
+  }
+  GS_INLINE unsigned get(int gang) const { return bits[gang / kGangsInWarp]; }
 };
 
 }  // namespace gs::threads

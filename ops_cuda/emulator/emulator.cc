@@ -60,7 +60,7 @@ struct Fiber {
 // The threads of one warp that shuffle with the same mask.
 struct Shuffle {
   std::vector<Fiber*> waiting;
-  uint64_t offers[2][kWarpSize];  // Two rounds: a lane may offer again before all have taken.
+  uint64_t offers[2][kWarpSize] = {};  // Two rounds: a lane may offer again before all have taken.
   int round = 0;
 };
 
@@ -85,7 +85,7 @@ class Block {
                                                : begin(*running_);
       // Threads that have returned do not hold up a barrier.
       if (at_barrier_.size() + finished_ == threads_) {
-        verdict_ = std::exchange(any_vote_, false);
+        verdict_ = std::exchange(votes_, 0);
         wake(at_barrier_);
       }
     }
@@ -95,30 +95,24 @@ class Block {
     }
   }
 
-  bool sync(bool vote) {
-    any_vote_ |= vote;
+  int sync(bool vote) {
+    votes_ += vote;
     wait_in(at_barrier_);
     return verdict_;
   }
 
-  uint64_t exchange(unsigned mask, uint64_t value, unsigned distance) {
-    const unsigned thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-    const unsigned lane = thread % kWarpSize;
-    if (!(mask >> lane & 1) || !(mask >> (lane ^ distance) & 1)) {
+  const uint64_t* exchange(unsigned mask, uint64_t value, unsigned wanted) {
+    const unsigned lane = own_lane();
+    if (!(mask >> lane & 1) || !(mask >> wanted & 1)) {
       fault_ = "the mask of a shuffle lacks a thread that takes part";
       std::vector<Fiber*> never_woken;  // A fiber cannot throw.
       wait_in(never_woken);
     }
-    Shuffle& shuffle = shuffles_[{thread / kWarpSize, mask}];
+    Shuffle& shuffle = shuffles_[{own_warp(), mask}];
     uint64_t* offers = shuffle.offers[shuffle.round];
     offers[lane] = value;
-    if (int(shuffle.waiting.size()) + 1 < __builtin_popcount(mask)) {
-      wait_in(shuffle.waiting);
-    } else {
-      shuffle.round ^= 1;
-      wake(shuffle.waiting);
-    }
-    return offers[lane ^ distance];
+    if (!end_round(shuffle, mask, 1)) wait_in(shuffle.waiting);
+    return offers;
   }
 
   void* shared_memory(int key, size_t bytes) {
@@ -134,9 +128,31 @@ class Block {
       while (block.started_ < block.threads_) {
         threadIdx = place_at(block.started_++, blockDim);
         block.kernel_();
-        ++block.finished_;
+        block.finish_thread();
       }
       switch_context(block.running_->context, block.scheduler_);
+    }
+  }
+
+  static unsigned own_warp() { return thread_number() / kWarpSize; }
+
+  // If all have come. Threads that have returned hold up nothing, and offer 0.
+  bool end_round(Shuffle& shuffle, unsigned mask, int running) {
+    const int expected = __builtin_popcount(mask & ~returned_[own_warp()]);
+    if (int(shuffle.waiting.size()) + running < expected) return false;
+    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+      if (returned_[own_warp()] >> lane & 1) shuffle.offers[shuffle.round][lane] = 0;
+    }
+    shuffle.round ^= 1;
+    wake(shuffle.waiting);
+    return true;
+  }
+
+  void finish_thread() {
+    ++finished_;
+    returned_[own_warp()] |= 1u << own_lane();
+    for (auto& [key, shuffle] : shuffles_) {
+      if (key.first == own_warp() && !shuffle.waiting.empty()) end_round(shuffle, key.second, 0);
     }
   }
 
@@ -174,7 +190,9 @@ class Block {
   const std::function<void()>& kernel_;
   const unsigned threads_;
   const char* fault_ = "emulated threads are deadlocked";
-  bool any_vote_ = false, verdict_ = false;
+  int votes_ = 0, verdict_ = 0;
+  // By warp, a bit for each thread that has returned.
+  unsigned returned_[Launch::kWideBlock / kWarpSize] = {};
   Continuation scheduler_;
   Fiber* running_ = nullptr;
   unsigned started_ = 0, finished_ = 0, fibers_ = 0;
@@ -203,10 +221,10 @@ void launch(dim3 blocks, dim3 threads, const std::function<void()>& kernel, size
   }
 }
 
-bool sync_block(bool vote) { return Block::current->sync(vote); }
+int sync_block(bool vote) { return Block::current->sync(vote); }
 
-uint64_t exchange(unsigned mask, uint64_t value, unsigned distance) {
-  return Block::current->exchange(mask, value, distance);
+const uint64_t* exchange(unsigned mask, uint64_t value, unsigned wanted) {
+  return Block::current->exchange(mask, value, wanted);
 }
 
 void* shared_memory(int key, size_t bytes) { return Block::current->shared_memory(key, bytes); }

@@ -37,11 +37,11 @@ GS_EMULATOR_API void launch(dim3 blocks, dim3 threads, const std::function<void(
 // Device memory, filled with NaN so that a read before a write shows.
 std::shared_ptr<void> allocate(int64_t bytes);
 
-// Whether any thread of the block came with a true vote.
-GS_EMULATOR_API bool sync_block(bool vote);
-// Each thread of a warp that is in `mask` offers a value, and takes the one that the thread offered
-// whose lane differs from its own by the bits of `distance`.
-GS_EMULATOR_API uint64_t exchange(unsigned mask, uint64_t value, unsigned distance);
+// How many threads of the block came with a true vote.
+GS_EMULATOR_API int sync_block(bool vote);
+// Each thread of a warp that is in `mask` offers a value. This gives all the offers by lane, which
+// stand until the thread's next exchange. `wanted` is a lane that must be in the mask.
+GS_EMULATOR_API const uint64_t* exchange(unsigned mask, uint64_t value, unsigned wanted);
 GS_EMULATOR_API void* shared_memory(int key, size_t bytes);
 GS_EMULATOR_API char* dynamic_shared_memory();
 
@@ -50,36 +50,61 @@ T& shared(int key) {
   return *static_cast<T*>(shared_memory(key, sizeof(T)));
 }
 
-}  // namespace gs::emulator
-
-inline void __syncthreads() { gs::emulator::sync_block(false); }
-inline int __syncthreads_or(int vote) { return gs::emulator::sync_block(vote); }
+inline int thread_number() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+inline int own_lane() { return thread_number() % 32; }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int distance) {
+T shuffle(unsigned mask, T value, int lane) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof(T));
-  bits = gs::emulator::exchange(mask, bits, distance);
-  std::memcpy(&value, &bits, sizeof(T));
+  std::memcpy(&value, exchange(mask, bits, lane) + lane, sizeof(T));
   return value;
 }
 
+}  // namespace gs::emulator
+
+inline void __syncthreads() { gs::emulator::sync_block(false); }
+inline int __syncthreads_count(int vote) { return gs::emulator::sync_block(vote); }
+inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) > 0; }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return gs::emulator::shuffle(mask, value, gs::emulator::own_lane() ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+  const uint64_t* const votes = gs::emulator::exchange(mask, vote != 0, gs::emulator::own_lane());
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= (votes[lane] & mask >> lane & 1) << lane;
+  return bits;
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline double rsqrt(double x) { return 1 / std::sqrt(x); }
 
 // Fibers switch only where they wait, so plain updates are atomic.
-template <class T>
-T atomicAdd(T* address, T value) {
-  const T old = *address;
-  *address = old + value;
-  return old;
-}
+#define GS_ATOMIC(name, ...)    \
+  template <class T>            \
+  T name(T* address, T value) { \
+    const T old = *address;     \
+    *address = __VA_ARGS__;     \
+    return old;                 \
+  }
+GS_ATOMIC(atomicAdd, old + value)
+GS_ATOMIC(atomicMax, std::max(old, value))
+GS_ATOMIC(atomicMin, std::min(old, value))
+GS_ATOMIC(atomicAnd, old& value)
+GS_ATOMIC(atomicOr, old | value)
+GS_ATOMIC(atomicXor, old ^ value)
+GS_ATOMIC(atomicExch, value)
+#undef GS_ATOMIC
 
 template <class T>
-T atomicMin(T* address, T value) {
-  const T old = *address;
-  *address = std::min(old, value);
-  return old;
+T atomicCAS(T* address, T expected, T value) {
+  return *address == expected ? atomicExch(address, value) : *address;
 }
 
 // Of CUDA's runtime. libraries.cc has the driver.

@@ -49,7 +49,7 @@ GS_APPROXIMATE(asin) GS_APPROXIMATE(acos) GS_APPROXIMATE(atan) GS_APPROXIMATE(at
 GS_APPROXIMATE(tanh) GS_APPROXIMATE(tanh_slope)
 GS_FROM_LIBM(cbrt) GS_FROM_LIBM(exp2) GS_FROM_LIBM(log2) GS_FROM_LIBM(erfc) GS_FROM_LIBM(round)
 GS_FROM_LIBM(sinh) GS_FROM_LIBM(cosh) GS_FROM_LIBM(asinh) GS_FROM_LIBM(acosh) GS_FROM_LIBM(atanh)
-GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot)
+GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot) GS_FROM_LIBM(y0) GS_FROM_LIBM(y1)
 
 #undef GS_FUNCTION
 #undef GS_EXACT
@@ -61,5 +61,17 @@ GS_FORMULA rsqrt(V x) { return V(1) / sqrt(x); }
 GS_FORMULA trunc(V x) { return copysign(floor(fabs(x)), x); }
 GS_FORMULA fmax(V a, V b) { return select(a > b || b != b, a, b); }
 GS_FORMULA fmin(V a, V b) { return select(a < b || b != b, a, b); }
+
+#define GS_BIT_CAST(name, To, From)               \
+  template <class T>                              \
+  GS_INLINE Gang<To> name(Gang<T> x) {            \
+    return reinterpreted<To>(converted<From>(x)); \
+  }                                               \
+  GS_INLINE To name(From x) { return __builtin_bit_cast(To, x); }
+GS_BIT_CAST(float_bits, unsigned, float)
+GS_BIT_CAST(double_bits, unsigned long long, double)
+GS_BIT_CAST(as_float, float, unsigned)
+GS_BIT_CAST(as_double, double, unsigned long long)
+#undef GS_BIT_CAST
 
 }  // namespace gs::threads

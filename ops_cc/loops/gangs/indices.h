@@ -84,6 +84,14 @@ GS_INLINE void each_lane(Mask active, Action action) {
   }
 }
 
+template <class T>
+GS_INLINE T greatest(Gang<T> values, Mask active) {
+  const Spilled<T> value(values);
+  T most = std::numeric_limits<T>::lowest();
+  each_lane(active, GS_LANE(lane) { most = value[lane] > most ? value[lane] : most; });
+  return most;
+}
+
 // Calls action(lane, index) for each active lane.
 template <class Offset, class Action>
 GS_INLINE void one_by_one(int64_t base, Gang<Offset> offsets, int64_t size, Visit visit,

@@ -52,7 +52,7 @@ struct Direct {
 
   GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) const {
     check(index, size, visit);
-    data[index] += sum(select(visit.active, values, Gang<T>(0)));
+    data[index] += sum(where_active(values, visit.active));
   }
 
   template <class Offset>
@@ -108,7 +108,8 @@ struct Local {
 
   GS_INLINE void store(int64_t index, Gang<T> values, Visit visit) {
     check(index, kLength, visit);
-    rows[index] = select(visit.active, values, rows[index]);
+    const bool is_whole = __builtin_constant_p(visit.active.bits) && all(visit.active);
+    rows[index] = is_whole ? values : select(visit.active, values, rows[index]);
   }
 
   template <class Offset>
@@ -131,29 +132,35 @@ struct Local {
   }
 };
 
-// The tapes of a gang's threads are interleaved, so that those in step push to neighbouring slots.
-struct Tape {
-  Direct<long long> slots;
-  Gang<int> top;
+// A gang has one tape, since it comes back through each statement with the threads that it went in
+// with (see _compiler/loops/reverse.py). It takes a Gang, or a value that all of them share.
+class Tape {
+ public:
+  GS_INLINE Tape(const Launch& launch, int gang, int64_t used)
+      : start_(reinterpret_cast<char*>(launch.tape + gang * launch.tape_size * kGang)),
+        end_(start_ + launch.tape_size * kGang * sizeof(*launch.tape)),
+        top_(start_ + used) {}
 
-  GS_INLINE Tape(const Launch& launch, int gang, Gang<int> top)
-      : slots{launch.tape + gang * launch.tape_size * kGang, launch.tape_size * kGang}, top(top) {}
+  GS_INLINE int64_t used() const { return top_ - start_; }
 
-  template <class T>
-  GS_INLINE void push(Gang<T> values, Mask active) {
-    if (any(active && top >= int(slots.size))) fail(ThreadError::kTapeFull, 0, 0, 0);
-    const auto bits = reinterpreted<long long>(converted<Widest<T>>(values));
-    slots.store(0, top + Gang<int>::lane_numbers(), bits, {active, 0});
-    top = select(active, top + kGang, top);
+  template <class Value>
+  GS_INLINE void push(Value value) {
+    if (!GS_LIKELY(top_ + sizeof(Value) <= end_)) fail(ThreadError::kTapeFull, 0, 0, 0);
+    __builtin_memcpy(top_, &value, sizeof(Value));
+    top_ += sizeof(Value);
   }
 
   // Only a kernel with a race can take another way back, and so pop more than it pushed.
-  template <class T>
-  GS_INLINE Gang<T> pop(Mask active) {
-    top = select(active && top > 0, top - kGang, top);
-    const auto bits = slots.load(0, top + Gang<int>::lane_numbers(), {active, 0});
-    return converted<T>(reinterpreted<Widest<T>>(bits));
+  template <class Value>
+  GS_INLINE Value pop() {
+    top_ = GS_LIKELY(top_ >= start_ + sizeof(Value)) ? top_ - sizeof(Value) : start_;
+    Value value;
+    __builtin_memcpy(&value, top_, sizeof(Value));
+    return value;
   }
+
+ private:
+  char *start_, *end_, *top_;
 };
 
 }  // namespace gs::threads

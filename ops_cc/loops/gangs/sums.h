@@ -54,7 +54,7 @@ struct Paged {
 
   GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) const {
     check(index, size, visit);
-    *sum_at(index) += sum(select(visit.active, values, Gang<T>(0)));
+    *sum_at(index) += sum(where_active(values, visit.active));
   }
 
   template <class Offset>
@@ -62,7 +62,7 @@ struct Paged {
     const int64_t first = base + offsets[0];
     if (is_run(base, offsets, visit.active, size) && place(first) + kGang <= Pages::kLength) {
       Sum* const to = sum_at(first);
-      const Gang<Sum> amounts = converted<Sum>(select(visit.active, values, Gang<T>(0)));
+      const Gang<Sum> amounts = converted<Sum>(where_active(values, visit.active));
       return (Gang<Sum>::read(to) + amounts).write(to);
     }
     if (is_one_element(offsets, visit.active)) return add(first, values, visit);
@@ -80,6 +80,7 @@ GS_SHARED_CODE void scatter_add(const Paged<T>& array, int64_t base, Gang<Offset
     return one_by_one(base, offsets, array.size, visit,
                       [&](int lane, int64_t i) { *array.sum_at(i) += amounts[lane]; });
   }
+  if (!any(visit.active && values != T(0))) return;  // As much of a gradient is.
   const Spilled<unsigned> numbers(indices >> Pages::kShift), places(indices & (Pages::kLength - 1));
   void** const table = array.pages->table;
   each_lane(
@@ -88,6 +89,24 @@ GS_SHARED_CODE void scatter_add(const Paged<T>& array, int64_t base, Gang<Offset
         if (!GS_LIKELY(sums)) sums = array.pages->open(*array.pages, numbers[lane]);
         static_cast<Sum*>(sums)[places[lane]] += amounts[lane];
       });
+}
+
+// Each vector's sum, as the sum of kLanes / kCount neighbouring lanes.
+template <int kCount, class Part>
+GS_INLINE Part sums_of(const Part* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr int kLanes = sizeof(Part) / sizeof(vectors[0][0]);
+    const Part a = sums_of<kCount / 2>(vectors), b = sums_of<kCount / 2>(vectors + kCount / 2);
+    return slice<0, kLanes, 2>(a, b) + slice<1, kLanes, 2>(a, b);
+  }
+}
+
+// In one register, with the same sum.
+template <class T>
+GS_INLINE auto halved(Gang<T> values) {
+  return Gang<T>::kParts == 1 ? values.low : values.low + values.last();
 }
 
 // One that is only added to. What a whole gang adds to one element waits here, because summing
@@ -101,9 +120,9 @@ class Summed : public Paged<T> {
 
   GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) {
     check(index, this->size, visit);
-    values = select(visit.active, values, Gang<T>(0));
+    values = where_active(values, visit.active);
     const int place = --room_;
-    waiting_[place] = Gang<T>::kParts == 1 ? values.low : values.low + values.last();
+    waiting_[place] = halved(values);
     indices_[place] = index;
     if (!GS_LIKELY(place > 0)) flush();
   }
@@ -121,21 +140,48 @@ class Summed : public Paged<T> {
   using Part = typename Gang<T>::Part;
   static constexpr int kLanes = Gang<T>::kPartLanes, kCapacity = 64;
 
-  // Each vector's sum, as the sum of kLanes / kCount neighbouring lanes.
-  template <int kCount>
-  static GS_INLINE Part sums_of(const Part* vectors) {
-    if constexpr (kCount == 1) {
-      return *vectors;
-    } else {
-      const Part a = sums_of<kCount / 2>(vectors), b = sums_of<kCount / 2>(vectors + kCount / 2);
-      return slice<0, kLanes, 2>(a, b) + slice<1, kLanes, 2>(a, b);
-    }
-  }
-
   // These fill from the end, because the indices of a reverse pass tend to fall.
   Part waiting_[kCapacity] = {};
   int64_t indices_[kCapacity] = {};
   int room_ = kCapacity;
 };
+
+// Stands for a shared array in the stretches that only add to it. What whole gangs add to one
+// element stays in its lanes, which are summed once for all gangs, before the array is next used.
+template <class T>
+struct LaneSums : Direct<T> {
+  using Part = typename Gang<T>::Part;
+  static constexpr int kGroup = Gang<T>::kPartLanes;
+
+  Part* sums;
+  // For each group of elements, whether anything waits.
+  short* is_open;
+
+  using Direct<T>::add;
+
+  GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) const {
+    check(index, this->size, visit);
+    is_open[uint64_t(index) / kGroup] = true;
+    sums[index] += halved(where_active(values, visit.active));
+  }
+};
+
+template <class T>
+GS_SHARED_CODE void flush(LaneSums<T> array) {
+  using Part = typename LaneSums<T>::Part;
+  constexpr int kGroup = LaneSums<T>::kGroup;
+  for (int64_t group = 0, first = 0; first < array.size; ++group, first += kGroup) {
+    if (!array.is_open[group]) continue;
+    const auto totals = sums_of<kGroup>(array.sums + first);
+    if (first + kGroup <= array.size) {
+      simd::write_register(simd::read_register<Part>(array.data + first) + totals,
+                           array.data + first);
+    } else {
+      for (int i = 0; first + i < array.size; ++i) array.data[first + i] += totals[i];
+    }
+    for (int i = 0; i < kGroup; ++i) array.sums[first + i] = Part{};
+    array.is_open[group] = false;
+  }
+}
 
 }  // namespace gs::threads

@@ -45,6 +45,7 @@ using Mask = Gang<bool>;
 
 GS_INLINE bool any(Mask mask) { return mask.bits != 0; }
 GS_INLINE bool all(Mask mask) { return mask.bits == Mask::kAll; }
+GS_INLINE int count(Mask mask) { return __builtin_popcount(mask.bits); }
 GS_INLINE Mask select(Mask mask, Mask yes, Mask no) { return (mask && yes) || (!mask && no); }
 
 // GS_COMPARE gives a bit for each lane of two registers.
@@ -204,6 +205,11 @@ GS_INLINE Gang<T> select(Mask mask, Gang<T> yes, Gang<T> no) {
     return (Part)(((Words)a & is_chosen) | ((Words)b & ~is_chosen));
 #endif
   });
+}
+
+template <class T>
+GS_INLINE Gang<T> where_active(Gang<T> values, Mask active) {
+  return select(active, values, Gang<T>(0));
 }
 
 template <class T>

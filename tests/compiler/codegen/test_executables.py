@@ -100,7 +100,7 @@ def test_lengths_that_follow_from_others_are_relations():
 def test_the_plan_of_a_launch():
     source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
     expected = """
-        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false scatters=true local_bytes=0
+        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false samples_races=false scatters=true local_bytes=0
         input type=float32 like=0
         input type=float32 like=1
         input type=int64
@@ -153,10 +153,10 @@ def test_gangs_run_from_barrier_to_barrier_under_a_mask():
 def test_a_gradient_to_read():
     source = call(XY, "y[threadIdx.x] = x[threadIdx.x] * x[n];").gradient([0], [0])
     expected = """
-        __global__ void k_gradient(const float* x, float* d_x, const float* y, const float* d_y, int n) {
+        __global__ void k_gradient(const float* x, float* d_x, const float* y, float* d_y, int n) {
           float x_value = x[threadIdx.x];
           float x_value_2 = x[n];
-          float d_y_value = d_y[threadIdx.x];
+          float d_y_value = take(&d_y[threadIdx.x]);
           float d_x_value = up(d_y_value, x_value_2);
           float d_x_value_2 = up(d_y_value, x_value);
           atomicAdd(&d_x[n], d_x_value_2);

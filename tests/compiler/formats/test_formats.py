@@ -44,7 +44,8 @@ def test_loops_version_1():
             a[threadIdx.x] = ~b
     """
     assert_text(loop_printing.show(program.parameters, program.body), expected)
-    assert formats.write_loops(formats.read(text)) == text
+    later = {"version": "loops 2", "checks_gradients": False}
+    assert json.loads(formats.write_loops(formats.read(text))) == json.loads(text) | later
 
 
 @pytest.mark.parametrize(
@@ -89,3 +90,10 @@ def test_a_change_to_loops_is_refused_or_sound():
         for (int j = 0; j < n; ++j) if (s[j] > 0) atomicAdd(y, expf(s[j]));"""
     source = call("const float* x, float* y, int n", body)
     assert_refused_or_sound(formats.write_loops(source.gradient([0], [0])), [])
+
+
+def test_a_change_to_loops_with_warps_is_refused_or_sound():
+    body = """int all = __syncthreads_count(*x > 0) + __gs_ballot(true);
+        y[atomicMax(n, all)] = __gs_shuffle(*x, 1);"""
+    source = call("const float* x, float* y, int* n", body)
+    assert_refused_or_sound(formats.write_loops(source), [])

@@ -1,13 +1,17 @@
 """The passes on loops. Each case comes in as CUDA, and goes out in the printed form."""
 
+import re
+
 from text import assert_text, call, program
 
 from gradsmith._compiler.loops.barriers import converged
+from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.expressions import BUILT_IN
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.printing import show
 from gradsmith._compiler.loops.privacy import privacy_of
 from gradsmith._compiler.loops.simplify import simplified
+from gradsmith._compiler.loops.statements import array_in
 from gradsmith._compiler.loops.varying import varying_variables
 
 XY = "const float* x, float* y, int n"
@@ -90,8 +94,57 @@ def test_a_sum_needs_no_tape_and_shared_loads_need_atomics():
 
 
 def test_a_product_is_taped():
+    found = gradient_of("float p = 1; for (int j = 0; j < 99; ++j) p *= x[j]; y[0] = p;")
+    assert (found.count("push("), found.count("pop()")) == (1, 1) and "chunk" not in found
+
+
+def test_a_long_product_has_checkpoints():
     found = gradient_of("float p = 1; for (int j = 0; j < n; ++j) p *= x[j]; y[0] = p;")
-    assert (found.count("push("), found.count("pop()")) == (1, 1)
+    assert re.findall(r"push\((\w+)", found) == ["p", "j", "p_entry"]
+
+
+def test_what_is_only_summed_is_not_taped():
+    in_place = "for (int t = 0; t < n; ++t) for (int j = 0; j < n; ++j) y[j] += x[t] * x[j];"
+    own = """float sums[40] = {};
+        for (int t = 0; t < n; ++t) for (int j = 0; j < 40; ++j) sums[j] += x[t] * x[j];
+        *y = sums[n];"""
+    assert "push" not in gradient_of(in_place) + gradient_of(own)
+
+
+def test_a_short_array_becomes_variables():
+    source = call(XY, "float v[2]; for (int j = 0; j < 2; ++j) v[j] = x[n + j]; *y = v[0] * v[1];")
+    found = body_of(source.program.parameters, Launch.of(source, [True]).body)
+    assert "v[" not in found and "while" not in found and found.count("x[") == 2
+
+
+def test_a_loop_of_shuffles_keeps_its_count_inside_a_branch():
+    loops = program(
+        XY, "if (threadIdx.x < n) for (int j = 0; j < n; ++j) y[j] = __gs_shuffle(x[j], 1);"
+    )
+    expected = """
+        active = threadIdx.x < uint32(n)
+        passed_over = !active
+        j = 0
+        threads_looping = barrier_count(active)
+        if threads_looping != 0:
+            while j < n:
+                value = 0.0
+                if active:
+                    value = x[int64(j)]
+                shuffled = shuffle(where(active, value, 0.0), 1)
+                if active:
+                    y[int64(j)] = shuffled
+                j = j + 1
+    """
+    assert_text(
+        body_of(loops.parameters, converged(loops.body)).replace("x_value", "value"), expected
+    )
+
+
+def test_a_real_that_moves_as_bits_is_followed():
+    loops = program(XY, "int raw = *(const int*)x; float v; memcpy(&v, &raw, 4); *y = v * v;")
+    found = body_of(loops.parameters, Launch.of(Call(loops, [True] * 6, [1]), [True]).body)
+    assert "bits" not in found and "as_float" not in found
 
 
 def test_forward_mode():
@@ -111,8 +164,19 @@ def test_privacy():
     source = call(
         parameters, OWN + "y[i] = own[2 * i] + lane[threadIdx.x] + halo[i] + halo[i + 1];"
     )
-    loads, stored_once = privacy_of(source.program, source.flat)
-    assert [x.source.name for x in loads] == ["own"] and [x.name for x in stored_once] == ["y"]
+    private, stored_once = privacy_of(source.program, source.flat)
+    assert {array_in(s).name for s in private} == {"own", "y"}
+    assert [x.name for x in stored_once] == ["y"]
+
+
+def test_a_row_of_vectors_is_private_to_its_block():
+    body = (
+        "for (int i = threadIdx.x; i < n / 4; i += 32) *y += ((float4*)(x + blockIdx.x * n))[i].{};"
+    )
+    for field in "xw":
+        source = call(XY, body.format(field))
+        found = (privacy_of(source.program, source.flat, in_gangs)[0] for in_gangs in (False, True))
+        assert [any(array_in(s).name == "x" for s in private) for private in found] == [False, True]
 
 
 def test_varying():

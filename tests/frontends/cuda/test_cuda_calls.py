@@ -1,4 +1,4 @@
-"""Arguments of a CUDA kernel, and what stops a call: overruns, races and a full tape."""
+"""Arguments of a CUDA kernel, and what stops a call: overruns and failed assertions."""
 
 import numpy as np
 import pytest
@@ -118,54 +118,3 @@ def test_every_kind_of_access_is_checked(device):
         for way, message in enumerate([*messages, ".* null pointer", "divides .* zero", "fails"]):
             with stops(f"line {way + 5} {message}"):
                 kernel([0.0, 0], way, at, grid=1, block=20, shared_bytes=8)
-
-
-races = gs.cuda_kernel("""__global__ void races(float* y, int way) {
-  __shared__ float s[40];
-  const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
-  s[t] = y[i];
-  if (way != 0) __syncthreads();
-  y[i] = s[39 - t];
-  if (way == 1) y[80] += s[t];
-  if (way == 2 && t == 0) y[80] = 1;
-  if (way >= 3) atomicAdd(y + 80, s[0]);
-  if (way == 3 && i == 79) y[i] = y[80];
-}""")
-
-
-@pytest.mark.parametrize(
-    "way, message",
-    [
-        (0, r"line [46] (reads|writes) s\[\d+\] in thread .*, and line [46] (reads|writes) s\["),
-        (1, r"line 7 reads y\[80\] in thread .*, and line 7 writes y\[80\]"),
-        (2, r"line 8 writes y\[80\] .* of block \(0, 0, 0\), and line 8 .* block \(1, 0, 0\)"),
-        (3, r"line 9 adds to y\[80\] .*, and line 10 reads y\[80\] in thread \(39, 0, 0\)"),
-    ],
-)
-def test_a_race_is_named_by_its_two_accesses(way, message):
-    with stops(f"races: a race: {message}"):
-        races.check_races(tf.ones(81), way, grid=2, block=40)
-    races.check_races(tf.ones(81), 4, grid=2, block=40)
-
-
-def test_the_tape_grows_up_to_its_cap(device):
-    kernel = gs.cuda_kernel("""__global__ void k(float* x, int turns) {
-        float value = x[threadIdx.x];
-        for (int j = 0; j < turns; ++j) value = sinf(value);
-        x[threadIdx.x] = value;
-    }""")
-    x, expected = np.array([0.5, 1]), 1
-    start = tf.constant(x)
-    for _ in range(2**16):
-        x, expected = np.sin(x), expected * np.cos(x)
-    assert_close(gradients(lambda x: kernel(x, 2**16, 1, 2), [start])[0], expected, 1e-10)
-    with stops("the gradient of k: a thread would have to keep more than 65536 values on its tape"):
-        gradients(lambda x: kernel(x, 2**16 + 1, 1, 2), [start])
-
-
-def test_a_long_sum_needs_no_tape():
-    kernel = gs.cuda_kernel("""__global__ void k(const float* x, float* y, int n) {
-        for (int j = 0; j < n; ++j) *y += x[j] * x[j];
-    }""")
-    x = tf.range(10**6, dtype=tf.float64)
-    assert_close(gradients(lambda x: kernel(x, [0], 10**6, 1, 1), [x])[0], 2 * x, 0)

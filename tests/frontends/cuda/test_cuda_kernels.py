@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 import tensorflow as tf
-from cuda_cases import CASES
+from modern_cuda_cases import CASES
 from plain_cuda import run_plainly
 from support import assert_close, gradients, random_like
 
@@ -20,13 +20,15 @@ every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def assert_values(case, found, tolerance):
-    expected = case.reference(*(x if x is None else np.array(x) for x in case.arguments))
+    expected = case.reference(
+        *(x if x is None or type(x) is dict else np.array(x) for x in case.arguments)
+    )
     for output, wanted in zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True):
         assert_close(output, wanted, tolerance)
 
 
 @every_case
-@pytest.mark.quick_for("bias_act", "histogram", "middle", "tree_reduction")
+@pytest.mark.quick_for("bias_act", "histogram", "routed_experts", "tree_reduction")
 def test_values_and_two_orders_of_gradients(case, device):
     assert_values(case, case(*case.arguments), 1e-13)
     gs.check_gradients(case, *case.arguments, order=2)
@@ -75,7 +77,7 @@ def test_no_race_is_found(case):
 
 
 @every_case
-@pytest.mark.quick_for("bias_act", "histogram", "scan", "tiled_product", "warp")
+@pytest.mark.quick_for("bias_act", "ball_group", "scatter_pillars", "tiled_product")
 def test_nvrtc_compiles_what_a_gpu_would_run(case):
     function, inputs = case.of_reals()
     graph = tf.function(lambda *x: (function(*x), gradients(function, list(x))), autograph=False)
@@ -102,8 +104,18 @@ def test_nvcc_compiles_the_printed_gradient(case, tmp_path):
     assert f"{case.entry}_gradient".encode() in (tmp_path / "gradient.cubin").read_bytes()
 
 
-@pytest.mark.parametrize("name", ["composite", "stencil", "tree_reduction", "scan"])
-def test_the_printed_gradient_does_what_its_comment_says(name):
+@pytest.mark.parametrize(
+    "name, output",
+    [
+        ("composite", "pixel"),
+        ("stencil", "next"),
+        ("tree_reduction", "out"),
+        ("scan", "x"),
+        ("distortion_loss", "loss"),
+    ],
+)
+@pytest.mark.quick_for("composite", "tree_reduction", "distortion_loss")
+def test_the_printed_gradient_does_what_its_comment_says(name, output):
     case = CASES[name]
     function, inputs = case.of_reals()
     upstream, source = random_like(function(*inputs)), printed_gradient(case)
@@ -111,7 +123,7 @@ def test_the_printed_gradient_does_what_its_comment_says(name):
     given = {name.rstrip("_"): value for name, value in given.items()}
     reals = [name for name, value in given.items() if np.asarray(value).dtype.kind == "f"]
     given |= {f"d_{name}": np.zeros(np.size(given[name])) for name in reals}
-    given[f"d_{case.kernel._outputs[0].name}"] = upstream
+    given[f"d_{output}"] = upstream
     given["shared_bytes"] = case.launch["shared_bytes"]
 
     names = re.findall(r"(\w+)[,)]", re.search(r"__global__[^{]*", source)[0])

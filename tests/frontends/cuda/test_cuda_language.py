@@ -1,9 +1,10 @@
-"""What docs/cuda-kernels.md says that a kernel may hold, and what is refused."""
+"""What docs/cuda-language.md says that a kernel may hold."""
 
 import re
 
 import numpy as np
 import pytest
+import scipy.special
 import tensorflow as tf
 from plain_cuda import run_plainly
 from support import assert_close, gradients
@@ -33,6 +34,32 @@ __device__ void split(double x, double* low, double& high) { *low = x * x; high 
 __device__ double& larger(double* pair) { if (pair[0] > pair[1]) return pair[0]; return pair[1]; }
 __device__ const double& least(const double& a, const double& b) { if (a < b) return a; return b; }
 __device__ double first(const double* p, double otherwise = 7) { return p ? *p : otherwise; }
+
+template <class T> struct Vector {
+  T x, y;
+  __device__ Vector() : x(0), y(1) {}
+  __device__ Vector(T x, T y) : x(x), y(y) {}
+};
+class Moments {
+ public:
+  __device__ Moments() : Moments(2) {}
+  __device__ Moments(double first, int count = 1) : sums_{first}, count_(count) { add(kLast); }
+  __device__ Moments& add(double x) { sums_[0] += x, sums_[1] += x * x, ++count_; return *this; }
+  __device__ operator double() const { return sums_[0] * sums_[1] / count_ + scale_; }
+  __device__ double scaled(double k) { return [=](double v) { return v * k * scale_; }(*sums_); }
+ private:
+  double sums_[2];
+  int count_;
+  double scale_ = 1.5 * count_;
+};
+struct Ray { Vector<double> origin; double length = 4; Moments seen; };
+struct Into { double& to; __device__ void operator()(double x) const { to += x; } };
+struct Colour { union { struct { double red, green; }; double all[2]; }; };
+template <class F> __device__ double twice(F f, double x) { return f(f(x)); }
+__device__ auto times(double k) { return [k](double x) { return k * x; }; }
+__device__ double total() { return 0; }
+template <class... T>
+__device__ double total(double a, T... rest) { return a + 2 * total(rest...); }
 """
 
 # Each sets r, from the numbers in x.
@@ -68,19 +95,42 @@ SNIPPETS = [
     "r = x[(int)(x[t] * 8)] * (int)(-9 * x[t]) + sizeof(Point) + 'a' + (bool)x[t];",
     "r = min(t, 2) * max(x[t], x[7]) + fmin(x[0], x[t + 1]) + abs(t - 2);",
 ]
+# These go into a kernel of their own, which keeps both quick to compile.
+MODERN_SNIPPETS = [
+    "Moments a, b(x[t], 3), c = x[0]; r = a + b.add(x[1]).add(x[2]) * c + c.scaled(x[t]);",
+    "Ray a, b{{x[t], 2}}, c[2]; r = a.origin.y + a.length * b.origin.x * b.seen + c[t % 2].seen;",
+    "Vector<double> v[2] = {{x[0], x[t]}}; r = v[0].x * v[0].y + v[t % 2].y;",
+    "Point p = {.y = x[t]}, q = Point(); r = p.x + p.y + q.x; Into into{r}; into(x[1]);",
+    "Colour c; c.red = x[t], c.all[1] = x[0]; r = c.all[t % 2] * c.green;",
+    "auto at = [&](int row, int column) { return x[row * 2 + column]; }; r = at(t, 1) * at(1, 0);",
+    """double a = x[t], b = x[0]; auto f = [=, &b](auto v) { return a * b * v; }; a = b *= 3;
+    r = f(2) + f(a);""",
+    """double a = x[t]; auto f = [a](double v) mutable { return a *= v; }; r = twice(f, x[0]);
+    r += f(2) + a;""",
+    "auto f = times(x[0]), g = times(x[t]); r = f(1) + twice(g, 3) + total(x[1], x[t], 2);",
+    """double v[] = {x[t], x[1]}; for (double& a : v) a *= a;
+    for (int d : {4, 2}) r += d * v[d / 4];""",
+    """r = std::max({x[0], x[t + 1], 0.5}); std::array<double, 2> v{x[t], 2};
+    for (auto a : v) r *= a;""",
+    "auto [a, b] = Point{x[t], x[0]}; double v[] = {a, b}; auto& [c, d] = v; c *= 2; r = *v + d;",
+    "double a = x[0], b = x[t], *p = &a; if (t & 1) p = &b; *p *= 3; r = a + b * b + (p == &a);",
+    "const double* rows[] = {x, x + 4, nullptr}; r = rows[t % 2][t] * first(rows[t % 3]);",
+    "double2 v{x[t], x[0]}; volatile double w = (&v.x)[t % 2]; r = w * w;",
+]
 
 
+@pytest.mark.parametrize("snippets", [SNIPPETS, MODERN_SNIPPETS], ids=["plain", "modern"])
 @pytest.mark.quick_on_this_cpu
-def test_constructs_mean_what_they_do_in_cpp(device):
-    parts = [f"{{ double r = 0; {x} y[4 * {i} + t] = r; }}" for i, x in enumerate(SNIPPETS)]
+def test_constructs_mean_what_they_do_in_cpp(snippets, device):
+    parts = [f"{{ double r = 0; {x} y[4 * {i} + t] = r; }}" for i, x in enumerate(snippets)]
     source = f"""{DECLARATIONS}
         __global__ void constructs(const double* x, double* y) {{
           const int t = threadIdx.x;
           {" ".join(parts)}
         }}"""
-    kernel, y = gs.cuda_kernel(source), np.zeros((len(SNIPPETS), 4))
+    kernel, y = gs.cuda_kernel(source), np.zeros((len(snippets), 4))
     expected = run_plainly(source, "constructs", [X, y], block=4)[1]
-    for snippet, found, row in zip(SNIPPETS, kernel(X, y, 1, 4), expected, strict=True):
+    for snippet, found, row in zip(snippets, kernel(X, y, 1, 4), expected, strict=True):
         assert_close(found, row, 1e-14, snippet)
     gs.check_gradients(lambda x: kernel(x, y, 1, 4), X, order=2)
 
@@ -121,12 +171,52 @@ def test_the_functions_that_the_prelude_defines():
         "__popc(-3) + 100 * __clz(5) + 10000 * __ffs(24) + __umulhi(~0u, 8) + labs(-2)": 42940,
         "__int_as_float(0xc0490000) + (__int_as_float(0x7f800000) == INFINITY)": -2.140625,
         "log2(__uint_as_float(8)) + isnan(__int_as_float(0x7fffffff))": -145,
+        "remainderf(7, 2) + remainder(5., 2.) + 10 * remquof(-x, .25f, &n) + n": -10 * (x - 0.5)
+        - 2,
+        "frexpf(48, &n) + n + ilogbf(x) + logb(8.) + scalbnf(x, 2)": 8.75 + 4 * x,
+        "rcbrtf(8) + rhypotf(3, 4) + norm4df(1, 1, 3, 5) + __double2ll_ru(__dmul_rz(x, 2))": 8.7,
+        "(nextafterf(1, 2) - 1) * 0x1p23 + (1 - nextafter(1., 0.)) * 0x1p54": 3,
+        "__brev(6) / 0x1p29 + __clzll(1) + __popcll(-1) + __ffsll(1ll << 40) + __sad(2, 7, 1)": 177,
+        "__byte_perm(0x11223344, 0x55, 0x7741)": 0x5533,
+        "__funnelshift_l(~0u, 1, 4) + __umul64hi(-1, 6) + hrcp(half(4))": 36.25,
+        "__low2float(__hfma2(make_half2(x, 1), __half2half2(2), h2exp(half2{})))": 2 * x + 1,
         "(a = 1, b = x, std::swap(a, b), a - b)": x - 1,
         "make_float3(1, x, 3).y * M_PI * (std::numeric_limits<float>::max() == FLT_MAX)": x * np.pi,
     }
     body = "".join(f"y[{i}] = {text};" for i, text in enumerate(expected))
-    kernel = gs.cuda_kernel(f"__global__ void k(float x, float* y) {{ float a, b; {body} }}")
+    kernel = gs.cuda_kernel(f"__global__ void k(float x, float* y) {{ float a, b; int n; {body} }}")
     assert_close(kernel(x, np.zeros(len(expected)), 1, 1), list(expected.values()), 1e-14)
+
+
+SPECIAL = {
+    "lgamma(x)": (scipy.special.gammaln, [-20.3, -0.5, 1e-9, 0.3, 3.5, 9.99, 10, 170]),
+    "tgamma(x)": (scipy.special.gamma, [-4.3, -1.5, -0.5, 1e-9, 0.3, 5, 12.5, 30]),
+    "erfcx(x)": (scipy.special.erfcx, [-3, -0.1, 0, 2, 10, 24.9, 25.1, 1e6]),
+    "erfinv(x)": (scipy.special.erfinv, [-0.9999999, -0.5, -1e-9, 0, 0.3, 0.51, 0.9, 0.999]),
+    "erfcinv(x)": (scipy.special.erfcinv, [1e-200, 1e-9, 0.01, 0.49, 0.9, 1.2, 1.7, 1.999]),
+    "normcdfinv(x)": (scipy.special.ndtri, [1e-30, 1e-3, 0.1, 0.3, 0.49, 0.6, 0.9, 0.99]),
+    "cyl_bessel_i0(x)": (scipy.special.i0, [-30, -1, 0, 0.1, 2, 9, 60, 300]),
+    "cyl_bessel_i1(x)": (scipy.special.i1, [-30, -1, 0, 0.1, 2, 9, 60, 300]),
+    "j0(x)": (scipy.special.j0, [-50, -3, 0, 1.9, 2.1, 20, 39, 1000]),
+    "jn(3, x)": (lambda x: scipy.special.jv(3, x), [-50, -5, 0, 0.01, 3.9, 20, 48, 1000]),
+    "yn(2, x)": (lambda x: scipy.special.yv(2, x), [0.1, 0.5, 1, 2, 5, 20, 48, 1000]),
+}
+
+
+@pytest.mark.full
+def test_special_functions(device):
+    parts = (f"{{ double& x = y[8 * {i} + threadIdx.x]; x = {x}; }}" for i, x in enumerate(SPECIAL))
+    kernel = gs.cuda_kernel(f"__global__ void k(double* y) {{ {''.join(parts)} }}")
+    points = tf.constant([at for _, at in SPECIAL.values()], tf.float64)
+    values, (slopes,) = kernel(points, 1, 8), gradients(lambda x: kernel(x, 1, 8), [points])
+    for name, x, value, slope in zip(SPECIAL, points.numpy(), values, slopes, strict=True):
+        function, step = (
+            SPECIAL[name][0],
+            np.where(x, 1e-6 * np.minimum(abs(x), abs(1 - abs(x)) + (abs(x) == 1)), 1e-6),
+        )
+        np.testing.assert_allclose(value, function(x), rtol=2e-13, err_msg=name)
+        expected = (function(x + step) - function(x - step)) / (2 * step)
+        np.testing.assert_allclose(slope, expected, rtol=1e-3, atol=1e-9, err_msg=name)
 
 
 def test_a_cast_out_of_range_saturates_as_on_a_gpu(device):
@@ -159,90 +249,6 @@ def test_an_unused_branch_makes_no_nan():
     with tf.GradientTape() as tape:
         y = kernel(x, 1, 3)
     assert_close(tape.gradient(y, x), [0.25, 0, 0], 0)
-
-
-# The caret stands before the place that the message must name.
-REFUSED = [
-    ("^goto end; end: y[0] = 1;", "goto"),
-    ('^asm("exit;");', "inline assembly"),
-    ("y[0] = ^new float != 0;", "new"),
-    ("auto ^f = [] { return 1; }; y[0] = f();", "lambda|plain struct"),
-    ("float a[2]; ^for (float x : a) y[0] = x;", "range-based for"),
-    ('^printf("%f", y[0]);', "printf"),
-    ("^atomicMax((int*)n, 1);", "atomicMax"),
-    ("y[0] = ^__shfl_down_sync(~0u, y[1], 1);", "__shfl_down_sync"),
-    ("y[^atomicAdd(n, 1)] = 1;", "what atomicAdd returns"),
-    ("volatile float* v = y; ^v[0] = 1;", "volatile"),
-    ("y[0] = *^(int*)y;", "float32 cannot be read as int32"),
-    ("y[0] = ^__float_as_int(y[1]);", "__float_as_int is not supported"),
-    ("float* ^rows[] = {y, y + 2}; *rows[*n] = 1;", "an array of float \\*"),
-    ("y[0] = ^(long)y;", "between a pointer and a number"),
-    ("float a, b, *p = &a; if (*n) ^p = &b; y[0] = *p;", "always point to that one variable"),
-    ("y[0] = ^counter;", "global variable"),
-    ("y[0] = ^declared(y[1]);", "declared has no body"),
-    ("Pun ^pun; pun.i = 1; y[0] = pun.f;", "no plain struct"),
-    ("float ^big[20000]; y[0] = big[*n];", "local arrays may have 16,384 elements"),
-    ("y[0] = ^MISSING;", "undeclared identifier 'MISSING'.*defines="),
-    ("^MY_LOOP(*n) { y[0] = 1; }", "MY_LOOP"),
-    ("y[0] = 1^ }", "expected ';'"),
-    ("^__half h; y[0] = 1;", "unknown type name '__half'"),
-]
-AROUND = """__device__ float counter, declared(float);
-union Pun { int i; float f; };
-__global__ void kernel(float* y, int* n) {
-  BODY
-}"""
-
-
-@pytest.mark.parametrize("body, message", REFUSED)
-def test_a_refusal_names_its_line_and_column(body, message):
-    with pytest.raises(ValueError, match=f"line 4, column {3 + body.index('^')}: .*({message})"):
-        gs.cuda_kernel(AROUND.replace("BODY", body.replace("^", "")))
-
-
-USES_F = "\n__global__ void k(float* y) { y[0] = f(y[1]); }"
-
-
-@pytest.mark.parametrize(
-    "source, message",
-    [
-        ("__device__ float f(float x) { return x > 1 ? f(x / 2) : x; }" + USES_F, "1.*recursion"),
-        ("__device__ float f(float x) { LOOP(i) { x *= 2; } return x; }" + USES_F, "line 1,"),
-        ("__device__ real f(real x) { return x; }" + USES_F, "line 1,.*'real'"),
-        ("typedef Lost T; __device__ float f(T x) { return x; }" + USES_F, "line 1,.*'Lost'"),
-        ("const int N = LOST;\n#define f(x) (N * x)" + USES_F, "line 3,.*'N'"),
-        ("__device__ float f(float x) { return (int&)x; }" + USES_F, "line 1,.*cast"),
-        ("struct P { float x; }; __global__ void k(P p, float* y) {}", "numbers and pointers"),
-        ("__global__ void k(float** y) { **y = 1; }", "or a pointer to one"),
-        ("__global__ void k(const float* y) {}", "writes through none"),
-        ("__global__ void k(float* y);", "k has no body"),
-        ("__global__ void a(float*) {} __global__ void b(float*) {}", "a, b with entry="),
-        ("template <class T> __global__ void k(T* y) {}", "template_args must give T"),
-        ("kernel.cu", "no __global__ function"),
-        ("", "pass a pathlib.Path"),
-    ],
-)
-def test_other_refusals(source, message):
-    with pytest.raises(ValueError, match=message):
-        gs.cuda_kernel(source)
-
-
-def test_limits_are_refused():
-    doubling = "".join(
-        f"__device__ float f{i + 1}(float x) {{ return f{i}(x) + f{i}(-x); }}" for i in range(40)
-    )
-    for before, body, message in [
-        ("__device__ float f0(float x) { return x; }" + doubling, "*y = f40(*y);", "20,000 stat"),
-        ("", "if (*y > 0) {" * 60 + "*y = 1;" + "}" * 60, "nested at most 48"),
-        ("", "*y = " + "- " * 1100 + "*y;", "nested too deeply.* 1,000 deep"),
-        ("", "y[0] = " + "+".join(["y[0]"] * 19_000) + ";", "20,000 stat"),
-        ("", "*y = " + "- " * 1_900_000 + "*y;", "nested too deeply"),
-        ("", "*y = " + "(" * 300 + "*y" + ")" * 300 + ";", "nesting level .* 256"),
-        ("", "y[0] += y[1];" * 100_000, "20,000 stat"),
-        (" " * 4_000_001, "*y = 1;", "4,000,000 bytes"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            gs.cuda_kernel(f"{before} __global__ void k(float* y) {{ {body} }}")
 
 
 def test_long_expressions_within_the_limit():
@@ -301,6 +307,13 @@ def test_names_that_python_or_the_generated_code_use(device):
         }""")
     assert_close(kernel(in_=[1.0], launch=[0.0], grid_=2, θ=1.5, grid=1, block=1), [81], 0)
     gs.check_gradients(lambda x: kernel(x, x, 2, 1.5, 1, 1), X[:1])
+
+
+def test_the_source_may_use_the_preludes_short_names():
+    source = """constexpr float half = 0.5f;
+        __device__ float at(const float* x) { return x[N]; }
+        __global__ void k(T* y) { *y = half * at(y); }"""
+    assert_close(gs.cuda_kernel(source, defines={"N": 1, "T": "float"})([0.0, 6], 1, 1), [3, 6], 0)
 
 
 def test_a_file_as_an_editor_saves_it_with_a_header_beside_it(tmp_path):

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from gradsmith._compiler.codegen.executable import Executable, Plan
-from gradsmith._compiler.codegen.threads.cpu import OnCpu, RaceCheck
+from gradsmith._compiler.codegen.threads.cpu import OnCpu
 from gradsmith._compiler.codegen.threads.gpu import OnGpu
+from gradsmith._compiler.codegen.threads.races import RaceCheck, WithRaceCheck
 from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.expressions import Variable
 from gradsmith._compiler.loops.launch import Binding, Launch
 from gradsmith._compiler.loops.statements import (
     Accumulate,
-    Barrier,
     Loop,
     Push,
     Statement,
     holds,
+    waits,
     walk,
 )
 
@@ -26,10 +27,12 @@ def _adds_reals_atomically(s: Statement) -> bool:
 
 
 def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
-    if cuda and call.check_races:
+    only_checks = call.check_races and not call.sources
+    if cuda and only_checks:
         raise ValueError("races can be checked only on the CPU")
-    launch = Launch.of(call, wanted)
-    writer = (OnGpu if cuda else RaceCheck if call.check_races else OnCpu)(launch)
+    launch = Launch.of(call, wanted, in_gangs=not cuda)
+    on_cpu = RaceCheck if only_checks else WithRaceCheck if launch.suspect else OnCpu
+    writer = (OnGpu if cuda else on_cpu)(launch)
     source = writer.source()
     paged = writer.paged if isinstance(writer, OnCpu) else set()
 
@@ -44,9 +47,10 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
         sizes_input=len(parameters),
         flat=tuple(call.flat),
         tape=holds(launch.body, Push),
-        barriers=holds(launch.body, Barrier),
+        barriers=any(map(waits, launch.body)),
         loops=holds(launch.body, Loop),
-        serial=call.check_races,
+        serial=only_checks or launch.is_serial,
+        samples_races=launch.suspect is not None,
         scatters=any(map(_adds_reals_atomically, walk(launch.body))),
         local_bytes=writer.local_bytes if isinstance(writer, OnGpu) else 0,
     )

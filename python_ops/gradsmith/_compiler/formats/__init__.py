@@ -30,7 +30,7 @@ def read(text: bytes, shapes: Sequence[Lengths | None] | None = None) -> Graph |
         document = json.loads(text)
         if (version := document["version"]) in graph_v1.VERSIONS:
             return graph_v1.read(document, shapes)
-        if version == loops_v1.VERSION:
+        if version in loops_v1.VERSIONS:
             return loops_v1.read(document)
     except (
         json.JSONDecodeError,

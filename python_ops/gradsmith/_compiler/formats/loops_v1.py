@@ -1,4 +1,4 @@
-"""Version 1 of the stored loops.
+"""The stored loops. Version 2 only adds statements, operators and one field to version 1.
 
 It may come from any file. Reading checks every name, type and limit, and generated code checks
 every index, so the worst that a forged program can do is to give nonsense or never to end.
@@ -19,11 +19,14 @@ from gradsmith._compiler.loops.expressions import (
     constant,
 )
 from gradsmith._compiler.loops.names import Names
-from gradsmith._compiler.loops.operators import BOOL, C_TYPES, Type
+from gradsmith._compiler.loops.operators import BOOL, C_TYPES, INT, UNSIGNED, Type
 from gradsmith._compiler.loops.statements import (
+    ATOMICS,
     Accumulate,
     Array,
     Assign,
+    Atomic,
+    Ballot,
     Barrier,
     Body,
     Declare,
@@ -32,11 +35,13 @@ from gradsmith._compiler.loops.statements import (
     Loop,
     Program,
     Require,
+    Shuffle,
     Statement,
     Store,
+    Vote,
 )
 
-VERSION = "loops 1"
+VERSIONS = ("loops 1", "loops 2")
 
 # Each order of derivative doubles a program, so these are well above what a user may write.
 MAX_PARAMETERS, MAX_NESTING, MAX_ELEMENTS = 200, 100, 1 << 18
@@ -51,6 +56,10 @@ _STATEMENTS: dict[str, tuple[type[Statement], tuple[str, ...]]] = {
     "declare": (Declare, ("array",)),
     "require": (Require, ("condition", "complaint")),
     "barrier": (Barrier, ()),
+    "vote": (Vote, ("target", "value")),
+    "ballot": (Ballot, ("target", "value")),
+    "shuffle": (Shuffle, ("target", "value", "distance")),
+    "atomic": (Atomic, ("target", "operation", "array", "index", "value", "expected", "site")),
     "if": (If, ("condition", "then", "otherwise")),
     "while": (Loop, ("condition", "body")),
 }
@@ -58,12 +67,14 @@ _TAGS = {kind: tag for tag, (kind, _) in _STATEMENTS.items()}
 # From this version's names of operators to the compiler's, where they differ.
 _CURRENT_NAMES = {"invert": "bit_not"}
 _STORED_NAMES = {current: stored for stored, current in _CURRENT_NAMES.items()}
-_CALL_FIELDS = ("flat", "results", "sources", "check_races")
+_CALL_FIELDS = ("flat", "results", "sources", "check_races", "checks_gradients")
+# The types of the target and the value, where they differ.
+_COUNTS = {"vote": (INT, BOOL), "ballot": (UNSIGNED, BOOL)}
 
 
 def write(call: Call, retyped: Mapping[Type, Type] | None = None) -> bytes:
     document = {
-        "version": VERSION,
+        "version": VERSIONS[-1],
         **to_document(call.program, retyped or {}),
         **{name: getattr(call, name) for name in _CALL_FIELDS},
     }
@@ -71,8 +82,10 @@ def write(call: Call, retyped: Mapping[Type, Type] | None = None) -> bytes:
 
 
 def read(document: Any) -> Call:
+    document = {"checks_gradients": False} | document
     call = Call(from_document(document), **{name: document[name] for name in _CALL_FIELDS})
-    _expect([type(x) for x in [*call.flat, call.check_races]] == [bool] * 7, "true or false")
+    flags = [*call.flat, call.check_races, call.checks_gradients]
+    _expect(list(map(type, flags)) == [bool] * 8, "true or false")
     parameters = call.program.parameters
     for positions in (call.results, call.sources):
         valid = {i for i in positions if type(i) is int and 0 <= i < len(parameters)}
@@ -80,7 +93,7 @@ def read(document: Any) -> Call:
     _expect(all(isinstance(parameters[i], Array) for i in call.results), "arrays as results")
     if call.sources:
         reals = all(parameters[i].type.kind == "f" for i in [*call.results, *call.sources])
-        _expect(reals and not call.check_races, "a gradient of real numbers")
+        _expect(reals, "a gradient of real numbers")
     return call
 
 
@@ -113,7 +126,8 @@ def to_document(
         if isinstance(x, Constant):
             return ["constant", type_name(x.type), x.text]
         op = _STORED_NAMES.get(x.op, x.op)
-        return [op, *[type_name(x.type)] * (x.op == "cast"), *map(encoded, x.operands)]
+        entry = [op, *[type_name(x.type)] * (x.op == "cast"), *map(encoded, x.operands)]
+        return ["cast", type_name(x.type), entry] if x.op == "as_float" else entry
 
     parameters, body = encoded(program.parameters), encoded(program.body)
     return {"declarations": declarations, "parameters": parameters, "body": body}
@@ -198,6 +212,9 @@ class _Reader:
             return self._body(value, depth + 1)
         if field in ("site", "complaint"):
             return _text(value)
+        if field == "operation":
+            _expect(value in ATOMICS, "an atomic operation")
+            return value
         if field in ("target", "array", "source"):
             return self._thing(value, Variable if field == "target" else Array)
         return self._expression(value)
@@ -213,12 +230,17 @@ class _Reader:
         return body
 
     def _check(self, tag: str, **parts: Any) -> None:
-        types = {parts[f].type for f in ("target", "value", "array", "source") if f in parts}
-        _expect(len(types) <= 1, "one type on both sides")
+        typed = ("target", "value", "array", "source", "expected")
+        types = tuple(parts[field].type for field in typed if field in parts)
+        is_typed = types == _COUNTS[tag] if tag in _COUNTS else len(set(types)) <= 1
+        _expect(is_typed, "one type on both sides")
+        if tag in ("atomic_add", "atomic", "shuffle"):
+            is_whole = tag != "atomic" or types[0].kind in "iu"
+            _expect(types[0].itemsize >= 4 and is_whole, "a type that threads can share")
+        _expect("distance" not in parts or parts["distance"].type == INT, "a distance")
         _expect(parts.get("target") not in self._fixed, "a variable that may change")
         _expect("index" not in parts or parts["index"].type.kind in "iu", "a whole index")
         _expect("condition" not in parts or parts["condition"].type == BOOL, "a condition")
         if array := parts.get("array"):
-            spaces = ["local"] if tag == "declare" else ["global", "shared", "local"]
+            spaces = ["local"] * (tag != "atomic") + ["global", "shared"] * (tag != "declare")
             _expect(array.space in spaces, "an array that may change")
-            _expect(tag != "atomic_add" or array.type.itemsize >= 4, "a type that has atomicAdd")

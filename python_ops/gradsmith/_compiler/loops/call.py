@@ -28,7 +28,10 @@ class Call:
     results: Sequence[int]
     # In a gradient: the parameters whose gradients are the outputs.
     sources: Sequence[int] = ()
+    # A value is then run only to look for races. A gradient first looks in a sample of the blocks.
     check_races: bool = False
+    # Whether its gradients are to have `check_races`.
+    checks_gradients: bool = False
 
     @property
     def outputs(self) -> Sequence[int]:
@@ -46,7 +49,8 @@ class Call:
         return [shapes[i] for i in self.outputs]
 
     def gradient(self, sources: Sequence[int], outputs: Sequence[int]) -> "Call":
-        return Call(self.program, self.flat, [self.results[i] for i in outputs], sources)
+        results = [self.results[i] for i in outputs]
+        return Call(self.program, self.flat, results, sources, self.checks_gradients)
 
     def tangent(self, moved: Sequence[int]) -> tuple["Call", list[int]]:
         """The call for the tangents of the results, and the parameters whose tangents it takes."""

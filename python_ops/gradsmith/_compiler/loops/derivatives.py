@@ -80,12 +80,14 @@ _SLOPES: dict[str, Callable[..., Any]] = {
     ),
     "asinh": lambda x: ops.divide(1, _Term.apply("hypot", x, 1)),
     "acosh": lambda x: ops.multiply(ops.rsqrt(ops.subtract(x, 1)), ops.rsqrt(ops.add(x, 1))),
+    "y0": lambda x: ops.negative(_Term.apply("y1", x)),
+    "y1": lambda x: ops.subtract(_Term.apply("y0", x), ops.divide(_Term.apply("y1", x), x)),
     "atanh": lambda x: ops.divide(1, ops.multiply(ops.subtract(1, x), ops.add(1, x))),
 }
 
 _DERIVATIVES: dict[str, tuple[Derivative | None, ...]] = {
     **{op: (_by_slope(slope),) for op, slope in _SLOPES.items()},
-    **dict.fromkeys(["trunc", "rint"], (None,)),
+    **dict.fromkeys(["trunc", "rint", "as_float", "as_double"], (None,)),
     "cast": (lambda d, x: d,),
     "fabs": ops.abs.derivatives,
     "erfc": (lambda d, x: ops.negative(ops.erf.derivatives[0](d, x)),),  # type: ignore[misc]

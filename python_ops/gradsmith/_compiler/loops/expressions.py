@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from gradsmith._compiler.loops.operators import BOOL, DOUBLE, FLOAT, OPERATORS, UNSIGNED, Type
+from gradsmith._compiler.loops.operators import BOOL, DOUBLE, FLOAT, LONG, OPERATORS, UNSIGNED, Type
 
 _ages = itertools.count()
 
@@ -79,6 +79,8 @@ BUILT_IN = {
     for name in ("threadIdx", "blockIdx", "blockDim", "gridDim")
 }
 BUILT_INS = tuple(itertools.chain(*BUILT_IN.values()))
+# What the launch gives for `extern __shared__` arrays. Only gradients read it.
+SHARED_BYTES = Variable("shared_bytes", LONG)
 
 
 def constant(value: Any, type: Type) -> Constant:
@@ -138,7 +140,7 @@ def apply(op: str, *operands: Expression) -> Expression:
         or ("b" not in operator.kinds and values[0].type.itemsize < 4)
     ):
         raise TypeError(f"{op} does not take ({', '.join(x.type.name for x in operands)})")
-    type = BOOL if operator.compares else values[0].type
+    type = values[0].type if operator.result is None else operator.result
     known = [x.value for x in operands if isinstance(x, Constant)]
     is_exact = values[0].type.kind != "f" or op == "negative"
     if operator.fold and is_exact and len(known) == len(operands):
@@ -217,3 +219,16 @@ def conjuncts(condition: Expression, holds: bool = True) -> Iterator[tuple[Expre
             yield from conjuncts(part, holds)
     else:
         yield condition, holds
+
+
+def _thread_and_count() -> tuple[Expression, Expression]:
+    number: Expression = constant(0, UNSIGNED)
+    count: Expression = constant(1, UNSIGNED)
+    for place, side in zip(BUILT_IN["threadIdx"], BUILT_IN["blockDim"], strict=True):
+        number = apply("add", number, apply("multiply", place, count))
+        count = apply("multiply", count, side)
+    return cast(number, LONG), cast(count, LONG)
+
+
+# A thread's number in its block, and how many threads that has.
+THREAD, THREADS = _thread_and_count()

@@ -1,13 +1,14 @@
 """Runs the passes on a call. That gives the statements that finally run, and their memory.
 
-A value is simplified, and its barriers are converged. A gradient is then reversed, and simplified
-once more.
+A value is simplified, its short loops are unrolled, and its barriers are converged. A gradient is
+then reversed, and simplified once more.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 
+from gradsmith._compiler.loops.atomics import deciding_reals, in_turns, order_dependent
 from gradsmith._compiler.loops.barriers import converged
 from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.expressions import Variable, ordered
@@ -23,10 +24,13 @@ from gradsmith._compiler.loops.statements import (
     Store,
     arrays_of,
     loaded_by,
+    reads_of,
     rewritten,
     walk,
     written_by,
 )
+from gradsmith._compiler.loops.sums import with_sums
+from gradsmith._compiler.loops.unrolling import in_registers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,38 +49,60 @@ class Launch:
     call: Call
     body: Body
     bindings: Sequence[Binding]
+    # Whether its blocks must run one after another.
+    is_serial: bool = False
+    # For a gradient that has `check_races`: what to look through, unless it can have no race.
+    suspect: "Launch | None" = None
 
     @staticmethod
-    def of(call: Call, wanted: Sequence[bool]) -> "Launch":
+    def of(call: Call, wanted: Sequence[bool], in_gangs: bool = False) -> "Launch":
+        """`in_gangs` is for the CPU, where neighbouring threads run in step."""
         outputs = {position: i for i, position in enumerate(call.outputs) if wanted[i]}
         parameters, body = call.program.parameters, call.program.body
+        in_order = deciding_reals(call.program)
+        simplify = functools.partial(simplified, results=[], keep_accesses=True)
+        if call.sources:
+            # What a kernel requires was checked when its value was computed.
+            body = rewritten(body, lambda s: [] if isinstance(s, Require) else [s])
+            simplify = functools.partial(simplified, results=[parameters[i] for i in call.results])
+        plain = in_registers(simplify(body), simplify)
+        body = converged(in_turns(plain, in_order, in_gangs))
+        # On the CPU no result may depend on how many cores there are.
+        is_serial = any(
+            x.space == "global" for x in (order_dependent(body) if in_gangs else in_order)
+        )
         if not call.sources:
             bindings = [Binding(x, i, i, outputs.get(i)) for i, x in enumerate(parameters)]
-            return Launch(call, converged(simplified(body, [], keep_accesses=True)), bindings)
+            return Launch(call, body, bindings, is_serial)
 
-        # What a kernel requires was checked when its value was computed.
-        body = rewritten(body, lambda s: [] if isinstance(s, Require) else [s])
-        program = Program(
-            parameters, converged(simplified(body, [parameters[i] for i in call.results]))
-        )
-        private_loads, stored_once = privacy_of(program, call.flat)
-        body, gradients = reverse(program, private_loads)
+        program, sought = Program(parameters, with_sums(body)), {parameters[i] for i in outputs}
+        private, stored_once = privacy_of(Program(parameters, plain), call.flat, in_gangs)
+        gradient, adjoints = reverse(program, private, sought, in_gangs)
         # Nothing would see the zeros that these get, and without them they need no copy.
-        unseen = stored_once - {parameters[i] for i in outputs}
-        body = rewritten(
-            body, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s]
+        unseen = stored_once - sought
+        gradient = rewritten(
+            gradient, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s]
         )
         upstreams = {position: len(parameters) + 1 + i for i, position in enumerate(call.results)}
         bindings = []
         for i, x in enumerate(parameters):
             bindings.append(Binding(x, i, i, None))
-            if x in gradients:
-                bindings.append(Binding(gradients[x], i, upstreams.get(i), outputs.get(i)))
-        return Launch(call, simplified(body, [gradients[parameters[i]] for i in outputs]), bindings)
+            if x in adjoints:
+                bindings.append(Binding(adjoints[x], i, upstreams.get(i), outputs.get(i)))
+        value = Launch(call, body, bindings)
+        may_race = any(x.space != "local" for x in value.written - value.only_summed - stored_once)
+        suspect = value if call.check_races and in_gangs and may_race else None
+        return Launch(call, gradient, bindings, is_serial, suspect)
 
     @functools.cached_property
     def arrays(self) -> list[Array]:
         return ordered(arrays_of(self.body))
+
+    @functools.cached_property
+    def used_bindings(self) -> list[Binding]:
+        bodies = [launch.body for launch in (self, self.suspect) if launch]
+        used = {x for body in bodies for x in arrays_of(body) | reads_of(body)}
+        return [x for x in self.bindings if x.value in used or x.output is not None]
 
     def arrays_in(self, space: str) -> list[Array]:
         return [array for array in self.arrays if array.space == space]

@@ -9,8 +9,8 @@ import numpy as np
 
 Type: TypeAlias = np.dtype[Any]
 
-BOOL, INT, UNSIGNED, LONG, FLOAT, DOUBLE = map(
-    np.dtype, ["bool", "int32", "uint32", "int64", "float32", "float64"]
+BOOL, INT, UNSIGNED, LONG, UNSIGNED_LONG, FLOAT, DOUBLE = map(
+    np.dtype, ["bool", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 )
 C_TYPES: dict[Type, str] = {
     BOOL: "bool",
@@ -21,7 +21,7 @@ C_TYPES: dict[Type, str] = {
     INT: "int",
     UNSIGNED: "unsigned",
     LONG: "long long",
-    np.dtype("uint64"): "unsigned long long",
+    UNSIGNED_LONG: "unsigned long long",
     FLOAT: "float",
     DOUBLE: "double",
 }
@@ -44,7 +44,12 @@ class Operator:
     precedence: int = 20
     # Its value on whole numbers, or None where that must be left to run time.
     fold: Callable[..., Any] | None = None
-    compares: bool = False
+    # Its type, where that is not the operands' own.
+    result: Type | None = None
+
+    @property
+    def compares(self) -> bool:
+        return self.result is BOOL
 
 
 def _quotient(a: int, b: int) -> int | None:
@@ -60,7 +65,7 @@ def _shift(move: Callable[[int, int], int]) -> Callable[[int, int], int | None]:
 
 
 def _comparison(symbol: str, precedence: int, fold: Callable[..., bool]) -> Operator:
-    return Operator(2, "biuf", symbol, precedence, fold, compares=True)
+    return Operator(2, "biuf", symbol, precedence, fold, BOOL)
 
 
 # C has each as `name` for double, and as `namef` for float.
@@ -68,17 +73,25 @@ LIBRARY = {
     **dict.fromkeys(["sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "erf", "erfc"], 1),
     **dict.fromkeys(["log", "log2", "log10", "log1p", "sin", "cos", "tan", "asin", "acos"], 1),
     **dict.fromkeys(["atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "fabs"], 1),
-    **dict.fromkeys(["floor", "ceil", "trunc", "round", "rint"], 1),
+    **dict.fromkeys(["floor", "ceil", "trunc", "round", "rint", "y0", "y1"], 1),
     **dict.fromkeys(["pow", "atan2", "copysign", "fmax", "fmin", "fmod", "hypot"], 2),
     "fma": 3,
 }
 # Only derivatives use these. Generated code defines them.
 HELPERS = {"up": 2, "both": 2, "sign": 1, "tanh_slope": 1}
+# From a real to its bits, and back. Generated code defines these too.
+BIT_CASTS = {
+    "float_bits": Operator(1, "f", result=UNSIGNED),
+    "double_bits": Operator(1, "f", result=UNSIGNED_LONG),
+    "as_float": Operator(1, "u", result=FLOAT),
+    "as_double": Operator(1, "u", result=DOUBLE),
+}
 
 PREFIX_PRECEDENCE = 14
 
 OPERATORS: dict[str, Operator] = {
     **{name: Operator(arity, "f") for name, arity in (LIBRARY | HELPERS).items()},
+    **BIT_CASTS,
     "negative": Operator(1, "iuf", "-", PREFIX_PRECEDENCE, operator.neg),
     "bit_not": Operator(1, "iu", "~", PREFIX_PRECEDENCE, operator.invert),
     "not": Operator(1, "b", "!", PREFIX_PRECEDENCE, operator.not_),

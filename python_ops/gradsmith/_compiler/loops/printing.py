@@ -9,9 +9,12 @@ from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Assign,
+    Atomic,
     Barrier,
     Body,
     Declare,
+    Exchange,
+    Greatest,
     If,
     Load,
     Loop,
@@ -20,6 +23,7 @@ from gradsmith._compiler.loops.statements import (
     Require,
     Statement,
     Store,
+    Take,
     Vote,
     arrays_of,
 )
@@ -86,7 +90,16 @@ class _Printer:
             case Require():
                 return f"assert {text(s.condition)}"
             case Vote():
-                return f"{names[s.target]} = barrier_any({text(s.value)})"
+                return f"{names[s.target]} = barrier_count({text(s.value)})"
+            case Exchange() | Greatest():
+                operands = ", ".join(map(text, s.expressions.values()))
+                return f"{names[s.target]} = {type(s).__name__.lower()}({operands})"
+            case Atomic():
+                operands = ", ".join(map(text, s.operands))
+                element = f"{names[s.array]}[{text(s.index)}]"
+                return f"{names[s.target]} = atomic_{s.operation}({element}, {operands})"
+            case Take():
+                return f"{names[s.target]} = take({names[s.array]}[{text(s.index)}])"
             case Push():
                 return f"push({text(s.value)})"
             case Pop():

@@ -1,4 +1,4 @@
-"""Finds the loads whose elements no other thread loads, so that their gradients need no atomics.
+"""Finds the accesses that a thread has to itself, so that their gradients need no atomics.
 
     a = x[blockIdx.x * blockDim.x + threadIdx.x]      ->      private
     b = w[threadIdx.x]                                ->      shared with other blocks
@@ -6,7 +6,8 @@
 An index is a polynomial in the thread's coordinates, in values that all threads share, and in
 unknowns. If it is `high * radix + low`, where low is known to lie in [0, radix), it tells both high
 and low. Taking an index apart like this may end in every coordinate, and then the index tells its
-thread. Two loads of one array keep apart only if their indices are taken apart in the same way.
+thread. Two loads of one array, or two stores, keep apart only if their indices are taken apart in
+the same way.
 """
 
 import collections
@@ -35,6 +36,7 @@ from gradsmith._compiler.loops.statements import (
     Loop,
     Program,
     Store,
+    array_in,
     holds,
     uses_of_arrays,
     variables_in,
@@ -42,6 +44,8 @@ from gradsmith._compiler.loops.statements import (
 )
 
 _MAX_TERMS, _MAX_DEGREE = 32, 16
+# The most elements that a thread takes as one vector.
+_MAX_PACKED = 16
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -57,6 +61,8 @@ _Product: TypeAlias = tuple[_Atom, ...]
 _Sum: TypeAlias = tuple[tuple[_Product, int], ...]
 # A value that lies in [0, radix), and that radix.
 _Digit: TypeAlias = tuple[_Sum, tuple[_Product, int]]
+# How an index is taken apart, and which atoms that gives.
+_Reading: TypeAlias = tuple[Hashable, frozenset[_Atom]]
 
 
 def _collected(terms: Iterable[tuple[_Product, int]]) -> _Sum:
@@ -87,22 +93,37 @@ def _shared_part(a: _Sum) -> _Sum:
     return tuple(term for term in a if all(atom.is_shared for atom in term[0]))
 
 
-def privacy_of(program: Program, flat: Sequence[bool]) -> tuple[set[Load], set[Array]]:
-    """The private loads, and the arrays that are stored once.
+def _digit(low: _Sum, end: _Sum) -> list[_Digit]:
+    """What follows from low < end, if anything."""
+    # What is below n - 1 is also below n.
+    end = tuple(term for term in end if term[0] or term[1] > 0)
+    is_natural = all(c > 0 and all(atom.is_natural for atom in p) for p, c in low)
+    is_digit = low and is_natural and len(end) == 1 and end == _shared_part(end)
+    return [(low, end[0])] if is_digit else []
 
-    `flat` tells for x, y and z of the grid and then of the block whether its size is 1.
+
+def privacy_of(
+    program: Program, flat: Sequence[bool], in_gangs: bool = False
+) -> tuple[set[Load | Store], set[Array]]:
+    """The private loads and stores, and the arrays that are stored once.
+
+    `flat` tells for x, y and z of the grid and then of the block whether its size is 1. Gangs of
+    one block take turns, so `in_gangs` it will do that no other block loads an element.
     """
     analysis = _Analysis(program, flat)
-    return _private_loads(analysis), _stored_once(analysis, program.body)
+    return _private(analysis, in_gangs), _stored_once(analysis, program.body)
 
 
-def _private_loads(analysis: "_Analysis") -> set[Load]:
-    private = set(analysis.owned)
-    for array, loads in analysis.readings.items():
+def _private(analysis: "_Analysis", in_gangs: bool) -> set[Load | Store]:
+    private, blocks = set(analysis.owned), analysis.coordinates - analysis.thread_atoms
+    for (array, kind), accesses in analysis.readings.items():
         wanted = analysis.thread_atoms if array.space == "shared" else analysis.coordinates
-        readings = {reading for load, reading in loads.items() if load not in analysis.owned}
+        # What a whole block adds to one element had better be summed in double, as atomics are.
+        if in_gangs and blocks and array.space == "global" and kind is Load:
+            wanted = blocks if analysis.spread_out.issuperset(accesses) else wanted
+        readings = {reading for s, reading in accesses.items() if s not in analysis.owned}
         if not wanted or (len(readings) == 1 and wanted <= readings.pop()[1]):
-            private.update(loads)
+            private.update(accesses)
     return private
 
 
@@ -130,9 +151,14 @@ class _Analysis:
             frozenset(atom for x in group for product, _ in self.values[x] for atom in product)
             for group in (places, places[3:])
         )
-        # A thread that also stores to an element has it to itself, or else the kernel has a race.
-        self.owned: set[Load] = set()
-        self.readings: dict[Array, dict[Load, tuple[Hashable, frozenset[_Atom]]]] = {}
+        # A thread that loads an element and stores to it has it to itself, or there is a race.
+        self.owned: set[Load | Store] = set()
+        # By an array, and whether they are loads or stores.
+        self.readings: dict[tuple[Array, type], dict[Load | Store, _Reading]] = {}
+        # The accesses whose indices differ within a block.
+        self.spread_out: set[Load | Store] = set()
+        # For a whole quotient by a constant: its two operands.
+        self._quotients: dict[_Sum, tuple[_Sum, int]] = {}
         # The arrays of stores whose index tells the thread, and each enclosing loop's iteration.
         self.told_apart: set[Array] = set()
         self._iterations: list[_Atom] = []
@@ -167,7 +193,15 @@ class _Analysis:
                     len(product) <= _MAX_DEGREE and abs(size) < 2**31 for product, size in total
                 ):
                     return total
-        return self._unknown((x.op, x.type), operands)
+        unknown = self._unknown((x.op, x.type), operands)
+        if x.op in ("divide", "shift_right") and x.type.kind in "iu":
+            by = x.operands[1].value if isinstance(x.operands[1], Constant) else 0
+            if (
+                0 < by <= _MAX_PACKED
+                and (divisor := by if x.op == "divide" else 2**by) <= _MAX_PACKED
+            ):
+                self._quotients[unknown] = operands[0], divisor
+        return unknown
 
     def _bounds(
         self, condition: Expression, truth: bool, values: dict[Named, _Sum]
@@ -179,15 +213,31 @@ class _Analysis:
             )
             if isinstance(part, Apply) and part.op in order and part.operands[0].type.kind in "iu":
                 low, end = (self._value(x, values) for x in part.operands[:: order[part.op]])
-                # What is below n - 1 is also below n.
-                end = tuple(term for term in end if term[0] or term[1] > 0)
-                is_natural = all(c > 0 and all(atom.is_natural for atom in p) for p, c in low)
-                if low and is_natural and len(end) == 1 and end == _shared_part(end):
-                    digits.append((low, end[0]))
+                digits += _digit(low, end)
+                # If i < n / 4, each of the four elements of vector i lies below n.
+                whole, count = self._quotients.get(end, ((), 0))
+                for k in range(count):
+                    digits += _digit(_collected([*_times(low, (((), count),)), ((), k)]), whole)
         return digits
+
+    def _note(self, s: Load | Store, index: _Sum, digits: list[_Digit]) -> None:
+        accesses = self.readings.setdefault((array_in(s), type(s)), {})
+        accesses[s] = _reading(index, digits, self.coordinates)
+        if any(self.thread_atoms.intersection(product) for product, _ in index):
+            self.spread_out.add(s)
+        # The index has been checked, so from here on it is known to be below the length.
+        if length := array_in(s).length:
+            is_coordinate = len(index) == 1 and self.thread_atoms.issuperset(index[0][0])
+            if (
+                is_coordinate
+                and (digit := _digit(index, (((), length),)))
+                and digit[0] not in digits
+            ):
+                digits += digit
 
     def run(self, body: Body, values: dict[Named, _Sum], digits: list[_Digit]) -> None:
         loads: dict[tuple[Array, _Sum], list[Load]] = collections.defaultdict(list)
+        digits = list(digits)
         for s in body:
             if isinstance(s, If):
                 for branch, truth in ((s.then, True), (s.otherwise, False)):
@@ -212,15 +262,15 @@ class _Analysis:
                     self._value(s.index, values),
                     self.coordinates.union(self._iterations),
                 )
-                self.owned.update(loads[s.array, index])
+                self._note(s, index, digits)
+                if earlier := loads[s.array, index]:
+                    self.owned.update([*earlier, s])
                 if sought <= _reading(index, digits, sought)[1]:
                     self.told_apart.add(s.array)
             elif isinstance(s, Load):
                 index = self._value(s.index, values)
                 loads[s.source, index].append(s)
-                self.readings.setdefault(s.source, {})[s] = _reading(
-                    index, digits, self.coordinates
-                )
+                self._note(s, index, digits)
                 if s.source not in self._written:
                     values[s.target] = self._unknown(s.source, [index])
                     continue
@@ -229,10 +279,7 @@ class _Analysis:
             values.update({x: self._new() for x in variables_in(s.changes)})
 
 
-def _reading(
-    index: _Sum, digits: list[_Digit], sought: frozenset[_Atom]
-) -> tuple[Hashable, frozenset[_Atom]]:
-    """How the index is taken apart, and which of the atoms sought this gives."""
+def _reading(index: _Sum, digits: list[_Digit], sought: frozenset[_Atom]) -> _Reading:
     if not any(sought.intersection(product) for product, _ in index):
         return None, frozenset()
     (product, coefficient), *others = index

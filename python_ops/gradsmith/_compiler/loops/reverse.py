@@ -13,8 +13,12 @@ after it, and leaves memory as it was before. Values get there in the cheapest w
 - A store keeps the value that it overwrites, and its adjoint puts that back.
 - Only loops use the tape. Each iteration pushes what it kept and the variables that it began with,
   except counters, which follow from the number of the iteration.
-- A loop that changes no memory is not taped until its adjoint needs it, so that the tapes of nested
-  loops add up and do not multiply.
+- A loop that changes no memory is not taped until the body around it is run again, so that the
+  tapes of nested loops add up and do not multiply.
+- A long loop is taped a chunk at a time, from checkpoints (see `checkpoints.py`).
+
+Several threads may store the same value to one element. The first of them to come back takes the
+element's gradient, and those that saw the old value put that back.
 
 All this is written whether it is needed or not. Simplifying then leaves what some gradient reads.
 """
@@ -23,62 +27,89 @@ import dataclasses
 from collections.abc import Sequence, Set
 from typing import Any
 
+from gradsmith._compiler.loops.checkpoints import FIRST_CHUNK, long_loops, snapshot
 from gradsmith._compiler.loops.derivatives import is_active, partials
 from gradsmith._compiler.loops.expressions import (
+    BUILT_IN,
     TRUE,
     Apply,
+    Constant,
     Expression,
     Named,
     Variable,
     apply,
     cast,
     constant,
-    is_constant,
     operands_of,
     ordered,
 )
-from gradsmith._compiler.loops.operators import INT, LONG
+from gradsmith._compiler.loops.operators import BOOL, INT, LONG
+from gradsmith._compiler.loops.simplify import simplified
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Assign,
+    Atomic,
     Barrier,
     Body,
     Declare,
+    Greatest,
     If,
     Load,
     Loop,
     Pop,
     Program,
     Push,
+    Shuffle,
     Slot,
     Statement,
     Store,
+    Take,
+    Unshuffle,
+    array_in,
     changes_of,
     holds,
     increment,
     live_after_each,
     loaded_by,
     reads_of,
+    stepped,
     uses_of_arrays,
     variables_in,
+    waits,
     walk,
     written_by,
 )
+from gradsmith._compiler.loops.varying import varying_variables
 
 Passes = tuple[list[Statement], list[Statement]]
 
 
-def reverse(program: Program, private: Set[Load]) -> tuple[list[Statement], dict[Any, Array]]:
+def reverse(
+    program: Program, private: Set[Load | Store], wanted: Set[Named], in_gangs: bool
+) -> tuple[list[Statement], dict[Any, Array]]:
     """The gradient's body, and for each real parameter the array that holds its gradient.
 
     That of an array must begin as the gradient of its final value, and that of a scalar as 0.
 
     Args:
         program: All threads of a block must reach each of its barriers.
-        private: The loads whose elements no other thread loads.
+        private: The loads of elements that no other thread loads, and likewise the stores.
+        wanted: The parameters whose gradients the body must give.
+        in_gangs: Whether threads that took an iteration in step must take its adjoint in step.
     """
-    reverser = _Reverser(program.body, private)
+    varying = varying_variables(program.body, {*BUILT_IN["threadIdx"]}) if in_gangs else set()
+    # Only the simplified gradient tells which loops need a tape.
+    reverser = _Reverser(program.body, private, varying, frozenset())
+    body, gradients = _gradient(program, reverser, wanted)
+    if long := reverser.long_loops(program.body, body):
+        return _gradient(program, _Reverser(program.body, private, varying, long), wanted)
+    return body, gradients
+
+
+def _gradient(
+    program: Program, reverser: "_Reverser", wanted: Set[Named]
+) -> tuple[list[Statement], dict[Any, Array]]:
     reals = [x for x in program.parameters if x.type.kind == "f"]
     gradients = {
         x: reverser.adjoint(x)
@@ -91,7 +122,7 @@ def reverse(program: Program, private: Set[Load]) -> tuple[list[Statement], dict
         reverser.adjoint(x).name += "_part"
     body = [*map(reverser.cleared, scalars), *reverser.both_passes(program.body, set())]
     body += [Accumulate(gradients[x], constant(0, INT), reverser.adjoint(x), "") for x in scalars]
-    return body, gradients
+    return simplified(body, [gradients[x] for x in reals if x in wanted]), gradients
 
 
 def _copies(names: Set[Named], suffix: str) -> list[tuple[Variable, Variable]]:
@@ -106,10 +137,12 @@ def _restored(copies: Sequence[tuple[Variable, Variable]]) -> list[Statement]:
     return [Assign(original, copy) for original, copy in copies]
 
 
-def _plus(variable: Variable, amount: int) -> Assign:
-    return Assign(
-        variable, apply("add" if amount > 0 else "subtract", variable, _long(abs(amount)))
-    )
+def _taped(pairs: Sequence[tuple[Variable, Variable]]) -> Passes:
+    """What pushes the second of each pair, and what pops that into the first."""
+    slots = [(Slot(x.name, x.type), x, copy) for x, copy in pairs]
+    return [Push(slot, copy) for slot, _, copy in slots], [
+        Pop(x, slot) for slot, x, _ in slots[::-1]
+    ]
 
 
 def _long(value: int) -> Expression:
@@ -117,26 +150,41 @@ def _long(value: int) -> Expression:
 
 
 def _counted_iterations(loop: Loop) -> Expression | None:
-    """From the variables before the loop, if it counts up by 1. It may be negative."""
+    """From the variables before the loop, if it counts up by a constant. It may be negative."""
     for op, extra in (("less", 0), ("less_equal", 1)):
         if sides := operands_of(loop.condition, op):
             counter, end = sides
             step = loop.steps.get(counter) if isinstance(counter, Variable) else None
-            if step and is_constant(step, 1) and not end.variables & loop.changes:
+            if (
+                isinstance(step, Constant)
+                and 0 < step.value < 2**31
+                and not end.variables & loop.changes
+            ):
                 span = apply("subtract", cast(end, LONG), cast(counter, LONG))
-                return apply("add", span, _long(extra))
+                rounded_up = apply("add", span, _long(extra + step.value - 1))
+                return apply("divide", rounded_up, _long(step.value))
     return None
 
 
 class _Reverser:
-    def __init__(self, body: Body, private: Set[Load]) -> None:
-        self._private = private
+    def __init__(
+        self, body: Body, private: Set[Load | Store], varying: Set[Named], long: Set[Loop]
+    ) -> None:
+        self._private, self._varying, self._long = private, varying, long
         self._adjoints: dict[Named, Any] = {}
         self._uses = uses_of_arrays(body)
         # The arrays whose changes the kernel itself can see.
         self._state = loaded_by(body) & written_by(body)
-        # An atomic sum cannot be undone, so what is loaded from these is always kept.
-        self._summed = self._state & {s.array for s in walk(body) if isinstance(s, Accumulate)}
+        # An atomic cannot be undone, so what is loaded from these is always kept.
+        atomics = (s.array for s in walk(body) if isinstance(s, Accumulate | Atomic))
+        self._summed = self._state.intersection(atomics)
+        self._loops_by_slot: dict[Named, Loop] = {}
+
+    def long_loops(self, body: Body, gradient: Body) -> set[Loop]:
+        taped = {self._loops_by_slot[s.slot] for s in walk(gradient) if isinstance(s, Push)}
+        loops = [s for s in walk(body) if isinstance(s, Loop)]
+        rerun = {loop for loop in loops if self._can_rerun([loop])}
+        return set(long_loops(body, taped, rerun, set(filter(self._can_rewind, loops))))
 
     def adjoint(self, x: Variable | Array) -> Any:
         if x not in self._adjoints:
@@ -160,6 +208,13 @@ class _Reverser:
         own = {array for array in declared if uses[array] == self._uses[array]}
         return changes_of(body) & self._state <= own
 
+    def _can_rewind(self, loop: Loop) -> bool:
+        """Whether a checkpoint can hold all the memory that it changes and reads."""
+        spaces = {"local", "shared"} if holds(loop.body, Barrier) else {"local"}
+        changed = written_by(loop.body) & self._state
+        is_lost = loaded_by(loop.body) & self._summed - changed
+        return not is_lost and all(array.space in spaces for array in changed)
+
     def both_passes(self, body: Body, live: Set[Named]) -> list[Statement]:
         """The body and then its adjoints, which so find its values still in variables."""
         passes = list(map(self._statement, body, live_after_each(body, live)))
@@ -177,11 +232,12 @@ class _Reverser:
         passes = []
         for statement, after in zip(body, live_after_each(body, live), strict=True):
             forward, backward = self._statement(statement, after)
-            record += forward
             if loaded_by([statement]) & unsettled or not self._can_rerun([statement]):
                 kept = _copies(statement.changes, "kept")
-                record += _saved(kept)
+                record += forward + _saved(kept)
                 forward = _restored(kept)
+            else:
+                record.append(statement)
             passes.append((forward, backward))
         return record, self._backward(body, live, passes)
 
@@ -200,23 +256,43 @@ class _Reverser:
 
     def _statement(self, s: Statement, live: Set[Named]) -> Passes:
         if isinstance(s, Loop):
-            return self._loop(s, live)
+            return self._checkpointed(s, live) if s in self._long else self._loop(s, live)
         if isinstance(s, If):
-            then, otherwise = self._body(s.then, live), self._body(s.otherwise, live)
-            return [If(s.condition, then[0], otherwise[0])], [
-                If(s.condition, then[1], otherwise[1])
-            ]
-        if isinstance(s, Store) and s.array in self._state:
-            old = Variable(f"{s.array.name}_old", s.array.type)
-            undo = Store(s.array, s.index, old, s.site)
-            return [Load(old, s.array, s.index, s.site), s], [undo, *self._of_write(s)]
+            return self._branch(s, live)
+        if isinstance(s, Store) and s.array in self._state - self._summed:
+            return self._undone(s)
         if isinstance(s, Store | Accumulate):
             return [s], self._of_write(s)
         if isinstance(s, Load) and is_active(s.target):
             return [s], self._of_load(s)
         if isinstance(s, Assign) and is_active(s.target):
             return [s], self._of_assignment(s)
+        if isinstance(s, Shuffle) and is_active(s.target):
+            return [s], self._of_shuffle(s)
         return [s], [Barrier()] if isinstance(s, Barrier) else []
+
+    def _branch(self, branch: If, live: Set[Named]) -> Passes:
+        (yes, yes_back), (no, no_back) = (
+            self._body(x, live) for x in (branch.then, branch.otherwise)
+        )
+        backward = If(branch.condition, yes_back, no_back)
+        # A gang runs both sides, and has one tape.
+        if holds(yes, Push) and holds(no, Push):
+            backward = If(apply("not", branch.condition), no_back, yes_back)
+        return [If(branch.condition, yes, no)], [backward]
+
+    def _is_shared(self, s: Load | Store) -> bool:
+        return array_in(s).space != "local" and s not in self._private
+
+    def _undone(self, s: Store) -> Passes:
+        old = Variable(f"{s.array.name}_old", s.array.type)
+        forward: list[Statement] = [Load(old, s.array, s.index, s.site), s]
+        undo: Statement = Store(s.array, s.index, old, s.site)
+        if self._is_shared(s):
+            is_new = Variable(f"{s.array.name}_changed", BOOL)
+            forward.insert(1, Assign(is_new, apply("not_equal", old, s.value)))
+            undo = If(is_new, [undo])
+        return forward, [undo, *self._of_write(s)]
 
     def _loop(self, loop: Loop, live: Set[Named]) -> Passes:
         record, backward = self._body(loop.body, live | loop.reads)
@@ -224,20 +300,18 @@ class _Reverser:
         flags = [flag for flag in loop.flags if flag in needed]
         firsts = _copies(needed & loop.steps.keys(), "first")
         entries = _copies((needed & loop.changes) - {*flags, *loop.steps}, "entry")
-        taped = entries + [(x, x) for x in ordered(needed - loop.changes)]
-        slots = [Slot(x.name, x.type) for x, _ in taped]
-        pushes = [Push(slot, copy) for slot, (_, copy) in zip(slots, taped, strict=True)]
-        pops = [Pop(x, slot) for slot, (x, _) in zip(slots, taped, strict=True)][::-1]
+        pushes, pops = _taped(entries + [(x, x) for x in ordered(needed - loop.changes)])
+        self._loops_by_slot |= dict.fromkeys(changes_of(pushes), loop)
 
         iterations, iteration = Variable("iterations", LONG), Variable("iteration", LONG)
-        counted = _counted_iterations(loop)
-        taping = Loop(loop.condition, [*_saved(entries), *record, *pushes, _plus(iterations, 1)])
-        forward: list[Statement] = [Assign(iterations, _long(0)), taping]
-        start = _saved(firsts) + ([Assign(iterations, counted)] if counted else [])
-        if counted:
-            forward = [Loop(loop.condition, taping.body[:-1])]
-        if self._can_rerun([loop]):
-            forward, start = [loop], start + forward
+        taping, start = [*_saved(entries), *record, *pushes], _saved(firsts)
+        forward: list[Statement]
+        if counted := _counted_iterations(loop):
+            forward = [Loop(loop.condition, taping)]
+            start.append(Assign(iterations, counted))
+        else:
+            taping.append(stepped(iterations, 1))
+            forward = [Assign(iterations, _long(0)), Loop(loop.condition, taping)]
 
         counters = [
             Assign(
@@ -245,22 +319,47 @@ class _Reverser:
             )
             for x, first in firsts
         ]
-        body = [
-            *pops,
-            *counters,
-            *(Assign(x, TRUE) for x in flags),
-            *backward,
-            _plus(iteration, -1),
-        ]
-        last = Assign(iteration, apply("subtract", iterations, _long(1)))
-        return forward, [*start, last, Loop(apply("greater_equal", iteration, _long(0)), body)]
+        body = [*pops, *counters, *(Assign(x, TRUE) for x in flags), *backward]
+        return forward, start + self._counting_down(loop, iteration, iterations, body)
+
+    def _counting_down(
+        self, loop: Loop, iteration: Variable, count: Variable, body: list[Statement]
+    ) -> list[Statement]:
+        start: list[Statement] = []
+        if loop.condition.variables & self._varying and not waits(loop):
+            body = [If(apply("less", iteration, count), body)]
+            start = [Greatest(most := Variable(f"most_{count.name}", LONG), count)]
+            count = most
+        start.append(Assign(iteration, apply("subtract", count, _long(1))))
+        goes_on = apply("greater_equal", iteration, _long(0))
+        return [*start, Loop(goes_on, [*body, stepped(iteration, -1)])]
+
+    def _checkpointed(self, loop: Loop, live: Set[Named]) -> Passes:
+        chunks, chunk = Variable("chunks", LONG), Variable("chunk", LONG)
+        room = Variable("room", INT)
+        has_room = apply("and", loop.condition, apply("greater", room, constant(0, INT)))
+        inner = Loop(has_room, [stepped(room, -1), *loop.body])
+
+        def taking(number: Variable) -> Body:
+            return [Assign(room, cast(apply("add", number, _long(FIRST_CHUNK)), INT)), inner]
+
+        pushes, pops = _taped([(x, x) for x in ordered(variables_in(loop.changes & loop.reads))])
+        arrays = ordered(written_by(loop.body) & self._state)
+        for more_pushes, more_pops in map(snapshot, arrays):
+            pushes, pops = pushes + more_pushes, more_pops + pops
+        if holds(loop.body, Barrier):
+            pushes, pops = ([Barrier(), *part, Barrier()] for part in (pushes, pops))
+        each_chunk = [*pushes, *taking(chunks), stepped(chunks, 1)]
+        forward = [Assign(chunks, _long(0)), Loop(loop.condition, each_chunk)]
+        body = pops + self.both_passes(taking(chunk), live | loop.reads)
+        return forward, self._counting_down(loop, chunk, chunks, body)
 
     def _of_load(self, load: Load) -> list[Statement]:
         if load.source.space == "constant":
             return [self.cleared(load.target)]
-        atomic = load.source.space != "local" and load not in self._private
         array, share = self.adjoint(load.source), self.adjoint(load.target)
-        return [Accumulate(array, load.index, share, load.site, atomic), self.cleared(load.target)]
+        added = Accumulate(array, load.index, share, load.site, atomic=self._is_shared(load))
+        return [added, self.cleared(load.target)]
 
     def _of_write(self, s: Store | Accumulate) -> list[Statement]:
         if s.array.type.kind != "f":
@@ -268,9 +367,19 @@ class _Reverser:
         array = self.adjoint(s.array)
         upstream = Variable(f"{array.name}_value", array.type)
         taken: list[Statement] = [Load(upstream, array, s.index, s.site)]
-        if isinstance(s, Store):
+        if isinstance(s, Store) and self._is_shared(s):
+            taken = [Take(upstream, array, s.index, s.site)]
+        elif isinstance(s, Store):
             taken.append(Store(array, s.index, constant(0, array.type), s.site))
         return taken + self._spread(s.value, upstream)
+
+    def _of_shuffle(self, s: Shuffle) -> list[Statement]:
+        adjoint = self.adjoint(s.target)
+        returned = Variable(f"{adjoint.name}_returned", adjoint.type)
+        # At one distance for all, lanes swap in pairs.
+        back = Shuffle if isinstance(s.distance, Constant) else Unshuffle
+        sent = back(returned, adjoint, s.distance)
+        return [sent, self.cleared(s.target), *self._spread(s.value, returned)]
 
     def _of_assignment(self, s: Assign) -> list[Statement]:
         adjoint = self.adjoint(s.target)

@@ -21,13 +21,16 @@ from gradsmith._compiler.loops.expressions import (
     Named,
     Variable,
     apply,
+    constant,
     is_constant,
     substituted,
 )
+from gradsmith._compiler.loops.operators import BOOL
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Assign,
+    Atomic,
     Barrier,
     Body,
     Declare,
@@ -38,6 +41,7 @@ from gradsmith._compiler.loops.statements import (
     Require,
     Statement,
     Store,
+    holds,
     written_by,
 )
 
@@ -53,8 +57,17 @@ def simplified(
     return list(body)
 
 
+_LOOK_BACK = 32
+# Stands for all that other threads do to memory, which shows at a barrier.
+_OTHERS = Named("others", BOOL)
+
+
+def _changes_seen_after(s: Statement) -> Set[Named]:
+    return s.changes | {_OTHERS} if holds([s], Barrier) else s.changes
+
+
 class _Facts:
-    """What variables hold: a constant, a copy, a real expression or an unchanging element."""
+    """What variables hold: a constant, a copy, a real expression or an element."""
 
     _clock = itertools.count()
 
@@ -62,7 +75,7 @@ class _Facts:
         self._written = written
         self._changed_at: dict[Named, int] = {}
         # By an expression, or an array and an index: its value, since when, and what that rests on.
-        self._known: dict[Any, tuple[Expression, int, Set[Variable]]] = {}
+        self._known: dict[Any, tuple[Expression, int, Set[Named]]] = {}
 
     def copy(self) -> "_Facts":
         other = _Facts(self._written)
@@ -82,22 +95,34 @@ class _Facts:
     def resolved(self, expression: Expression) -> Expression:
         return substituted(expression, self.value_of)
 
-    def without_load(self, statement: Statement) -> Statement:
-        if isinstance(statement, Load) and (
-            earlier := self._recall((statement.source, statement.index))
-        ):
-            return Assign(statement.target, earlier)
-        return statement
+    def element(self, array: Array, index: Expression) -> Expression | None:
+        return self._recall((array, index))
+
+    def without_load(self, s: Statement) -> Statement:
+        if isinstance(s, Load) and (earlier := self.element(s.source, s.index)):
+            return Assign(s.target, earlier)
+        if isinstance(s, Accumulate) and s.array.space == "local":
+            is_empty = self.element(s.array, s.index) == constant(0, s.array.type)
+            return Store(s.array, s.index, s.value, s.site) if is_empty else s
+        return s
 
     def learn(self, s: Statement) -> None:
-        self.forget(s.changes)
+        self.forget(_changes_seen_after(s))
         now = next(self._clock)
         if isinstance(s, Assign) and not isinstance(s.value, Apply):
             self._known[s.target] = s.value, now, s.value.variables | {s.target}
         elif isinstance(s, Assign) and s.target.type.kind == "f" and s.target not in s.reads:
             self._known[s.value] = s.target, now, s.value.variables | {s.target}
-        elif isinstance(s, Load) and s.source not in self._written and s.target not in s.reads:
-            self._known[s.source, s.index] = s.target, now, s.index.variables | {s.target}
+        elif isinstance(s, Load) and s.target not in s.reads:
+            self._learn_element(s.source, s.index, s.target, now)
+        elif isinstance(s, Store):
+            self._learn_element(s.array, s.index, s.value, now)
+
+    def _learn_element(self, array: Array, index: Expression, value: Expression, now: int) -> None:
+        basis: set[Named] = {array, *index.variables, *value.variables}
+        if array in self._written and array.space != "local":
+            basis.add(_OTHERS)
+        self._known[array, index] = value, now, basis
 
 
 def _does_nothing(s: Statement, facts: _Facts) -> bool:
@@ -115,12 +140,25 @@ def _propagated(body: Body, facts: _Facts) -> list[Statement]:
             result += _propagated_branches(s, facts)
         elif isinstance(s, Loop):
             if facts.resolved(s.condition) != FALSE:
-                facts.forget(s.changes)
+                facts.forget(_changes_seen_after(s))
                 result.append(Loop(facts.resolved(s.condition), _propagated(s.body, facts.copy())))
         elif not _does_nothing(s := facts.without_load(s.mapped(facts.resolved)), facts):
             facts.learn(s)
+            if isinstance(s, Store) and s.array.space == "local":
+                _drop_overwritten(result, s)
             result.append(s)
     return result
+
+
+def _drop_overwritten(body: list[Statement], store: Store) -> None:
+    """Removes the latest store, if it is to the same element and nothing could have read that."""
+    for place in reversed(range(len(body))[-_LOOK_BACK:]):
+        s = body[place]
+        if type(s) is Store and (s.array, s.index) == (store.array, store.index):
+            del body[place]
+            return
+        if store.array in s.reads | s.changes or s.changes & store.index.variables:
+            return
 
 
 def _propagated_branches(branch: If, facts: _Facts) -> list[Statement]:
@@ -129,7 +167,7 @@ def _propagated_branches(branch: If, facts: _Facts) -> list[Statement]:
         return _propagated(branch.then if condition.value else branch.otherwise, facts)
     yes, no = facts.copy(), facts.copy()
     result = If(condition, _propagated(branch.then, yes), _propagated(branch.otherwise, no))
-    facts.forget(result.changes)
+    facts.forget(_changes_seen_after(result))
     for name in result.changes:
         if isinstance(name, Variable):
             value = yes.value_of(name)
@@ -140,7 +178,7 @@ def _propagated_branches(branch: If, facts: _Facts) -> list[Statement]:
 
 class _Pruner:
     def __init__(self, keep_accesses: bool) -> None:
-        self._always_kept = (Load, Store, Accumulate, Declare) if keep_accesses else ()
+        self._always_kept = (Load, Store, Accumulate, Atomic, Declare) if keep_accesses else ()
         # It only grows, so an inner loop goes on from where the last pass over it ended.
         self._live_in_loop: dict[Loop, set[Named]] = {}
 

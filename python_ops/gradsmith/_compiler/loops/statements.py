@@ -12,6 +12,7 @@ from gradsmith._compiler.loops.expressions import (
     Variable,
     apply,
     conjuncts,
+    constant,
     operands_of,
 )
 
@@ -40,7 +41,7 @@ class Slot(Named):
 Names: TypeAlias = frozenset[Named]
 Body: TypeAlias = Sequence["Statement"]
 
-_EXPRESSIONS = ("index", "value", "condition")
+_EXPRESSIONS = ("index", "value", "condition", "expected", "distance")
 
 
 class Statement:
@@ -107,6 +108,45 @@ class Accumulate(Statement):
     atomic: bool = True
 
 
+ATOMICS = ("add", "max", "min", "and", "or", "xor", "exchange", "compare_exchange")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Atomic(Statement):
+    """Changes an integer by one of ATOMICS, and gives what it was."""
+
+    target: Variable
+    operation: str
+    array: Array
+    index: Expression
+    value: Expression
+    # Only compare_exchange looks at this.
+    expected: Expression
+    site: str
+
+    @property
+    def operands(self) -> list[Expression]:
+        return [self.expected, self.value] if self.operation == "compare_exchange" else [self.value]
+
+    @functools.cached_property
+    def reads(self) -> Names:
+        return super().reads | {self.array}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Take(Statement):
+    """Loads an element and leaves 0 there. Of several threads that try, only one gets it."""
+
+    target: Variable
+    array: Array
+    index: Expression
+    site: str
+
+    @functools.cached_property
+    def reads(self) -> Names:
+        return super().reads | {self.array}
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Declare(Statement):
     """Stands where a local array is declared: nothing after it depends on what that held before."""
@@ -133,7 +173,42 @@ class Barrier(Statement):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Vote(Barrier):
-    """Also finds whether the value is true in any thread of the block."""
+    """Also counts the threads of the block in which the value is true."""
+
+    target: Variable
+    value: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exchange(Statement):
+    """The threads of each warp meet, and show each other a value. It orders no memory."""
+
+    target: Variable
+    value: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ballot(Exchange):
+    """Gives a bit for each lane in which the value is true."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle(Exchange):
+    """Gives the value of lane `own ^ distance`, or 0 if there is no such thread."""
+
+    distance: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unshuffle(Exchange):
+    """Sends the value to lane `own ^ distance`, and gives the sum of those that arrive."""
+
+    distance: Expression
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Greatest(Statement):
+    """Gives the greatest value among the threads that run in step with this one."""
 
     target: Variable
     value: Expression
@@ -225,6 +300,17 @@ def increment(assign: Assign) -> Expression | None:
     return None
 
 
+def stepped(counter: Variable, amount: int) -> Assign:
+    op = "add" if amount > 0 else "subtract"
+    return Assign(counter, apply(op, counter, constant(abs(amount), counter.type)))
+
+
+def counting(counter: Variable, end: Expression, body: Body) -> list[Statement]:
+    """for counter in range(end)"""
+    loop = Loop(apply("less", counter, end), [*body, stepped(counter, 1)])
+    return [Assign(counter, constant(0, counter.type)), loop]
+
+
 def live_before(statement: Statement, live: Set[Named]) -> Set[Named]:
     return (live - statement.replaces) | statement.reads
 
@@ -272,12 +358,28 @@ def holds(body: Body, kind: type[Statement] | tuple[type[Statement], ...]) -> bo
     return any(isinstance(statement, kind) for statement in walk(body))
 
 
+def waits(statement: Statement) -> bool:
+    """Whether other threads must come here too."""
+    return holds([statement], (Barrier, Exchange))
+
+
+Access: TypeAlias = Load | Store | Accumulate | Atomic | Take
+
+
+def array_in(access: Access) -> Array:
+    return access.source if isinstance(access, Load) else access.array
+
+
 def loaded_by(body: Body) -> set[Array]:
-    return {statement.source for statement in walk(body) if isinstance(statement, Load)}
+    return {array_in(s) for s in walk(body) if isinstance(s, Load | Atomic | Take)}
 
 
 def written_by(body: Body) -> set[Array]:
-    return {s.array for s in walk(body) if isinstance(s, Store | Accumulate)}
+    return {s.array for s in walk(body) if isinstance(s, Store | Accumulate | Atomic | Take)}
+
+
+def read_anywhere(body: Body) -> set[Named]:
+    return {x for s in walk(body) for part in s.expressions.values() for x in part.variables}
 
 
 def arrays_of(body: Body) -> set[Array]:

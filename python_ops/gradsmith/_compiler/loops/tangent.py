@@ -26,6 +26,7 @@ from gradsmith._compiler.loops.statements import (
     Declare,
     Load,
     Program,
+    Shuffle,
     Statement,
     Store,
     rewritten,
@@ -65,6 +66,8 @@ def tangent(program: Program, moved: Sequence[int]) -> Program:
             return [Assign(target, constant(0, target.type))]
         if isinstance(s, Store | Accumulate) and (array := of(s.array)):
             return [type(s)(array, s.index, slope(s.value), s.site)]
+        if isinstance(s, Shuffle) and (target := of(s.target)):
+            return [Shuffle(target, slope(s.value), s.distance)]
         if isinstance(s, Declare) and (array := of(s.array)):
             return [Declare(array)]
         return []

@@ -14,11 +14,16 @@ from collections.abc import Set
 
 from gradsmith._compiler.loops.expressions import Named
 from gradsmith._compiler.loops.statements import (
+    Array,
+    Atomic,
     Body,
+    Exchange,
+    Greatest,
     If,
     Load,
     Loop,
-    Pop,
+    Statement,
+    Take,
     Vote,
     live_after_each,
     reads_of,
@@ -45,7 +50,11 @@ def _spread(body: Body, live: Set[Named], varying: set[Named]) -> None:
                 varying |= variables_in(s.changes & needed_by_others(s, after))
             for inner in (s.then, s.otherwise) if isinstance(s, If) else [s.body]:
                 _spread(inner, after | s.reads if isinstance(s, Loop) else after, varying)
-        elif not isinstance(s, Vote):
-            is_own = isinstance(s, Pop) or (isinstance(s, Load) and s.source.space == "local")
-            if is_own or s.reads & varying:
-                varying |= variables_in(s.changes)
+        elif not isinstance(s, Vote | Greatest) and (is_own(s) or s.reads & varying):
+            varying |= {x for x in s.changes if not isinstance(x, Array)}
+
+
+def is_own(s: Statement) -> bool:
+    """Whether it may give each thread another result from the same operands."""
+    is_local = isinstance(s, Load) and s.source.space == "local"
+    return is_local or isinstance(s, Exchange | Atomic | Take)

@@ -1,7 +1,13 @@
 """The code that the op runs, which checks every access. It builds on ops_cc/loops/threads.h."""
 
 from gradsmith._compiler.codegen.threads.writer import Printed, Writer, in_ascii
-from gradsmith._compiler.loops.expressions import Apply, Constant, Expression, Variable
+from gradsmith._compiler.loops.expressions import (
+    SHARED_BYTES,
+    Apply,
+    Constant,
+    Expression,
+    Variable,
+)
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.names import Names
 from gradsmith._compiler.loops.operators import (
@@ -11,14 +17,18 @@ from gradsmith._compiler.loops.operators import (
     storage_type,
 )
 from gradsmith._compiler.loops.statements import (
+    Access,
     Accumulate,
     Array,
+    Atomic,
     Load,
     Store,
+    Take,
+    array_in,
     reads_of,
 )
 
-_VERBS = {Load: "reads", Store: "writes", Accumulate: "adds to"}
+_VERBS = {Load: "reads", Store: "writes", Accumulate: "adds to", Atomic: "updates", Take: "writes"}
 
 
 def _harmless(name: str) -> str:
@@ -33,20 +43,22 @@ class Checked(Writer):
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch, Names(spell=_harmless))
-        used = {*launch.arrays, *reads_of(launch.body)}
-        self.bindings = [x for x in launch.bindings if x.value in used or x.output is not None]
+        self.bindings = launch.used_bindings
         # What to say of an error at each site, by its number. See Launcher::report.
         self.sites: dict[str, int] = {}
         self._sizes: dict[Array, str] = {}
 
     def source(self) -> str:
-        with self.braces("GS_KERNEL(launch)"):
-            self._unpack()
-            self.run()
+        self.functions()
         opening = [f'#include "{self.header}"\n', "namespace gs::threads {\n"]
         return "\n".join(
             [*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"]
         )
+
+    def functions(self) -> None:
+        with self.braces("GS_KERNEL(launch)"):
+            self.unpack()
+            self.run()
 
     def run(self) -> None:
         raise NotImplementedError
@@ -74,7 +86,9 @@ class Checked(Writer):
             self._sizes[array] = f"size{len(self._sizes)}"
             self.line(f"const int64_t {self._sizes[array]} = {length};")
 
-    def _unpack(self) -> None:
+    def unpack(self) -> None:
+        if SHARED_BYTES in reads_of(self.launch.body):
+            self.line("const int64_t shared_bytes = launch.shared_bytes;")
         for number, binding in enumerate(self.bindings):
             x = binding.value
             if isinstance(x, Array):
@@ -109,5 +123,6 @@ class Checked(Writer):
                 return self.call(f"safe_{x.op}<{C_TYPES[x.type]}>", x)
         return super().printed(x)
 
-    def site_of(self, s: Load | Store | Accumulate, array: Array) -> int:
+    def site_of(self, s: Access) -> int:
+        array = array_in(s)
         return self.site(f"{s.site} {_VERBS[type(s)]} {(array.primal or array).name}[{{index}}]")

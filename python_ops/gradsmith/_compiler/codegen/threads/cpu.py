@@ -6,29 +6,33 @@
 
 What a gang carries from one stretch to another lies in an array of `Locals`. All threads agree on
 any branch or loop around a barrier (see `loops/barriers.py`), so the first thread decides those.
+An exchange within a warp ends a stretch too.
 """
 
+import contextlib
 import itertools
 from collections.abc import Set
 
 from gradsmith._compiler.codegen.threads.gangs import GangWriter
 from gradsmith._compiler.codegen.threads.windows import neighbours
-from gradsmith._compiler.loops.barriers import waits
-from gradsmith._compiler.loops.expressions import Expression, Named, Variable, cast, ordered
+from gradsmith._compiler.loops.expressions import Expression, Named, Variable, ordered
 from gradsmith._compiler.loops.launch import Launch
-from gradsmith._compiler.loops.operators import C_TYPES, LONG
+from gradsmith._compiler.loops.operators import C_TYPES
 from gradsmith._compiler.loops.statements import (
+    Access,
     Accumulate,
     Array,
+    Ballot,
     Body,
+    Exchange,
     If,
-    Load,
     Loop,
     Pop,
     Push,
+    Shuffle,
     Statement,
-    Store,
     Vote,
+    array_in,
     arrays_of,
     changes_of,
     holds,
@@ -36,6 +40,7 @@ from gradsmith._compiler.loops.statements import (
     reads_of,
     replaced_by,
     variables_in,
+    waits,
     walk,
 )
 
@@ -48,13 +53,21 @@ class OnCpu(GangWriter):
         # A task adds to these in pages of its own, so that sums do not depend on timing.
         self.paged = launch.summed
         self._carried: set[Variable] = set()
+        self.lane_sums = {x: f"lane_sums{i}" for i, x in enumerate(ordered(self._swept_by_sums()))}
         self._has_barriers = any(map(waits, launch.body))
-        self._groups = [
+        self.groups = [
             (array, group)
             for array, group in neighbours(launch.body)
             if array.space == "global" and array not in self.paged
             if all(self.varies(s.index) for s in group)
         ]
+
+    def _swept_by_sums(self) -> set[Array]:
+        """The shared arrays to which a loop adds, with one element for a whole gang each time."""
+        loops = (s for s in walk(self.launch.body) if isinstance(s, Loop) and not waits(s))
+        sums = (s for loop in loops for s in walk(loop.body) if isinstance(s, Accumulate))
+        shared = (s for s in sums if s.array.space == "shared" and s.array.type.kind == "f")
+        return {s.array for s in shared if not self.varies(s.index)}
 
     def bind(self, array: Array, start: str, number: int | None = None) -> None:
         kind, parts = "const Direct", [start, self.size(array)]
@@ -67,9 +80,14 @@ class OnCpu(GangWriter):
         self.line("const Extent gridDim = launch.grid, blockDim = launch.block;")
         self.line("const Gangs gangs(blockDim);")
         self.line("InterruptPoll poll(launch.watch);")
-        self.line(f"const Storage<Trail[{len(self._groups) or 1}]> trails(gangs.count);")
+        self.line(f"const Storage<Trail[{len(self.groups) or 1}]> trails(gangs.count);")
+        for array, name in self.lane_sums.items():
+            self.line(
+                f"const LaneSumsMemory<{C_TYPES[array.type]}> {name}_memory({self.size(array)});"
+            )
+            self.line(f"const auto {name} = {name}_memory.of({self.name(array)});")
         before, self.lines = self.lines, []
-        with self.braces("GS_EACH_BLOCK"):
+        with self.each_block():
             self.begin_block()
             self._block(self.launch.body, set())
         self.lines, blocks = before, self.lines
@@ -83,7 +101,15 @@ class OnCpu(GangWriter):
     def _keeps_locals(self) -> bool:
         return self._has_barriers or bool(self.launch.arrays_in("local"))
 
+    def each_block(self) -> contextlib.AbstractContextManager:
+        return self.braces("GS_EACH_BLOCK")
+
+    def each_gang(self) -> contextlib.AbstractContextManager:
+        return self.braces("GS_EACH_GANG")
+
     def begin_block(self) -> None:
+        for name in self.lane_sums.values():
+            self.line(f"flush({name});")
         if self.launch.arrays_in("shared"):
             self.line("shared.clear();")
         if self._has_barriers:
@@ -94,7 +120,7 @@ class OnCpu(GangWriter):
 
     def _declare_locals(self) -> None:
         with self.braces("struct Locals", "};"):
-            self.line("Gang<int> tape_top;")
+            self.line("int64_t tape_top;")
             for x in ordered(self._carried):
                 self.line(f"{self.type_of(x)} {self.name(x)};")
             for array in self.launch.arrays_in("local"):
@@ -121,14 +147,37 @@ class OnCpu(GangWriter):
         elif isinstance(s, Loop):
             with self.looping(f"while ({self._in_gang(s.condition, '0')}[0])"):
                 self._block(s.body, live | s.reads)
+        elif isinstance(s, Exchange):
+            self._exchange(s)
         else:
             self.barrier()
         if isinstance(s, Vote):
-            self._carried.add(s.target)
-            with self.braces(""):
-                self.line("bool vote = false;")
-                self.line(f"GS_EACH_GANG vote |= any(active && {self._in_gang(s.value, 'gang')});")
-                self.line(f"GS_EACH_GANG locals[gang].{self.name(s.target)} = vote;")
+            self._meet("int votes = 0;", f"votes += count({self._offered(s)})", s.target, "votes")
+
+    def _offered(self, s: Vote | Exchange) -> str:
+        return f"where_active({self._in_gang(s.value, 'gang')}, active)"
+
+    def _exchange(self, s: Exchange) -> None:
+        value = self._offered(s)
+        if isinstance(s, Ballot):
+            return self._meet(
+                "Ballots warps;", f"warps.put(gang, {value})", s.target, "warps.get(gang)"
+            )
+        warps = f"Warps<{C_TYPES[s.target.type]}> warps(gangs);"
+        distance = self._in_gang(s.expressions["distance"], "gang", may_be_scalar=True)
+        if isinstance(s, Shuffle):
+            self._meet(warps, f"warps.put(gang, {value})", s.target, f"warps.get(gang, {distance})")
+        else:
+            sent = f"warps.send(gang, {value}, {distance})"
+            self._meet(f"{warps} warps.clear();", sent, s.target, "warps.get(gang, 0)")
+
+    def _meet(self, place: str, giving: str, target: Variable, taking: str) -> None:
+        """All gangs give something to a common place, and then all take from it."""
+        self._carried.add(target)
+        with self.braces(""):
+            self.line(place)
+            self.line(f"GS_EACH_GANG {giving};")
+            self.line(f"GS_EACH_GANG locals[gang].{self.name(target)} = {taking};")
 
     def _fetches(self, names: Set[Named], gang: str) -> list[str]:
         self._carried |= (variables := variables_in(names) - self.given)
@@ -137,15 +186,25 @@ class OnCpu(GangWriter):
             for x in ordered(variables)
         ]
 
-    def _in_gang(self, x: Expression, gang: str) -> str:
-        return f"[&] {{ {' '.join(self._fetches(x.variables, gang))} return {self.spread(x)}; }}()"
+    def _in_gang(self, x: Expression, gang: str, may_be_scalar: bool = False) -> str:
+        value = self.text(x) if may_be_scalar else self.spread(x)
+        return f"GS_WITH({' '.join(self._fetches(x.variables, gang))} return {value};)"
 
     def _open_windows(self, body: Body) -> None:
         statements = set(walk(body))
-        for number, (array, group) in enumerate(self._groups):
+        for number, (array, group) in enumerate(self.groups):
             if not statements.isdisjoint(group):
                 self.line(f"Window window{number}({self.name(array)}, trails[gang][{number}]);")
-                self.windows.update(dict.fromkeys(group, f"window{number}"))
+                self.stand_ins.update(dict.fromkeys(group, f"window{number}"))
+
+    def _route_sums(self, body: Body) -> None:
+        accesses = [s for s in walk(body) if isinstance(s, Access)]
+        for array, name in self.lane_sums.items():
+            own = [s for s in accesses if array_in(s) is array]
+            is_only_added = all(isinstance(s, Accumulate) for s in own)
+            self.stand_ins.update(dict.fromkeys(own, name if is_only_added else self.name(array)))
+            if not is_only_added:
+                self.line(f"flush({name});")
 
     def _stretch(self, body: Body, live: Set[Named]) -> None:
         handed_on = variables_in(changes_of(body) & live)
@@ -153,7 +212,8 @@ class OnCpu(GangWriter):
         self._carried |= handed_on
         # Without barriers, each gang is done with its locals and its tape before the next begins.
         own, declared = "gang" if self._has_barriers else "0", set(self.given)
-        with self.braces("GS_EACH_GANG"):
+        self._route_sums(body)
+        with self.each_gang():
             if self._has_barriers:
                 declared |= taken_up
                 for fetch in self._fetches(taken_up, own):
@@ -171,38 +231,4 @@ class OnCpu(GangWriter):
             for x in ordered(handed_on):
                 self.line(f"locals[gang].{self.name(x)} = {self.name(x)};")
             if has_tape and self._has_barriers:
-                self.line("locals[gang].tape_top = tape.top;")
-
-
-class RaceCheck(OnCpu):
-    """Notes who touches each element that can change. All blocks run in one task."""
-
-    header = "loops/races.h"
-
-    def __init__(self, launch: Launch) -> None:
-        super().__init__(launch)
-        self.paged = set()
-        watched = (x for x in launch.arrays if x in launch.written and x.space != "local")
-        self._histories = {array: f"history{i}" for i, array in enumerate(watched)}
-
-    def run(self) -> None:
-        self.line("Clock clock;")
-        for array, history in self._histories.items():
-            is_shared = str(array.space == "shared").lower()
-            self.line(f"History {history}(clock, {self.size(array)}, {is_shared});")
-        super().run()
-
-    def begin_block(self) -> None:
-        super().begin_block()
-        self.line("clock.begin_block(block);")
-
-    def barrier(self) -> None:
-        self.line("clock.pass_barrier();")
-
-    def visit(self, s: Load | Store | Accumulate, array: Array) -> str:
-        visit = super().visit(s, array)
-        if array in self._histories:
-            way = {Load: "kRead", Store: "kWrite", Accumulate: "kAdd"}[type(s)]
-            index = self.spread(cast(s.index, LONG))
-            self.line(f"{self._histories[array]}.note({way}, {index}, gang, {visit});")
-        return visit
+                self.line("locals[gang].tape_top = tape.used();")

@@ -28,9 +28,12 @@ from gradsmith._compiler.loops.expressions import (
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.operators import BOOL, C_TYPES, INT, LONG, OPERATORS, Type
 from gradsmith._compiler.loops.statements import (
+    Access,
     Accumulate,
     Array,
     Assign,
+    Atomic,
+    Greatest,
     If,
     Load,
     Loop,
@@ -39,6 +42,8 @@ from gradsmith._compiler.loops.statements import (
     Require,
     Statement,
     Store,
+    Take,
+    array_in,
 )
 from gradsmith._compiler.loops.varying import needed_by_others, varying_variables
 
@@ -51,15 +56,15 @@ class GangWriter(Checked):
         self._varying = varying_variables(launch.body, {x for x, is_flat in pairs if not is_flat})
         self.active = "active"
         # What stands for the array in some accesses.
-        self.windows: dict[Statement, str] = {}
+        self.stand_ins: dict[Statement, str] = {}
         # What threads that are not active now will need again.
         self._protected: Set[Named] = frozenset()
 
     def varies(self, x: Expression) -> bool:
         return not self._varying.isdisjoint(x.variables)
 
-    def type_of(self, x: Variable) -> str:
-        return f"Gang<{C_TYPES[x.type]}>" if self.varies(x) else C_TYPES[x.type]
+    def type_of(self, x: Named) -> str:
+        return f"Gang<{C_TYPES[x.type]}>" if x in self._varying else C_TYPES[x.type]
 
     def name(self, x: Named) -> str:
         return "0u" if x in self._zeros else super().name(x)
@@ -138,15 +143,31 @@ class GangWriter(Checked):
         return self._setting(s.target, self.text(s.value), declared)
 
     def simple(self, s: Statement, declared: set[Named]) -> None:
-        if isinstance(s, Load):
-            value = self._access(s, s.source, "load")
-            is_gang = self.varies(s.index) or s.source.space == "local"
-            value = self._retyped(value, self.element_type(s.source), s.target.type, is_gang)
-        elif isinstance(s, Pop):
-            value = f"tape.pop<{C_TYPES[s.target.type]}>({self.active})"
-        else:
+        if not isinstance(s, Load | Atomic | Take | Pop | Greatest):
             return super().simple(s, declared)
-        self.line(f"{self._setting(s.target, value, declared)};")
+        self.line(f"{self._setting(s.target, self.result_of(s), declared)};")
+
+    def result_of(self, s: Statement) -> str:
+        if isinstance(s, Load):
+            is_gang = self.varies(s.index) or s.source.space == "local"
+            value = self._access(s, "load")
+            return self._retyped(value, self.element_type(s.source), s.target.type, is_gang)
+        if isinstance(s, Take):
+            is_global = str(s.array.space == "global").lower()
+            return f"take({self._place(s)}, {is_global}, {self._visit(s)})"
+        if isinstance(s, Atomic):
+            operation = f"Update::k{s.operation.title().replace('_', '')}"
+            operands = f"{self.spread(s.value)}, {self.spread(s.expected)}"
+            return f"update({self._place(s)}, {operation}, {operands}, {self._visit(s)})"
+        if isinstance(s, Pop):
+            return f"tape.pop<{self.type_of(s.source)}>()"
+        assert isinstance(s, Greatest)
+        return f"greatest({self.spread(s.value)}, {self.active})"
+
+    def _place(self, s: Atomic | Take) -> str:
+        base, offsets = self._split(s.index)
+        spread = self.spread(offsets or constant(0, INT))
+        return f"{self.name(s.array)}, {self.text(base)}, {spread}"
 
     def element_type(self, array: Array) -> Type:
         return self.buffer_type(array) if array.space == "global" else array.type
@@ -157,8 +178,11 @@ class GangWriter(Checked):
             return value
         return f"{'converted' if is_gang else 'static_cast'}<{C_TYPES[new]}>({value})"
 
-    def visit(self, s: Load | Store | Accumulate, array: Array) -> str:
-        return f"{{{self.active}, {self.site_of(s, array)}}}"
+    def _visit(self, s: Access) -> str:
+        # Lanes without a thread may as well change their own arrays, which spares a blend.
+        is_own = array_in(s).space == "local" and not self.varies(s.index)
+        active = "true" if is_own and self.active == "active" else self.active
+        return f"{{{active}, {self.site_of(s)}}}"
 
     def _split(self, index: Expression) -> tuple[Expression, Expression | None]:
         """What all lanes share, and the offsets from that in as narrow a type as they came in."""
@@ -172,24 +196,24 @@ class GangWriter(Checked):
             index = next((x for x in operands_of(index, "cast") if x.type.kind != "f"), index)
         return constant(0, INT), cast(index, INT) if index.type.itemsize < 4 else index
 
-    def _access(self, s: Load | Store | Accumulate, array: Array, method: str) -> str:
-        base, offsets = self._split(s.index)
+    def _access(self, s: Load | Store | Accumulate, method: str) -> str:
+        array, (base, offsets) = array_in(s), self._split(s.index)
         arguments = [self.text(x) for x in (base, offsets) if x]
         if not isinstance(s, Load):
             value = self._retyped(self.spread(s.value), s.value.type, self.element_type(array))
             arguments.append(value)
-        arguments.append(self.visit(s, array))
-        return f"{self.windows.get(s) or self.name(array)}.{method}({', '.join(arguments)})"
+        arguments.append(self._visit(s))
+        return f"{self.stand_ins.get(s) or self.name(array)}.{method}({', '.join(arguments)})"
 
     def store(self, s: Store) -> None:
-        self.line(f"{self._access(s, s.array, 'store')};")
+        self.line(f"{self._access(s, 'store')};")
 
     def accumulate(self, s: Accumulate) -> None:
-        self.line(f"{self._access(s, s.array, 'add')};")
+        self.line(f"{self._access(s, 'add')};")
 
     def require(self, s: Require) -> None:
         holds = f"!any({self.active} && !{self.spread(s.condition).join('()')})"
         self.line(f"GS_REQUIRE({holds}, {self.site(s.complaint)}, 0);")
 
     def push(self, s: Push) -> None:
-        self.line(f"tape.push({self.spread(s.value)}, {self.active});")
+        self.line(f"tape.push<{self.type_of(s.slot)}>({self.text(s.value)});")

@@ -6,13 +6,13 @@ from gradsmith._compiler.loops.expressions import Apply, Expression, Named, Vari
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.operators import C_TYPES, DOUBLE, Type
 from gradsmith._compiler.loops.statements import (
+    Access,
     Accumulate,
     Array,
     Assign,
-    Load,
     Push,
     Require,
-    Store,
+    array_in,
     holds,
 )
 
@@ -77,22 +77,14 @@ class OnGpu(Checked):
         self.thread()
         self.line("return true;")
 
-    def _check(self, s: Load | Store | Accumulate, array: Array) -> None:
-        self.line(f"GS_CHECK({self.index(s.index)}, {self.size(array)}, {self.site_of(s, array)});")
-
-    def load(self, s: Load) -> str:
-        self._check(s, s.source)
-        return super().load(s)
-
-    def store(self, s: Store) -> None:
-        self._check(s, s.array)
-        super().store(s)
+    def checked_element(self, s: Access) -> str:
+        self.line(f"GS_CHECK({self.index(s.index)}, {self.size(array_in(s))}, {self.site_of(s)});")
+        return super().checked_element(s)
 
     def accumulate(self, s: Accumulate) -> None:
-        self._check(s, s.array)
         if not s.atomic or s.array.space == "local":
             return super().accumulate(s)
-        self.line(f"add_atomically(&{self.element(s.array, s.index)}, {self.text(s.value)});")
+        self.line(f"add_atomically(&{self.checked_element(s)}, {self.text(s.value)});")
 
     def require(self, s: Require) -> None:
         self.line(f"GS_REQUIRE({self.text(s.condition)}, {self.site(s.complaint)}, 0);")

@@ -2,11 +2,12 @@
 
 import textwrap
 
+from gradsmith._compiler.codegen.threads.helpers import HELPERS
 from gradsmith._compiler.codegen.threads.writer import Writer, in_ascii
 from gradsmith._compiler.loops.expressions import BUILT_IN, Variable
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.names import Names
-from gradsmith._compiler.loops.operators import C_TYPES, HELPERS, LIBRARY, LONG
+from gradsmith._compiler.loops.operators import C_TYPES, LIBRARY, LONG
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
@@ -150,9 +151,7 @@ class _Plain(Writer):
         if not s.atomic or s.array.space == "local":
             return super().accumulate(s)
         conversion = "(unsigned long long*)" * (s.array.type == LONG)
-        self.line(
-            f"atomicAdd({conversion}&{self.element(s.array, s.index)}, {self.text(s.value)});"
-        )
+        self.line(f"atomicAdd({conversion}&{self.checked_element(s)}, {self.text(s.value)});")
 
     def require(self, s: Require) -> None:
         self.line(f"if (!({self.text(s.condition)})) __trap();")

@@ -4,8 +4,10 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator, Set
 
+from gradsmith._compiler.codegen.threads.helpers import definitions
 from gradsmith._compiler.loops.expressions import (
     BUILT_INS,
+    SHARED_BYTES,
     Apply,
     Constant,
     Expression,
@@ -26,14 +28,19 @@ from gradsmith._compiler.loops.operators import (
     LONG,
     OPERATORS,
     PREFIX_PRECEDENCE,
+    UNSIGNED_LONG,
 )
 from gradsmith._compiler.loops.statements import (
+    Access,
     Accumulate,
     Array,
     Assign,
+    Atomic,
     Barrier,
     Body,
     Declare,
+    Exchange,
+    Greatest,
     If,
     Load,
     Loop,
@@ -42,7 +49,9 @@ from gradsmith._compiler.loops.statements import (
     Require,
     Statement,
     Store,
+    Take,
     Vote,
+    array_in,
     live_after_each,
     reads_of,
     variables_in,
@@ -57,21 +66,7 @@ _UPDATES = ("add", "subtract", "multiply", "shift_left", "shift_right")
 # Readers like brackets in these, whether C needs them or not.
 _BITWISE = ("shift_left", "shift_right", "bit_and", "bit_xor", "bit_or")
 
-# The comment, the parameters and the value of each of `operators.HELPERS`.
-_HELPERS = {
-    "up": (
-        "a * b, but 0 where a is 0: a value that nothing used makes no NaN.",
-        "T a, T b",
-        "a == 0 ? 0 : a * b",
-    ),
-    "both": ("a * b, but 0 where either is 0.", "T a, T b", "a == 0 || b == 0 ? 0 : a * b"),
-    "sign": ("-1, 0 or 1.", "T x", "x > 0 ? 1 : x < 0 ? -1 : x"),
-    "tanh_slope": (
-        "1 - tanh(x)^2, which keeps its digits where tanh is near 1.",
-        "T x",
-        "1 / (cosh(x) * cosh(x))",
-    ),
-}
+_ATOMICS = {"exchange": "atomicExch", "compare_exchange": "atomicCAS"}
 
 
 def in_ascii(name: str) -> str:
@@ -84,7 +79,11 @@ class Writer:
         self.lines: list[str] = []
         self.depth = 0
         self._helpers: set[str] = set()
-        self.given: set[Named] = {*BUILT_INS, *(binding.value for binding in launch.bindings)}
+        self.given: set[Named] = {
+            *BUILT_INS,
+            SHARED_BYTES,
+            *(binding.value for binding in launch.bindings),
+        }
         for binding in launch.bindings:
             names[binding.value]  # Parameters have the first choice.
 
@@ -101,15 +100,14 @@ class Writer:
 
     def helpers(self) -> list[str]:
         """Definitions of those that the lines so far call."""
-        return [
-            f"// {comment}\ntemplate <class T>\n"
-            f"__device__ T {name}({parameters}) {{ return {value}; }}\n"
-            for name, (comment, parameters, value) in _HELPERS.items()
-            if name in self._helpers
-        ]
+        return definitions(self._helpers)
+
+    def helper(self, name: str, *arguments: str) -> str:
+        self._helpers.add(name)
+        return f"{name}({', '.join(arguments)})"
 
     def name(self, x: Named) -> str:
-        return x.name if x in BUILT_INS else self.names[x]
+        return x.name if x in BUILT_INS or x is SHARED_BYTES else self.names[x]
 
     def text(self, x: Expression, precedence: int = 0) -> str:
         text, own = self.printed(x)
@@ -229,8 +227,8 @@ class Writer:
     def simple(self, s: Statement, declared: set[Named]) -> None:
         if isinstance(s, Assign):
             self.line(f"{self.assignment(s, declared)};")
-        elif isinstance(s, Load):
-            value = self.load(s)
+        elif isinstance(s, Load | Atomic | Take | Pop | Vote | Exchange | Greatest):
+            value = self.result_of(s)
             self.line(f"{self.target(s.target, declared)} = {value};")
         elif isinstance(s, Store):
             self.store(s)
@@ -240,19 +238,36 @@ class Writer:
             self.require(s)
         elif isinstance(s, Push):
             self.push(s)
-        elif isinstance(s, Pop):
-            self.line(f"{self.target(s.target, declared)} = tape.pop<{C_TYPES[s.target.type]}>();")
-        elif isinstance(s, Vote):
-            self.line(
-                f"{self.target(s.target, declared)} = __syncthreads_or({self.text(s.value)});"
-            )
         elif isinstance(s, Barrier):
             self.line("__syncthreads();")
         else:
             assert isinstance(s, Declare)
 
-    def element(self, array: Array, index: Expression) -> str:
-        return f"{self.name(array)}[{self.index(index)}]"
+    def result_of(self, s: Statement) -> str:
+        if isinstance(s, Load):
+            return self.checked_element(s)
+        if isinstance(s, Atomic):
+            return self._atomic(s)
+        if isinstance(s, Take):
+            return self.helper("take", f"&{self.checked_element(s)}")
+        if isinstance(s, Pop):
+            return f"tape.pop<{C_TYPES[s.target.type]}>()"
+        if isinstance(s, Vote):
+            return f"__syncthreads_count({self.text(s.value)})"
+        assert isinstance(s, Exchange)
+        return self.helper(type(s).__name__.lower(), *map(self.text, s.expressions.values()))
+
+    def _atomic(self, s: Atomic) -> str:
+        # CUDA has only two of them for long long.
+        is_lacking = s.array.type == LONG and s.operation not in ("max", "min")
+        type = C_TYPES[UNSIGNED_LONG if is_lacking else s.array.type]
+        operands = ", ".join(f"({type}){self.text(x, PREFIX_PRECEDENCE)}" for x in s.operands)
+        function = _ATOMICS.get(s.operation, f"atomic{s.operation.title()}")
+        return f"{function}(({type}*)&{self.checked_element(s)}, {operands})"
+
+    def checked_element(self, s: Access) -> str:
+        """Where accesses are checked, this first writes the check."""
+        return f"{self.name(array_in(s))}[{self.index(s.index)}]"
 
     def implicit(self, x: Expression) -> str:
         """Without what C does untold, where the type is given: turn one integer into another."""
@@ -263,14 +278,11 @@ class Writer:
     def index(self, x: Expression) -> str:
         return self.implicit(x) if x.type == LONG else self.text(x)
 
-    def load(self, s: Load) -> str:
-        return self.element(s.source, s.index)
-
     def store(self, s: Store) -> None:
-        self.line(f"{self.element(s.array, s.index)} = {self.text(s.value)};")
+        self.line(f"{self.checked_element(s)} = {self.text(s.value)};")
 
     def accumulate(self, s: Accumulate) -> None:
-        self.line(f"{self.element(s.array, s.index)} += {self.text(s.value)};")
+        self.line(f"{self.checked_element(s)} += {self.text(s.value)};")
 
     def require(self, s: Require) -> None:
         raise NotImplementedError

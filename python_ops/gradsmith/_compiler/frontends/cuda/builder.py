@@ -9,10 +9,18 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
-from gradsmith._compiler.frontends.cuda.source import Unsupported
-from gradsmith._compiler.loops.expressions import FALSE, TRUE, Apply, Expression, Variable, apply
+from gradsmith._compiler.frontends.cuda.refusals import OverLimit, Refusals, Unsupported
+from gradsmith._compiler.loops.expressions import (
+    FALSE,
+    TRUE,
+    Apply,
+    Expression,
+    Variable,
+    apply,
+    constant,
+)
 from gradsmith._compiler.loops.operators import BOOL
-from gradsmith._compiler.loops.statements import Assign, Body, If, Loop, Statement
+from gradsmith._compiler.loops.statements import Assign, Body, If, Loop, Statement, stepped, walk
 
 MAX_STATEMENTS, MAX_NESTING = 20_000, 48
 # Past this depth, what follows an early exit gets a guard, and no longer moves into its `else`.
@@ -27,7 +35,7 @@ Draft: TypeAlias = Statement | Callable[[], Body]
 
 def check_statement_count(count: int) -> None:
     if count > MAX_STATEMENTS:
-        raise Unsupported(
+        raise OverLimit(
             f"a kernel may have at most {MAX_STATEMENTS:,} statements, counting each call of a "
             "function anew"
         )
@@ -51,7 +59,10 @@ class Block:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, locate: Callable[[], Any], refusals: Refusals) -> None:
+        self._locate, self._refusals = locate, refusals
+        # Where in the source each statement that holds no others comes from.
+        self.locations: dict[Any, Any] = {}
         self._block = Block(0)
         self._constructs: list[_Construct] = []
         self._count = 0
@@ -66,13 +77,32 @@ class Builder:
             elif isinstance(s, Loop):
                 body.append(Loop(s.condition, self.finished(s.body)))
             else:
-                body += [s] if isinstance(s, Statement) else s()
+                body += [s] if isinstance(s, Statement) else self._written_out(s)
         return body
+
+    def _written_out(self, draft: Callable[[], Body]) -> Body:
+        try:
+            statements = draft()
+        except Unsupported as reason:
+            self._refusals.add(self.locations[draft], reason)
+            return []
+        self.locations.update(dict.fromkeys(walk(statements), self.locations[draft]))
+        return statements
+
+    @property
+    def state(self) -> tuple[Block, list[_Construct]]:
+        """Where it stands. Setting this leaves whatever was begun since."""
+        return self._block, list(self._constructs)
+
+    @state.setter
+    def state(self, state: tuple[Block, list[_Construct]]) -> None:
+        self._block, self._constructs = state
 
     def emit(self, draft: Draft) -> None:
         self._count += 1
         check_statement_count(self._count)
         self._block.tail.append(draft)
+        self.locations[draft] = self._locate()
 
     def temporary(self, name: str, type: Any) -> Variable:
         self._nameless.add(variable := Variable(name, type))
@@ -117,7 +147,7 @@ class Builder:
     def _inner_block(self, deeper: int) -> Iterator[Block]:
         outer = self._block
         if outer.tail_depth + deeper > MAX_NESTING:
-            raise Unsupported(f"branches and loops may be nested at most {MAX_NESTING} deep")
+            raise OverLimit(f"branches and loops may be nested at most {MAX_NESTING} deep")
         self._block = Block(outer.tail_depth + deeper)
         yield self._block
         self._block = outer
@@ -193,6 +223,17 @@ class Builder:
             return self.splice(block)
         self.emit(Loop(apply("and", looping, condition), block.body))
         self._note_jumps(block)
+
+    def count(self, end: Expression, iteration: Callable[[Expression], None]) -> None:
+        """for i in range(end)"""
+        i = Variable("i", end.type)
+
+        def step() -> Expression:
+            self.emit(stepped(i, 1))
+            return TRUE
+
+        self.assign(i, constant(0, i.type))
+        self.loop(lambda: apply("less", i, end), lambda: iteration(i), step)
 
     def jump(self, *kinds: str) -> None:
         """Leaves the innermost construct of one of these kinds."""

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import keyword
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,19 +18,19 @@ import tensorflow as tf
 from gradsmith._compiler import formats
 from gradsmith._compiler.codegen.launch_plan import executable
 from gradsmith._compiler.codegen.threads.plain import plain_source
-from gradsmith._compiler.frontends.cuda.arguments import Arguments, launch_sizes
-from gradsmith._compiler.frontends.cuda.lowered import Lowered
+from gradsmith._compiler.frontends.cuda.arguments import Arguments, by_position
+from gradsmith._compiler.frontends.cuda.launch_sizes import launch_sizes
+from gradsmith._compiler.frontends.cuda.lowered import Choices, Lowered
+from gradsmith._compiler.frontends.cuda.variants import Variant, chosen_outputs
 from gradsmith._compiler.frontends.cuda.worker import worker
-from gradsmith._compiler.frontends.saving import Frozen, KernelCall, refusing_variables
-from gradsmith._compiler.kernels import Kernel, load
+from gradsmith._compiler.frontends.own_gradient import with_own_gradient, wrong_count
+from gradsmith._compiler.frontends.saving import Frozen, KernelCall, refusing_variables, unsavable
+from gradsmith._compiler.kernels import Kernel
 from gradsmith._compiler.loops import printing
 from gradsmith._compiler.loops.call import Call
-from gradsmith._compiler.loops.expressions import FALSE, TRUE, Variable
 from gradsmith._compiler.loops.launch import Launch
 from gradsmith._compiler.loops.names import Names
-from gradsmith._compiler.loops.operators import C_TYPES, DOUBLE, FLOAT
-from gradsmith._compiler.loops.simplify import simplified
-from gradsmith._compiler.loops.statements import Array, Assign, Program, rewritten
+from gradsmith._compiler.loops.operators import C_TYPES
 from gradsmith._frames import naming_errors
 from gradsmith._public import Symbol
 from gradsmith._tf.internals import skip_autograph
@@ -52,19 +53,30 @@ class CudaKernel:
     and returns the final values of the arrays that the kernel writes.
     """
 
-    def __init__(self, lowered: Lowered, outputs: str | Iterable[str] | None) -> None:
+    def __init__(
+        self,
+        read: Callable[[Choices], Lowered],
+        outputs: str | Iterable[str] | None,
+        check_races: bool,
+    ) -> None:
+        lowered = read(())
         self.__name__ = lowered.name
-        self._program: Program = lowered.program
-        self._is_given: dict[Array, Variable] = lowered.is_given
-        self._outputs = _chosen(lowered.written, outputs)
-        self._kernels: dict[Any, Kernel] = {}
+        self._read = read
+        self._variant_of = functools.partial(
+            Variant, outputs=chosen_outputs(lowered, outputs), checks_gradients=check_races
+        )
+        self._variants: dict[Choices, Variant] = {(): self._variant_of(lowered)}
+        self._gradient: Callable[..., Any] | None = None
         self._latest: Kernel | None = None
 
         taken = {*keyword.kwlist, *_KEYWORDS, "name"}
         names = Names(spell=lambda name: name + "_" * (name in taken))
         parameter = inspect.Parameter
         self.__signature__ = inspect.Signature(
-            [parameter(names[x], parameter.POSITIONAL_OR_KEYWORD) for x in self._program.parameters]
+            [
+                parameter(names.fresh(x.name), parameter.POSITIONAL_OR_KEYWORD)
+                for x in lowered.declared
+            ]
             + [
                 parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=v)
                 for k, v in _KEYWORDS.items()
@@ -75,28 +87,38 @@ class CudaKernel:
         return self
 
     def __call__(self, *args: Any, name: str | None = None, **kwargs: Any) -> Any:
-        values = [*args, *kwargs.values()]
-        if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
+        if symbolic := [x for x in _leaves([args, kwargs]) if isinstance(x, keras.KerasTensor)]:
             return KernelCall(self._freeze(symbolic, *args, **kwargs).get_config(), name)(*symbolic)
-        arguments, inputs, kernel = self._prepare(args, kwargs)
-        self._latest = kernel
-        results = iter(run(kernel, _cast(inputs, kernel), self.__name__, name))
-        outputs = [
-            tf.cast(next(results), arguments.tensors[x].dtype) if x in arguments.tensors else None
-            for x in self._outputs
-        ]
-        return tuple(outputs) if len(outputs) > 1 else outputs[0]
+        call = self._prepare(args, kwargs)
+        self._latest = call.kernel
+        inputs = list(map(tf.stop_gradient, call.inputs)) if self._gradient else call.inputs
+        results = run(call.kernel, _cast(inputs, call.kernel), self.__name__, name)
+        given = call.arguments.tensors
+        results = [tf.cast(y, given[i].dtype) for y, i in zip(results, call.returned, strict=True)]
+        return call.nested(self._with_own_gradient(call, results) if self._gradient else results)
+
+    def gradient(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A decorator that replaces the derived gradient.
+
+        `function(upstream, outputs, *arguments)` returns a gradient or None for each argument of
+        the C function. It is ordinary TensorFlow code, and may call kernels. It also gets `grid`,
+        `block` and `shared_bytes`, if it has parameters of those names.
+        """
+        self._gradient = function
+        return function
 
     def check_races(self, *args: Any, **kwargs: Any) -> None:
         """Runs a call on the CPU, watching every access to memory that the kernel writes.
 
         Raises:
             tf.errors.InvalidArgumentError: If two threads touch one element with no barrier between
-                them, unless both only read it, or both use atomicAdd. It names both accesses.
+                them, unless both only read it, both use atomics, or both store the same value. It
+                names both accesses.
         """
         with tf.init_scope(), tf.device("CPU"):
-            _, inputs, kernel = self._prepare(args, kwargs, check_races=True)
-            run(kernel, [tf.stop_gradient(x) for x in _cast(inputs, kernel)], self.__name__)
+            call = self._prepare(args, kwargs, check_races=True)
+            inputs = _cast(list(map(tf.stop_gradient, call.inputs)), call.kernel)
+            run(call.kernel, inputs, self.__name__)
 
     def source(self, target: str = "cpu", gradient: bool = False) -> str:
         """The latest call, or its derived gradient, at one stage of the compiler.
@@ -128,73 +150,102 @@ class CudaKernel:
 
     def _freeze(self, given: list[keras.KerasTensor], /, *args: Any, **kwargs: Any) -> Frozen:
         """The call with these arguments, as a function of those that are `given`."""
+        if self._gradient:
+            raise unsavable(self.__name__, "its own gradient")
         with refusing_variables(self.__name__):
-            arguments, inputs, kernel = self._prepare(args, kwargs)
-        outputs = [None for x in self._outputs if x in arguments.tensors]
-        structure = tuple(outputs) if len(outputs) > 1 else None
-        return Frozen.of(kernel.text, self.__name__, given, inputs, structure)
+            call = self._prepare(args, kwargs)
+        present = (x for x in call.nested(call.returned, as_tuple=True) if x is not None)
+        structure = tf.nest.map_structure(lambda _: None, tuple(present))
+        structure = structure if len(structure) > 1 else structure[0]
+        return Frozen.of(call.kernel.text, self.__name__, given, call.inputs, structure)
 
-    def _prepare(
-        self, args: Any, kwargs: Any, check_races: bool = False
-    ) -> tuple[Arguments, list[Any], Kernel]:
+    def _prepare(self, args: Any, kwargs: Any, check_races: bool = False) -> "_Prepared":
         with naming_errors(self.__name__):
             bound = self.__signature__.bind(*args, **kwargs)
             bound.apply_defaults()
             *values, grid, block, shared_bytes = bound.args
-            if any(isinstance(value, Symbol) for value in values):
+            if any(isinstance(value, Symbol) for value in _leaves(values)):
                 raise TypeError("a CUDA kernel cannot be called inside a gs.kernel")
-            arguments = Arguments.of(self.__name__, self._program.parameters, values)
+            variant = self._variant_for(values)
+            arguments = Arguments.of(self.__name__, variant.declared, values)
             sizes, flat = launch_sizes(grid, block, shared_bytes)
-            if not any(x in arguments.tensors for x in self._outputs):
+            if not (returned := variant.returned(arguments.tensors)):
                 raise ValueError("every pointer that it returns is None")
-        key = (tuple(arguments.tensors), arguments.is_wide, flat, check_races)
-        if key not in self._kernels:
-            self._kernels[key] = self._specialized(*key)
-        return arguments, [*arguments.tensors.values(), sizes], self._kernels[key]
+        kernel = variant.kernel(tuple(arguments.tensors), arguments.is_wide, flat, check_races)
+        inputs = [*arguments.tensors.values(), sizes]
+        return _Prepared(bound, variant, arguments, inputs, kernel, returned)
 
-    def _specialized(
-        self,
-        given: Sequence[Variable | Array],
-        is_wide: bool,
-        flat: Sequence[bool],
-        check_races: bool,
-    ) -> Kernel:
-        # A null pointer is an array of no elements, so that any access through it is an overrun.
-        nulls = {x: Array(x.name, x.type, "local", 0) for x in self._is_given if x not in given}
+    def _variant_for(self, values: Sequence[Any]) -> Variant:
+        choices: Choices = ()
+        while more := Arguments.choices(self._variants[choices].declared, values):
+            if (choices := choices + more) not in self._variants:
+                self._variants[choices] = self._variant_of(self._read(choices))
+        return self._variants[choices]
 
-        def without_nulls(statement: Any) -> list[Any]:
-            fields = {x: getattr(statement, x, None) for x in ("array", "source")}
-            changed = {field: nulls[array] for field, array in fields.items() if array in nulls}
-            return [dataclasses.replace(statement, **changed)]
+    def _with_own_gradient(self, call: "_Prepared", results: list[tf.Tensor]) -> list[tf.Tensor]:
+        function: Any = self._gradient
+        declared, tensors = call.variant.declared, call.arguments.tensors
+        reals = {i: x for i, x in tensors.items() if x.dtype.is_floating}
+        launch = {
+            x: call.bound.arguments[x]
+            for x in inspect.signature(function).parameters
+            if x in _KEYWORDS
+        }
 
-        facts = [Assign(flag, FALSE if x in nulls else TRUE) for x, flag in self._is_given.items()]
-        body = facts + rewritten(self._program.body, without_nulls)
-        program = Program(given, simplified(body, [], keep_accesses=True))
-        results = [given.index(x) for x in self._outputs if x in given]
-        call = Call(program, flat, results, check_races=check_races)
-        return load(formats.write_loops(call, {FLOAT: DOUBLE} if is_wide else {}))
+        def gradients_of(*flat: list[tf.Tensor]) -> list[Any]:
+            given = map(call.arguments.nested, declared, call.bound.args)
+            found = function(*map(call.nested, flat), *given, **launch)
+            found = list(found) if isinstance(found, list | tuple) else [found]
+            unanswered = (
+                x.position for parameter in declared[len(found) :] for x in parameter.leaves()
+            )
+            if any(x is not None for x in found[len(declared) :]) or not reals.keys().isdisjoint(
+                unanswered
+            ):
+                raise wrong_count(self.__name__, len(declared), len(found))
+            gradients = dict(
+                x for pair in zip(declared, found, strict=False) for x in by_position(*pair)
+            )
+            return [_like(x, gradients[i]) if i in gradients else None for i, x in reals.items()]
+
+        return with_own_gradient(results, list(reals.values()), gradients_of)
+
+
+@dataclasses.dataclass
+class _Prepared:
+    bound: inspect.BoundArguments
+    variant: Variant
+    arguments: Arguments
+    inputs: list[Any]
+    kernel: Kernel
+    # The positions of the arrays that the op gives.
+    returned: list[int]
+
+    def nested(self, results: Sequence[Any], as_tuple: bool = False) -> Any:
+        """As a call gives them: None for a null pointer, and a tuple for a list or for several."""
+        found = dict(zip(self.returned, results, strict=True))
+        outputs = tf.nest.map_structure(found.get, tuple(self.variant.outputs))
+        return outputs if as_tuple or len(outputs) > 1 else outputs[0]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Lists of numbers may be long, so this looks only into those that hold something else."""
+    if isinstance(value, Mapping):
+        value = tuple(value.values())
+    if not isinstance(value, list | tuple):
+        yield value
+    elif isinstance(value, tuple) or not all(isinstance(x, int | float) for x in value[:1]):
+        yield from (leaf for item in value for leaf in _leaves(item))
+
+
+def _like(argument: tf.Tensor, gradient: Any) -> tf.Tensor:
+    """A kernel sees its arrays flat, so a gradient that one gives may be so too."""
+    return tf.reshape(tf.cast(gradient, argument.dtype), tf.shape(argument))
 
 
 def _cast(inputs: Sequence[tf.Tensor], kernel: Kernel) -> list[tf.Tensor]:
     pairs = zip(inputs, kernel.input_types, strict=True)
     return [x if x.dtype == dtype else tf.cast(x, dtype) for x, dtype in pairs]
-
-
-def _chosen(written: Sequence[Array], outputs: str | Iterable[str] | None) -> list[Array]:
-    if outputs is None:
-        return list(written)
-    by_name = {array.name: array for array in written}
-    names = (
-        list(outputs)
-        if isinstance(outputs, Iterable) and not isinstance(outputs, str)
-        else [outputs]
-    )
-    if not names or any(name not in list(by_name) or names.count(name) > 1 for name in names):
-        raise ValueError(
-            f"outputs must name some of the pointers that the kernel writes, {list(by_name)}, and "
-            f"each once, not {names}"
-        )
-    return [by_name[name] for name in names]
 
 
 def _spelled(value: Any) -> str:
@@ -221,6 +272,7 @@ def cuda_kernel(
     template_args: Sequence[Any] = (),
     defines: Mapping[str, Any] | None = None,
     outputs: str | Iterable[str] | None = None,
+    check_races: bool = True,
 ) -> CudaKernel:
     """Makes an op of a CUDA kernel, and derives its gradients. It runs on the CPU too.
 
@@ -230,9 +282,10 @@ def cuda_kernel(
         template_args: For a template: numbers, names of C++ types, or dtypes.
         defines: Macros, by name. None as a value defines one as 1.
         outputs: The pointers whose final values a call returns. The default is all that it writes.
+        check_races: Whether the first gradient on the CPU looks for races in a few blocks.
 
     Raises:
-        ValueError: For anything that is not supported, with its line and column.
+        ValueError: For all that is not supported, each with its line and column.
     """
     with naming_errors("cuda_kernel", with_line=False):
         if isinstance(source, str):
@@ -256,4 +309,5 @@ def cuda_kernel(
             )
             for name, value in (defines or {}).items()
         }
-        return CudaKernel(worker.read(file, text, macros, entry, arguments), outputs)
+        read = functools.partial(worker.read, file, text, macros, entry, arguments)
+        return CudaKernel(read, outputs, bool(check_races))

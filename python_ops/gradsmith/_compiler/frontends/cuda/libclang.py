@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -20,6 +21,8 @@ _SIGNATURES = {
     "isInvalidDeclaration": (ctypes.c_uint, cindex.Cursor),
     "Cursor_getVarDeclInitializer": (cindex.Cursor, cindex.Cursor),
     "Cursor_hasVarDeclGlobalStorage": (ctypes.c_int, cindex.Cursor),
+    "Cursor_isAnonymousRecordDecl": (ctypes.c_uint, cindex.Cursor),
+    "getSpecializedCursorTemplate": (cindex.Cursor, cindex.Cursor),
     "Cursor_Evaluate": (_HANDLE, cindex.Cursor),
     "EvalResult_getKind": (ctypes.c_int, _HANDLE),
     "EvalResult_getAsLongLong": (ctypes.c_longlong, _HANDLE),
@@ -43,9 +46,10 @@ def _call(name: str, *arguments: Any) -> Any:
     return _STRING.from_result(result) if isinstance(result, _STRING) else result
 
 
-def parse(file: str, text: bytes, arguments: list[str]) -> Any:
+def parse(files: list[tuple[str, bytes]], arguments: list[str]) -> Any:
+    """The first of these files, each of which is a name and its text."""
     options = cindex.TranslationUnit.PARSE_DETAILED_PROCESSING_RECORD | _KEEP_GOING
-    return cindex.Index.create().parse(file, arguments, [(file, text)], options)
+    return cindex.Index.create().parse(files[0][0], arguments, files, options)
 
 
 def kind(thing: Cursor | CType) -> str:
@@ -58,6 +62,19 @@ def kind(thing: Cursor | CType) -> str:
 def children(cursor: Cursor) -> list[Cursor]:
     """Without attributes, and without the names of types and namespaces."""
     return [x for x in cursor.get_children() if not kind(x).endswith(("_REF", "_ATTR"))]
+
+
+def members(record: Cursor) -> list[Cursor]:
+    return [x for x in children(record) if not is_expression(x)]
+
+
+def is_expression(cursor: Cursor) -> bool:
+    return kind(cursor) != "UNKNOWN" and cursor.kind.is_expression()
+
+
+def name_of(cursor: Cursor) -> str:
+    name = re.sub(r"\W", "_", cursor.spelling)[:60]
+    return name if name.isidentifier() else "unnamed"
 
 
 def descendants(cursor: Cursor) -> Iterator[Cursor]:
@@ -101,6 +118,16 @@ def printed(declaration: Cursor) -> str:
 
 def is_invalid(declaration: Cursor) -> bool:
     return bool(_call("isInvalidDeclaration", declaration))
+
+
+def is_nameless_record(declaration: Cursor) -> bool:
+    """Whether its members count as those of the struct around it."""
+    return bool(_call("Cursor_isAnonymousRecordDecl", declaration))
+
+
+def template_of(declaration: Cursor) -> Cursor | None:
+    found = _call("getSpecializedCursorTemplate", declaration)
+    return cindex.Cursor.from_result(found, None, [declaration])
 
 
 def is_static(variable: Cursor) -> bool:

@@ -1,50 +1,32 @@
-"""Lowers statements and calls, and so a whole kernel. Every call is inlined."""
+"""Lowers a whole kernel, and refuses what would give a wrong result or gradient."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
-from gradsmith._compiler.frontends.cuda import c_types, libclang
-from gradsmith._compiler.frontends.cuda.c_types import type_of
-from gradsmith._compiler.frontends.cuda.declarations import Frame, name_of
-from gradsmith._compiler.frontends.cuda.headers import headers
-from gradsmith._compiler.frontends.cuda.libclang import Cursor, children, kind
-from gradsmith._compiler.frontends.cuda.lowered import Lowered
-from gradsmith._compiler.frontends.cuda.operations import Operations
-from gradsmith._compiler.frontends.cuda.places import (
-    Memory,
-    Place,
-    PointerRegister,
-    Register,
-    Value,
-    one_of,
-)
-from gradsmith._compiler.frontends.cuda.source import Source, Unsupported, is_users
-from gradsmith._compiler.loops.expressions import (
-    FALSE,
-    TRUE,
-    Constant,
-    Expression,
-    Variable,
-    apply,
-    cast,
-    constant,
-)
-from gradsmith._compiler.loops.operators import BOOL, INT, LIBRARY
+from gradsmith._compiler.frontends.cuda import libclang
+from gradsmith._compiler.frontends.cuda.control import Control
+from gradsmith._compiler.frontends.cuda.libclang import Cursor, name_of
+from gradsmith._compiler.frontends.cuda.lowered import Choices, Lowered
+from gradsmith._compiler.frontends.cuda.moves import Moves, has_bit_casts, lost_gradients
+from gradsmith._compiler.frontends.cuda.parameters import Parameters
+from gradsmith._compiler.frontends.cuda.reader import Frame
+from gradsmith._compiler.frontends.cuda.refusals import Consequence, OverLimit
+from gradsmith._compiler.frontends.cuda.source import Source
 from gradsmith._compiler.loops.simplify import simplified
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
-    Barrier,
+    Atomic,
+    Body,
+    Load,
     Program,
-    Require,
+    Statement,
+    loaded_by,
+    read_anywhere,
     reads_of,
+    rewritten,
+    walk,
     written_by,
 )
-
-MAX_PARAMETERS = 50
-
-_JUMPS = {"BREAK_STMT": ("loop", "switch"), "CONTINUE_STMT": ("iteration",)}
 
 
 def read(
@@ -53,288 +35,102 @@ def read(
     defines: Mapping[str, str],
     entry: str | None,
     template_args: Sequence[str],
+    choices: Choices = (),
 ) -> Lowered:
-    """Raises a ValueError that names the line and column of whatever is not supported."""
+    """Raises a ValueError that names the line and column of all that is not supported."""
     source, kernel = Source(file, text, defines).kernel(entry, template_args)
-    lowering = _Lowering(source)
-    try:
-        return lowering.kernel(kernel)
-    except Unsupported as error:
-        raise source.error(lowering.location, str(error)) from None
-
-
-class _Lowering(Operations):
-    def __init__(self, source: Source) -> None:
-        super().__init__(source)
-        self._headers: dict[tuple[int, int], list[bool]] = {}
-        self._bodies: dict[tuple[int, int], Cursor] = {}
-        # What each atomicAdd returns, and where it stands.
-        self._old_sums: dict[Variable, Any] = {}
-
-    def kernel(self, function: Cursor) -> Lowered:
-        with self.at(function):
-            body, frame = self._body_of(function), Frame(function)
-            declared = list(function.get_arguments())
-            if len(declared) > MAX_PARAMETERS:
-                raise Unsupported(f"a kernel may have at most {MAX_PARAMETERS} parameters")
-            is_given: dict[Array, Variable] = {}
-            parameters = [self._parameter(cursor, frame, is_given) for cursor in declared]
-            self._run(frame, body)
-            statements = self.builder.finished()
-            needed = simplified(statements, parameters)
-            for old_sum in self._old_sums.keys() & reads_of(needed):
-                message = (
-                    "what atomicAdd returns depends on the order of threads, so it cannot be used"
-                )
-                raise self.source.error(self._old_sums[old_sum], message)
-            written = [x for x in parameters if isinstance(x, Array) and x in written_by(needed)]
-            if not written:
-                raise Unsupported("the kernel writes through none of its pointers")
-        return Lowered(name_of(function), Program(parameters, statements), is_given, written)
-
-    def _parameter(
-        self, cursor: Cursor, frame: Frame, is_given: dict[Array, Variable]
-    ) -> Variable | Array:
-        name, type = name_of(cursor), type_of(cursor)
-        parameter: Variable | Array
-        with self.at(cursor):
-            if c_types.is_pointer(type) or c_types.is_array(type):
-                parameter = Array(name, c_types.element(c_types.pointee(type)), "global")
-                is_given[parameter] = Variable(f"{name}_is_given", BOOL)
-                place: Place = self.places.maybe_null(parameter, is_given[parameter])
-            elif c_types.is_scalar(type):
-                parameter = Variable(name, c_types.scalar(type))
-                place = self.holding(name, type, parameter)
-            else:
-                raise Unsupported(f"a kernel takes numbers and pointers, not {type.spelling}")
-        frame.places[libclang.identity(cursor)] = place
-        return parameter
-
-    def _body_of(self, function: Cursor) -> Cursor:
-        if (key := libclang.identity(function)) not in self._bodies:
-            self.source.check(function)
-            bodies = [x for x in function.get_children() if kind(x) == "COMPOUND_STMT"]
-            if libclang.is_invalid(function) or not bodies:
-                raise Unsupported(f"{function.spelling} has an error, or no body")
-            with self.at(function):
-                self._headers |= headers(function)
-            self._bodies[key] = bodies[0]
-        return self._bodies[key]
-
-    def _run(self, frame: Frame, body: Cursor) -> None:
-        self.frames.append(frame)
-        with self.builder.leavable("function"):
-            self.statement(body)
-        self.frames.pop()
-
-    def statement(self, cursor: Cursor) -> None:
-        if not self.builder.reaches_next():
-            return
-        with self.at(cursor):
-            name, parts = kind(cursor), children(cursor)
-            # The second has a #pragma.
-            if name in ("COMPOUND_STMT", "UNEXPOSED_STMT", "NULL_STMT"):
-                for part in parts:
-                    self.statement(part)
-            elif name == "DECL_STMT":
-                for part in parts:
-                    self._declaration(part)
-            elif name in _JUMPS:
-                self.builder.jump(*_JUMPS[name])
-            elif name == "RETURN_STMT":
-                self._return(parts)
-            elif name == "IF_STMT":
-                self._if(parts, has_start=len(self._headers[libclang.identity(cursor)]) > 1)
-            elif name == "FOR_STMT":
-                present = self._headers[libclang.identity(cursor)]
-                start, test, step = (parts.pop(0) if is_there else None for is_there in present)
-                self._for(start, test, step, parts[-1])
-            elif name == "WHILE_STMT":
-                self._for(None, parts[0], None, parts[-1])
-            elif name == "DO_STMT":
-                iteration, test = functools.partial(self.statement, parts[0]), parts[1]
-                self.builder.loop(lambda: TRUE, iteration, lambda: self.condition(test))
-            elif name == "SWITCH_STMT":
-                self._switch(*parts)
-            else:
-                self.evaluate(cursor)
-
-    def _declaration(self, cursor: Cursor) -> None:
-        with self.at(cursor):
-            if kind(cursor) == "VAR_DECL":
-                self.declare(cursor)
-            elif kind(cursor) == "UNEXPOSED_DECL":
-                raise Unsupported("this kind of declaration is not supported")
-
-    def _return(self, parts: Sequence[Cursor]) -> None:
-        frame = self.frames[-1]
-        type = frame.function.result_type.get_canonical()
-        if frame.result is None:
-            for part in parts:
-                self.evaluate(part)
-        elif c_types.is_reference(type):
-            assert isinstance(frame.result, Register)
-            frame.returned.append(self.bound(type, parts[0]))
-            self.builder.assign(frame.result.variable, constant(len(frame.returned) - 1, INT))
+    in_memory: set[Hashable] = set()
+    while True:
+        lowering = _Lowering(source, frozenset(in_memory))
+        try:
+            with lowering.at(kernel):
+                lowered = lowering.kernel(kernel, choices)
+        except OverLimit as reason:
+            raise source.error(lowering.location, str(reason)) from None
+        if lowering.needing_memory:
+            in_memory |= lowering.needing_memory
+        elif lowered and not lowering.refusals:
+            return lowered
         else:
-            self.places.write(frame.result, type, self.value(parts[0]))
-        self.builder.jump("function")
+            raise lowering.refusals.error(source.quoted)
 
-    def _if(self, parts: list[Cursor], has_start: bool) -> None:
-        if has_start:
-            self.statement(parts.pop(0))
-        condition = self.condition(parts[0])
-        if isinstance(condition, Constant):
-            self._statements(parts[1:2] if condition.value else parts[2:])
-        else:
-            self._branch(condition, parts[1:2], parts[2:])
 
-    def _statements(self, cursors: Sequence[Cursor]) -> None:
-        for cursor in cursors:
-            self.statement(cursor)
-
-    def _branch(self, condition: Expression, *sides: Sequence[Cursor]) -> bool:
-        """Whether a thread can come out at the end of the first side."""
-        then, otherwise = (
-            self.builder.apart(functools.partial(self._statements, x))[0] for x in sides
-        )
-        self.builder.branch(condition, then, otherwise)
-        return not then.is_dead
-
-    def _for(self, start: Cursor, test: Cursor, step: Cursor, body: Cursor) -> None:
-        def stepped() -> Expression:
-            self._statements([] if step is None else [step])
-            return TRUE
-
-        self._statements([] if start is None else [start])
-        self.builder.loop(
-            lambda: TRUE if test is None else self.condition(test),
-            lambda: self.statement(body),
-            stepped,
-        )
-
-    def _switch(self, test: Cursor, body: Cursor, *more: Cursor) -> None:
-        if more:
-            raise Unsupported("a declaration inside a condition is not supported")
-        value = self.builder.held(self.value(test))
-        # Each has its labels, where None is `default`, and its statements.
-        sections: list[tuple[list[Expression | None], list[Cursor]]] = []
-        for cursor in children(body) if kind(body) == "COMPOUND_STMT" else [body]:
-            labels: list[Expression | None] = []
-            while kind(cursor) in ("CASE_STMT", "DEFAULT_STMT"):
-                *label, cursor = children(cursor)
-                if len(label) > 1:
-                    raise Unsupported("a range of cases is not supported")
-                labels += [
-                    apply("equal", value, cast(self.constant(x), value.type)) for x in label
-                ] or [None]
-            if labels:
-                sections.append((labels, []))
-            elif not sections:
-                raise Unsupported("a statement before the first case is not supported")
-            sections[-1][1].append(cursor)
-
-        def any_of(conditions: Sequence[Expression]) -> Expression:
-            either = functools.partial(self.builder.apply, "or")
-            return functools.reduce(either, conditions) if conditions else FALSE
-
-        is_default = apply("not", any_of([x for labels, _ in sections for x in labels if x]))
-        with self.builder.leavable("switch"):
-            fell_through: Expression = FALSE
-            for labels, statements in sections:
-                if self.builder.reaches_next():
-                    is_entered = any_of([fell_through, *(label or is_default for label in labels)])
-                    fell_through = is_entered if self._branch(is_entered, statements, []) else FALSE
-
-    def call(self, cursor: Cursor) -> Value | Place:
-        function, arguments = cursor.referenced, list(cursor.get_arguments())
-        name = kind(function) if function is not None else ""
-        if name == "CONSTRUCTOR":
-            c_types.fields(type_of(cursor))
-            if not function.is_default_method():
-                raise Unsupported("a constructor is not supported; fill the struct with braces")
-            return self.value(arguments[0]) if arguments else self.zero(type_of(cursor))
-        if name == "CXX_METHOD" and function.is_default_method():
-            return self.assign(*arguments)
-        if name not in ("FUNCTION_DECL", "CXX_METHOD"):
-            raise Unsupported("only a function or a method can be called, and by its name")
-        definition = function.get_definition()
-        if definition is None:
-            return self._built_in(function, arguments)
-        frame, declared = Frame(definition), list(function.get_arguments())
-        if name == "CXX_METHOD" and not function.is_static_method():
-            is_operator = len(arguments) > len(declared)
-            frame.this = (
-                self.place(arguments.pop(0), may_copy=True)
-                if is_operator
-                else self.owner(children(cursor)[0])
-            )
-        for i, argument in enumerate(arguments[: len(declared)]):
-            if kind(argument) == "UNEXPOSED_EXPR" and argument.location.file is None:
-                arguments[i] = libclang.initializer(declared[i])
-        return self._inlined(frame, arguments)
-
-    def _inlined(self, frame: Frame, arguments: Sequence[Cursor]) -> Value | Place:
-        function = frame.function
-        if any(caller.function == function for caller in self.frames):
-            raise Unsupported(f"{function.spelling} calls itself, and recursion is not supported")
-        declared, body = list(function.get_arguments()), self._body_of(function)
-        if len(declared) != len(arguments):
-            raise Unsupported("a variable number of arguments is not supported")
-        for parameter, argument in zip(declared, arguments, strict=True):
-            type, name = type_of(parameter), name_of(parameter)
-            if c_types.is_reference(type):
-                place = self.bound(type, argument)
-            elif c_types.is_array(type):
-                self.places.point(place := PointerRegister(name), self.value(argument))
-            else:
-                place = self.holding(name, type, self.value(argument))
-            frame.places[libclang.identity(parameter)] = place
-
-        type, name = function.result_type.get_canonical(), f"{name_of(function)}_result"
-        if c_types.is_reference(type):
-            return self._referent(frame, body, Variable(name, INT))
-        if kind(type) != "VOID":
-            frame.result = self.places.new(name, type, self.site, is_temporary=True)
-        self._run(frame, body)
-        return frame.result and self.places.read(frame.result, type)
-
-    def _referent(self, frame: Frame, body: Cursor, position: Variable) -> Place:
-        """Runs a function that returns a reference."""
-        frame.result = Register(position)
-        self.builder.assign(position, constant(0, INT))
-        self._run(frame, body)
-        if not frame.returned:
-            raise Unsupported(f"{frame.function.spelling} never returns its reference")
-        place, *others = frame.returned
-        for i, other in enumerate(others, 1):
-            place = one_of(apply("equal", position, constant(i, INT)), other, place)
-        return place
-
-    def _built_in(self, function: Cursor, arguments: Sequence[Cursor]) -> Value:
-        name = function.spelling
-        op = name if name in LIBRARY else name.removesuffix("f")
-        if name == "__builtin_expect":
-            return self.value(arguments[0])
-        if op in LIBRARY:
-            return self.builder.apply(op, *map(self.value, arguments))
-        if name == "atomicAdd":
-            return self._atomic_add(*arguments)
-        if name == "__syncthreads":
-            self.builder.emit(Barrier())
-        elif name == "__gs_assert":
-            holds = self.condition(arguments[0])
-            self.builder.emit(Require(holds, f"the assertion on {self.site} fails"))
-        else:
-            trouble = "has no body in this source" if is_users(function) else "is not supported"
-            raise Unsupported(f"{name} {trouble}")
+class _Lowering(Control):
+    def kernel(self, function: Cursor, choices: Choices) -> Lowered | None:
+        frame, maker, declared = Frame(function), Parameters(self, choices), []
+        for cursor in function.get_arguments():
+            with self.going_on(), self.at(cursor):
+                parameter, frame.places[libclang.identity(cursor)] = maker.declare(cursor)
+                declared.append(parameter)
+        with self.going_on():
+            self.run(frame, self.body_of(function))
+            if self.needing_memory:
+                return None
+            self.storage.settle()
+            parameters, is_given = maker.settled()
+            body = self._with_moves_followed(Program(parameters, self.builder.finished()))
+            needed = simplified(body, parameters)
+            self._check(body, needed)
+            changed = written_by(needed)
+            if not (written := [i for i, x in enumerate(parameters) if x in changed]):
+                raise Consequence("the kernel writes through none of its pointers")
+            program = Program(parameters, _with_plain_sums(body, needed))
+            return Lowered(name_of(function), declared, program, is_given, written)
         return None
 
-    def _atomic_add(self, pointer: Cursor, amount: Cursor) -> Variable:
-        place = self.target_of(self.value(pointer), c_types.pointee(type_of(pointer)))
-        value = self.value(amount)
-        if not isinstance(place, Memory):
-            raise Unsupported("atomicAdd takes an element of an array, not a variable")
-        self.places.access(place, lambda array, at: Accumulate(array, at, value, place.site))
-        self._old_sums[old_sum := Variable("old_sum", value.type)] = self.location
-        return old_sum
+    def _with_moves_followed(self, program: Program) -> Body:
+        shared = (x.arrays for x in self.storage.buffers if x.space == "shared")
+        views = {array: arrays for arrays in shared for array in arrays.values()}
+        if not has_bit_casts(program.body) and all(len(x) == 1 for x in views.values()):
+            return program.body
+        locations = self.builder.locations
+        body = Moves(program.body, views, locations).followed()
+        for s in lost_gradients(Program(program.parameters, body)):
+            self.refusals.add(
+                locations[s] or self.location,
+                "arithmetic on the bits of a real has no gradient, and a result needs one here",
+            )
+        return simplified(body, program.parameters) if has_bit_casts(program.body) else body
+
+    def _check(self, body: Body, needed: Body) -> None:
+        for old_sum in self.old_sums.keys() & reads_of(needed):
+            self.refusals.add(
+                self.old_sums[old_sum],
+                "what atomicAdd returns for a real depends on the order of threads",
+            )
+        loaded, written = loaded_by(needed), written_by(body)
+        for buffer in self.storage.buffers:
+            arrays = buffer.arrays.items()
+            if buffer.is_recast and buffer.space in ("shared", "constant") and len(arrays) > 1:
+                for scalar, array in arrays:
+                    if array in loaded and array not in written:
+                        self.refusals.add(
+                            self._first_load_of(array),
+                            f"{buffer.name} is read as {scalar.name}, but only other types are "
+                            "written to it",
+                        )
+
+    def _first_load_of(self, array: Array) -> object:
+        found = (
+            x
+            for s, x in self.builder.locations.items()
+            if isinstance(s, Load) and s.source is array
+        )
+        return next(found, self.location)
+
+
+def _with_plain_sums(body: Body, needed: Body) -> Body:
+    """Atomics that only add, and whose results nothing reads, can be collected in any order."""
+    read = read_anywhere(needed)
+    atomics = (s for s in walk(body) if isinstance(s, Atomic))
+    others = {s.array for s in atomics if s.operation != "add" or s.target in read}
+
+    def plain(s: Statement) -> Body:
+        is_sum = isinstance(s, Atomic) and s.array not in others
+        return (
+            [Accumulate(s.array, s.index, s.value, s.site)]
+            if isinstance(s, Atomic) and is_sum
+            else [s]
+        )
+
+    return rewritten(body, plain)

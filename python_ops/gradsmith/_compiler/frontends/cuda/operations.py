@@ -9,8 +9,6 @@ from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.declarations import Declarations
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind
 from gradsmith._compiler.frontends.cuda.places import (
-    NULL,
-    Memory,
     Place,
     Pointer,
     Reference,
@@ -18,9 +16,11 @@ from gradsmith._compiler.frontends.cuda.places import (
     address_of,
     are_equal,
     as_address,
+    offsets_of,
     one_of,
 )
-from gradsmith._compiler.frontends.cuda.source import Unsupported
+from gradsmith._compiler.frontends.cuda.pointers import NULL
+from gradsmith._compiler.frontends.cuda.refusals import Consequence, Unsupported
 from gradsmith._compiler.loops.expressions import (
     TRUE,
     Constant,
@@ -38,17 +38,23 @@ _BINARY, _UNARY = (
     for arity in (2, 1)
 )
 _LITERALS = ("INTEGER_LITERAL", "FLOATING_LITERAL", "CHARACTER_LITERAL", "CXX_BOOL_LITERAL_EXPR")
-_CASTS = ("CSTYLE_CAST_EXPR", "CXX_STATIC_CAST_EXPR", "CXX_FUNCTIONAL_CAST_EXPR")
+_CASTS = (
+    "CSTYLE_CAST_EXPR",
+    "CXX_STATIC_CAST_EXPR",
+    "CXX_FUNCTIONAL_CAST_EXPR",
+    "CXX_REINTERPRET_CAST_EXPR",
+)
 _REFUSED = {
     "ASM_STMT": "inline assembly",
     "CASE_STMT": "a label inside another statement of its switch",
     "DEFAULT_STMT": "a label inside another statement of its switch",
     "CXX_DELETE_EXPR": "delete",
-    "CXX_FOR_RANGE_STMT": "a range-based for",
     "CXX_NEW_EXPR": "new",
+    "CXX_DYNAMIC_CAST_EXPR": "dynamic_cast",
+    "CXX_THROW_EXPR": "throw",
+    "CXX_TRY_STMT": "try",
     "GOTO_STMT": "goto",
     "LABEL_STMT": "a label for goto",
-    "LAMBDA_EXPR": "a lambda",
     "STRING_LITERAL": "a string",
     "StmtExpr": "a statement inside an expression",
     "VAR_DECL": "a declaration inside a condition",
@@ -75,6 +81,15 @@ def _is_same(a: CType, b: CType) -> bool:
     return kind(a) == kind(b) and a.get_declaration() == b.get_declaration()
 
 
+def _is_reference_cast(cast: Cursor) -> bool:
+    """libclang shows `(int&)x` with the type int. But any `(int)x` has a conversion inside."""
+    new, old = type_of(cast), type_of(inner := children(cast)[-1])
+    if _is_same(old, new):
+        return kind(inner) != "UNEXPOSED_EXPR" and kind(cast) != "CXX_FUNCTIONAL_CAST_EXPR"
+    is_converted = kind(new) in ("VOID", "ENUM", "POINTER") or kind(old) in ("ENUM", "POINTER")
+    return not is_converted and kind(cast) in ("CSTYLE_CAST_EXPR", "CXX_REINTERPRET_CAST_EXPR")
+
+
 def _bare(cursor: Cursor) -> Cursor:
     """Without brackets, and conversions that change nothing."""
     while kind(cursor) in ("PAREN_EXPR", "UNEXPOSED_EXPR") and len(parts := children(cursor)) == 1:
@@ -93,11 +108,14 @@ class Operations(Declarations):
     def call(self, cursor: Cursor) -> Value | Place:
         raise NotImplementedError
 
+    def capture(self, cursor: Cursor) -> Reference:
+        raise NotImplementedError
+
     def evaluate(self, cursor: Cursor) -> Value | Place:
         type, name = type_of(cursor), kind(cursor)
         if kind(type) == "DEPENDENT":
-            raise Unsupported("this relies on a declaration that has an error")
-        if name in (*_LITERALS, "CXX_UNARY_EXPR"):
+            raise Consequence("this relies on a declaration that has an error")
+        if name in (*_LITERALS, "CXX_UNARY_EXPR", "SIZE_OF_PACK_EXPR"):
             return self.constant(cursor)
         if name in ("CXX_NULL_PTR_LITERAL_EXPR", "GNU_NULL_EXPR"):
             return NULL
@@ -113,12 +131,14 @@ class Operations(Declarations):
             "BINARY_OPERATOR": self._binary,
             "COMPOUND_ASSIGNMENT_OPERATOR": self._assignment,
             "CONDITIONAL_OPERATOR": self._conditional,
-            "CXX_REINTERPRET_CAST_EXPR": self._reinterpret,
+            "COMPOUND_LITERAL_EXPR": lambda literal: self.evaluate(children(literal)[-1]),
+            "LAMBDA_EXPR": self.capture,
             "INIT_LIST_EXPR": self._braces,
             "CALL_EXPR": self.call,
         }
         if name not in handlers:
-            raise Unsupported(f"{_REFUSED.get(name, 'this construct')} is not supported")
+            construct = _REFUSED.get(name) or f"this construct ({name.lower().replace('_', ' ')})"
+            raise Unsupported(f"{construct} is not supported")
         return handlers[name](cursor)
 
     def place(self, cursor: Cursor, may_copy: bool = False) -> Place:
@@ -145,7 +165,7 @@ class Operations(Declarations):
         )
 
     def converted(self, value: Any, type: CType) -> Any:
-        if c_types.is_struct(type):
+        if kind(type) == "RECORD":
             return value
         if c_types.is_pointer(type) or c_types.is_array(type):
             if isinstance(value, Constant) and is_constant(value, 0):
@@ -161,69 +181,67 @@ class Operations(Declarations):
     def _cast(self, cursor: Cursor, is_written: bool) -> Value | Place:
         """Clang shows an implicit conversion only as an expression with another type."""
         type, parts = type_of(cursor), children(cursor)
+        if not parts and (c_types.is_struct(type) or c_types.is_pointer(type)):
+            self.by_default(place := self.places.new("value", type, self.site), type, clears=True)
+            return place
         if not parts:
             return self.constant(cursor)  # As `T()` is.
         if len(parts) > 1 and not is_written:
-            raise Unsupported("this construct is not supported")
+            raise Unsupported("this kind of expression is not supported")
         inner, old = parts[-1], type_of(parts[-1])
-        if kind(type) == "VOID" or (_is_same(old, type) and not is_written):
+        is_reference = is_written and _is_reference_cast(cursor)
+        if kind(type) == "VOID" or (_is_same(old, type) and (is_reference or not is_written)):
             with self.at(inner):
                 return self.evaluate(inner)
+        if is_reference:
+            return self.target_of(self._recast(address_of(self.place(inner, may_copy=True)), type))
         value = self.value(inner)
+        if c_types.is_struct(type) and c_types.is_array(old):  # A std::initializer_list.
+            return [value, constant(old.element_count, LONG)]
         if c_types.is_struct(type) and not _is_same(old, type):
             raise Unsupported(f"a cast from {old.spelling} to {type.spelling} is not supported")
         if isinstance(value, Pointer) and kind(type) == "POINTER" and value != NULL:
             is_recast = not _is_same(c_types.pointee(old), type.get_pointee())
-            return self.places.viewed_as(value, type.get_pointee()) if is_recast else value
+            return self._recast(value, type.get_pointee()) if is_recast else value
         return self.converted(value, type)
 
-    def _reinterpret(self, cursor: Cursor) -> Value | Place:
-        if c_types.is_pointer(type_of(cursor)) or c_types.is_pointer(type_of(children(cursor)[-1])):
-            return self._cast(cursor, is_written=True)
-        address = address_of(self.place(children(cursor)[-1]))
-        return self.target_of(self.places.viewed_as(address, type_of(cursor)), type_of(cursor))
+    def _recast(self, pointer: Pointer, pointee: CType) -> Pointer:
+        return self.storage.recast(as_address(pointer), c_types.unit(pointee), self.site)
 
     def _braces(self, cursor: Cursor) -> Value | Place:
         type = type_of(cursor)
         self.initialize(place := self.places.new("value", type, self.site), type, cursor)
         return place
 
-    def target_of(self, pointer: Pointer, type: CType) -> Place:
-        if isinstance(pointer, Reference):
-            return pointer.place
-        if type.is_volatile_qualified():
-            raise Unsupported(
-                "volatile memory is not supported, because threads of a warp do not keep in step "
-                "here; use __syncthreads()"
-            )
-        c_types.element(type)
-        return Memory(pointer, self.site)
-
     def owner(self, member: Cursor) -> Place:
         """The struct before the `.` or `->`, which may be left out in a method."""
         if not (parts := children(member)):
             return self.frames[-1].this  # type: ignore[return-value]
         type = type_of(parts[0])
-        if not c_types.is_struct(type):
-            return self.target_of(self.value(parts[0]), c_types.pointee(type))
+        if kind(type) != "RECORD":
+            return self.target_of(self.value(parts[0]))
         return self.place(parts[0], may_copy=True)
 
     def _member(self, cursor: Cursor) -> Value | Place:
         if kind(cursor.referenced) != "FIELD_DECL":
             return self.named(cursor)
-        return self.places.member(self.owner(cursor), cursor.referenced)
+        field = cursor.referenced
+        place = functools.reduce(self.places.member, c_types.path_to(field), self.owner(cursor))
+        if c_types.is_reference(type_of(field)):
+            return self.target_of(self.places.read(place, type_of(field)))
+        return place
 
     def _subscript(self, cursor: Cursor) -> Place:
         pointer, index = sorted(
             map(self.value, children(cursor)), key=lambda x: not isinstance(x, Pointer)
         )
-        return self.target_of(self._moved(pointer, index, type_of(cursor)), type_of(cursor))
+        return self.target_of(self._moved(pointer, index, type_of(cursor)))
 
     @staticmethod
     def _moved(pointer: Pointer, steps: Expression, pointee: CType) -> Pointer:
         if is_constant(steps, 0):
             return pointer
-        return as_address(pointer).moved(steps, c_types.length(pointee))
+        return as_address(pointer).moved(steps, max(pointee.get_size(), 1))
 
     def _unary(self, cursor: Cursor) -> Value | Place:
         (symbol, is_postfix), (operand,) = libclang.unary_operator(cursor), children(cursor)
@@ -231,7 +249,7 @@ class Operations(Declarations):
         if symbol == "&":
             return address_of(self.place(operand))
         if symbol == "*":
-            return self.target_of(self.value(operand), type_of(cursor))
+            return self.target_of(self.value(operand))
         if symbol in ("++", "--"):
             place = self.place(operand)
             old = self.places.read(place, type)
@@ -301,8 +319,9 @@ class Operations(Declarations):
         if op in ("equal", "not_equal"):
             return are_equal(a, b) if op == "equal" else apply("not", are_equal(a, b))
         if isinstance(a, Pointer) and isinstance(b, Pointer):
-            result = apply(op, *(cast(as_address(x).offset, LONG) for x in (a, b)))
-            stride = constant(c_types.length(c_types.pointee(type)), LONG)
+            unit, *offsets = offsets_of(a, b)
+            result = apply(op, *offsets)
+            stride = constant(max(c_types.pointee(type).get_size() // unit, 1), LONG)
             return apply("divide", result, stride) if op == "subtract" else result
         pointer, steps = (a, b) if isinstance(a, Pointer) else (b, a)
         if op == "subtract":

@@ -1,100 +1,34 @@
-"""Pointers, and the places that hold values. Neither is left in the loops.
-
-A pointer into memory is two integers: which array, and an offset in it. An access through one that
-may point into several arrays becomes a chain of branches, once all assignments to it are known.
-"""
+"""The places that hold values: variables, structs of them, and memory."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.frontends.cuda import c_types
 from gradsmith._compiler.frontends.cuda.builder import Builder
-from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor
-from gradsmith._compiler.frontends.cuda.source import Unsupported
-from gradsmith._compiler.loops.expressions import (
-    FALSE,
-    Expression,
-    Variable,
-    apply,
-    cast,
-    constant,
-    ordered,
-)
-from gradsmith._compiler.loops.operators import INT, LONG, Type
-from gradsmith._compiler.loops.statements import (
-    Array,
-    Body,
-    Declare,
-    If,
-    Load,
-    Require,
-    Statement,
-    Store,
-)
-
-# For all arrays of one kind together.
-MAX_ELEMENTS = {"local": 16_384, "shared": 65_536, "constant": 16_384}
-
-NOWHERE = constant(-1, INT)
-
-
-@dataclasses.dataclass(eq=False)
-class Targets:
-    """What a pointer may point into: arrays, None for null, and what other pointers may."""
-
-    members: list["Array | Targets | None"]
-
-    def known(self) -> set[Array | None]:
-        seen, pending = set(), list(self.members)
-        while pending:
-            if (member := pending.pop()) not in seen:
-                seen.add(member)
-                pending += member.members if isinstance(member, Targets) else []
-        return {member for member in seen if not isinstance(member, Targets)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Address:
-    targets: Targets
-    which: Expression
-    offset: Expression
-    # What the offset counts. The null pointer has no such thing.
-    element: Type | None
-    name: str
-    # Whether it is sure to point into an array of a fixed size, where an int holds any offset.
-    is_near: bool = False
-
-    def moved(self, steps: Expression, stride: int = 1) -> "Address":
-        width = (
-            INT
-            if self.is_near and max(steps.type.itemsize, self.offset.type.itemsize) < 8
-            else LONG
-        )
-        distance = apply("multiply", cast(steps, width), constant(stride, width))
-        return dataclasses.replace(self, offset=apply("add", cast(self.offset, width), distance))
-
-
-NULL = Address(Targets([None]), NOWHERE, constant(0, INT), None, "null")
-
-
-@dataclasses.dataclass(frozen=True)
-class Reference:
-    """A pointer to a variable. Which one is settled here, and not at run time."""
-
-    place: "Place"
+from gradsmith._compiler.frontends.cuda.c_types import type_of
+from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, kind, name_of
+from gradsmith._compiler.frontends.cuda.memory import Storage
+from gradsmith._compiler.frontends.cuda.pointers import NOWHERE, NULL, Address, Targets
+from gradsmith._compiler.frontends.cuda.refusals import Unsupported
+from gradsmith._compiler.loops.expressions import FALSE, Expression, Variable, apply, cast, constant
+from gradsmith._compiler.loops.operators import INT, LONG
 
 
 @dataclasses.dataclass(frozen=True)
 class Register:
     variable: Variable
+    # Tells the declaration that it is part of, in any reading of the source.
+    origin: Hashable = None
 
 
 @dataclasses.dataclass(eq=False)
 class PointerRegister:
     name: str
-    held: Address | Reference | None = None
+    unit: int
+    origin: Hashable = None
+    held: "Pointer | None" = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +36,7 @@ class Fields:
     """A struct that is a variable."""
 
     members: dict[str, "Place"]
+    origin: Hashable = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,10 +53,44 @@ class Choice:
     sides: tuple["Place", "Place"]
 
 
+@dataclasses.dataclass(eq=False)
+class Closure:
+    """What a lambda has captured. A lambda's value is a Reference to this."""
+
+    this: "Place | None"
+    places: dict[tuple[int, int], "Place"]
+    # The types of those that are copies, and can change.
+    copies: dict[tuple[int, int], CType]
+
+
 Place: TypeAlias = Register | PointerRegister | Fields | Memory | Choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """A pointer to a variable. Which one is settled here, and not at run time."""
+
+    place: Any
+
+
 Pointer: TypeAlias = Address | Reference
 # A struct is the list of its scalars and pointers. None is the value of a void expression.
 Value: TypeAlias = Expression | Pointer | list[Any] | None
+
+
+class NeedsMemory(Exception):
+    """Variables with these origins must lie in memory, so the source is to be read again."""
+
+    def __init__(self, *pointers: Pointer | None) -> None:
+        places = [pointer.place for pointer in pointers if isinstance(pointer, Reference)]
+        self.origins = set()
+        while places:
+            if isinstance(place := places.pop(), Choice):
+                places += place.sides
+            elif isinstance(place, Closure):
+                raise Unsupported("a lambda cannot lie in an array, or be replaced by another")
+            elif not isinstance(place, Memory):
+                self.origins.add(place.origin)
 
 
 def address_of(place: Place) -> Pointer:
@@ -129,8 +98,8 @@ def address_of(place: Place) -> Pointer:
 
 
 def as_address(pointer: Any) -> Address:
-    if not isinstance(pointer, Address):
-        raise Unsupported("a pointer to a variable cannot be moved or compared; use an array")
+    if isinstance(pointer, Reference):
+        raise NeedsMemory(pointer)
     return pointer
 
 
@@ -138,83 +107,76 @@ def are_equal(a: Pointer, b: Pointer) -> Expression:
     if NULL in (a, b):
         other = b if a == NULL else a
         return FALSE if isinstance(other, Reference) else apply("equal", other.which, NOWHERE)
+    is_same = apply("equal", as_address(a).which, as_address(b).which)
+    return apply("and", is_same, apply("equal", *offsets_of(a, b)[1:]))
+
+
+def offsets_of(a: Pointer, b: Pointer) -> tuple[int, Expression, Expression]:
+    """A unit that suits both, and their offsets in that."""
     a, b = as_address(a), as_address(b)
-    offsets = (cast(pointer.offset, LONG) for pointer in (a, b))
-    return apply("and", apply("equal", a.which, b.which), apply("equal", *offsets))
+    unit = min(a.unit, b.unit)
+    return unit, cast(a.in_units(unit).offset, LONG), cast(b.in_units(unit).offset, LONG)
 
 
 def one_of(condition: Expression, yes: Place, no: Place) -> Place:
     if not (isinstance(yes, Memory) and isinstance(no, Memory)):
         return Choice(condition, (yes, no))
     a, b = yes.address, no.address
-    which = apply("where", condition, a.which, b.which)
-    offset = apply("where", condition, cast(a.offset, LONG), cast(b.offset, LONG))
-    address = Address(Targets([a.targets, b.targets]), which, offset, a.element, a.name)
-    return Memory(address, yes.site)
+    unit, *offsets = offsets_of(a, b)
+    which, offset = apply("where", condition, a.which, b.which), apply("where", condition, *offsets)
+    return Memory(Address(Targets([a.targets, b.targets]), which, offset, unit, a.name), yes.site)
+
+
+def unit_behind(pointer: CType) -> int:
+    """What offsets count in a pointer of this type."""
+    has_target = kind(pointer) != "NULLPTR" and not c_types.is_lambda(pointer)
+    return c_types.unit(c_types.pointee(pointer)) if has_target else 1
 
 
 class Places:
-    """Makes places, and reads and writes them."""
+    """Makes places, and reads and writes them.
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-        self._numbers: dict[Array, int] = {}
-        self._views: dict[Type, Address] = {}
+    Args:
+        builder: Takes the statements.
+        in_memory: The origins of the variables that must lie in memory.
+        where: Gives a key for the construct that is being read.
+    """
 
-    def start_of(self, array: Array) -> Address:
-        number = self._numbers.setdefault(array, len(self._numbers))
-        which, is_near = constant(number, INT), array.space != "global"
-        return Address(Targets([array]), which, constant(0, INT), array.type, array.name, is_near)
-
-    def new_array(self, name: str, type: CType, space: str) -> Array:
-        array = Array(name, c_types.element(type), space, c_types.length(type))
-        total = sum(x.length or 0 for x in [array, *self._numbers] if x.space == space)
-        if total > MAX_ELEMENTS[space]:
-            raise Unsupported(f"{space} arrays may have {MAX_ELEMENTS[space]:,} elements in all")
-        return array
-
-    def dynamic_shared(self, name: str, element: Type) -> Address:
-        """All `extern __shared__` arrays of one type are the same array."""
-        if element not in self._views:
-            self._views[element] = self.start_of(
-                Array(name, element, "shared", unit=element.itemsize)
-            )
-        return self._views[element]
-
-    def maybe_null(self, array: Array, is_given: Expression) -> PointerRegister:
-        start, place = self.start_of(array), PointerRegister(array.name)
-        which = apply("where", is_given, start.which, NOWHERE)
-        self.point(place, dataclasses.replace(start, which=which))
-        return place
+    def __init__(
+        self, builder: Builder, in_memory: Set[Hashable], where: Callable[[], Hashable]
+    ) -> None:
+        self._builder, self._in_memory, self._where = builder, in_memory, where
+        self.storage = Storage(builder)
 
     def new(self, name: str, type: CType, site: str, is_temporary: bool = False) -> Place:
-        if c_types.is_pointer(type):
-            return PointerRegister(name)
-        if c_types.is_struct(type):
-            fields = {field.spelling: c_types.type_of(field) for field in c_types.fields(type)}
-            return Fields({key: self.new(f"{name}_{key}", x, site) for key, x in fields.items()})
-        if c_types.is_array(type):
-            self._builder.emit(Declare(array := self.new_array(name, type, "local")))
-            return Memory(self.start_of(array), site)
-        variable = (self._builder.temporary if is_temporary else Variable)(
-            name, c_types.scalar(type)
-        )
-        self._builder.assign(variable, constant(0, variable.type))
-        return Register(variable)
+        if (origin := (self._where(), name)) in self._in_memory:
+            return self.in_new_buffer(name, type, "local", site)
+        return self._in_registers(name, type, site, origin, is_temporary)
 
-    def viewed_as(self, pointer: Pointer, pointee: CType) -> Pointer:
-        if pointer == NULL or pointee.kind.name == "VOID":
-            return pointer
-        if isinstance(pointer, Reference):
-            raise Unsupported("a pointer to a variable cannot be cast to another type")
-        old, new = pointer.element, c_types.element(pointee)
-        if old is None or old == new:
-            return dataclasses.replace(pointer, element=new)
-        if not all(array and array.unit for array in pointer.targets.known()):
-            raise Unsupported(f"memory that holds {old.name} cannot be read as {new.name}")
-        bytes_in = apply("multiply", cast(pointer.offset, INT), constant(old.itemsize, INT))
-        steps = apply("divide", bytes_in, constant(new.itemsize, INT))
-        return self.dynamic_shared(pointer.name, new).moved(steps)
+    def in_new_buffer(self, name: str, type: CType, space: str, site: str) -> Memory:
+        size = c_types.POINTER_SIZE if c_types.is_reference(type) else type.get_size()
+        start = self.storage.new(name, space, size, c_types.unit(type))
+        if c_types.holds_union(type):
+            self.storage.recast(start, start.unit, site)
+        return Memory(start, site)
+
+    def _in_registers(
+        self, name: str, type: CType, site: str, origin: Hashable, is_temporary: bool = False
+    ) -> Place:
+        if c_types.is_held_as_pointer(type):
+            return PointerRegister(name, unit_behind(type), origin)
+        if c_types.is_array(type) or c_types.is_union(type):
+            return self.in_new_buffer(name, type, "local", site)
+        if c_types.is_struct(type):
+            members = {
+                x.spelling: self._in_registers(f"{name}_{name_of(x)}", type_of(x), site, origin)
+                for x in c_types.fields(type)
+            }
+            return Fields(members, origin)
+        make = self._builder.temporary if is_temporary else Variable
+        variable = make(name, c_types.scalar(type))
+        self._builder.assign(variable, constant(0, variable.type))
+        return Register(variable, origin)
 
     def member(self, place: Place, field: Cursor) -> Place:
         if isinstance(place, Choice):
@@ -222,18 +184,23 @@ class Places:
         if isinstance(place, Fields):
             return place.members[field.spelling]
         assert isinstance(place, Memory)
-        steps = field.get_field_offsetof() // 8 // c_types.element(c_types.type_of(field)).itemsize
-        return Memory(place.address.moved(constant(steps, INT)), place.site)
+        unit = min(place.address.unit, c_types.unit(type_of(field)))
+        steps = constant(field.get_field_offsetof() // 8 // unit, INT)
+        return Memory(place.address.moved(steps, unit), place.site)
+
+    def element(self, array: Any, type: CType, index: Expression) -> Memory:
+        return Memory(array.address.moved(index, type.element_type.get_size()), array.site)
 
     def members(self, place: Place, type: CType) -> Iterator[tuple[Place, CType]]:
-        """Of a struct or an array."""
-        if c_types.is_struct(type):
-            yield from ((self.member(place, x), c_types.type_of(x)) for x in c_types.fields(type))
+        """Of a struct or an array. A union has only its largest."""
+        if c_types.is_array(type):
+            for i in range(type.element_count):
+                yield self.element(place, type, constant(i, INT)), type.element_type
             return
-        assert isinstance(place, Memory)
-        item, stride = type.element_type, c_types.length(type.element_type)
-        for i in range(type.element_count):
-            yield Memory(place.address.moved(constant(i, INT), stride), place.site), item
+        fields = c_types.fields(type)
+        if c_types.is_union(type):
+            fields = sorted(fields, key=lambda x: -type_of(x).get_size())[:1]
+        yield from ((self.member(place, x), type_of(x)) for x in fields)
 
     def leaves(self, place: Place, type: CType) -> Iterator[tuple[Place, CType]]:
         if c_types.is_struct(type) or c_types.is_array(type):
@@ -251,13 +218,13 @@ class Places:
         if isinstance(place, Register):
             return place.variable
         if isinstance(place, PointerRegister):
-            return self.pointer_in(place)
+            return place.held or self._open(place)
         assert isinstance(place, Memory)
         if c_types.is_array(type):
             return place.address
-        loaded = self._builder.temporary(f"{place.address.name}_value", c_types.scalar(type))
-        self.access(place, lambda array, index: Load(loaded, array, index, place.site))
-        return loaded
+        if c_types.is_held_as_pointer(type):
+            return self.storage.load_pointer(place.address, unit_behind(type), place.site)
+        return self.storage.load(place.address, c_types.stored(type), place.site)
 
     def write(self, place: Place, type: CType, value: Any) -> None:
         if c_types.is_struct(type):
@@ -272,8 +239,25 @@ class Places:
             self.point(place, value)
         else:
             assert isinstance(place, Memory)
-            value = cast(value, c_types.scalar(type))
-            self.access(place, lambda array, index: Store(array, index, value, place.site))
+            self._store(place.address, type, value, place.site)
+
+    def _store(self, address: Address, type: CType, value: Any, site: str) -> None:
+        if c_types.is_held_as_pointer(type):
+            return self.storage.store_pointer(
+                address, as_address(value).in_units(unit_behind(type)), site
+            )
+        scalar = c_types.stored(type)
+        if is_volatile := type.is_volatile_qualified():
+            self.storage.keep_in_step(address)
+        self.storage.store(address, scalar, cast(value, scalar.type), site)
+        if is_volatile:
+            self.storage.keep_in_step(address)
+
+    def copy(self, name: str, place: Place, type: CType, site: str) -> Place:
+        copy = self.new(name, type, site)
+        for (to, _), leaf in zip(self.leaves(copy, type), self.leaves(place, type), strict=True):
+            self.write(to, leaf[1], self.read(*leaf))
+        return copy
 
     def chosen(
         self, condition: Expression, type: CType, site: str, *sides: Callable[[], Any]
@@ -296,39 +280,18 @@ class Places:
         which, offset = map(self._builder.held, (pointer.which, pointer.offset))
         return dataclasses.replace(pointer, which=which, offset=offset)
 
-    def pointer_in(self, place: PointerRegister) -> Pointer:
-        return place.held or self._open(place, None)
-
-    def _open(self, place: PointerRegister, element: Type | None) -> Address:
+    def _open(self, place: PointerRegister) -> Address:
         which, offset = Variable(f"{place.name}_array", INT), Variable(f"{place.name}_offset", LONG)
-        place.held = Address(Targets([]), which, offset, element, place.name)
+        place.held = Address(Targets([]), which, offset, place.unit, place.name)
         return place.held
 
     def point(self, place: PointerRegister, pointer: Pointer) -> None:
         if isinstance(pointer, Reference) or isinstance(place.held, Reference):
             if place.held not in (None, pointer):
-                raise Unsupported("a pointer to a variable must always point to that one variable")
+                raise NeedsMemory(place.held, pointer)
             place.held = pointer
             return
-        held: Any = place.held or self._open(place, pointer.element)
-        if held.element is None:
-            place.held = dataclasses.replace(held, element=pointer.element)
-        elif pointer.element is not None and pointer.element != held.element:
-            raise Unsupported("a pointer must always point to the same type")
+        held: Any = place.held or self._open(place)
         held.targets.members.append(pointer.targets)
-        self._builder.assign(held.offset, cast(pointer.offset, LONG))
+        self._builder.assign(held.offset, cast(pointer.in_units(place.unit).offset, LONG))
         self._builder.assign(held.which, pointer.which)
-
-    def access(self, place: Memory, make: Callable[[Array, Expression], Statement]) -> None:
-        self._builder.emit(functools.partial(self._accesses, place, make))
-
-    def _accesses(self, place: Memory, make: Callable[[Array, Expression], Statement]) -> Body:
-        address, targets = place.address, place.address.targets.known()
-        arrays = ordered(array for array in targets if array)
-        if len(targets) == len(arrays) == 1:
-            return [make(arrays[0], address.offset)]
-        chain: Body = [Require(FALSE, f"{place.site} uses {address.name}, which is a null pointer")]
-        for array in reversed(arrays):
-            is_this = apply("equal", address.which, constant(self._numbers[array], INT))
-            chain = [If(is_this, [make(array, address.offset)], chain)]
-        return chain

@@ -10,27 +10,36 @@ from typing import Any
 
 from gradsmith._compiler.frontends.cuda import libclang
 from gradsmith._compiler.frontends.cuda.libclang import Cursor, kind
+from gradsmith._compiler.frontends.cuda.refusals import Refusals
 
-PRELUDE = str(pathlib.Path(__file__).with_name("prelude.cuh"))
+_PRELUDE = pathlib.Path(__file__).with_name("prelude")
+_DEFINES = str(_PRELUDE / "defines")
 
 _ARGUMENTS = [
     *("-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_75", "-std=c++17", "-fno-builtin"),
-    *("-nocudainc", "-nocudalib", "-nostdinc", "-include", PRELUDE),
+    *("-nocudainc", "-nocudalib", "-nostdinc", "-include", str(_PRELUDE / "all.cuh")),
+    *("-Xclang", "-fnative-half-type", "-Xclang", "-fnative-half-arguments-and-returns"),
     *("-ferror-limit=0", "-fno-spell-checking", "-w", "-Wno-c++11-narrowing", "-Wno-register"),
 ]
 _ERROR = 3
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC", "UNEXPOSED_DECL")
-_FUNCTIONS = ("FUNCTION_DECL", "FUNCTION_TEMPLATE", "CXX_METHOD", "CONSTRUCTOR", "DESTRUCTOR")
+_FUNCTIONS = (
+    "FUNCTION_DECL",
+    "FUNCTION_TEMPLATE",
+    "CXX_METHOD",
+    "CONSTRUCTOR",
+    "DESTRUCTOR",
+    "CONVERSION_FUNCTION",
+)
 _INSTANCE = "gradsmith_instance"
+# Without their headers these are free for the user's own things, and the prelude can leave them so.
+_SHORT_NAMES = {"half", "half2", "cg", "cub", "at", "c10", "torch", "Eigen"}
 
 
-class Unsupported(Exception):
-    """Whoever catches this knows the place in the source that is to blame."""
-
-
-def is_users(cursor: Cursor) -> bool:
-    file = cursor.location.file
-    return file is not None and file.name != PRELUDE
+def is_users(thing: Any) -> bool:
+    """Of a cursor, or a diagnostic."""
+    file = thing.location.file
+    return file is not None and not file.name.startswith(str(_PRELUDE))
 
 
 def _qualified_name(cursor: Cursor) -> str:
@@ -51,25 +60,44 @@ class Source:
 
     def __init__(self, file: str, text: bytes, defines: Mapping[str, str]) -> None:
         self._file, self._text, self._defines = file, text, defines
-        arguments = [*_ARGUMENTS, *(f"-D{name}={value}" for name, value in defines.items())]
-        self._unit = libclang.parse(file, text, arguments)
+        self._parse([])
+        if taken := self._names_taken():
+            self._parse([f"-D__GS_WITHOUT_{name}" for name in taken])
+
+    def _parse(self, options: list[str]) -> None:
+        # After the prelude, whose own names the macros must not change.
+        macros = "".join(
+            f"#undef {x}\n#define {x} {value}\n\n" for x, value in self._defines.items()
+        )
+        files = [(self._file, self._text), (_DEFINES, macros.encode(errors="replace"))]
+        self._unit = libclang.parse(files, [*_ARGUMENTS, "-include", _DEFINES, *options])
         errors = (error for error in self._unit.diagnostics if error.severity >= _ERROR)
         self._errors = [error for error in errors if not error.spelling.endswith("file not found")]
-        self._sound: set[tuple[int, int]] = set()
+
+    def _names_taken(self) -> set[str]:
+        """Those of the prelude's short names that the source declares for itself."""
+        clashes = (x.location for x in self._errors if "redefinition" in x.spelling and is_users(x))
+        words = (re.match(rb"\w*", self._line_at(x)[x.column - 1 :]) for x in clashes)
+        return {word[0].decode() for word in words if word} & _SHORT_NAMES
 
     def site(self, location: Any) -> str:
         name = str(location.file)
         included = "" if name == self._file else f" of {pathlib.Path(name).name!r:.100}"
         return f"line {location.line}{included}"
 
-    def error(self, location: Any, message: str) -> ValueError:
-        if location.file is None:
-            return ValueError(message)
+    def _line_at(self, location: Any) -> bytes:
         name = location.file.name
         text = self._text if name == self._file else pathlib.Path(name).read_bytes()
-        line = b"".join(text.splitlines()[location.line - 1 : location.line])
-        quoted = line.decode(errors="replace").strip()[:200]
-        return ValueError(f"{self.site(location)}, column {location.column}: {message}\n  {quoted}")
+        return b"".join(text.splitlines()[location.line - 1 : location.line])
+
+    def quoted(self, location: Any, message: str) -> str:
+        if location.file is None:
+            return message
+        line = self._line_at(location).decode(errors="replace").strip()[:200]
+        return f"{self.site(location)}, column {location.column}: {message}\n  {line}"
+
+    def error(self, location: Any, message: str) -> ValueError:
+        return ValueError(self.quoted(location, message))
 
     def _declarations(self, scope: Cursor) -> Iterator[Cursor]:
         for cursor in filter(is_users, scope.get_children()):
@@ -95,10 +123,9 @@ class Source:
             raise self.error(
                 found[0].location, f"{name} is no template, so it takes no template_args"
             )
-        for cursor in found:
-            self.check(cursor)
         definitions = [cursor for cursor in found if cursor.is_definition()]
         if len(definitions) != 1:
+            self._check(*found)
             trouble = "is overloaded; give each form a name" if definitions else "has no body"
             raise self.error(found[-1].location, f"{name} {trouble}")
         return self, definitions[0]
@@ -129,36 +156,47 @@ class Source:
         spelled = f"{name}<{', '.join(args)}>"
         line = f"\n\nauto* const {_INSTANCE} = &::{spelled};\n"
         source = Source(self._file, self._text + line.encode(), self._defines)
-        source.check(template)
         for holder in source._by_name.get(_INSTANCE, []):
             for cursor in libclang.descendants(holder):
                 function = cursor.referenced if kind(cursor) == "DECL_REF_EXPR" else None
                 if function is not None and kind(function) == "FUNCTION_DECL":
-                    source.check(holder)
+                    source._check(holder)
                     return source, function.get_definition() or function
+        self._check(template)
         names = [x.spelling for x in template.get_children() if kind(x).endswith("_PARAMETER")]
         raise self.error(
             template.location,
             f"{spelled} cannot be instantiated; template_args must give {', '.join(names)}",
         )
 
-    def check(self, declaration: Cursor) -> None:
-        """Raises the first error in it, or in a type, constant or macro that it names.
+    def _check(self, *declarations: Cursor) -> None:
+        refusals = Refusals()
+        for declaration in declarations:
+            for location, message in self.errors_in(declaration):
+                refusals.add(location or declaration.location, message)
+        if refusals:
+            raise refusals.error(self.quoted)
+
+    def errors_in(self, declaration: Cursor) -> Iterator[tuple[Any, str]]:
+        """Those in it, or in a type, constant or macro that it names.
 
         Clang goes on after an error with a guess, such as `int` or an empty body, and says nothing
-        more where that is used. Macros hide such uses from the tree, so this goes by words.
+        more where that is used. Macros hide such uses from the tree, so this goes by words. An
+        error in the prelude comes without its place.
         """
-        pending = [declaration]
+        pending, seen = [declaration] if self._errors else [], set()
         while pending:
-            cursor = pending.pop()
-            if libclang.identity(cursor) in self._sound or not self._errors:
+            if libclang.identity(cursor := pending.pop()) in seen:
                 continue
-            self._sound.add(libclang.identity(cursor))
-            if error := self._error_in(cursor):
+            seen.add(libclang.identity(cursor))
+            for error in self._own_errors(cursor):
                 unknown = re.search("undeclared identifier|unknown type name", error.spelling)
                 hint = ". If it comes from a header, define it in the source or in defines="
-                raise self.error(error.location, error.spelling + hint * bool(unknown))
-            for word in self._words(cursor):
+                yield (
+                    error.location if is_users(error) else None,
+                    error.spelling + hint * bool(unknown),
+                )
+            for word in self._words(cursor) if is_users(cursor) else []:
                 for named in (declarations := self._by_name.get(word, [])):
                     # A function is checked when it is called. Its broken overloads do no harm.
                     if kind(named) not in _FUNCTIONS or all(map(self._is_lost, declarations)):
@@ -167,15 +205,14 @@ class Source:
     def _is_lost(self, function: Cursor) -> bool:
         return libclang.is_invalid(function) and libclang.has_attribute(function, "device")
 
-    def _error_in(self, cursor: Cursor) -> Any:
+    def _own_errors(self, cursor: Cursor) -> Iterator[Any]:
         is_function = kind(cursor) in _FUNCTIONS
         methods = [] if is_function else [x for x in cursor.get_children() if kind(x) in _FUNCTIONS]
         for error in self._errors:
             if _contains(cursor, error.location) and not any(
                 _contains(method, error.location) for method in methods
             ):
-                return error
-        return None
+                yield error
 
     @staticmethod
     def _words(cursor: Cursor) -> list[str]:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula import in_tensorflow
 from gradsmith._compiler.frontends.formula.arguments import Arguments, results_in
+from gradsmith._compiler.frontends.own_gradient import with_own_gradient, wrong_count
 from gradsmith._compiler.frontends.saving import (
     Frozen,
     KernelCall,
@@ -225,34 +226,20 @@ class FormulaKernel:
     def _with_own_gradient(
         self, arguments: Arguments, inputs: list[tf.Tensor], values: list[tf.Tensor], structure: Any
     ) -> list[tf.Tensor]:
-        # Once they exist, the final outputs are handed over, so that higher orders go through them.
-        outputs = list(values)
-
-        def backward(*upstreams: tf.Tensor) -> list[Any]:
-            upstream, results = (
-                tf.nest.pack_sequence_as(structure, list(x)) for x in (upstreams, outputs)
-            )
+        def gradients_of(*flat: list[tf.Tensor]) -> list[Any]:
+            upstream, results = (tf.nest.pack_sequence_as(structure, x) for x in flat)
             given = arguments.filled(inputs)
             found = self._gradient(upstream, results, *given.values())  # type: ignore[misc]
             found = list(found) if isinstance(found, list | tuple) else [found]
             unanswered = list(given)[len(found) :]
             if len(found) > len(given) or any(arguments.pick(name, None) for name in unanswered):
-                raise ValueError(
-                    f"the gradient of {self._label} must return {len(given)} values, one for each "
-                    f"argument, not {len(found)}"
-                )
+                raise wrong_count(self._label, len(given), len(found))
             gradients = {}
             for name, gradient in zip(given, found, strict=False):
                 gradients.update(arguments.pick(name, gradient))
-            # The upstream gradients go on to whatever the kernel captured.
-            return [*upstreams, *(gradients[i] for i in range(len(inputs)))]
+            return [gradients[i] for i in range(len(inputs))]
 
-        @tf.custom_gradient
-        def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
-            return [tf.identity(tensor) for tensor in tensors[: len(values)]], backward
-
-        outputs[:] = attach(*values, *inputs)
-        return list(outputs)
+        return with_own_gradient(values, inputs, gradients_of)
 
 
 def as_kernel(op: str, function: Callable[..., Any]) -> FormulaKernel:

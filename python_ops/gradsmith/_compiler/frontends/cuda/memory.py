@@ -1,0 +1,259 @@
+"""Makes buffers, and turns the accesses to them into loads and stores of arrays.
+
+The source may reach a buffer as any type, and an array of the loops has one. So this waits until
+all accesses are known.
+
+- A tensor has its own type, and other types go through its bits.
+- So does a local buffer that is reached as several types. It holds the narrowest.
+- Any other buffer gets an array for each type. People cut shared memory up that way.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from gradsmith._compiler.frontends.cuda import bits
+from gradsmith._compiler.frontends.cuda.bits import Scalar
+from gradsmith._compiler.frontends.cuda.builder import Builder
+from gradsmith._compiler.frontends.cuda.c_types import POINTER_SIZE
+from gradsmith._compiler.frontends.cuda.pointers import Address, Buffer, Targets
+from gradsmith._compiler.frontends.cuda.refusals import OverLimit, Unsupported
+from gradsmith._compiler.loops.expressions import (
+    FALSE,
+    Expression,
+    Variable,
+    apply,
+    cast,
+    constant,
+)
+from gradsmith._compiler.loops.operators import BOOL, INT, LONG
+from gradsmith._compiler.loops.statements import (
+    Accumulate,
+    Array,
+    Assign,
+    Atomic,
+    Barrier,
+    Body,
+    Declare,
+    If,
+    Load,
+    Require,
+    Store,
+)
+
+# For all buffers of one kind together.
+MAX_ELEMENTS = {"local": 16_384, "shared": 65_536, "constant": 16_384}
+
+# The two halves of a pointer that lies in memory.
+_WHICH, _OFFSET = Scalar("array", INT, POINTER_SIZE), Scalar("offset", LONG, POINTER_SIZE)
+
+# Gives the statements for one array, and the type that it holds.
+_Maker: TypeAlias = Callable[[Array, Scalar], Body]
+
+
+class Storage:
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self.buffers: list[Buffer] = []
+        self._elements: collections.Counter[str] = collections.Counter()
+        self._accesses: list[tuple[Targets, Scalar]] = []
+        self._recast: list[Targets] = []
+        # Where pointers were stored to or loaded from, and what those point into.
+        self._stored_pointers: list[tuple[Targets, Targets]] = []
+        self._loaded_pointers: list[tuple[Targets, Targets]] = []
+        self._dynamic_shared: Buffer | None = None
+
+    def new(self, name: str, space: str, size: int | None, unit: int) -> Address:
+        """The start of a new buffer."""
+        self._elements[space] += (size or 0) // unit
+        if self._elements[space] > MAX_ELEMENTS.get(space, 0):
+            raise OverLimit(f"{space} arrays may have {MAX_ELEMENTS[space]:,} elements in all")
+        self.buffers.append(buffer := Buffer(name, space, len(self.buffers), size))
+        if space == "local":
+            self._builder.emit(lambda: list(map(Declare, buffer.arrays.values())))
+        return _start_of(buffer, unit)
+
+    def dynamic_shared(self, name: str, unit: int) -> Address:
+        """All `extern __shared__` arrays are the same buffer."""
+        if not self._dynamic_shared:
+            (self._dynamic_shared,) = self.new(name, "shared", None, unit).targets.buffers()
+        return _start_of(self._dynamic_shared, unit)
+
+    def recast(self, address: Address, unit: int, site: str) -> Address:
+        """As a pointer to another type."""
+        self._recast.append(address.targets)
+        if unit > address.unit:
+            is_aligned = apply("not", cast(address.past(unit), BOOL))
+            complaint = f"{site} casts {address.name} to a type that it is not aligned for"
+            self._builder.emit(Require(is_aligned, complaint))
+        return address.in_units(unit)
+
+    def load(self, address: Address, scalar: Scalar, site: str) -> Variable:
+        target = self._builder.temporary(f"{address.name}_value", scalar.type)
+
+        def make(array: Array, held: Scalar) -> Body:
+            indices = _indices(address, scalar, held)
+            if held == scalar:
+                return [Load(target, array, indices[0], site)]
+            parts: Any = [Variable(f"{array.name}_value", array.type) for _ in indices]
+            if held.size <= scalar.size:
+                value = bits.joined(parts, held, scalar)
+            else:
+                value, *others = bits.split(parts[0], held, scalar)
+                place = address.in_units(scalar.size).past(held.size)
+                for i, other in enumerate(others, 1):
+                    value = apply(
+                        "where", apply("equal", place, constant(i, place.type)), other, value
+                    )
+            return [
+                *(Load(x, array, i, site) for x, i in zip(parts, indices, strict=True)),
+                Assign(target, value),
+            ]
+
+        self._access(address, scalar, site, make)
+        return target
+
+    def store(self, address: Address, scalar: Scalar, value: Expression, site: str) -> None:
+        def make(array: Array, held: Scalar) -> Body:
+            if array.space == "constant":
+                raise Unsupported(f"{array.name} is constant, and cannot be written to")
+            if held.size > scalar.size:
+                raise Unsupported(f"{array.name} holds {held.name}, and takes no {scalar.name}")
+            parts = [value] if held == scalar else bits.split(value, scalar, held)
+            indices = _indices(address, scalar, held)
+            return [Store(array, i, part, site) for i, part in zip(indices, parts, strict=True)]
+
+        self._access(address, scalar, site, make)
+
+    def update(
+        self, address: Address, scalar: Scalar, operation: str, site: str, *operands: Expression
+    ) -> Variable:
+        """An atomic, which gives the old value. A comparing one has the expected value first."""
+        old = self._builder.temporary("old", scalar.type)
+
+        def make(array: Array, held: Scalar) -> Body:
+            is_signless = operation not in ("max", "min") and held.size == scalar.size
+            if held != scalar and not (is_signless and not held.is_real and not scalar.is_real):
+                raise Unsupported(
+                    f"{array.name} holds {held.name}, so it takes no atomic on {scalar.name}"
+                    + ": that is arithmetic on the bits of a real, which has no gradient"
+                    * held.is_real
+                )
+            (index,), (expected, value) = (
+                _indices(address, scalar, held),
+                (cast(operands[i], held.type) for i in (0, -1)),
+            )
+            if held.is_real or array.space == "local":
+                if operation != "add":
+                    raise Unsupported("an atomic takes global or shared memory")
+                return [Accumulate(array, index, value, site)]
+            found = Variable("old", held.type)
+            return [
+                Atomic(found, operation, array, index, value, expected, site),
+                Assign(old, cast(found, old.type)),
+            ]
+
+        self._access(address, scalar, site, make)
+        return old
+
+    def keep_in_step(self, address: Address) -> None:
+        """Stands on both sides of a volatile store, since such code relies on a warp's lockstep."""
+        self._builder.emit(
+            lambda: [Barrier()] * any(x.space != "local" for x in address.targets.buffers())
+        )
+
+    def load_pointer(self, address: Address, unit: int, site: str) -> Address:
+        self._loaded_pointers.append((address.targets, targets := Targets([])))
+        which, offset = (self.load(address, half, site) for half in (_WHICH, _OFFSET))
+        return Address(targets, which, offset, unit, address.name)
+
+    def store_pointer(self, address: Address, pointer: Address, site: str) -> None:
+        self._stored_pointers.append((address.targets, pointer.targets))
+        self.store(address, _WHICH, pointer.which, site)
+        self.store(address, _OFFSET, cast(pointer.offset, LONG), site)
+
+    def settle(self) -> None:
+        """Gives each buffer its arrays, once all accesses are known."""
+        is_settled = False
+        while not is_settled:
+            is_settled = True
+            pairs = itertools.product(self._loaded_pointers, self._stored_pointers)
+            for (source, loaded), (place, stored) in pairs:
+                if stored not in loaded.members and source.known() & place.known() - {None}:
+                    loaded.members.append(stored)
+                    is_settled = False
+        for buffer in Targets([*self._recast]).buffers():
+            buffer.is_recast = True
+        used: dict[Buffer, dict[Scalar, None]] = {buffer: {} for buffer in self.buffers}
+        for targets, scalar in dict.fromkeys(self._accesses):
+            for buffer in targets.buffers():
+                used[buffer][scalar] = None
+        for buffer, scalars in used.items():
+            _give_arrays(buffer, list(scalars))
+
+    def _access(self, address: Address, scalar: Scalar, site: str, make: _Maker) -> None:
+        self._accesses.append((address.targets, scalar))
+        self._builder.emit(functools.partial(_chain, address, scalar, site, make))
+
+
+def _start_of(buffer: Buffer, unit: int) -> Address:
+    which, is_near = constant(buffer.number, INT), buffer.space != "global"
+    return Address(Targets([buffer]), which, constant(0, INT), unit, buffer.name, is_near)
+
+
+def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
+    numbers = [x for x in used if x not in (_WHICH, _OFFSET)]
+    if buffer.space == "global" and not buffer.home:
+        buffer.home = min(numbers, key=lambda x: (not x.is_real, x.size), default=Scalar.of(INT))
+    elif buffer.space == "local" and buffer.is_recast and numbers:
+        # Reals keep their gradients inside integers, and small integers would not survive in reals.
+        buffer.home = min(numbers, key=lambda x: (x.size, x.is_real))
+    held = [buffer.home] if buffer.home else numbers
+    for scalar in held + [x for x in used if x not in numbers and buffer.space != "global"]:
+        if _view_for(buffer, scalar):
+            continue
+        length = None if buffer.size is None else buffer.size // scalar.size
+        unit = scalar.size if buffer.space == "shared" and length is None else 0
+        array = buffer.arrays[scalar] = Array(buffer.name, scalar.type, buffer.space, length, unit)
+        if buffer.space == "constant":
+            given = (buffer.values.get(i * scalar.size) for i in range(length or 0))
+            array.values = tuple(
+                constant(x.value if x and x.type == scalar.type else 0, scalar.type).value
+                for x in given
+            )
+
+
+def _view_for(buffer: Buffer, scalar: Scalar) -> Scalar | None:
+    """Integers of one size share an array, whatever their signs."""
+
+    def key(x: Scalar) -> Any:
+        return x.size if x.type.kind in "iu" and x not in (_WHICH, _OFFSET) else x
+
+    return next((x for x in buffer.arrays if key(x) == key(scalar)), None)
+
+
+def _indices(address: Address, scalar: Scalar, held: Scalar) -> list[Expression]:
+    """Of the elements that a number there lies in."""
+    first = address.in_units(held.size).offset
+    count = max(scalar.size // held.size, 1)
+    return [apply("add", first, constant(i, first.type)) for i in range(count)]
+
+
+def _chain(address: Address, scalar: Scalar, site: str, make: _Maker) -> Body:
+    def within(buffer: Buffer) -> Body:
+        held = _view_for(buffer, scalar) or buffer.home
+        if not held or (held != scalar and scalar in (_WHICH, _OFFSET)):
+            raise Unsupported(f"{buffer.name} is a tensor, which cannot hold pointers")
+        return make(buffer.arrays[held], held)
+
+    buffers = address.targets.buffers()
+    if len(buffers) == len(address.targets.known()) == 1:
+        return within(buffers[0])
+    chain: Body = [Require(FALSE, f"{site} uses {address.name}, which is a null pointer")]
+    for buffer in reversed(buffers):
+        chain = [
+            If(apply("equal", address.which, constant(buffer.number, INT)), within(buffer), chain)
+        ]
+    return chain

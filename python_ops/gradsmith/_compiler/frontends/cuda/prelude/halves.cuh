@@ -1,0 +1,84 @@
+// The 16-bit reals, and pairs of them. They compute as floats do, and round only in their tensors.
+
+struct alignas(4) __half2 { __half x, y; };
+struct alignas(4) __nv_bfloat162 { __nv_bfloat16 x, y; };
+using nv_bfloat16 = __nv_bfloat16;
+using nv_bfloat162 = __nv_bfloat162;
+#ifndef __GS_WITHOUT_half
+using half = __half;
+#endif
+#ifndef __GS_WITHOUT_half2
+using half2 = __half2;
+#endif
+
+#define __GS_OF_ONE(T, Pair, name, value)                                     \
+  __GS_ANY inline T h##name(T x) { return value; }                            \
+  __GS_ANY inline Pair h2##name(Pair a) { return {h##name(a.x), h##name(a.y)}; }
+#define __GS_FUNCTION(T, Pair, name) __GS_OF_ONE(T, Pair, name, name##f(x))
+#define __GS_OF_TWO(T, Pair, name, suffix, value)                             \
+  __GS_ANY inline T name##suffix(T a, T b) { return value; }                  \
+  __GS_ANY inline Pair name##2##suffix(Pair a, Pair b) { return {name##suffix(a.x, b.x), name##suffix(a.y, b.y)}; }
+#define __GS_OPERATOR(T, Pair, name, op)                                      \
+  __GS_OF_TWO(T, Pair, name, , a op b) __GS_OF_TWO(T, Pair, name, _rn, a op b) \
+  __GS_OF_TWO(T, Pair, name, _sat, __saturatef(a op b))                       \
+  __GS_ANY inline Pair operator op(const Pair& a, const Pair& b) { return name##2(a, b); } \
+  __GS_ANY inline Pair& operator op##=(Pair& a, const Pair& b) { return a = name##2(a, b); }
+#define __GS_COMPARISON(T, Pair, name, op)                                    \
+  __GS_ANY inline bool __h##name(T a, T b) { return a op b; }                 \
+  __GS_ANY inline Pair __h##name##2(Pair a, Pair b) { return {T(a.x op b.x), T(a.y op b.y)}; }
+#define __GS_NARROW_ROUNDING(T, word, mode, rounded)                          \
+  __GS_ANY inline T __float2##word##_##mode(float x) { return x; }            \
+  __GS_ANY inline T __int2##word##_##mode(int x) { return x; }                \
+  __GS_ANY inline T __uint2##word##_##mode(unsigned x) { return x; }          \
+  __GS_ANY inline int __##word##2int_##mode(T x) { return rounded(x); }
+
+// `word` stands for the type in CUDA's names.
+#define __GS_NARROW(T, Pair, word)                                                               \
+  __GS_OPERATOR(T, Pair, __hadd, +) __GS_OPERATOR(T, Pair, __hsub, -)                            \
+  __GS_OPERATOR(T, Pair, __hmul, *) __GS_OPERATOR(T, Pair, __hdiv, /)                            \
+  __GS_OF_TWO(T, Pair, __hmax, , fmaxf(a, b)) __GS_OF_TWO(T, Pair, __hmin, , fminf(a, b))        \
+  __GS_COMPARISON(T, Pair, eq, ==) __GS_COMPARISON(T, Pair, ne, !=)                              \
+  __GS_COMPARISON(T, Pair, lt, <) __GS_COMPARISON(T, Pair, le, <=)                               \
+  __GS_COMPARISON(T, Pair, gt, >) __GS_COMPARISON(T, Pair, ge, >=)                               \
+  __GS_FUNCTION(T, Pair, sqrt) __GS_FUNCTION(T, Pair, rsqrt) __GS_FUNCTION(T, Pair, exp)         \
+  __GS_FUNCTION(T, Pair, exp2) __GS_FUNCTION(T, Pair, exp10) __GS_FUNCTION(T, Pair, log)         \
+  __GS_FUNCTION(T, Pair, log2) __GS_FUNCTION(T, Pair, log10) __GS_FUNCTION(T, Pair, sin)         \
+  __GS_FUNCTION(T, Pair, cos) __GS_FUNCTION(T, Pair, tanh) __GS_FUNCTION(T, Pair, floor)         \
+  __GS_FUNCTION(T, Pair, ceil) __GS_FUNCTION(T, Pair, trunc) __GS_FUNCTION(T, Pair, rint)        \
+  __GS_OF_ONE(T, Pair, rcp, 1.f / x)                                                             \
+  __GS_NARROW_ROUNDING(T, word, rn, rintf) __GS_NARROW_ROUNDING(T, word, rz, truncf)             \
+  __GS_NARROW_ROUNDING(T, word, ru, ceilf) __GS_NARROW_ROUNDING(T, word, rd, floorf)             \
+  __GS_BIT_CAST(__##word##_as_ushort, unsigned short, T) __GS_BIT_CAST(__##word##_as_short, short, T) \
+  __GS_BIT_CAST(__ushort_as_##word, T, unsigned short) __GS_BIT_CAST(__short_as_##word, T, short) \
+  __GS_ANY inline T __hneg(T x) { return -x; }                                                   \
+  __GS_ANY inline T __habs(T x) { return fabsf(x); }                                             \
+  __GS_ANY inline T __hfma(T a, T b, T c) { return fmaf(a, b, c); }                              \
+  __GS_ANY inline bool __hisnan(T x) { return x != x; }                                          \
+  __GS_ANY inline int __hisinf(T x) { return isinf(float(x)) ? (x < 0 ? -1 : 1) : 0; }           \
+  __GS_ANY inline Pair __hneg2(Pair a) { return {-a.x, -a.y}; }                                  \
+  __GS_ANY inline Pair operator-(const Pair& a) { return __hneg2(a); }                           \
+  __GS_ANY inline Pair __habs2(Pair a) { return {__habs(a.x), __habs(a.y)}; }                    \
+  __GS_ANY inline Pair __h2div(Pair a, Pair b) { return a / b; }                                 \
+  __GS_ANY inline Pair __hfma2(Pair a, Pair b, Pair c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
+  __GS_ANY inline T __float2##word(float x) { return x; }                                        \
+  __GS_ANY inline T __double2##word(double x) { return x; }                                      \
+  __GS_ANY inline float __##word##2float(T x) { return x; }                                      \
+  __GS_ANY inline Pair make_##word##2(T x, T y) { return {x, y}; }                               \
+  __GS_ANY inline Pair __halves2##word##2(T x, T y) { return {x, y}; }                           \
+  __GS_ANY inline Pair __##word##2##word##2(T x) { return {x, x}; }                              \
+  __GS_ANY inline Pair __float2##word##2_rn(float x) { return {T(x), T(x)}; }                    \
+  __GS_ANY inline Pair __floats2##word##2_rn(float x, float y) { return {T(x), T(y)}; }          \
+  __GS_ANY inline Pair __float22##word##2_rn(float2 a) { return {T(a.x), T(a.y)}; }              \
+  __GS_ANY inline float2 __##word##22float2(Pair a) { return {a.x, a.y}; }                       \
+  __GS_ANY inline float __low2float(Pair a) { return a.x; }                                      \
+  __GS_ANY inline float __high2float(Pair a) { return a.y; }                                     \
+  __GS_ANY inline T __low2##word(Pair a) { return a.x; }                                         \
+  __GS_ANY inline T __high2##word(Pair a) { return a.y; }                                        \
+  __GS_ANY inline Pair __low2##word##2(Pair a) { return {a.x, a.x}; }                            \
+  __GS_ANY inline Pair __high2##word##2(Pair a) { return {a.y, a.y}; }                           \
+  __GS_ANY inline Pair __lows2##word##2(Pair a, Pair b) { return {a.x, b.x}; }                   \
+  __GS_ANY inline Pair __highs2##word##2(Pair a, Pair b) { return {a.y, b.y}; }                  \
+  __GS_ANY inline Pair __lowhigh2highlow(Pair a) { return {a.y, a.x}; }                          \
+  __device__ inline Pair atomicAdd(Pair* to, Pair a) { return {atomicAdd(&to->x, a.x), atomicAdd(&to->y, a.y)}; }
+__GS_NARROW(__half, __half2, half)
+__GS_NARROW(__nv_bfloat16, __nv_bfloat162, bfloat16)
