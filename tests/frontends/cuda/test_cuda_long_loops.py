@@ -102,6 +102,17 @@ def test_checkpoints_of_shared_memory_and_of_threads_that_stop_apart(device):
     gs.check_gradients(lambda x: kernel(x, 0 * x, 200, 1, 11, 88), uniform(0, 1, 11))
 
 
+def test_a_loop_that_is_run_again_beside_one_that_is_recorded():
+    kernel = gs.cuda_kernel("""__global__ void k(float* x, int n) {
+        float f = x[0];
+        for (int i = 0; i < n; ++i) {
+          for (int j = 0; j < n; ++j) f += sinf(f);
+          for (int j = 0; j < n; ++j) x[1 + j % 2] *= f;
+        }
+    }""")
+    gs.check_gradients(lambda x: kernel(x, 3, 1, 1), uniform(0, 1, 3))
+
+
 def test_the_tapes_have_a_limit_in_bytes():
     """What changes in global memory has no checkpoints."""
     kernel = gs.cuda_kernel("""__global__ void k(float* x, int turns) {

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from gradsmith._compiler.loops.atomics import deciding_reals, in_turns, order_dependent
 from gradsmith._compiler.loops.barriers import converged
 from gradsmith._compiler.loops.call import Call
-from gradsmith._compiler.loops.expressions import Variable, ordered
+from gradsmith._compiler.loops.expressions import FALSE, Variable, ordered
 from gradsmith._compiler.loops.privacy import privacy_of
 from gradsmith._compiler.loops.reverse import reverse
 from gradsmith._compiler.loops.simplify import simplified
@@ -19,8 +19,11 @@ from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Body,
+    If,
+    Loop,
     Program,
     Require,
+    Statement,
     Store,
     arrays_of,
     loaded_by,
@@ -62,8 +65,7 @@ class Launch:
         in_order = deciding_reals(call.program)
         simplify = functools.partial(simplified, results=[], keep_accesses=True)
         if call.sources:
-            # What a kernel requires was checked when its value was computed.
-            body = rewritten(body, lambda s: [] if isinstance(s, Require) else [s])
+            body = _trusting(body)
             simplify = functools.partial(simplified, results=[parameters[i] for i in call.results])
         plain = in_registers(simplify(body), simplify)
         body = converged(in_turns(plain, in_order, in_gangs))
@@ -122,3 +124,18 @@ class Launch:
         """Those of them that nothing loads from, or stores to."""
         stored = {s.array for s in walk(self.body) if isinstance(s, Store)}
         return self.summed - stored - loaded_by(self.body)
+
+
+def _trusting(body: Body) -> list[Statement]:
+    """Without what the kernel requires, which was checked when its value was computed."""
+    result: list[Statement] = []
+    for s in body:
+        if isinstance(s, If):
+            fails = any(isinstance(x, Require) and x.condition == FALSE for x in s.otherwise)
+            branches = _trusting(s.then), _trusting(s.otherwise)
+            result += branches[0] if fails else [If(s.condition, *branches)]
+        elif isinstance(s, Loop):
+            result.append(Loop(s.condition, _trusting(s.body)))
+        elif not isinstance(s, Require):
+            result.append(s)
+    return result

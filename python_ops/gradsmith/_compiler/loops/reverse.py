@@ -238,6 +238,10 @@ class _Reverser:
                 forward = _restored(kept)
             else:
                 record.append(statement)
+                # What it tapes must not come to lie on what later statements have recorded.
+                if holds(forward, Push):
+                    backward = self._backward([statement], after, [(forward, backward)])
+                    forward = [statement]
             passes.append((forward, backward))
         return record, self._backward(body, live, passes)
 
