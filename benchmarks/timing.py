@@ -119,7 +119,7 @@ def check_agreement(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> None:
             # An unused branch can make TensorFlow's gradient NaN, where ours is the number.
             expected = np.where(np.isnan(expected), found, expected)
             error = np.linalg.norm(found - expected)
-            if not error <= _AGREEMENT[results[0][0].dtype] * np.linalg.norm(expected):
+            if not error <= _AGREEMENT[tf.as_dtype(results[0][0].dtype)] * np.linalg.norm(expected):
                 raise AssertionError(f"the results differ from TensorFlow's, by {error:.3g}")
 
 

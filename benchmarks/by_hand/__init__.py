@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import pathlib
 import tempfile
 from collections.abc import Callable
@@ -102,6 +103,8 @@ def _compiled(case: Case, dtype: tf.DType) -> Any:
         source, library = pathlib.Path(folder, "loop.cc"), pathlib.Path(folder, "loop.so")
         source.write_text("\n".join([*lines, f'#include "{_FOLDER / case.source}.cc"']))
         toolchains.host(_FLAGS).build(source, library)
+        # A thread that spins can keep the one that it waits for from their core, for milliseconds.
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
         return ctypes.CDLL(str(library)).run
 
 
