@@ -157,11 +157,14 @@ struct LaneSums : Direct<T> {
   // For each group of elements, whether anything waits.
   short* is_open;
 
+  // A short array is quicker summed whole.
+  GS_INLINE bool keeps_track() const { return this->size > 128; }
+
   using Direct<T>::add;
 
   GS_INLINE void add(int64_t index, Gang<T> values, Visit visit) const {
     check(index, this->size, visit);
-    is_open[uint64_t(index) / kGroup] = true;
+    if (keeps_track()) is_open[uint64_t(index) / kGroup] = true;
     sums[index] += halved(where_active(values, visit.active));
   }
 };
@@ -171,7 +174,7 @@ GS_SHARED_CODE void flush(LaneSums<T> array) {
   using Part = typename LaneSums<T>::Part;
   constexpr int kGroup = LaneSums<T>::kGroup;
   for (int64_t group = 0, first = 0; first < array.size; ++group, first += kGroup) {
-    if (!array.is_open[group]) continue;
+    if (array.keeps_track() && !array.is_open[group]) continue;
     const auto totals = sums_of<kGroup>(array.sums + first);
     if (first + kGroup <= array.size) {
       simd::write_register(simd::read_register<Part>(array.data + first) + totals,

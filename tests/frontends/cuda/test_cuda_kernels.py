@@ -97,7 +97,7 @@ def printed_gradient(case):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 @every_case
-@pytest.mark.quick_for("composite", "tree_reduction", "tiled_product")
+@pytest.mark.quick_for("composite", "ray_weights", "tiled_product")
 def test_nvcc_compiles_the_printed_gradient(case, tmp_path):
     (tmp_path / "gradient.cu").write_text(printed_gradient(case))
     subprocess.run(["nvcc", "-arch=sm_75", "-cubin", "gradient.cu"], cwd=tmp_path, check=True)

@@ -43,7 +43,7 @@ from gradsmith._compiler.loops.statements import (
 )
 from gradsmith._compiler.loops.unrolling import iteration_count
 
-FIRST_CHUNK = 64
+FIRST_CHUNK = 16
 # A loop that is known to end within so many iterations gets no checkpoints.
 _SHORT = 256
 

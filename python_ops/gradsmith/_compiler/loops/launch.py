@@ -6,15 +6,17 @@ then reversed, and simplified once more.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gradsmith._compiler.loops.atomics import deciding_reals, in_turns, order_dependent
 from gradsmith._compiler.loops.barriers import converged
 from gradsmith._compiler.loops.call import Call
+from gradsmith._compiler.loops.costly import with_costly_named
 from gradsmith._compiler.loops.expressions import FALSE, Variable, ordered
 from gradsmith._compiler.loops.privacy import privacy_of
 from gradsmith._compiler.loops.reverse import reverse
 from gradsmith._compiler.loops.simplify import simplified
+from gradsmith._compiler.loops.sinking import with_loads_sunk
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
@@ -61,40 +63,16 @@ class Launch:
     def of(call: Call, wanted: Sequence[bool], in_gangs: bool = False) -> "Launch":
         """`in_gangs` is for the CPU, where neighbouring threads run in step."""
         outputs = {position: i for i, position in enumerate(call.outputs) if wanted[i]}
-        parameters, body = call.program.parameters, call.program.body
-        in_order = deciding_reals(call.program)
-        simplify = functools.partial(simplified, results=[], keep_accesses=True)
-        if call.sources:
-            body = _trusting(body)
-            simplify = functools.partial(simplified, results=[parameters[i] for i in call.results])
-        plain = in_registers(simplify(body), simplify)
+        plain, in_order = _plain(call, in_gangs), deciding_reals(call.program)
         body = converged(in_turns(plain, in_order, in_gangs))
         # On the CPU no result may depend on how many cores there are.
-        is_serial = any(
-            x.space == "global" for x in (order_dependent(body) if in_gangs else in_order)
-        )
-        if not call.sources:
-            bindings = [Binding(x, i, i, outputs.get(i)) for i, x in enumerate(parameters)]
-            return Launch(call, body, bindings, is_serial)
-
-        program, sought = Program(parameters, with_sums(body)), {parameters[i] for i in outputs}
-        private, stored_once = privacy_of(Program(parameters, plain), call.flat, in_gangs)
-        gradient, adjoints = reverse(program, private, sought, in_gangs)
-        # Nothing would see the zeros that these get, and without them they need no copy.
-        unseen = stored_once - sought
-        gradient = rewritten(
-            gradient, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s]
-        )
-        upstreams = {position: len(parameters) + 1 + i for i, position in enumerate(call.results)}
-        bindings = []
-        for i, x in enumerate(parameters):
-            bindings.append(Binding(x, i, i, None))
-            if x in adjoints:
-                bindings.append(Binding(adjoints[x], i, upstreams.get(i), outputs.get(i)))
-        value = Launch(call, body, bindings)
-        may_race = any(x.space != "local" for x in value.written - value.only_summed - stored_once)
-        suspect = value if call.check_races and in_gangs and may_race else None
-        return Launch(call, gradient, bindings, is_serial, suspect)
+        ordering = order_dependent(body) if in_gangs else in_order
+        parameters = enumerate(call.program.parameters)
+        bindings = [
+            Binding(x, i, i, None if call.sources else outputs.get(i)) for i, x in parameters
+        ]
+        value = Launch(call, body, bindings, any(x.space == "global" for x in ordering))
+        return _gradient(value, plain, outputs, in_gangs) if call.sources else value
 
     @functools.cached_property
     def arrays(self) -> list[Array]:
@@ -124,6 +102,38 @@ class Launch:
         """Those of them that nothing loads from, or stores to."""
         stored = {s.array for s in walk(self.body) if isinstance(s, Store)}
         return self.summed - stored - loaded_by(self.body)
+
+
+def _plain(call: Call, in_gangs: bool) -> Body:
+    """What one thread does, before anything makes it wait for others."""
+    body = call.program.body
+    if not call.sources:
+        return in_registers(body, functools.partial(simplified, results=[], keep_accesses=True))
+    results = [call.program.parameters[i] for i in call.results]
+    body = in_registers(_trusting(body), functools.partial(simplified, results=results))
+    return with_loads_sunk(with_costly_named(body)) if in_gangs else body
+
+
+def _gradient(value: Launch, plain: Body, outputs: Mapping[int, int], in_gangs: bool) -> Launch:
+    call, parameters = value.call, value.call.program.parameters
+    sought = {parameters[i] for i in outputs}
+    private, stored_once = privacy_of(Program(parameters, plain), call.flat, in_gangs)
+    body, adjoints = reverse(Program(parameters, with_sums(value.body)), private, sought, in_gangs)
+    # Nothing would see the zeros that these get, and without them they need no copy.
+    unseen = stored_once - sought
+    body = rewritten(body, lambda s: [] if type(s) is Store and s.array.primal in unseen else [s])
+
+    upstreams = {position: len(parameters) + 1 + i for i, position in enumerate(call.results)}
+    bindings = []
+    for i, binding in enumerate(value.bindings):
+        bindings.append(binding)
+        if binding.value in adjoints:
+            bindings.append(Binding(adjoints[binding.value], i, upstreams.get(i), outputs.get(i)))
+    if not in_gangs:
+        return Launch(call, body, bindings, value.is_serial)
+    may_race = any(x.space != "local" for x in value.written - value.only_summed - stored_once)
+    suspect = value if call.check_races and may_race else None
+    return Launch(call, with_loads_sunk(body), bindings, value.is_serial, suspect)
 
 
 def _trusting(body: Body) -> list[Statement]:

@@ -15,6 +15,7 @@ after it, and leaves memory as it was before. Values get there in the cheapest w
   except counters, which follow from the number of the iteration.
 - A loop that changes no memory is not taped until the body around it is run again, so that the
   tapes of nested loops add up and do not multiply.
+- On the CPU, a loop that has a tape anyway keeps its costly functions too (see `costly.py`).
 - A long loop is taped a chunk at a time, from checkpoints (see `checkpoints.py`).
 
 Several threads may store the same value to one element. The first of them to come back takes the
@@ -24,10 +25,11 @@ All this is written whether it is needed or not. Simplifying then leaves what so
 """
 
 import dataclasses
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 from gradsmith._compiler.loops.checkpoints import FIRST_CHUNK, long_loops, snapshot
+from gradsmith._compiler.loops.costly import computes_costly
 from gradsmith._compiler.loops.derivatives import is_active, partials
 from gradsmith._compiler.loops.expressions import (
     BUILT_IN,
@@ -42,6 +44,7 @@ from gradsmith._compiler.loops.expressions import (
     constant,
     operands_of,
     ordered,
+    substituted,
 )
 from gradsmith._compiler.loops.operators import BOOL, INT, LONG
 from gradsmith._compiler.loops.simplify import simplified
@@ -100,10 +103,13 @@ def reverse(
     """
     varying = varying_variables(program.body, {*BUILT_IN["threadIdx"]}) if in_gangs else set()
     # Only the simplified gradient tells which loops need a tape.
-    reverser = _Reverser(program.body, private, varying, frozenset())
-    body, gradients = _gradient(program, reverser, wanted)
-    if long := reverser.long_loops(program.body, body):
-        return _gradient(program, _Reverser(program.body, private, varying, long), wanted)
+    draft = _Reverser(program.body, private, varying)
+    body, gradients = _gradient(program, draft, wanted)
+    taped = draft.taped_in(body)
+    long = draft.long_loops(program.body, taped)
+    keeping = {x for x in taped if in_gangs and any(map(computes_costly, x.body))}
+    if long or keeping:
+        return _gradient(program, _Reverser(program.body, private, varying, long, keeping), wanted)
     return body, gradients
 
 
@@ -145,6 +151,16 @@ def _taped(pairs: Sequence[tuple[Variable, Variable]]) -> Passes:
     ]
 
 
+def _replaced(body: Body, old: Expression, new: Expression) -> list[Statement]:
+    return [s.mapped(lambda x: substituted(x, lambda y: new if y == old else y)) for s in body]
+
+
+def _outside_loops(body: Body) -> Iterator[Statement]:
+    for s in body:
+        yield s
+        yield from _outside_loops([*s.then, *s.otherwise] if isinstance(s, If) else [])
+
+
 def _long(value: int) -> Expression:
     return constant(value, LONG)
 
@@ -167,10 +183,20 @@ def _counted_iterations(loop: Loop) -> Expression | None:
 
 
 class _Reverser:
+    """The `long` loops get checkpoints, and the `keeping` ones tape their costly functions."""
+
     def __init__(
-        self, body: Body, private: Set[Load | Store], varying: Set[Named], long: Set[Loop]
+        self,
+        body: Body,
+        private: Set[Load | Store],
+        varying: Set[Named],
+        long: Set[Loop] = frozenset(),
+        keeping: Set[Loop] = frozenset(),
     ) -> None:
         self._private, self._varying, self._long = private, varying, long
+        self._kept = {
+            s for loop in keeping for s in _outside_loops(loop.body) if computes_costly(s)
+        }
         self._adjoints: dict[Named, Any] = {}
         self._uses = uses_of_arrays(body)
         # The arrays whose changes the kernel itself can see.
@@ -180,8 +206,10 @@ class _Reverser:
         self._summed = self._state.intersection(atomics)
         self._loops_by_slot: dict[Named, Loop] = {}
 
-    def long_loops(self, body: Body, gradient: Body) -> set[Loop]:
-        taped = {self._loops_by_slot[s.slot] for s in walk(gradient) if isinstance(s, Push)}
+    def taped_in(self, gradient: Body) -> set[Loop]:
+        return {self._loops_by_slot[s.slot] for s in walk(gradient) if isinstance(s, Push)}
+
+    def long_loops(self, body: Body, taped: Set[Loop]) -> set[Loop]:
         loops = [s for s in walk(body) if isinstance(s, Loop)]
         rerun = {loop for loop in loops if self._can_rerun([loop])}
         return set(long_loops(body, taped, rerun, set(filter(self._can_rewind, loops))))
@@ -222,7 +250,7 @@ class _Reverser:
 
     def _body(self, body: Body, live: Set[Named]) -> Passes:
         """What to run in its place, and what to run in reverse."""
-        if self._can_rerun(body):
+        if self._can_rerun(body) and self._kept.isdisjoint(body):
             return list(body), self.both_passes(body, live)
         # Past a barrier, another thread may be putting back what it stored after this body.
         unsettled = self._state if holds(body, Barrier) else self._state & changes_of(body)
@@ -232,8 +260,11 @@ class _Reverser:
         passes = []
         for statement, after in zip(body, live_after_each(body, live), strict=True):
             forward, backward = self._statement(statement, after)
-            if loaded_by([statement]) & unsettled or not self._can_rerun([statement]):
+            is_lost = loaded_by([statement]) & unsettled or not self._can_rerun([statement])
+            if is_lost or statement in self._kept:
                 kept = _copies(statement.changes, "kept")
+                if isinstance(statement, Assign):
+                    backward = _replaced(backward, statement.value, kept[0][1])
                 record += forward + _saved(kept)
                 forward = _restored(kept)
             else:

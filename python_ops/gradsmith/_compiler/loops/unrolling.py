@@ -48,7 +48,8 @@ _ROUNDS = 3
 
 
 def in_registers(body: Body, simplify: Callable[[Body], Body]) -> Body:
-    """The body must be simplified, and so is the result."""
+    """The result is simplified."""
+    body = simplify(body)
     for _ in range(_ROUNDS):
         if (longer := _unrolled(body)) is None:
             break

@@ -54,11 +54,11 @@ __device__ inline unsigned warp_lanes() {
   return count < 32 ? (1u << count) - 1 : ~0u;
 }
 
-__device__ inline unsigned ballot(bool holds) { return __ballot_sync(warp_lanes(), holds); }
+__device__ inline unsigned warp_ballot(bool holds) { return __ballot_sync(warp_lanes(), holds); }
 
 // The value of lane `own ^ distance`, or 0 if there is no such thread.
 template <class T>
-__device__ T shuffle(T value, int distance) {
+__device__ T warp_shuffle(T value, int distance) {
   const bool exists = warp_lanes() >> ((thread_number() ^ distance) & 31) & 1;
   value = __shfl_xor_sync(warp_lanes(), value, exists ? distance & 31 : 0);
   return exists ? value : 0;
@@ -66,16 +66,16 @@ __device__ T shuffle(T value, int distance) {
 
 // Sends the value to lane `own ^ distance`, and gives the sum of those that arrive.
 template <class T>
-__device__ T unshuffle(T value, int distance) {
+__device__ T warp_unshuffle(T value, int distance) {
   const int lane = thread_number() & 31;
-  unsigned senders = ballot(value != 0);
+  unsigned senders = warp_ballot(value != 0);
   for (int bit = 1; bit < 32; bit *= 2) {
-    const unsigned with_bit = ballot((lane ^ distance) & bit);
+    const unsigned with_bit = warp_ballot((lane ^ distance) & bit);
     senders &= lane & bit ? with_bit : ~with_bit;
   }
   T total = 0;
-  for (; ballot(senders); senders &= senders - 1) {
-    const T arrived = shuffle(value, senders ? lane ^ (__ffs(senders) - 1) : 0);
+  for (; warp_ballot(senders); senders &= senders - 1) {
+    const T arrived = warp_shuffle(value, senders ? lane ^ (__ffs(senders) - 1) : 0);
     if (senders) total += arrived;
   }
   return total;

@@ -255,7 +255,9 @@ class Writer:
         if isinstance(s, Vote):
             return f"__syncthreads_count({self.text(s.value)})"
         assert isinstance(s, Exchange)
-        return self.helper(type(s).__name__.lower(), *map(self.text, s.expressions.values()))
+        return self.helper(
+            f"warp_{type(s).__name__.lower()}", *map(self.text, s.expressions.values())
+        )
 
     def _atomic(self, s: Atomic) -> str:
         # CUDA has only two of them for long long.

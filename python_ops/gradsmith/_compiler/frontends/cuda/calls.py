@@ -148,7 +148,10 @@ class Calls(BuiltIns):
 
     def _result_of(self, frame: Frame) -> Value | Place:
         function, body = frame.function, self.body_of(frame.function)
-        type, name = function.result_type.get_canonical(), f"{name_of(function)}_result"
+        type, name = (
+            function.result_type.get_canonical(),
+            f"{name_of(function)}_result".removeprefix("__"),
+        )
         if c_types.is_reference(type):
             return self._referent(frame, body, Variable(name, INT))
         if kind(type) != "VOID":
