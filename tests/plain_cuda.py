@@ -10,6 +10,7 @@ from gradsmith._runtime import cache, toolchains
 _OPENING = """
 #include <math.h>
 #include <string.h>
+#include <stdint.h>
 #include <array>
 #define __shared__ static
 #define __constant__ static const

@@ -57,6 +57,26 @@ struct Into { double& to; __device__ void operator()(double x) const { to += x; 
 struct Colour { union { struct { double red, green; }; double all[2]; }; };
 template <class F> __device__ double twice(F f, double x) { return f(f(x)); }
 __device__ auto times(double k) { return [k](double x) { return k * x; }; }
+struct Unit { double v; __device__ Unit(double v = 1) : v(v) {} };
+struct Sizes {
+  Unit unit;
+  double a = 3, b = 2 * a;
+  __device__ double later() {
+    auto f = [*this] { return a; };
+    a = 9;
+    return f() * Sizes{2, a + 1}.b;
+  }
+};
+struct Plain {
+  double v;
+  __device__ Plain(double v) : v(v) {}
+  __device__ Plain(const Plain& other) : v(other.v) {}
+};
+__device__ double cube(double x) { return x * x * x; }
+template <double (*f)(double)>
+__device__ double of_both(double x, double (*g)(double)) { return f(g(x)); }
+__device__ constexpr int log_two(int n) { return n < 2 ? 0 : 1 + log_two(n / 2); }
+__device__ void bump(double&& x) { x += 1; }
 __device__ double total() { return 0; }
 template <class... T>
 __device__ double total(double a, T... rest) { return a + 2 * total(rest...); }
@@ -116,6 +136,11 @@ MODERN_SNIPPETS = [
     "double a = x[0], b = x[t], *p = &a; if (t & 1) p = &b; *p *= 3; r = a + b * b + (p == &a);",
     "const double* rows[] = {x, x + 4, nullptr}; r = rows[t % 2][t] * first(rows[t % 3]);",
     "double2 v{x[t], x[0]}; volatile double w = (&v.x)[t % 2]; r = w * w;",
+    "Sizes s, u{x[t], x[0]}; r = s.unit.v * u.unit.v + u.b + u.later();",
+    "r = of_both<cube>(x[t], &cube) * log_two(32) + (uintptr_t(x + t) - uintptr_t(x));",
+    "double v[] = {x[t], x[0]}; auto [a, b] = v; *v = 0; bump(std::move(a)); r = a * b;",
+    "struct { Plain p{0}; int k; } a, b; a.p.v = x[t], a.k = 2; auto c = a; r = c.p.v * c.k;",
+    "struct { double v; int k; } a{x[t], 3}, b; memcpy(&b, &a, sizeof a); r = b.v * b.k;",
 ]
 
 
@@ -180,6 +205,8 @@ def test_the_functions_that_the_prelude_defines():
         "__byte_perm(0x11223344, 0x55, 0x7741)": 0x5533,
         "__funnelshift_l(~0u, 1, 4) + __umul64hi(-1, 6) + hrcp(half(4))": 36.25,
         "__low2float(__hfma2(make_half2(x, 1), __half2half2(2), h2exp(half2{})))": 2 * x + 1,
+        "max(half(x), half(2)) + abs(half(-1)) + half2(1, 4).y + __dp4a(0x02ff, 0x0301, 1)": 13,
+        '(assert(x > 0 && "it must be"), std::pair<int, float>(1, x).second)': x,
         "(a = 1, b = x, std::swap(a, b), a - b)": x - 1,
         "make_float3(1, x, 3).y * M_PI * (std::numeric_limits<float>::max() == FLT_MAX)": x * np.pi,
     }

@@ -20,9 +20,16 @@ REFUSED = [
     ("^y[0] = *(int*)y;", "arithmetic on the bits of a real"),
     ("y[0] = ^__int_as_float(0x5f3759df - (__float_as_int(y[1]) >> 1));", "on the bits of a real"),
     ("^((half*)y)[1] = 2;", "y holds float32, and takes no float16"),
-    ("__shared__ float s[2]; s[0] = *y; *n = ^*(int*)s;", "s is read as int32, but only other"),
-    ("y[0] = ^(long)y;", "between a pointer and a number"),
-    ("float (*f)(float) = ^fabsf; y[0] = f(1);", "a pointer to one is not supported"),
+    (
+        "extern __shared__ float s[]; s[0] = *y; *n = ^*(int*)s;",
+        "s is read as int32, but only other",
+    ),
+    ("y[0] = *^(float*)(long)*n;", "from a number to a pointer"),
+    ("auto f = ^*n ? fabsf : sqrtf; y[0] = f(1);", "must not depend on the run"),
+    ("__shared__ float m; ^atomicMax((int*)&m, __float_as_int(*y)); *y = m;", "bits of a real"),
+    ("__shared__ int m; atomicMax(&m, __float_as_int(*y)); *y = ^__int_as_float(m);", "bits of a"),
+    ("Twice ^a[] = {*y}; y[0] = a->v;", "must be called by its name"),
+    ("struct { Twice t{1}; } a; auto b = ^a; y[0] = b.t.v;", "copied in its own way"),
     ("y[0] = ^counter;", "global variable"),
     ("y[0] = ^declared(y[1]);", "declared has no body"),
     ("Derived ^d; y[0] = 1;", "Derived has a base class"),
@@ -33,11 +40,16 @@ REFUSED = [
     ("y[0] = 1^ }", "expected ';'"),
     ("^curandState state; y[0] = 1;", "unknown type name 'curandState'"),
 ]
-AROUND = """__device__ float counter, declared(float);
+TWICE = """struct Twice { float v; template <class T> __device__ Twice(T x) : v(2 * x) {}
+    __device__ Twice(const Twice& other) : v(2 * other.v) {} };""".replace("\n", "")
+AROUND = (
+    TWICE
+    + """__device__ float counter, declared(float);
 struct Flags { int on : 1; }; struct Base {}; struct Derived : Base {};
 __global__ void kernel(float* y, int* n) {
   BODY
 }"""
+)
 
 
 @pytest.mark.parametrize("body, message", REFUSED)

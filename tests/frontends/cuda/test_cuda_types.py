@@ -186,3 +186,16 @@ def test_a_cast_that_is_not_aligned_is_found():
     kernel = gs.cuda_kernel("__global__ void k(float* y, int n) { *(float*)((char*)y + n) = 1; }")
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"line 1 casts y to .* not aligned"):
         kernel([0.0, 0], 2, 1, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_integers_that_move_as_other_types(dtype):
+    kernel = gs.cuda_kernel("""__global__ void k(const uint8_t* bytes, uint8_t* out, float* y) {
+        __shared__ __align__(16) uint8_t tile[32];
+        __shared__ float slot;
+        *(int4*)tile = *(const int4*)bytes, tile[16] = 0, slot = __int_as_float(*bytes);
+        __syncthreads();
+        *out = tile[2 + tile[16]], *y = y[__float_as_int(slot)];
+    }""")
+    out, y = kernel(np.arange(1, 17, dtype=np.uint8), np.uint8([0]), dtype([5, 6]), 1, 1)
+    assert (out[0], y[0]) == (3, 6)

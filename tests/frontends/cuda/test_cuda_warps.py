@@ -154,3 +154,15 @@ def test_slots_from_an_atomic_are_the_same_in_the_gradient(backend):
     assert_close(kept[: count[0]], X[X > 1] ** 2, 1e-15)
     (found,) = gradients(lambda x: kernel(x, np.zeros(BLOCK), [0], 4, 16)[0], [x], upstream)
     assert_close(found, 2 * X * (X > 1) * np.cumsum(X > 1), 1e-15)
+
+
+def test_threads_on_both_sides_of_a_branch_meet():
+    kernel = gs.cuda_kernel("""__global__ void k(const float* x, float* y) {
+        __shared__ float s[4], late[4];
+        const int t = threadIdx.x;
+        if (t >= 8) { late[t - 8] = x[t - 8]; return; }
+        if (t < 4) { __syncthreads(); y[t] = s[t] * late[t]; }
+        else { s[t - 4] = x[t - 4] * x[0]; __syncthreads(); }
+    }""")
+    assert_close(kernel(X[:4], X[:4], 1, 12), X[:4] ** 2 * X[0], 1e-15)
+    gs.check_gradients(lambda x: kernel(x, 0 * x, 1, 12), X[:4])

@@ -33,13 +33,18 @@ from gradsmith._compiler.loops.expressions import (
 )
 from gradsmith._compiler.loops.operators import BOOL, INT
 from gradsmith._compiler.loops.statements import (
+    Accumulate,
     Assign,
+    Atomic,
+    Barrier,
     Body,
     Exchange,
     If,
     Loop,
     Statement,
+    Store,
     Vote,
+    holds,
     live_after_each,
     reads_of,
     replaced_by,
@@ -53,11 +58,39 @@ from gradsmith._compiler.loops.varying import is_own, needed_by_others
 def converged(body: Body) -> list[Statement]:
     if not any(map(waits, body)):
         return list(body)
+    body = _in_phases(body)
     varying: set[Named] = {*BUILT_IN["threadIdx"], *written_by(body)}
     count = 0
     while count != (count := len(varying)):
         _spread(body, frozenset(), varying, is_guarded=False)
     return _guarded(body, frozenset(), _Threads(TRUE, frozenset(), varying))
+
+
+def _in_phases(body: Body) -> list[Statement]:
+    """Makes both sides of a branch do what stands before a barrier, before either goes past it."""
+    result: list[Statement] = []
+    for s in body:
+        if isinstance(s, Loop):
+            result.append(Loop(s.condition, _in_phases(s.body)) if waits(s) else s)
+        elif isinstance(s, If) and waits(s):
+            result += _phases_of(s.condition, _in_phases(s.then), _in_phases(s.otherwise))
+        else:
+            result.append(s)
+    return result
+
+
+def _phases_of(condition: Expression, then: Body, otherwise: Body) -> list[Statement]:
+    if not (holds(then, Barrier) and holds(otherwise, (Barrier, Store, Accumulate, Atomic))):
+        return [If(condition, then, otherwise)]
+    taken = Variable("taken", BOOL)
+    result: list[Statement] = [Assign(taken, condition)]
+    while all(any(type(s) is Barrier for s in side) for side in (then, otherwise)):
+        i, j = ([type(s) for s in side].index(Barrier) for side in (then, otherwise))
+        result += [If(taken, then[:i], otherwise[:j]), Barrier()]
+        then, otherwise = then[i + 1 :], otherwise[j + 1 :]
+    if any(map(waits, otherwise)):
+        return [*result, If(taken, then, otherwise)]
+    return [*result, If(apply("not", taken), otherwise, then)]
 
 
 @dataclasses.dataclass(frozen=True)

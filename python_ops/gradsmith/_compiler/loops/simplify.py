@@ -42,6 +42,7 @@ from gradsmith._compiler.loops.statements import (
     Statement,
     Store,
     holds,
+    loaded_by,
     written_by,
 )
 
@@ -206,6 +207,8 @@ class _Pruner:
 
     def _needed_part(self, s: Statement, live: Set[Named]) -> Statement | None:
         if isinstance(s, If):
+            if holds([s], Barrier):  # The threads of one side may read what the others stored.
+                live = live | {x for x in loaded_by([s]) if x.space != "local"}
             then, otherwise = self.pruned(s.then, set(live)), self.pruned(s.otherwise, set(live))
             if then:
                 return If(s.condition, then, otherwise)

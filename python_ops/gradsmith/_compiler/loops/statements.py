@@ -403,3 +403,15 @@ def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> list[Statemen
         else:
             result += rewrite(s)
     return result
+
+
+def with_expressions(body: Body, function: Callable[[Expression], Expression]) -> list[Statement]:
+    """With each expression mapped, at any depth."""
+    result: list[Statement] = []
+    for s in body:
+        if isinstance(s, If):
+            s = If(s.condition, *(with_expressions(x, function) for x in (s.then, s.otherwise)))
+        elif isinstance(s, Loop):
+            s = Loop(s.condition, with_expressions(s.body, function))
+        result.append(s.mapped(function))
+    return result

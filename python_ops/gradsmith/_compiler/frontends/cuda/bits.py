@@ -4,7 +4,14 @@ import dataclasses
 
 import numpy as np
 
-from gradsmith._compiler.loops.expressions import Apply, Expression, apply, cast, constant
+from gradsmith._compiler.loops.expressions import (
+    Apply,
+    Expression,
+    apply,
+    cast,
+    constant,
+    operands_of,
+)
 from gradsmith._compiler.loops.operators import (
     BOOL,
     C_TYPES,
@@ -102,6 +109,23 @@ def spelled_out(op: str, x: Expression) -> Expression:
     return forms[op](x) if op in forms else apply(op, x)
 
 
+def for_doubles(x: Expression) -> Expression:
+    """A float's bits, where floats are to be doubles.
+
+    A small integer is a subnormal float, which TensorFlow's threads would convert to 0.
+    """
+    if word := next(iter(operands_of(x, "as_float")), None):
+        tiny = _with("multiply", cast(cast(_with("bit_and", word, 0x7FFFFF), INT), FLOAT), 2**-149)
+        is_normal = cast(_with("bit_and", word, 0x7F800000), BOOL)
+        return apply("where", is_normal, x, apply("copysign", tiny, x))
+    if real := next(iter(operands_of(x, "float_bits")), None):
+        size = apply("fabs", real)
+        tiny = cast(apply("rint", _with("multiply", size, 2.0**149)), UNSIGNED)
+        signed = apply("bit_or", tiny, _with("bit_and", x, 1 << 31))
+        return apply("where", _with("less", size, 2**-126), signed, x)
+    return x
+
+
 def _with(op: str, x: Expression, number: float) -> Expression:
     return apply(op, x, constant(number, x.type))
 
@@ -119,7 +143,12 @@ _BIAS = (127 - 15) << 23
 def _half_bits(x: Expression) -> Expression:
     size = apply("fabs", x)
     normal = _rounded(_with("subtract", apply("float_bits", size), _BIAS), 13)
-    bits = apply("where", apply("equal", x, x), *(constant(n, UNSIGNED) for n in (0x7C00, 0x7E00)))
+    # A NaN keeps its payload, since it may be any two bytes that were only moved.
+    payload = _with("bit_and", shifted(apply("float_bits", x), -13), 0x3FF)
+    payload = apply("where", cast(payload, BOOL), payload, constant(0x200, UNSIGNED))
+    bits = _with(
+        "bit_or", apply("where", apply("equal", x, x), constant(0, UNSIGNED), payload), 0x7C00
+    )
     bits = apply("where", _with("less", size, 2**16), normal, bits)
     tiny = cast(apply("rint", _with("multiply", size, 2**24)), UNSIGNED)
     bits = apply("where", _with("less", size, 2**-14), tiny, bits)

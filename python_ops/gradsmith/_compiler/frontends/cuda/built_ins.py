@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith._compiler.frontends.cuda import bits, c_types
+from gradsmith._compiler.frontends.cuda import bits, c_types, libclang
 from gradsmith._compiler.frontends.cuda.bits import Scalar
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind
 from gradsmith._compiler.frontends.cuda.operations import Operations
-from gradsmith._compiler.frontends.cuda.places import Value, as_address
+from gradsmith._compiler.frontends.cuda.places import Value, address_of, as_address
 from gradsmith._compiler.frontends.cuda.pointers import Address
 from gradsmith._compiler.frontends.cuda.refusals import Unsupported
 from gradsmith._compiler.frontends.cuda.source import is_users
@@ -23,6 +23,16 @@ _ATOMICS = {
     "atomicExch": "exchange",
     "atomicCAS": "compare_exchange",
 }
+
+
+def _typed(pointer: Cursor) -> Cursor:
+    """As it was before it became a `void*`."""
+    while kind(pointer) in ("UNEXPOSED_EXPR", "CSTYLE_CAST_EXPR") and (inner := children(pointer)):
+        is_void = kind(c_types.pointee(type_of(pointer))) == "VOID"
+        if not is_void or kind(type_of(inner[-1])) != "POINTER":
+            break
+        pointer = inner[-1]
+    return pointer
 
 
 class BuiltIns(Operations):
@@ -38,6 +48,7 @@ class BuiltIns(Operations):
         handlers: dict[str, Callable[..., Value]] = {
             "__builtin_expect": lambda value, _: self.value(value),
             "__builtin_assume": lambda _: None,
+            "__builtin_unreachable": lambda: None,
             "__syncthreads": lambda: self.builder.emit(Barrier()),
             "__syncthreads_count": lambda x: self._vote(Vote, "count", INT, x),
             "__gs_ballot": lambda x: self._vote(Ballot, "ballot", UNSIGNED, x),
@@ -97,17 +108,7 @@ class BuiltIns(Operations):
 
     def _bytes_at(self, pointer: Cursor) -> tuple[Address, list[Scalar]]:
         """A `void*` argument, and the kinds of number in what it pointed to before that."""
-        while (inner := children(pointer)[-1:]) and kind(pointer) in (
-            "UNEXPOSED_EXPR",
-            "CSTYLE_CAST_EXPR",
-        ):
-            if (
-                kind(c_types.pointee(type_of(pointer))) != "VOID"
-                or kind(type_of(inner[0])) != "POINTER"
-            ):
-                break
-            pointer = inner[0]
-        pointee = c_types.pointee(type_of(pointer))
+        pointee = c_types.pointee(type_of(pointer := _typed(pointer)))
         if any(map(c_types.is_held_as_pointer, c_types.leaf_types(pointee))):
             raise Unsupported("memcpy and memset take no pointers; assign them")
         return as_address(self.places.held(self.value(pointer))), c_types.scalars_in(pointee)
@@ -135,6 +136,12 @@ class BuiltIns(Operations):
         def move(word: Scalar, to: Address, source: Address) -> None:
             self.storage.store(to, word, self.storage.load(source, word, self.site), self.site)
 
+        new, old = (c_types.pointee(type_of(_typed(x))) for x in (to, source))
+        is_one_struct = c_types.is_struct(new) and new.get_declaration() == old.get_declaration()
+        if is_one_struct and libclang.evaluated(size) == new.get_size():
+            target, original = (self.target_of(self.value(_typed(x))) for x in (to, source))
+            self.places.assign(target, original, new)
+            return address_of(target)
         addresses, scalars = zip(*map(self._bytes_at, (to, source)), strict=True)
         self._each_word(size, scalars, addresses, move)
         return addresses[0].in_units(1)

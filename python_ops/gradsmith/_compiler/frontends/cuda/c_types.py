@@ -21,6 +21,10 @@ _KINDS = {
 }
 # The prelude names these `__half` and `__nv_bfloat16`.
 _NARROW_REALS = {"__fp16": HALF, "__bf16": BFLOAT}
+# `x(other.x)` or `this->x = other.x;`, and what is left of a method that does no more.
+_COPIED = re.compile(r"(?:this->)?(\w+)(?:[({]| = )\w+\.\1[)};]")
+_EMPTY = re.compile(r"(?:[\s:,{}]|noexcept|return \*this;)*")
+_ATTRIBUTE = re.compile(r"__attribute__\(\(\w+\)\)")
 
 
 def type_of(cursor: Cursor) -> CType:
@@ -48,6 +52,11 @@ def is_lambda(type: CType) -> bool:
     return kind(type) == "RECORD" and type.get_declaration().spelling.startswith("(lambda at")
 
 
+def is_callable(type: CType) -> bool:
+    """A lambda, a function, or a pointer to a function."""
+    return is_lambda(type) or "FUNCTIONPROTO" in (kind(type), kind(type.get_pointee()))
+
+
 def is_struct(type: CType) -> bool:
     return kind(type) == "RECORD" and not is_lambda(type)
 
@@ -57,7 +66,7 @@ def is_union(type: CType) -> bool:
 
 
 def is_held_as_pointer(type: CType) -> bool:
-    return is_pointer(type) or is_reference(type) or is_lambda(type)
+    return is_pointer(type) or is_reference(type) or is_callable(type)
 
 
 def _narrow_real(type: CType) -> Scalar | None:
@@ -130,8 +139,39 @@ def default_of(field: Cursor) -> Cursor | None:
 def constructors(type: CType) -> list[Cursor]:
     """Those that the source writes out."""
     members = declared_members(type) if is_struct(type) else []
-    written = (x for x in members if kind(x) == "CONSTRUCTOR")
+    written = (
+        x for x in members if kind(x) == "CONSTRUCTOR" or libclang.is_constructor_template(x)
+    )
     return [x for x in written if not (x.is_default_method() or x.is_deleted_method())]
+
+
+def is_copying(method: Cursor) -> bool:
+    if kind(method) == "CONSTRUCTOR":
+        return method.is_copy_constructor() or method.is_move_constructor()
+    return kind(method) == "CXX_METHOD" and method.is_copy_assignment_operator_method()
+
+
+def _is_memberwise(method: Cursor, type: CType) -> bool:
+    text = _ATTRIBUTE.sub("", libclang.printed(method.get_definition() or method)).partition(")")[2]
+    is_whole = sorted(_COPIED.findall(text)) == sorted(x.spelling for x in fields(type))
+    return is_whole and bool(_EMPTY.fullmatch(_COPIED.sub("", text)))
+
+
+def check_plain_copy(type: CType, only_members: bool = False) -> None:
+    """libclang does not show where the compiler calls a struct's own way of copying."""
+    if is_array(type):
+        return check_plain_copy(type.element_type)
+    if not is_struct(type):
+        return None
+    for method in [] if only_members else filter(is_copying, declared_members(type)):
+        if not (
+            method.is_default_method() or method.is_deleted_method() or _is_memberwise(method, type)
+        ):
+            raise Unsupported(
+                f"here {type.spelling} would be copied in its own way, which is not supported"
+            )
+    for field in fields(type):
+        check_plain_copy(type_of(field))
 
 
 def starts_blank(type: CType) -> bool:

@@ -1,6 +1,7 @@
 """Lowers calls of functions, methods, constructors and lambdas. Every one is inlined."""
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence, Set
 from typing import Any
 
@@ -12,6 +13,7 @@ from gradsmith._compiler.frontends.cuda.initializers import written_initializers
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind, name_of
 from gradsmith._compiler.frontends.cuda.places import (
     Closure,
+    Function,
     Place,
     PointerRegister,
     Reference,
@@ -66,7 +68,7 @@ class Calls(BuiltIns):
         name = kind(function) if function is not None else ""
         if name == "CONSTRUCTOR":
             if function.is_default_method() and arguments:
-                return self._copied(self.value(arguments[0]))
+                return self._copy(arguments[0])
             place = self.places.new("value", type, self.site)
             if function.is_default_method():  # As `Pair()` does.
                 self.by_default(place, type, clears=True)
@@ -74,9 +76,13 @@ class Calls(BuiltIns):
                 self.construct(place, type, function, arguments)
             return self.places.read(place, type)
         if name == "CXX_METHOD" and function.is_default_method():
+            c_types.check_plain_copy(type_of(arguments[0]), only_members=True)
             return self.assign(*arguments)
         if name not in ("FUNCTION_DECL", *_METHODS):
-            raise Unsupported("a call through a pointer to a function is not supported")
+            name, function = "FUNCTION_DECL", self._callee(children(cursor)[0])
+        is_whole = c_types.is_scalar(type) and c_types.scalar(type).kind != "f"
+        if name == "FUNCTION_DECL" and is_whole and libclang.evaluated(cursor) is not None:
+            return self.constant(cursor)  # It is constexpr, and may well be recursive.
         definition = function.get_definition()
         if definition is None:
             return self.built_in(function, arguments)
@@ -93,12 +99,24 @@ class Calls(BuiltIns):
         self._bind(frame, function, arguments)
         return self._result_of(frame)
 
+    def _callee(self, pointer: Cursor) -> Cursor:
+        if isinstance(found := self.value(pointer), Reference) and isinstance(
+            found.place, Function
+        ):
+            return found.place.declaration
+        raise Unsupported("which function this calls must not depend on the run")
+
+    def _copy(self, original: Cursor) -> Value:
+        """By a constructor that the compiler wrote."""
+        c_types.check_plain_copy(type_of(original), only_members=True)
+        return self._copied(self.value(original))
+
     def construct(
         self, place: Place, type: CType, constructor: Cursor, arguments: Sequence[Cursor]
     ) -> None:
         if constructor.is_default_method():
             if arguments:
-                return self.places.write(place, type, self._copied(self.value(arguments[0])))
+                return self.places.write(place, type, self._copy(arguments[0]))
             return self.by_default(place, type, clears=False)
         if c_types.is_array(type):
             return self.each_element(
@@ -175,6 +193,8 @@ class Calls(BuiltIns):
         """The value of a lambda expression."""
         caller = self.frames[-1]
         closure = Closure(caller.this, dict(caller.places), {})
+        if (own := _copied_this(cursor)) and caller.this:
+            closure.this = self._copy_of("self", caller.this, own)
         for variable, is_copied in _captures(cursor, caller):
             key, type = libclang.identity(variable), _referred(type_of(variable))
             if key not in caller.places:  # As in [twice = 2 * x].
@@ -192,7 +212,11 @@ class Calls(BuiltIns):
                 copy := dataclasses.replace(place, held=None), type, self.places.read(place, type)
             )
             return copy
-        return self.places.copy(name, place, type, self.site)
+        if c_types.is_lambda(type):
+            return self.holding(name, type, self._copied(self.places.read(place, type)))
+        c_types.check_plain_copy(type)
+        self.places.assign(own := self.places.new(name, type, self.site), place, type)
+        return own
 
     def _copied(self, value: Any) -> Any:
         """The copy of a lambda has its own copies of what that captured by value."""
@@ -203,6 +227,20 @@ class Calls(BuiltIns):
             for key, x in closure.copies.items()
         }
         return Reference(dataclasses.replace(closure, places=closure.places | own))
+
+
+def _copied_this(expression: Cursor) -> CType | None:
+    """The type of `*this`, if it captures that."""
+    words = [
+        x.spelling
+        for x in itertools.takewhile(lambda x: x.spelling != "]", libclang.tokens(expression))
+    ]
+    if ("*", "this") not in itertools.pairwise(words):
+        return None
+    scope = type_of(expression).get_declaration().semantic_parent
+    while not c_types.is_struct(type_of(scope)):
+        scope = scope.semantic_parent
+    return type_of(scope)
 
 
 def _captures(expression: Cursor, caller: Frame) -> list[tuple[Cursor, bool]]:

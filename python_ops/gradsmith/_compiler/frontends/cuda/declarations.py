@@ -6,7 +6,15 @@ from gradsmith._compiler.frontends.cuda import c_types, libclang
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.initializers import Initializers
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind, name_of
-from gradsmith._compiler.frontends.cuda.places import Fields, Memory, Place, Register, Value
+from gradsmith._compiler.frontends.cuda.places import (
+    Fields,
+    Function,
+    Memory,
+    Place,
+    Reference,
+    Register,
+    Value,
+)
 from gradsmith._compiler.frontends.cuda.refusals import Consequence, Unsupported
 from gradsmith._compiler.frontends.cuda.source import Source, is_users
 from gradsmith._compiler.loops.expressions import BUILT_IN
@@ -47,11 +55,13 @@ class Declarations(Initializers):
     def named(self, cursor: Cursor) -> Value | Place:
         """What an expression that names a variable or a constant stands for."""
         variable = cursor.referenced
+        if variable is not None and kind(variable) in ("FUNCTION_DECL", "CXX_METHOD"):
+            return Reference(Function(variable))
         if variable is None or kind(variable) not in _VARIABLES:
-            if not c_types.is_scalar(type_of(cursor)):
-                raise Unsupported(
-                    "a function can only be called; a pointer to one is not supported"
-                )
+            if (parts := children(cursor)) and not c_types.is_scalar(
+                type_of(cursor)
+            ):  # A function that is a template's argument.
+                return self.value(parts[0])
             return self.constant(cursor)
         key = libclang.identity(variable)
         place = self.frames[-1].places.get(key) or self._statics.get(key)

@@ -20,8 +20,11 @@ from gradsmith._compiler.loops.operators import FLOAT, INT
 _MAX_UNROLLED = 16
 
 _Items: TypeAlias = collections.deque[Cursor]
-# A place, its type, what it is made from if anything is, and its field if it is one.
-_Part: TypeAlias = tuple[Any, CType, Cursor | None, Cursor | None]
+# A field, with the struct that it is of.
+_Member: TypeAlias = tuple[Place, Cursor]
+# A place, its type, what it is made from if anything is, and what it is a member of.
+_Part: TypeAlias = tuple[Any, CType, Cursor | None, _Member | None]
+_NAMES_A_PLACE = ("DECL_REF_EXPR", "MEMBER_REF_EXPR", "ARRAY_SUBSCRIPT_EXPR")
 
 
 def _designated(item: Cursor) -> Cursor | None:
@@ -80,7 +83,7 @@ class Initializers(Reader):
                 yield part, self.constant(item, part_type)
 
     def _parts(
-        self, place: Place, type: CType, items: _Items, field: Cursor | None = None
+        self, place: Place, type: CType, items: _Items, field: _Member | None = None
     ) -> Iterator[_Part]:
         """Takes as many items as the place needs. Inner braces may be left out."""
         if items and kind(items[0]) == "INIT_LIST_EXPR" and not c_types.constructors(type):
@@ -123,7 +126,9 @@ class Initializers(Reader):
             if items and (named := _designated(items[0])):
                 is_this = named.spelling == field.spelling
                 own = collections.deque(children(items.popleft()) if is_this else [])
-            yield from self._parts(self.places.member(place, field), type_of(field), own, field)
+            yield from self._parts(
+                self.places.member(place, field), type_of(field), own, (place, field)
+            )
         if items and _designated(items[0]):
             raise Unsupported("designators must name the fields in their order")
 
@@ -135,13 +140,24 @@ class Initializers(Reader):
         elif is_call and (is_own_type or c_types.is_array(type)) and not _clears(item):
             with self.at(item):
                 self.construct(place, type, item.referenced, list(item.get_arguments()))
+        elif (
+            c_types.is_array(type) and not is_call and children(item)
+        ):  # A structured binding copies it.
+            source = self.place(children(item)[0])
+            self.places.assign(place, source, type)
         elif c_types.is_array(type):  # As in `values()`.
             self.by_default(place, type, clears=True)
         elif c_types.is_struct(type) and not is_own_type:
             self._construct_unseen(
                 place, type, children(item) if kind(item) == "INIT_LIST_EXPR" else [item]
             )
+        elif c_types.is_struct(type_of(item)) and not is_own_type:
+            raise Unsupported(
+                f"inside braces, {type_of(item).spelling} must be cast to {type.spelling}"
+            )
         else:
+            if kind(item) in _NAMES_A_PLACE:
+                c_types.check_plain_copy(type)
             self.places.write(place, type, self.converted(self.value(item), type))
 
     def each_element(self, place: Place, type: CType, fill: Callable[[Place, CType], None]) -> None:
@@ -154,16 +170,20 @@ class Initializers(Reader):
             fill_one(constant(i, INT))
 
     def by_default(
-        self, place: Place, type: CType, field: Cursor | None = None, clears: bool = False
+        self, place: Place, type: CType, field: _Member | None = None, clears: bool = False
     ) -> None:
         """What is given no value. If it `clears`, numbers become 0 and pointers null."""
-        if field is not None and (given := c_types.default_of(field)):
-            return self.initialize(place, type, given)
+        if field and (given := c_types.default_of(field[1])):
+            # It may name the fields before it.
+            self.frames.append(Frame(self.frames[-1].function, this=field[0]))
+            self.initialize(place, type, given)
+            self.frames.pop()
+            return
         if not clears and c_types.starts_blank(type):
             return
         if c_types.is_array(type):
             self.each_element(place, type, functools.partial(self.by_default, clears=clears))
-        elif any(not list(x.get_arguments()) for x in c_types.constructors(type)):
+        elif _fitting(type, 0):
             self._construct_unseen(place, type, [])
         elif c_types.is_union(type):
             for member in self.places.members(place, type):
@@ -177,12 +197,8 @@ class Initializers(Reader):
     def fill_fields(
         self, place: Place, type: CType, given: dict[str | None, Cursor], clears: bool
     ) -> None:
-        # A field's own initializer may name the fields before it.
-        caller = self.frames[-1]
-        self.frames.append(Frame(caller.function, place, places=caller.places))
         for field in c_types.fields(type):
             self._fill_field(place, field, given, clears)
-        self.frames.pop()
 
     def _fill_field(
         self, owner: Place, field: Cursor, given: dict[str | None, Cursor], clears: bool
@@ -200,26 +216,39 @@ class Initializers(Reader):
                 ):
                     self._fill_field(place, inner, given, clears=False)
         else:
-            self.by_default(place, type, field, clears)
+            self.by_default(place, type, (owner, field), clears)
 
     def _construct_unseen(self, place: Place, type: CType, arguments: Sequence[Cursor]) -> None:
         """Where libclang does not show which constructor is meant, it goes by their count."""
-        fitting = [
-            x
-            for x in c_types.constructors(type)
-            if len(list(x.get_arguments())) == len(arguments)
-            and not (x.is_copy_constructor() or x.is_move_constructor())
-        ]
+        fitting = _fitting(type, len(arguments))
         if not fitting and not arguments:
             return self.fill_fields(place, type, {}, clears=True)
-        if len(fitting) == 1 and fitting[0].semantic_parent == type.get_declaration():
-            return self.construct(place, type, fitting[0], arguments)
-        # That of a template cannot be lowered, but it mostly just hands its arguments on.
-        given = _handed_on(fitting[0], arguments) if len(fitting) == 1 else None
+        given = None
+        if len(fitting) == 1 and kind(constructor := fitting[0]) == "CONSTRUCTOR":
+            defaults = map(libclang.initializer, _parameters(constructor)[len(arguments) :])
+            arguments = [*arguments, *defaults]
+            if constructor.semantic_parent == type.get_declaration():
+                return self.construct(place, type, constructor, arguments)
+            # That of a template cannot be lowered, but it mostly just hands its arguments on.
+            given = _handed_on(constructor, arguments)
         if given is None:
             raise Unsupported(f"here the constructor of {type.spelling} must be called by its name")
         for field in c_types.fields(type):
             self._fill_field(place, field, given, clears=True)
+
+
+def _parameters(function: Cursor) -> list[Cursor]:
+    return [x for x in function.get_children() if kind(x) == "PARM_DECL"]
+
+
+def _fitting(type: CType, count: int) -> list[Cursor]:
+    """The constructors that take so many arguments, and do not copy."""
+
+    def takes_them(parameters: list[Cursor]) -> bool:
+        return len(parameters) >= count and all(map(libclang.initializer, parameters[count:]))
+
+    others = (x for x in c_types.constructors(type) if not c_types.is_copying(x))
+    return [x for x in others if takes_them(_parameters(x))]
 
 
 def _handed_on(constructor: Cursor, arguments: Sequence[Cursor]) -> dict[str | None, Cursor] | None:

@@ -23,6 +23,7 @@ _SIGNATURES = {
     "Cursor_hasVarDeclGlobalStorage": (ctypes.c_int, cindex.Cursor),
     "Cursor_isAnonymousRecordDecl": (ctypes.c_uint, cindex.Cursor),
     "getSpecializedCursorTemplate": (cindex.Cursor, cindex.Cursor),
+    "getTemplateCursorKind": (ctypes.c_int, cindex.Cursor),
     "Cursor_Evaluate": (_HANDLE, cindex.Cursor),
     "EvalResult_getKind": (ctypes.c_int, _HANDLE),
     "EvalResult_getAsLongLong": (ctypes.c_longlong, _HANDLE),
@@ -123,6 +124,10 @@ def is_invalid(declaration: Cursor) -> bool:
 def is_nameless_record(declaration: Cursor) -> bool:
     """Whether its members count as those of the struct around it."""
     return bool(_call("Cursor_isAnonymousRecordDecl", declaration))
+
+
+def is_constructor_template(member: Cursor) -> bool:
+    return _call("getTemplateCursorKind", member) == cindex.CursorKind.CONSTRUCTOR.value
 
 
 def template_of(declaration: Cursor) -> Cursor | None:

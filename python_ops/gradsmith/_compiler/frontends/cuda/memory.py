@@ -4,14 +4,15 @@ The source may reach a buffer as any type, and an array of the loops has one. So
 all accesses are known.
 
 - A tensor has its own type, and other types go through its bits.
-- So does a local buffer that is reached as several types. It holds the narrowest.
-- Any other buffer gets an array for each type. People cut shared memory up that way.
+- So does a local or shared buffer that is reached as several types. It holds the narrowest.
+- Any other buffer gets an array for each type. That is so for the shared memory that people cut up
+  by type too: `extern __shared__`, bytes and unions, if any of those types is real.
 """
 
 import collections
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.frontends.cuda import bits
@@ -60,6 +61,7 @@ class Storage:
         self._elements: collections.Counter[str] = collections.Counter()
         self._accesses: list[tuple[Targets, Scalar]] = []
         self._recast: list[Targets] = []
+        self._updated: list[Targets] = []
         # Where pointers were stored to or loaded from, and what those point into.
         self._stored_pointers: list[tuple[Targets, Targets]] = []
         self._loaded_pointers: list[tuple[Targets, Targets]] = []
@@ -79,6 +81,7 @@ class Storage:
         """All `extern __shared__` arrays are the same buffer."""
         if not self._dynamic_shared:
             (self._dynamic_shared,) = self.new(name, "shared", None, unit).targets.buffers()
+            self._dynamic_shared.is_cut_up = self._dynamic_shared.is_recast = True
         return _start_of(self._dynamic_shared, unit)
 
     def recast(self, address: Address, unit: int, site: str) -> Address:
@@ -132,6 +135,7 @@ class Storage:
     ) -> Variable:
         """An atomic, which gives the old value. A comparing one has the expected value first."""
         old = self._builder.temporary("old", scalar.type)
+        self._updated.append(address.targets)
 
         def make(array: Array, held: Scalar) -> Body:
             is_signless = operation not in ("max", "min") and held.size == scalar.size
@@ -186,6 +190,8 @@ class Storage:
                     is_settled = False
         for buffer in Targets([*self._recast]).buffers():
             buffer.is_recast = True
+        for buffer in Targets([*self._updated]).buffers():
+            buffer.takes_atomics = True
         used: dict[Buffer, dict[Scalar, None]] = {buffer: {} for buffer in self.buffers}
         for targets, scalar in dict.fromkeys(self._accesses):
             for buffer in targets.buffers():
@@ -203,13 +209,20 @@ def _start_of(buffer: Buffer, unit: int) -> Address:
     return Address(Targets([buffer]), which, constant(0, INT), unit, buffer.name, is_near)
 
 
+def usual_scalar(scalars: Sequence[Scalar]) -> Scalar | None:
+    """What holds all of these, so that none is only a part of an element."""
+    return min(scalars, key=lambda x: (x.size, not x.is_real), default=None)
+
+
 def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
     numbers = [x for x in used if x not in (_WHICH, _OFFSET)]
     if buffer.space == "global" and not buffer.home:
-        buffer.home = min(numbers, key=lambda x: (not x.is_real, x.size), default=Scalar.of(INT))
+        buffer.home = usual_scalar(numbers) or Scalar.of(INT)
     elif buffer.space == "local" and buffer.is_recast and numbers:
-        # Reals keep their gradients inside integers, and small integers would not survive in reals.
         buffer.home = min(numbers, key=lambda x: (x.size, x.is_real))
+    elif buffer.space == "shared" and buffer.is_recast and numbers:
+        is_whole = not any(x.is_real for x in numbers) and not buffer.takes_atomics
+        buffer.home = usual_scalar(numbers) if is_whole or not buffer.is_cut_up else None
     held = [buffer.home] if buffer.home else numbers
     for scalar in held + [x for x in used if x not in numbers and buffer.space != "global"]:
         if _view_for(buffer, scalar):

@@ -85,6 +85,9 @@ def _flows(body: Body, sources: Callable[[Expression], Iterable[Any]]) -> Iterat
             yield s.source, s.target
         elif isinstance(s, _Giving):
             yield from ((source, end) for source in sources(s.value) for end in s.changes)
+        elif isinstance(s, Atomic):
+            yield from ((source, s.array) for source in sources(s.value))
+            yield s.array, s.target
 
 
 def _carried(x: Expression, real: Scalar) -> Iterator[Named | Scalar]:
@@ -320,13 +323,18 @@ def _sources(x: Expression) -> Set[Variable]:
     return set() if x.type == BOOL or is_rounded else set().union(*map(_sources, x.operands))
 
 
-def lost_gradients(program: Program) -> Iterator[Statement]:
-    """Those that make a real of bits which came from a real argument, on the way to a result."""
+def lost_gradients(program: Program, overlaid: Set[Array]) -> Iterator[Statement]:
+    """Those that make a real of bits which came from a real argument, on the way to a result.
+
+    An atomic on such bits counts too, in an `overlaid` array, which lies where reals do.
+    """
     reals = [x for x in program.parameters if x.type.kind == "f"]
     edges = list(_flows(program.body, _sources))
     varied = _reached(reals, edges)
     useful = _reached(reals, ((end, start) for start, end in edges if start.type.kind == "f"))
     for s in walk(program.body):
+        if isinstance(s, Atomic) and s.array in overlaid and _sources(s.value) & varied:
+            yield s
         is_useful = isinstance(s, _Giving) and s.changes & useful
         if is_useful and any(_sources(x) & varied for x in _wholes_behind(s.expressions["value"])):
             yield s

@@ -99,6 +99,12 @@ def _bare(cursor: Cursor) -> Cursor:
     return cursor
 
 
+def _is_string(cursor: Cursor) -> bool:
+    while kind(cursor) in ("PAREN_EXPR", "UNEXPOSED_EXPR") and len(parts := children(cursor)) == 1:
+        cursor = parts[0]
+    return kind(cursor) == "STRING_LITERAL"
+
+
 def _is_copied(side: Cursor) -> bool:
     """A `?:` that stands for a place converts its sides only to make them const."""
     return kind(side) == "UNEXPOSED_EXPR" and not type_of(side).is_const_qualified()
@@ -165,7 +171,7 @@ class Operations(Declarations):
         )
 
     def converted(self, value: Any, type: CType) -> Any:
-        if kind(type) == "RECORD":
+        if kind(type) == "RECORD" or (c_types.is_callable(type) and isinstance(value, Reference)):
             return value
         if c_types.is_pointer(type) or c_types.is_array(type):
             if isinstance(value, Constant) and is_constant(value, 0):
@@ -176,7 +182,9 @@ class Operations(Declarations):
             return cast(value, c_types.scalar(type))
         elif kind(type) == "BOOL":
             return apply("not", are_equal(value, NULL))
-        raise Unsupported("a cast between a pointer and a number is not supported")
+        else:
+            return cast(as_address(value).as_number(), c_types.scalar(type))
+        raise Unsupported("a cast from a number to a pointer is not supported")
 
     def _cast(self, cursor: Cursor, is_written: bool) -> Value | Place:
         """Clang shows an implicit conversion only as an expression with another type."""
@@ -195,12 +203,15 @@ class Operations(Declarations):
                 return self.evaluate(inner)
         if is_reference:
             return self.target_of(self._recast(address_of(self.place(inner, may_copy=True)), type))
+        if kind(type) == "BOOL" and _is_string(inner):  # As in assert(n > 0 && "why").
+            return TRUE
         value = self.value(inner)
         if c_types.is_struct(type) and c_types.is_array(old):  # A std::initializer_list.
             return [value, constant(old.element_count, LONG)]
         if c_types.is_struct(type) and not _is_same(old, type):
             raise Unsupported(f"a cast from {old.spelling} to {type.spelling} is not supported")
-        if isinstance(value, Pointer) and kind(type) == "POINTER" and value != NULL:
+        is_data = kind(type) == "POINTER" and not c_types.is_callable(type)
+        if isinstance(value, Pointer) and is_data and value != NULL:
             is_recast = not _is_same(c_types.pointee(old), type.get_pointee())
             return self._recast(value, type.get_pointee()) if is_recast else value
         return self.converted(value, type)
@@ -246,6 +257,8 @@ class Operations(Declarations):
     def _unary(self, cursor: Cursor) -> Value | Place:
         (symbol, is_postfix), (operand,) = libclang.unary_operator(cursor), children(cursor)
         type = type_of(operand)
+        if symbol in "&*" and c_types.is_callable(type) and not c_types.is_lambda(type):
+            return self.value(operand)
         if symbol == "&":
             return address_of(self.place(operand))
         if symbol == "*":

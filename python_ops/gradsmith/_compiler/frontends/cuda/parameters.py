@@ -8,6 +8,7 @@ from gradsmith._compiler.frontends.cuda.bits import SCALARS
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, name_of
 from gradsmith._compiler.frontends.cuda.lowered import Choices, Parameter
+from gradsmith._compiler.frontends.cuda.memory import usual_scalar
 from gradsmith._compiler.frontends.cuda.places import Memory, Place, PointerRegister, unit_behind
 from gradsmith._compiler.frontends.cuda.pointers import NOWHERE, Buffer
 from gradsmith._compiler.frontends.cuda.reader import Reader
@@ -89,7 +90,7 @@ class Parameters:
             return self._list(name, type, place)
         start = storage.new(name, "global", None, c_types.unit(pointee))
         (buffer,), scalars = start.targets.buffers(), c_types.scalars_in(pointee)
-        narrowest = min(scalars, key=lambda x: (not x.is_real, x.size), default=None)
+        narrowest = usual_scalar(scalars)
         buffer.home = SCALARS.get(self._choices.get(name), narrowest)  # type: ignore[arg-type]
         is_given = self._is_given[buffer] = Variable(f"{name}_is_given", BOOL)
         which = apply("where", is_given, start.which, NOWHERE)

@@ -63,6 +63,13 @@ class Closure:
     copies: dict[tuple[int, int], CType]
 
 
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A pointer to a function is a Reference to this."""
+
+    declaration: Cursor
+
+
 Place: TypeAlias = Register | PointerRegister | Fields | Memory | Choice
 
 
@@ -87,8 +94,8 @@ class NeedsMemory(Exception):
         while places:
             if isinstance(place := places.pop(), Choice):
                 places += place.sides
-            elif isinstance(place, Closure):
-                raise Unsupported("a lambda cannot lie in an array, or be replaced by another")
+            elif isinstance(place, Closure | Function):
+                raise Unsupported("which function or lambda this is must not depend on the run")
             elif not isinstance(place, Memory):
                 self.origins.add(place.origin)
 
@@ -129,7 +136,7 @@ def one_of(condition: Expression, yes: Place, no: Place) -> Place:
 
 def unit_behind(pointer: CType) -> int:
     """What offsets count in a pointer of this type."""
-    has_target = kind(pointer) != "NULLPTR" and not c_types.is_lambda(pointer)
+    has_target = kind(pointer) != "NULLPTR" and not c_types.is_callable(pointer)
     return c_types.unit(c_types.pointee(pointer)) if has_target else 1
 
 
@@ -156,8 +163,9 @@ class Places:
     def in_new_buffer(self, name: str, type: CType, space: str, site: str) -> Memory:
         size = c_types.POINTER_SIZE if c_types.is_reference(type) else type.get_size()
         start = self.storage.new(name, space, size, c_types.unit(type))
-        if c_types.holds_union(type):
-            self.storage.recast(start, start.unit, site)
+        (buffer,) = start.targets.buffers()
+        buffer.is_recast = c_types.holds_union(type)
+        buffer.is_cut_up = buffer.is_recast or start.unit == 1 or len(c_types.scalars_in(type)) > 1
         return Memory(start, site)
 
     def _in_registers(
@@ -253,11 +261,10 @@ class Places:
         if is_volatile:
             self.storage.keep_in_step(address)
 
-    def copy(self, name: str, place: Place, type: CType, site: str) -> Place:
-        copy = self.new(name, type, site)
-        for (to, _), leaf in zip(self.leaves(copy, type), self.leaves(place, type), strict=True):
-            self.write(to, leaf[1], self.read(*leaf))
-        return copy
+    def assign(self, to: Place, source: Place, type: CType) -> None:
+        """Arrays too, which are no values."""
+        for (leaf, _), given in zip(self.leaves(to, type), self.leaves(source, type), strict=True):
+            self.write(leaf, given[1], self.read(*given))
 
     def chosen(
         self, condition: Expression, type: CType, site: str, *sides: Callable[[], Any]

@@ -26,6 +26,9 @@ class Buffer:
     size: int | None
     # Whether one place in it may be reached as several types.
     is_recast: bool = False
+    # Whether it is shared memory whose parts may each serve for another type.
+    is_cut_up: bool = False
+    takes_atomics: bool = False
     # What all accesses go through, unless each type has an array of its own.
     home: Scalar | None = None
     arrays: dict[Scalar, Array] = dataclasses.field(default_factory=dict)
@@ -82,6 +85,11 @@ class Address:
         else:
             offset = shifted(self.offset, self.unit.bit_length() - unit.bit_length())
         return dataclasses.replace(self, offset=offset, unit=unit)
+
+    def as_number(self) -> Expression:
+        """As if each buffer began at a multiple of 2**44, which is enough to test alignment."""
+        start = shifted(cast(apply("subtract", self.which, NOWHERE), LONG), 44)
+        return apply("add", start, cast(self.in_units(1).offset, LONG))
 
     def past(self, unit: int) -> Expression:
         """How many of its own units it lies beyond a multiple of this one."""

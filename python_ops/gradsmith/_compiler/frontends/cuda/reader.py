@@ -19,7 +19,12 @@ from gradsmith._compiler.frontends.cuda.places import (
     as_address,
 )
 from gradsmith._compiler.frontends.cuda.pointers import Address
-from gradsmith._compiler.frontends.cuda.refusals import OverLimit, Refusals, Unsupported
+from gradsmith._compiler.frontends.cuda.refusals import (
+    Consequence,
+    OverLimit,
+    Refusals,
+    Unsupported,
+)
 from gradsmith._compiler.frontends.cuda.source import Source, is_users
 from gradsmith._compiler.loops.expressions import Variable
 
@@ -83,10 +88,9 @@ class Reader:
                 self.needing_memory |= fresh
             else:
                 self.refusals.add(self.location, "this takes an address that cannot be kept")
-        except Exception:
-            # What has gone wrong before leaves holes, which the rest need not expect.
-            if not (self.refusals or self.needing_memory):
-                raise
+        except Exception as error:
+            # Mostly an earlier refusal has left a hole. If not, the place is still worth telling.
+            self.refusals.add(self.location, Consequence(f"this cannot be read ({error!r:.100})"))
         del self._cursors[depth:], self.frames[calls:]
         self.builder.state = state
 

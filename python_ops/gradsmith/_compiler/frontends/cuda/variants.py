@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradsmith._compiler import formats
+from gradsmith._compiler.frontends.cuda.bits import for_doubles
 from gradsmith._compiler.frontends.cuda.lowered import Lowered, Parameter
 from gradsmith._compiler.kernels import Kernel, load
 from gradsmith._compiler.loops.call import Call
-from gradsmith._compiler.loops.expressions import FALSE, TRUE
+from gradsmith._compiler.loops.expressions import FALSE, TRUE, substituted
 from gradsmith._compiler.loops.operators import DOUBLE, FLOAT
 from gradsmith._compiler.loops.simplify import simplified
-from gradsmith._compiler.loops.statements import Array, Assign, Program, rewritten
+from gradsmith._compiler.loops.statements import Array, Assign, Program, rewritten, with_expressions
 
 
 class Variant:
@@ -51,6 +52,8 @@ class Variant:
 
         facts = [Assign(flag, FALSE if x in nulls else TRUE) for x, flag in is_given.items()]
         body = simplified(facts + rewritten(program.body, without_nulls), [], keep_accesses=True)
+        if is_wide:
+            body = with_expressions(body, lambda x: substituted(x, for_doubles))
         results = list(map(positions.index, self.returned(positions)))
         call = Call(Program(given, body), flat, results, (), check_races, self._checks_gradients)
         return load(formats.write_loops(call, {FLOAT: DOUBLE} if is_wide else {}))

@@ -17,6 +17,8 @@
 
 using size_t = unsigned long;
 using ssize_t = long;
+using intptr_t = long;
+using uintptr_t = unsigned long;
 using ptrdiff_t = long;
 using int8_t = signed char;
 using int16_t = short;
@@ -40,6 +42,11 @@ constexpr float __gs_infinity = __builtin_huge_valf(), __gs_nan = __builtin_nanf
 #define HUGE_VAL ((double)INFINITY)
 #define CUDART_INF_F INFINITY
 #define CUDART_PI_F 3.141592653589793f
+#define CUDART_NAN_F NAN
+#define CUDART_INF HUGE_VAL
+#define CUDART_NAN ((double)NAN)
+#define CUDART_PI M_PI
+#define M_LOG10E 0.4342944819032518
 #define M_E 2.718281828459045
 #define M_LN2 0.6931471805599453
 #define M_LN10 2.302585092994046
@@ -64,6 +71,13 @@ constexpr float __gs_infinity = __builtin_huge_valf(), __gs_nan = __builtin_nanf
 #define UCHAR_MAX 255
 #define SHRT_MAX 32767
 #define USHRT_MAX 65535
+#define INT8_MAX 127
+#define INT8_MIN (-128)
+#define UINT8_MAX 255
+#define INT16_MAX 32767
+#define INT16_MIN (-32768)
+#define UINT16_MAX 65535
+#define SIZE_MAX (~0ul)
 #define INT32_MAX INT_MAX
 #define INT32_MIN INT_MIN
 #define UINT32_MAX UINT_MAX

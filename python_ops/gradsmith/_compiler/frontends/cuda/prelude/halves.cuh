@@ -1,7 +1,13 @@
 // The 16-bit reals, and pairs of them. They compute as floats do, and round only in their tensors.
 
-struct alignas(4) __half2 { __half x, y; };
-struct alignas(4) __nv_bfloat162 { __nv_bfloat16 x, y; };
+#define __GS_PAIR(Pair, T)                            \
+  struct alignas(4) Pair {                            \
+    T x, y;                                           \
+    Pair() = default;                                 \
+    __GS_ANY constexpr Pair(T x, T y) : x(x), y(y) {} \
+  };
+__GS_PAIR(__half2, __half)
+__GS_PAIR(__nv_bfloat162, __nv_bfloat16)
 using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
 #ifndef __GS_WITHOUT_half
@@ -50,6 +56,12 @@ using half2 = __half2;
   __GS_NARROW_ROUNDING(T, word, ru, ceilf) __GS_NARROW_ROUNDING(T, word, rd, floorf)             \
   __GS_BIT_CAST(__##word##_as_ushort, unsigned short, T) __GS_BIT_CAST(__##word##_as_short, short, T) \
   __GS_BIT_CAST(__ushort_as_##word, T, unsigned short) __GS_BIT_CAST(__short_as_##word, T, short) \
+  __GS_ANY inline T max(T a, T b) { return __hmax(a, b); }                                       \
+  __GS_ANY inline T min(T a, T b) { return __hmin(a, b); }                                       \
+  __GS_ANY inline T abs(T x) { return fabsf(x); }                                                \
+  __GS_ANY inline bool isnan(T x) { return x != x; }                                             \
+  __GS_ANY inline bool isinf(T x) { return isinf(float(x)); }                                    \
+  __GS_ANY inline bool isfinite(T x) { return isfinite(float(x)); }                              \
   __GS_ANY inline T __hneg(T x) { return -x; }                                                   \
   __GS_ANY inline T __habs(T x) { return fabsf(x); }                                             \
   __GS_ANY inline T __hfma(T a, T b, T c) { return fmaf(a, b, c); }                              \

@@ -119,9 +119,12 @@ __GS_ANY inline double nextafter(double x, double goal) {
   __GS_ANY constexpr T min(T a, T b) { return a < b ? a : b; }
 __GS_WHOLE(int) __GS_WHOLE(unsigned) __GS_WHOLE(long) __GS_WHOLE(unsigned long)
 __GS_WHOLE(long long) __GS_WHOLE(unsigned long long)
-template <class A, class B, class T = decltype(A() + B())>
+template <class T> struct __gs_promoted { using type = T; };
+template <> struct __gs_promoted<__half> { using type = float; };
+template <> struct __gs_promoted<__nv_bfloat16> { using type = float; };
+template <class A, class B, class T = typename __gs_promoted<decltype(A() + B())>::type>
 __GS_ANY constexpr T max(A a, B b, ...) { return max(T(a), T(b)); }
-template <class A, class B, class T = decltype(A() + B())>
+template <class A, class B, class T = typename __gs_promoted<decltype(A() + B())>::type>
 __GS_ANY constexpr T min(A a, B b, ...) { return min(T(a), T(b)); }
 
 // The fast and the rounded forms compute as the plain ones do.
@@ -206,6 +209,14 @@ __device__ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned
 }
 __device__ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
   return (uint64_t(high) << 32 | low) >> (by & 31);
+}
+__device__ inline int __dp4a(int a, int b, int total) {
+  for (int i = 0; i < 32; i += 8) total += int8_t(a >> i) * int8_t(b >> i);
+  return total;
+}
+__device__ inline unsigned __dp4a(unsigned a, unsigned b, unsigned total) {
+  for (int i = 0; i < 32; i += 8) total += (a >> i & 255) * (b >> i & 255);
+  return total;
 }
 __device__ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
   unsigned result = 0;

@@ -2,7 +2,7 @@
 
 namespace std {
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t;
-using ::size_t, ::ptrdiff_t, ::abs, ::fma, ::isnan, ::isinf, ::isfinite, ::signbit, ::lround;
+using ::size_t, ::ptrdiff_t, ::intptr_t, ::uintptr_t, ::abs, ::fma, ::isnan, ::isinf, ::isfinite, ::signbit, ::lround;
 using ::llround, ::fdim, ::ldexp, ::modf, ::lgamma, ::tgamma, ::frexp, ::ilogb, ::logb, ::scalbn;
 using ::remainder, ::remquo, ::nearbyint, ::nextafter, ::lrint, ::memcpy, ::memset;
 
@@ -30,6 +30,7 @@ template <class A, class B> constexpr bool is_same_v = __is_same(A, B);
   template <class T> using name = bool_constant<__##name(T)>;   \
   template <class T> constexpr bool name##_v = __##name(T);
 __GS_TRAIT(is_floating_point) __GS_TRAIT(is_integral) __GS_TRAIT(is_signed) __GS_TRAIT(is_unsigned)
+__GS_TRAIT(is_arithmetic) __GS_TRAIT(is_pod) __GS_TRAIT(is_pointer) __GS_TRAIT(is_trivially_copyable)
 #define __GS_TRANSFORM(name, result)                            \
   template <class T> struct name { using type = result(T); };   \
   template <class T> using name##_t = result(T);
@@ -43,8 +44,8 @@ template <bool kHolds, class T = void> struct enable_if { using type = T; };
 template <class T> struct enable_if<false, T> {};
 template <bool kHolds, class T = void> using enable_if_t = typename enable_if<kHolds, T>::type;
 
-template <class T> __GS_ANY remove_reference_t<T> move(T&& x) { return x; }
-template <class T> __GS_ANY T& forward(remove_reference_t<T>& x) { return x; }
+template <class T> __GS_ANY remove_reference_t<T>&& move(T&& x) { return static_cast<remove_reference_t<T>&&>(x); }
+template <class T> __GS_ANY T&& forward(remove_reference_t<T>& x) { return static_cast<T&&>(x); }
 
 template <class T>
 struct initializer_list {
@@ -77,7 +78,13 @@ struct array {
   __GS_ANY constexpr size_t size() const { return kSize; }
 };
 
-template <class A, class B> struct pair { A first; B second; };
+template <class A, class B>
+struct pair {
+  A first;
+  B second;
+  pair() = default;
+  __GS_ANY constexpr pair(A first, B second) : first(first), second(second) {}
+};
 template <class A, class B> __GS_ANY constexpr pair<A, B> make_pair(A a, B b) { return {a, b}; }
 
 template <class T> struct numeric_limits;
