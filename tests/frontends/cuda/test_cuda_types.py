@@ -199,3 +199,18 @@ def test_integers_that_move_as_other_types(dtype):
     }""")
     out, y = kernel(np.arange(1, 17, dtype=np.uint8), np.uint8([0]), dtype([5, 6]), 1, 1)
     assert (out[0], y[0]) == (3, 6)
+
+
+def test_a_tensor_of_structs_with_reals_and_integers():
+    kernel = gs.cuda_kernel("""struct Term { float value; int power; };
+        __global__ void k(Term* terms, float* y) { *y = powf(terms->value, ++terms->power); }""")
+    terms = tf.constant([3, np.int32(1).view(np.float32)])
+    assert kernel(terms, [0], 1, 1)[0].numpy().view(np.int32)[1] == 2
+    assert_close(gradients(lambda x: kernel(x, [0], 1, 1)[1], [terms])[0], [6, 0], 1e-6)
+
+
+def test_a_pointer_to_bytes_takes_no_reals_unless_it_is_cast():
+    source = "__global__ void k(unsigned char* y) { *(T*)y = 1; }"
+    assert gs.cuda_kernel(source, defines={"T": "float"})(tf.zeros(1), 1, 1) == [1]
+    with pytest.raises(TypeError, match=r"unsigned char\* y takes uint8, not float32"):
+        gs.cuda_kernel(source, defines={"T": "unsigned char"})(tf.zeros(1), 1, 1)

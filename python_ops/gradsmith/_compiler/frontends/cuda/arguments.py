@@ -83,7 +83,7 @@ def _dtype_of(value: Any) -> tf.DType | None:
 def _other_type(parameter: Parameter, value: Any) -> str | None:
     """What an untyped pointer must hold, if not what the source suggests."""
     found, usual = _dtype_of(value), SCALARS[parameter.holds]
-    if not parameter.takes_any_type or found is None or found.name not in SCALARS:
+    if found is None or found.name not in parameter.also_takes:
         return None
     if not found.is_floating:
         is_loose = not usual.is_real and (

@@ -23,9 +23,9 @@ class Parameter:
     parts: dict[str, "Parameter"] = dataclasses.field(default_factory=dict)
     # Among the parameters of the loops.
     position: int = -1
-    # The name of the dtype that the source declares.
+    # The name of the dtype that the source declares, and of others for which it can be read anew.
     holds: str = ""
-    takes_any_type: bool = False
+    also_takes: tuple[str, ...] = ()
 
     def leaves(self) -> Iterator["Parameter"]:
         if self.position >= 0:

@@ -85,8 +85,9 @@ class _Lowering(Control):
             return program.body
         locations = self.builder.locations
         body = Moves(program.body, views, locations).followed()
+        integers = self.storage.integer_fields()
         overlaid = {x for x, others in views.items() if any(y.is_real for y in others)}
-        for s in lost_gradients(Program(program.parameters, body), overlaid):
+        for s in lost_gradients(Program(program.parameters, body), overlaid, integers):
             self.refusals.add(
                 locations[s] or self.location,
                 "arithmetic on the bits of a real has no gradient, and a result needs one here",

@@ -5,8 +5,8 @@ all accesses are known.
 
 - A tensor has its own type, and other types go through its bits.
 - So does a local or shared buffer that is reached as several types. It holds the narrowest.
-- Any other buffer gets an array for each type. That is so for the shared memory that people cut up
-  by type too: `extern __shared__`, bytes and unions, if any of those types is real.
+- Any other buffer gets an array for each type. So does shared memory that people cut up by type,
+  as they do with `extern __shared__` and with bytes.
 """
 
 import collections
@@ -61,6 +61,7 @@ class Storage:
         self._elements: collections.Counter[str] = collections.Counter()
         self._accesses: list[tuple[Targets, Scalar]] = []
         self._recast: list[Targets] = []
+        self._loaded: list[tuple[Variable, Scalar, Targets]] = []
         self._updated: list[Targets] = []
         # Where pointers were stored to or loaded from, and what those point into.
         self._stored_pointers: list[tuple[Targets, Targets]] = []
@@ -81,7 +82,7 @@ class Storage:
         """All `extern __shared__` arrays are the same buffer."""
         if not self._dynamic_shared:
             (self._dynamic_shared,) = self.new(name, "shared", None, unit).targets.buffers()
-            self._dynamic_shared.is_cut_up = self._dynamic_shared.is_recast = True
+            self._dynamic_shared.is_recast = True
         return _start_of(self._dynamic_shared, unit)
 
     def recast(self, address: Address, unit: int, site: str) -> Address:
@@ -116,7 +117,18 @@ class Storage:
             ]
 
         self._access(address, scalar, site, make)
+        self._loaded.append((target, scalar, address.targets))
         return target
+
+    def integer_fields(self) -> set[Variable]:
+        """What was loaded as an integer from a struct that has one, beside its reals."""
+
+        def is_field(scalar: Scalar, buffer: Buffer) -> bool:
+            return len(buffer.declared) > 1 and scalar in buffer.declared and not scalar.is_real
+
+        return {
+            x for x, scalar, at in self._loaded if any(is_field(scalar, b) for b in at.buffers())
+        }
 
     def store(self, address: Address, scalar: Scalar, value: Expression, site: str) -> None:
         def make(array: Array, held: Scalar) -> Body:
@@ -214,15 +226,22 @@ def usual_scalar(scalars: Sequence[Scalar]) -> Scalar | None:
     return min(scalars, key=lambda x: (x.size, not x.is_real), default=None)
 
 
+def _is_cut_up(shared: Buffer, used: list[Scalar]) -> bool:
+    """Whether its parts each serve for another type, and would suffer from going through bits."""
+    if shared.size and len(shared.declared) == 1 and shared.declared[0].size > 1:
+        return False
+    is_even = len(shared.declared) > 1 and len({x.size for x in used}) == 1
+    return shared.takes_atomics or (any(x.is_real for x in used) and not is_even)
+
+
 def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
     numbers = [x for x in used if x not in (_WHICH, _OFFSET)]
     if buffer.space == "global" and not buffer.home:
         buffer.home = usual_scalar(numbers) or Scalar.of(INT)
     elif buffer.space == "local" and buffer.is_recast and numbers:
         buffer.home = min(numbers, key=lambda x: (x.size, x.is_real))
-    elif buffer.space == "shared" and buffer.is_recast and numbers:
-        is_whole = not any(x.is_real for x in numbers) and not buffer.takes_atomics
-        buffer.home = usual_scalar(numbers) if is_whole or not buffer.is_cut_up else None
+    elif buffer.space == "shared" and buffer.is_recast and not _is_cut_up(buffer, numbers):
+        buffer.home = usual_scalar(numbers)
     held = [buffer.home] if buffer.home else numbers
     for scalar in held + [x for x in used if x not in numbers and buffer.space != "global"]:
         if _view_for(buffer, scalar):

@@ -323,14 +323,17 @@ def _sources(x: Expression) -> Set[Variable]:
     return set() if x.type == BOOL or is_rounded else set().union(*map(_sources, x.operands))
 
 
-def lost_gradients(program: Program, overlaid: Set[Array]) -> Iterator[Statement]:
+def lost_gradients(
+    program: Program, overlaid: Set[Array], integers: Set[Variable]
+) -> Iterator[Statement]:
     """Those that make a real of bits which came from a real argument, on the way to a result.
 
-    An atomic on such bits counts too, in an `overlaid` array, which lies where reals do.
+    An atomic on such bits counts too, in an `overlaid` array, which lies where reals do. The
+    `integers` are known to hold no such bits.
     """
     reals = [x for x in program.parameters if x.type.kind == "f"]
     edges = list(_flows(program.body, _sources))
-    varied = _reached(reals, edges)
+    varied = _reached(reals, ((start, end) for start, end in edges if end not in integers))
     useful = _reached(reals, ((end, start) for start, end in edges if start.type.kind == "f"))
     for s in walk(program.body):
         if isinstance(s, Atomic) and s.array in overlaid and _sources(s.value) & varied:

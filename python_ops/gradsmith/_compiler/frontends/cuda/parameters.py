@@ -21,6 +21,16 @@ from gradsmith._compiler.loops.statements import Array
 MAX_PARAMETERS = 100
 
 
+def _other_types(pointee: CType) -> tuple[str, ...]:
+    """What people keep behind such a pointer, though it names another type."""
+    scalars = c_types.scalars_in(pointee)
+    if len(scalars) != 1:
+        return tuple(SCALARS)
+    reals = tuple(name for name, x in SCALARS.items() if x.is_real)
+    by_size = {("uint16", 2): ("float16", "bfloat16"), ("int32", 16): reals, ("uint32", 16): reals}
+    return by_size.get((scalars[0].name, pointee.get_size()), ())
+
+
 class Parameters:
     def __init__(self, reader: Reader, choices: Choices) -> None:
         self._reader, self._choices = reader, dict(choices)
@@ -43,6 +53,8 @@ class Parameters:
             if isinstance(leaf, Buffer):
                 ((scalar, array),) = leaf.arrays.items()
                 parameter.holds, is_given[array] = scalar.name, self._is_given[leaf]
+                if leaf.is_recast and [x.size for x in leaf.declared] == [1]:  # As for a pitch.
+                    parameter.also_takes = tuple(SCALARS)
             parameters.append(array if isinstance(leaf, Buffer) else leaf)
         return parameters, is_given
 
@@ -95,13 +107,8 @@ class Parameters:
         is_given = self._is_given[buffer] = Variable(f"{name}_is_given", BOOL)
         which = apply("where", is_given, start.which, NOWHERE)
         self._reader.places.write(place, type, dataclasses.replace(start, which=which))
-        # People move anything as bytes, or as vectors of integers.
-        is_plain = narrowest and (
-            narrowest.is_real
-            or (c_types.is_scalar(pointee) and narrowest.size > 1)
-            or narrowest.type == BOOL
-        )
-        return self._leaf(name, "pointer", buffer, takes_any_type=not is_plain)
+        buffer.declared = scalars
+        return self._leaf(name, "pointer", buffer, also_takes=_other_types(pointee))
 
     def _list(self, name: str, type: CType, place: Place) -> Parameter:
         """A pointer to pointers, or to structs that hold some."""

@@ -164,8 +164,7 @@ class Places:
         size = c_types.POINTER_SIZE if c_types.is_reference(type) else type.get_size()
         start = self.storage.new(name, space, size, c_types.unit(type))
         (buffer,) = start.targets.buffers()
-        buffer.is_recast = c_types.holds_union(type)
-        buffer.is_cut_up = buffer.is_recast or start.unit == 1 or len(c_types.scalars_in(type)) > 1
+        buffer.is_recast, buffer.declared = c_types.holds_union(type), c_types.scalars_in(type)
         return Memory(start, site)
 
     def _in_registers(

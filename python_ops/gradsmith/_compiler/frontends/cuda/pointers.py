@@ -26,8 +26,8 @@ class Buffer:
     size: int | None
     # Whether one place in it may be reached as several types.
     is_recast: bool = False
-    # Whether it is shared memory whose parts may each serve for another type.
-    is_cut_up: bool = False
+    # The kinds of number in its own type.
+    declared: list[Scalar] = dataclasses.field(default_factory=list)
     takes_atomics: bool = False
     # What all accesses go through, unless each type has an array of its own.
     home: Scalar | None = None

@@ -33,7 +33,7 @@ _FUNCTIONS = (
 )
 _INSTANCE = "gradsmith_instance"
 # Without their headers these are free for the user's own things, and the prelude can leave them so.
-_SHORT_NAMES = {"half", "half2", "cg", "cub", "at", "c10", "torch", "Eigen"}
+_SHORT_NAMES = {"half", "half2", "cg", "cub", "cuda", "at", "c10", "torch", "Eigen"}
 
 
 def is_users(thing: Any) -> bool:

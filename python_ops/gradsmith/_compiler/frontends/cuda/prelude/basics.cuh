@@ -52,6 +52,7 @@ constexpr float __gs_infinity = __builtin_huge_valf(), __gs_nan = __builtin_nanf
 #define M_LN10 2.302585092994046
 #define M_LOG2E 1.4426950408889634
 #define M_PI 3.141592653589793
+#define M_PIf float(M_PI)
 #define M_PI_2 (M_PI / 2)
 #define M_PI_4 (M_PI / 4)
 #define M_1_PI (1 / M_PI)
@@ -85,6 +86,8 @@ constexpr float __gs_infinity = __builtin_huge_valf(), __gs_nan = __builtin_nanf
 #define UINT64_MAX (~0ul)
 #define ULLONG_MAX (~0ull)
 #define LONG_MAX __LONG_MAX__
+#define LONG_MIN (-LONG_MAX - 1)
+#define INT64_MIN LONG_MIN
 #define LLONG_MAX __LONG_LONG_MAX__
 
 #define __GS_VECTORS(name, T)                                                  \

@@ -51,6 +51,8 @@ template <class T> using opmath_type = std::conditional_t<sizeof(T) == 2, __gs_r
 template <class T, bool = true>
 using acc_type = std::conditional_t<std::is_integral_v<T>, int64_t, opmath_type<T>>;
 
+template <class T> __GS_ANY T ceil_div(T a, T b) { return (a + b - 1) / b; }
+
 template <class T> struct DefaultPtrTraits { using PtrType = T*; };
 template <class T> struct RestrictPtrTraits { using PtrType = T*; };
 

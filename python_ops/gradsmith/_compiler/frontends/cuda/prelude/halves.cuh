@@ -72,6 +72,8 @@ using half2 = __half2;
   __GS_ANY inline Pair __habs2(Pair a) { return {__habs(a.x), __habs(a.y)}; }                    \
   __GS_ANY inline Pair __h2div(Pair a, Pair b) { return a / b; }                                 \
   __GS_ANY inline Pair __hfma2(Pair a, Pair b, Pair c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
+  __GS_ANY inline T __hfma_relu(T a, T b, T c) { return __hmax(__hfma(a, b, c), T(0)); }         \
+  __GS_ANY inline Pair __hfma2_relu(Pair a, Pair b, Pair c) { return __hmax2(__hfma2(a, b, c), Pair()); } \
   __GS_ANY inline T __float2##word(float x) { return x; }                                        \
   __GS_ANY inline T __double2##word(double x) { return x; }                                      \
   __GS_ANY inline float __##word##2float(T x) { return x; }                                      \

@@ -76,6 +76,9 @@ struct array {
   __GS_ANY constexpr const T* begin() const { return items; }
   __GS_ANY constexpr const T* end() const { return items + kSize; }
   __GS_ANY constexpr size_t size() const { return kSize; }
+  __GS_ANY constexpr T& front() { return items[0]; }
+  __GS_ANY constexpr T& back() { return items[kSize - 1]; }
+  __GS_ANY void fill(T value) { for (T& item : items) item = value; }
 };
 
 template <class A, class B>
@@ -87,9 +90,16 @@ struct pair {
 };
 template <class A, class B> __GS_ANY constexpr pair<A, B> make_pair(A a, B b) { return {a, b}; }
 
+#define __GS_OPERATION(name, op)                                                             \
+  template <class = void> struct name {                                                      \
+    template <class A, class B> __GS_ANY auto operator()(A a, B b) const { return a op b; }  \
+  };
+__GS_OPERATION(plus, +) __GS_OPERATION(multiplies, *) __GS_OPERATION(less, <) __GS_OPERATION(greater, >)
+
 template <class T> struct numeric_limits;
 #define __GS_LIMITS(T, least, most, lowest_value, step)                   \
   template <> struct numeric_limits<T> {                                  \
+    static constexpr bool has_infinity = step > 0;                        \
     __GS_ANY static constexpr T min() { return least; }                   \
     __GS_ANY static constexpr T max() { return most; }                    \
     __GS_ANY static constexpr T lowest() { return lowest_value; }         \
@@ -106,3 +116,7 @@ __GS_LIMITS(__nv_bfloat16, FLT_MIN, 0x1.fep127f, -0x1.fep127f, 0x1p-7f)
 __GS_WHOLE_LIMITS(int8_t, uint8_t) __GS_WHOLE_LIMITS(short, ushort) __GS_WHOLE_LIMITS(int, unsigned)
 __GS_WHOLE_LIMITS(long, unsigned long) __GS_WHOLE_LIMITS(long long, unsigned long long)
 }  // namespace std
+
+#ifndef __GS_WITHOUT_cuda
+namespace cuda { namespace std = ::std; }
+#endif

@@ -8,6 +8,7 @@ __device__ inline int __syncthreads_and(int holds) { return __syncthreads_count(
 __device__ inline void __syncwarp(unsigned = ~0u) { __syncthreads(); }
 // Other threads of the block see nothing before a barrier anyway.
 __device__ inline void __threadfence_block() {}
+__device__ inline void __nanosleep(unsigned) {}
 __device__ void __threadfence(), __threadfence_system();
 
 // The value of lane `own ^ distance`.
