@@ -336,9 +336,12 @@ def test_names_that_python_or_the_generated_code_use(device):
     gs.check_gradients(lambda x: kernel(x, x, 2, 1.5, 1, 1), X[:1])
 
 
-def test_the_source_may_use_the_preludes_short_names():
+def test_the_source_may_use_the_preludes_names():
     source = """constexpr float half = 0.5f;
-        __device__ float at(const float* x) { return x[N]; }
+        struct short2 { float x; };
+        inline int max(int a, int b) { return a; }
+        __device__ float lgammaf(float x) { return short2{x}.x; }
+        __device__ float at(const float* x) { return lgammaf(x[max(0, N)]); }
         __global__ void k(T* y) { *y = half * at(y); }"""
     assert_close(gs.cuda_kernel(source, defines={"N": 1, "T": "float"})([0.0, 6], 1, 1), [3, 6], 0)
 

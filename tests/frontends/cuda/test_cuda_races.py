@@ -63,6 +63,7 @@ def test_only_a_sample_is_looked_through():
         kernel.check_races(y, 77, 1000, 2)
 
 
+@pytest.mark.quick_on_this_cpu
 def test_threads_may_store_the_same_value(device):
     kernel = gs.cuda_kernel("""__global__ void k(const float* x, float* y, float* last, int n) {
         __shared__ float scale;

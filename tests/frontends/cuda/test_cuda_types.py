@@ -162,6 +162,7 @@ def test_reals_that_only_move_keep_their_gradients(dtype, device):
         assert_close(found, expected, 1e-6)
 
 
+@pytest.mark.quick_on_this_cpu
 def test_bits_are_exact_where_no_gradient_flows(device):
     kernel = gs.cuda_kernel("""
         __global__ void k(const float* x, const unsigned* words, unsigned* bits, float* y) {

@@ -110,6 +110,7 @@ def test_values_and_gradients(forms, backend):
         assert_close(gradients(ours, [tf.constant(X)], upstream)[0], expected, 1e-13, form)
 
 
+@pytest.mark.quick_for("emulator")
 def test_an_early_exit_by_counting_and_a_warp_that_lacks_threads(device):
     kernel = gs.cuda_kernel("""__global__ void k(float* x) {
         float sum = x[threadIdx.x];

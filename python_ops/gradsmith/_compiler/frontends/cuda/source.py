@@ -32,8 +32,6 @@ _FUNCTIONS = (
     "CONVERSION_FUNCTION",
 )
 _INSTANCE = "gradsmith_instance"
-# Without their headers these are free for the user's own things, and the prelude can leave them so.
-_SHORT_NAMES = {"half", "half2", "cg", "cub", "cuda", "at", "c10", "torch", "Eigen"}
 
 
 def is_users(thing: Any) -> bool:
@@ -60,25 +58,31 @@ class Source:
 
     def __init__(self, file: str, text: bytes, defines: Mapping[str, str]) -> None:
         self._file, self._text, self._defines = file, text, defines
-        self._parse([])
+        self._parse(hidden=[])
         if taken := self._names_taken():
-            self._parse([f"-D__GS_WITHOUT_{name}" for name in taken])
+            self._parse(hidden=sorted(taken))
 
-    def _parse(self, options: list[str]) -> None:
-        # After the prelude, whose own names the macros must not change.
-        macros = "".join(
-            f"#undef {x}\n#define {x} {value}\n\n" for x, value in self._defines.items()
-        )
+    def _parse(self, hidden: list[str]) -> None:
+        """The prelude's own things of the `hidden` names get other names."""
+        options = [f"-D{name}=__gs_hidden_{name}" for name in hidden]
+        # After the prelude, which the user's macros must not change.
+        macros = "".join(f"#undef {name}\n" for name in [*hidden, *self._defines])
+        macros += "".join(f"#define {name} {value}\n\n" for name, value in self._defines.items())
         files = [(self._file, self._text), (_DEFINES, macros.encode(errors="replace"))]
         self._unit = libclang.parse(files, [*_ARGUMENTS, "-include", _DEFINES, *options])
         errors = (error for error in self._unit.diagnostics if error.severity >= _ERROR)
         self._errors = [error for error in errors if not error.spelling.endswith("file not found")]
 
     def _names_taken(self) -> set[str]:
-        """Those of the prelude's short names that the source declares for itself."""
-        clashes = (x.location for x in self._errors if "redefinition" in x.spelling and is_users(x))
-        words = (re.match(rb"\w*", self._line_at(x)[x.column - 1 :]) for x in clashes)
-        return {word[0].decode() for word in words if word} & _SHORT_NAMES
+        """Those of the prelude's that the source declares anew, for more than the host."""
+        clashes = (
+            error.location
+            for error in filter(is_users, self._errors)
+            if not error.spelling.startswith("__host__ function")
+            if any(x.spelling.startswith("previous") and not is_users(x) for x in error.children)
+        )
+        words = (re.match(rb"[A-Za-z_]\w*", self._line_at(x)[x.column - 1 :]) for x in clashes)
+        return {word[0].decode() for word in words if word}
 
     def site(self, location: Any) -> str:
         name = str(location.file)

@@ -1,6 +1,6 @@
 // CUB's reductions and scans of a warp or a block. They use shared memory of their own, and leave
 // their TempStorage alone.
-#ifndef __GS_WITHOUT_cub
+
 namespace cub {
 
 enum BlockReduceAlgorithm {
@@ -205,4 +205,3 @@ struct BlockScan {
 };
 
 }  // namespace cub
-#endif

@@ -24,12 +24,10 @@ template <class T, class U> __device__ T GpuAtomicAdd(T* to, U x) { return atomi
 template <class T, class U> __device__ T CudaAtomicAdd(T* to, U x) { return atomicAdd(to, T(x)); }
 }  // namespace tensorflow
 
-#ifndef __GS_WITHOUT_Eigen
 namespace Eigen {
 using half = __half;
 using bfloat16 = __nv_bfloat16;
 }  // namespace Eigen
-#endif
 
 #define C10_DEVICE __device__
 #define C10_HOST_DEVICE __GS_ANY
@@ -95,12 +93,6 @@ __GS_ACCESSOR(PackedTensorAccessor, int64_t) __GS_ACCESSOR(TensorAccessor, int64
 
 }  // namespace __gs_torch
 
-#ifndef __GS_WITHOUT_torch
 namespace torch { using namespace __gs_torch; }
-#endif
-#ifndef __GS_WITHOUT_at
 namespace at { using namespace __gs_torch; }
-#endif
-#ifndef __GS_WITHOUT_c10
 namespace c10 { using namespace __gs_torch; }
-#endif

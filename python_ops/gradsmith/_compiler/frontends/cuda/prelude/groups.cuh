@@ -105,6 +105,4 @@ __device__ T exclusive_scan(const thread_block_tile<kSize, Parent>& tile, T valu
 
 }  // namespace cooperative_groups
 
-#ifndef __GS_WITHOUT_cg
 namespace cg = cooperative_groups;
-#endif

@@ -10,12 +10,8 @@ __GS_PAIR(__half2, __half)
 __GS_PAIR(__nv_bfloat162, __nv_bfloat16)
 using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
-#ifndef __GS_WITHOUT_half
 using half = __half;
-#endif
-#ifndef __GS_WITHOUT_half2
 using half2 = __half2;
-#endif
 
 #define __GS_OF_ONE(T, Pair, name, value)                                     \
   __GS_ANY inline T h##name(T x) { return value; }                            \

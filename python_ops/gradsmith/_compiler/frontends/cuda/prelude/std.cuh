@@ -117,6 +117,4 @@ __GS_WHOLE_LIMITS(int8_t, uint8_t) __GS_WHOLE_LIMITS(short, ushort) __GS_WHOLE_L
 __GS_WHOLE_LIMITS(long, unsigned long) __GS_WHOLE_LIMITS(long long, unsigned long long)
 }  // namespace std
 
-#ifndef __GS_WITHOUT_cuda
 namespace cuda { namespace std = ::std; }
-#endif
