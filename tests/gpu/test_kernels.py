@@ -134,9 +134,9 @@ def test_a_long_tape_leaves_the_launch_in_one_piece(gpu):
     kernel = gs.cuda_kernel(TAPED)
 
     def slopes(blocks):
-        return gradients(lambda x: kernel(x, 5000, blocks, 128), [tf.zeros(128 * blocks)])[0]
+        return gradients(lambda x: kernel(x, 100_000, blocks, 128), [tf.zeros(128 * blocks)])[0]
 
-    assert_close(slopes(4), np.ones(512), 0)  # Which grows the tape to 8,192 values.
+    assert_close(slopes(4), np.ones(512), 0)  # Which grows the tape.
     gpu.pose_as_a_large_card(runs_kernels=False)
     _, backward = gpu.events_of(lambda: slopes(2000))["launch"]
     assert backward >= 4 * 132

@@ -24,17 +24,16 @@ element's gradient, and those that saw the old value put that back.
 All this is written whether it is needed or not. Simplifying then leaves what some gradient reads.
 """
 
-import dataclasses
 from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
+from gradsmith._compiler.loops.adjoints import Adjoints
 from gradsmith._compiler.loops.checkpoints import FIRST_CHUNK, long_loops, snapshot
 from gradsmith._compiler.loops.costly import computes_costly
-from gradsmith._compiler.loops.derivatives import is_active, partials
+from gradsmith._compiler.loops.derivatives import is_active
 from gradsmith._compiler.loops.expressions import (
     BUILT_IN,
     TRUE,
-    Apply,
     Constant,
     Expression,
     Named,
@@ -63,16 +62,11 @@ from gradsmith._compiler.loops.statements import (
     Pop,
     Program,
     Push,
-    Shuffle,
     Slot,
     Statement,
     Store,
-    Take,
-    Unshuffle,
-    array_in,
     changes_of,
     holds,
-    increment,
     live_after_each,
     loaded_by,
     reads_of,
@@ -116,18 +110,14 @@ def reverse(
 def _gradient(
     program: Program, reverser: "_Reverser", wanted: Set[Named]
 ) -> tuple[list[Statement], dict[Any, Array]]:
-    reals = [x for x in program.parameters if x.type.kind == "f"]
-    gradients = {
-        x: reverser.adjoint(x)
-        if isinstance(x, Array)
-        else Array(f"d_{x.name}", x.type, "global", 1)
-        for x in reals
-    }
+    adjoints, reals = reverser.adjoints, [x for x in program.parameters if x.type.kind == "f"]
     scalars = [x for x in reals if isinstance(x, Variable)]
+    gradients: dict[Any, Array] = {x: adjoints.adjoint(x) for x in reals if isinstance(x, Array)}
     for x in scalars:
-        reverser.adjoint(x).name += "_part"
-    body = [*map(reverser.cleared, scalars), *reverser.both_passes(program.body, set())]
-    body += [Accumulate(gradients[x], constant(0, INT), reverser.adjoint(x), "") for x in scalars]
+        gradients[x] = Array(f"d_{x.name}", x.type, "global", 1)
+        adjoints.adjoint(x).name += "_part"
+    body = [*map(adjoints.cleared, scalars), *reverser.both_passes(program.body, set())]
+    body += [Accumulate(gradients[x], constant(0, INT), adjoints.adjoint(x), "") for x in scalars]
     return simplified(body, [gradients[x] for x in reals if x in wanted]), gradients
 
 
@@ -146,9 +136,8 @@ def _restored(copies: Sequence[tuple[Variable, Variable]]) -> list[Statement]:
 def _taped(pairs: Sequence[tuple[Variable, Variable]]) -> Passes:
     """What pushes the second of each pair, and what pops that into the first."""
     slots = [(Slot(x.name, x.type), x, copy) for x, copy in pairs]
-    return [Push(slot, copy) for slot, _, copy in slots], [
-        Pop(x, slot) for slot, x, _ in slots[::-1]
-    ]
+    pushes: list[Statement] = [Push(slot, copy) for slot, _, copy in slots]
+    return pushes, [Pop(x, slot) for slot, x, _ in reversed(slots)]
 
 
 def _replaced(body: Body, old: Expression, new: Expression) -> list[Statement]:
@@ -171,14 +160,11 @@ def _counted_iterations(loop: Loop) -> Expression | None:
         if sides := operands_of(loop.condition, op):
             counter, end = sides
             step = loop.steps.get(counter) if isinstance(counter, Variable) else None
-            if (
-                isinstance(step, Constant)
-                and 0 < step.value < 2**31
-                and not end.variables & loop.changes
-            ):
+            size = step.value if isinstance(step, Constant) else 0
+            if 0 < size < 2**31 and not end.variables & loop.changes:
                 span = apply("subtract", cast(end, LONG), cast(counter, LONG))
-                rounded_up = apply("add", span, _long(extra + step.value - 1))
-                return apply("divide", rounded_up, _long(step.value))
+                rounded_up = apply("add", span, _long(extra + size - 1))
+                return apply("divide", rounded_up, _long(size))
     return None
 
 
@@ -193,11 +179,10 @@ class _Reverser:
         long: Set[Loop] = frozenset(),
         keeping: Set[Loop] = frozenset(),
     ) -> None:
-        self._private, self._varying, self._long = private, varying, long
+        self.adjoints, self._varying, self._long = Adjoints(private), varying, long
         self._kept = {
             s for loop in keeping for s in _outside_loops(loop.body) if computes_costly(s)
         }
-        self._adjoints: dict[Named, Any] = {}
         self._uses = uses_of_arrays(body)
         # The arrays whose changes the kernel itself can see.
         self._state = loaded_by(body) & written_by(body)
@@ -213,19 +198,6 @@ class _Reverser:
         loops = [s for s in walk(body) if isinstance(s, Loop)]
         rerun = {loop for loop in loops if self._can_rerun([loop])}
         return set(long_loops(body, taped, rerun, set(filter(self._can_rewind, loops))))
-
-    def adjoint(self, x: Variable | Array) -> Any:
-        if x not in self._adjoints:
-            name = f"d_{x.name}"
-            self._adjoints[x] = (
-                dataclasses.replace(x.like(name), primal=x)
-                if isinstance(x, Array)
-                else Variable(name, x.type)
-            )
-        return self._adjoints[x]
-
-    def cleared(self, x: Variable) -> Assign:
-        return Assign(self.adjoint(x), constant(0, x.type))
 
     def _can_rerun(self, body: Body) -> bool:
         """Whether running it again leaves no trace, apart from its variables."""
@@ -287,7 +259,8 @@ class _Reverser:
             adjoints.append(_restored(copies) + backward)
         # These are 0 already. Saying so frees them from the loop around this body.
         local = (x for x in ordered(variables_in(last_change.keys() - live)) if is_active(x))
-        return [*rerun, *map(self.cleared, local), *(s for part in adjoints[::-1] for s in part)]
+        rerun += map(self.adjoints.cleared, local)
+        return [*rerun, *(s for part in adjoints[::-1] for s in part)]
 
     def _statement(self, s: Statement, live: Set[Named]) -> Passes:
         if isinstance(s, Loop):
@@ -296,38 +269,26 @@ class _Reverser:
             return self._branch(s, live)
         if isinstance(s, Store) and s.array in self._state - self._summed:
             return self._undone(s)
-        if isinstance(s, Store | Accumulate):
-            return [s], self._of_write(s)
-        if isinstance(s, Load) and is_active(s.target):
-            return [s], self._of_load(s)
-        if isinstance(s, Assign) and is_active(s.target):
-            return [s], self._of_assignment(s)
-        if isinstance(s, Shuffle) and is_active(s.target):
-            return [s], self._of_shuffle(s)
-        return [s], [Barrier()] if isinstance(s, Barrier) else []
+        return [s], self.adjoints.of(s)
 
     def _branch(self, branch: If, live: Set[Named]) -> Passes:
-        (yes, yes_back), (no, no_back) = (
-            self._body(x, live) for x in (branch.then, branch.otherwise)
-        )
+        yes, yes_back = self._body(branch.then, live)
+        no, no_back = self._body(branch.otherwise, live)
         backward = If(branch.condition, yes_back, no_back)
         # A gang runs both sides, and has one tape.
         if holds(yes, Push) and holds(no, Push):
             backward = If(apply("not", branch.condition), no_back, yes_back)
         return [If(branch.condition, yes, no)], [backward]
 
-    def _is_shared(self, s: Load | Store) -> bool:
-        return array_in(s).space != "local" and s not in self._private
-
     def _undone(self, s: Store) -> Passes:
         old = Variable(f"{s.array.name}_old", s.array.type)
         forward: list[Statement] = [Load(old, s.array, s.index, s.site), s]
         undo: Statement = Store(s.array, s.index, old, s.site)
-        if self._is_shared(s):
+        if self.adjoints.is_shared(s):
             is_new = Variable(f"{s.array.name}_changed", BOOL)
             forward.insert(1, Assign(is_new, apply("not_equal", old, s.value)))
             undo = If(is_new, [undo])
-        return forward, [undo, *self._of_write(s)]
+        return forward, [undo, *self.adjoints.of(s)]
 
     def _loop(self, loop: Loop, live: Set[Named]) -> Passes:
         record, backward = self._body(loop.body, live | loop.reads)
@@ -388,55 +349,3 @@ class _Reverser:
         forward = [Assign(chunks, _long(0)), Loop(loop.condition, each_chunk)]
         body = pops + self.both_passes(taking(chunk), live | loop.reads)
         return forward, self._counting_down(loop, chunk, chunks, body)
-
-    def _of_load(self, load: Load) -> list[Statement]:
-        if load.source.space == "constant":
-            return [self.cleared(load.target)]
-        array, share = self.adjoint(load.source), self.adjoint(load.target)
-        added = Accumulate(array, load.index, share, load.site, atomic=self._is_shared(load))
-        return [added, self.cleared(load.target)]
-
-    def _of_write(self, s: Store | Accumulate) -> list[Statement]:
-        if s.array.type.kind != "f":
-            return []
-        array = self.adjoint(s.array)
-        upstream = Variable(f"{array.name}_value", array.type)
-        taken: list[Statement] = [Load(upstream, array, s.index, s.site)]
-        if isinstance(s, Store) and self._is_shared(s):
-            taken = [Take(upstream, array, s.index, s.site)]
-        elif isinstance(s, Store):
-            taken.append(Store(array, s.index, constant(0, array.type), s.site))
-        return taken + self._spread(s.value, upstream)
-
-    def _of_shuffle(self, s: Shuffle) -> list[Statement]:
-        adjoint = self.adjoint(s.target)
-        returned = Variable(f"{adjoint.name}_returned", adjoint.type)
-        # At one distance for all, lanes swap in pairs.
-        back = Shuffle if isinstance(s.distance, Constant) else Unshuffle
-        sent = back(returned, adjoint, s.distance)
-        return [sent, self.cleared(s.target), *self._spread(s.value, returned)]
-
-    def _of_assignment(self, s: Assign) -> list[Statement]:
-        adjoint = self.adjoint(s.target)
-        if added := increment(s):
-            return self._spread(added, adjoint)
-        if s.target not in s.value.variables:
-            return [*self._spread(s.value, adjoint), self.cleared(s.target)]
-        upstream = Variable(f"{adjoint.name}_new", adjoint.type)
-        return [Assign(upstream, adjoint), self.cleared(s.target), *self._spread(s.value, upstream)]
-
-    def _spread(self, x: Expression, upstream: Expression) -> list[Statement]:
-        """Adds to the adjoint of each variable in x."""
-        if not is_active(x):
-            return []
-        if isinstance(x, Variable):
-            return [Assign(self.adjoint(x), apply("add", self.adjoint(x), upstream))]
-        assert isinstance(x, Apply)
-        result: list[Statement] = []
-        operands = partials(x)
-        if len(operands) > 1 and upstream.size > 2:
-            shared = Variable("d", x.type)
-            result, upstream = [Assign(shared, upstream)], shared
-        for operand, times_derivative in operands:
-            result += self._spread(operand, cast(times_derivative(upstream), operand.type))
-        return result

@@ -25,7 +25,7 @@ def parts_of(parameter: Parameter, value: Any) -> list[Any]:
         if set(value) != set(names):
             raise TypeError(f"{parameter.name} takes the fields {names}, not {list(value)!r:.200}")
         return [value[name] for name in names]
-    if tf.is_tensor(value) and value.shape.rank:
+    if isinstance(value, tf.Tensor | tf.Variable | keras.Variable) and len(value.shape):
         value = tf.unstack(value)
     is_rows = isinstance(value, np.ndarray) and value.ndim
     if not (isinstance(value, list | tuple | tf.TensorShape) or is_rows):

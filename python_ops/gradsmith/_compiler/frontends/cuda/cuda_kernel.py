@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 import keyword
 import os
 import pathlib
@@ -71,17 +72,12 @@ class CudaKernel:
 
         taken = {*keyword.kwlist, *_KEYWORDS, "name"}
         names = Names(spell=lambda name: name + "_" * (name in taken))
-        parameter = inspect.Parameter
-        self.__signature__ = inspect.Signature(
-            [
-                parameter(names.fresh(x.name), parameter.POSITIONAL_OR_KEYWORD)
-                for x in lowered.declared
-            ]
-            + [
-                parameter(k, parameter.POSITIONAL_OR_KEYWORD, default=v)
-                for k, v in _KEYWORDS.items()
-            ]
+        parameter = functools.partial(
+            inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD
         )
+        own = [parameter(names.fresh(x.name)) for x in lowered.declared]
+        launch = [parameter(name, default=value) for name, value in _KEYWORDS.items()]
+        self.__signature__ = inspect.Signature(own + launch)
 
     def __deepcopy__(self, memo: Any) -> "CudaKernel":
         return self
@@ -186,26 +182,17 @@ class CudaKernel:
         function: Any = self._gradient
         declared, tensors = call.variant.declared, call.arguments.tensors
         reals = {i: x for i, x in tensors.items() if x.dtype.is_floating}
-        launch = {
-            x: call.bound.arguments[x]
-            for x in inspect.signature(function).parameters
-            if x in _KEYWORDS
-        }
+        asked = _KEYWORDS.keys() & inspect.signature(function).parameters.keys()
+        launch = {name: call.bound.arguments[name] for name in asked}
 
         def gradients_of(*flat: list[tf.Tensor]) -> list[Any]:
             given = map(call.arguments.nested, declared, call.bound.args)
             found = function(*map(call.nested, flat), *given, **launch)
             found = list(found) if isinstance(found, list | tuple) else [found]
-            unanswered = (
-                x.position for parameter in declared[len(found) :] for x in parameter.leaves()
-            )
-            if any(x is not None for x in found[len(declared) :]) or not reals.keys().isdisjoint(
-                unanswered
-            ):
+            unanswered = {leaf.position for x in declared[len(found) :] for leaf in x.leaves()}
+            if unanswered & reals.keys() or any(x is not None for x in found[len(declared) :]):
                 raise wrong_count(self.__name__, len(declared), len(found))
-            gradients = dict(
-                x for pair in zip(declared, found, strict=False) for x in by_position(*pair)
-            )
+            gradients = dict(itertools.chain(*map(by_position, declared, found)))
             return [_like(x, gradients[i]) if i in gradients else None for i, x in reals.items()]
 
         return with_own_gradient(results, list(reals.values()), gradients_of)

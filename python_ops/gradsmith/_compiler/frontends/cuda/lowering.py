@@ -113,12 +113,8 @@ class _Lowering(Control):
                         )
 
     def _first_load_of(self, array: Array) -> object:
-        found = (
-            x
-            for s, x in self.builder.locations.items()
-            if isinstance(s, Load) and s.source is array
-        )
-        return next(found, self.location)
+        loads = (s for s in self.builder.locations if isinstance(s, Load) and s.source is array)
+        return self.builder.locations.get(next(loads, None), self.location)
 
 
 def _with_plain_sums(body: Body, needed: Body) -> Body:
@@ -128,11 +124,8 @@ def _with_plain_sums(body: Body, needed: Body) -> Body:
     others = {s.array for s in atomics if s.operation != "add" or s.target in read}
 
     def plain(s: Statement) -> Body:
-        is_sum = isinstance(s, Atomic) and s.array not in others
-        return (
-            [Accumulate(s.array, s.index, s.value, s.site)]
-            if isinstance(s, Atomic) and is_sum
-            else [s]
-        )
+        if isinstance(s, Atomic) and s.array not in others:
+            return [Accumulate(s.array, s.index, s.value, s.site)]
+        return [s]
 
     return rewritten(body, plain)

@@ -102,19 +102,15 @@ class Storage:
             if held == scalar:
                 return [Load(target, array, indices[0], site)]
             parts: Any = [Variable(f"{array.name}_value", array.type) for _ in indices]
+            loads = [Load(x, array, i, site) for x, i in zip(parts, indices, strict=True)]
             if held.size <= scalar.size:
-                value = bits.joined(parts, held, scalar)
-            else:
-                value, *others = bits.split(parts[0], held, scalar)
-                place = address.in_units(scalar.size).past(held.size)
-                for i, other in enumerate(others, 1):
-                    value = apply(
-                        "where", apply("equal", place, constant(i, place.type)), other, value
-                    )
-            return [
-                *(Load(x, array, i, site) for x, i in zip(parts, indices, strict=True)),
-                Assign(target, value),
-            ]
+                return [*loads, Assign(target, bits.joined(parts, held, scalar))]
+            value, *others = bits.split(parts[0], held, scalar)
+            place = address.in_units(scalar.size).past(held.size)
+            for i, other in enumerate(others, 1):
+                is_this = apply("equal", place, constant(i, place.type))
+                value = apply("where", is_this, other, value)
+            return [*loads, Assign(target, value)]
 
         self._access(address, scalar, site, make)
         self._loaded.append((target, scalar, address.targets))
@@ -150,17 +146,18 @@ class Storage:
         self._updated.append(address.targets)
 
         def make(array: Array, held: Scalar) -> Body:
-            is_signless = operation not in ("max", "min") and held.size == scalar.size
-            if held != scalar and not (is_signless and not held.is_real and not scalar.is_real):
+            if held.is_real and not scalar.is_real:
                 raise Unsupported(
-                    f"{array.name} holds {held.name}, so it takes no atomic on {scalar.name}"
-                    + ": that is arithmetic on the bits of a real, which has no gradient"
-                    * held.is_real
+                    f"{array.name} holds reals, and arithmetic on the bits of a real has no "
+                    "gradient, in an atomic either"
                 )
-            (index,), (expected, value) = (
-                _indices(address, scalar, held),
-                (cast(operands[i], held.type) for i in (0, -1)),
-            )
+            is_alike = _kind_of(held) == _kind_of(scalar) and operation not in ("max", "min")
+            if held != scalar and not is_alike:
+                raise Unsupported(
+                    f"{array.name} holds {held.name}, and takes no atomic on {scalar.name}"
+                )
+            (index,) = _indices(address, scalar, held)
+            expected, value = cast(operands[0], held.type), cast(operands[-1], held.type)
             if held.is_real or array.space == "local":
                 if operation != "add":
                     raise Unsupported("an atomic takes global or shared memory")
@@ -239,6 +236,7 @@ def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
     if buffer.space == "global" and not buffer.home:
         buffer.home = usual_scalar(numbers) or Scalar.of(INT)
     elif buffer.space == "local" and buffer.is_recast and numbers:
+        # Integers first: reals keep their gradients in those, and integers lose nothing.
         buffer.home = min(numbers, key=lambda x: (x.size, x.is_real))
     elif buffer.space == "shared" and buffer.is_recast and not _is_cut_up(buffer, numbers):
         buffer.home = usual_scalar(numbers)
@@ -257,13 +255,13 @@ def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
             )
 
 
-def _view_for(buffer: Buffer, scalar: Scalar) -> Scalar | None:
+def _kind_of(x: Scalar) -> Scalar | int:
     """Integers of one size share an array, whatever their signs."""
+    return x.size if x.type.kind in "iu" and x not in (_WHICH, _OFFSET) else x
 
-    def key(x: Scalar) -> Any:
-        return x.size if x.type.kind in "iu" and x not in (_WHICH, _OFFSET) else x
 
-    return next((x for x in buffer.arrays if key(x) == key(scalar)), None)
+def _view_for(buffer: Buffer, scalar: Scalar) -> Scalar | None:
+    return next((x for x in buffer.arrays if _kind_of(x) == _kind_of(scalar)), None)
 
 
 def _indices(address: Address, scalar: Scalar, held: Scalar) -> list[Expression]:
@@ -285,7 +283,6 @@ def _chain(address: Address, scalar: Scalar, site: str, make: _Maker) -> Body:
         return within(buffers[0])
     chain: Body = [Require(FALSE, f"{site} uses {address.name}, which is a null pointer")]
     for buffer in reversed(buffers):
-        chain = [
-            If(apply("equal", address.which, constant(buffer.number, INT)), within(buffer), chain)
-        ]
+        is_this = apply("equal", address.which, constant(buffer.number, INT))
+        chain = [If(is_this, within(buffer), chain)]
     return chain
