@@ -48,6 +48,10 @@ def pointee(type: CType) -> CType:
     return type.element_type if is_array(type) else type.get_pointee()
 
 
+def referred(type: CType) -> CType:
+    return type.get_pointee() if is_reference(type) else type
+
+
 def is_lambda(type: CType) -> bool:
     return kind(type) == "RECORD" and type.get_declaration().spelling.startswith("(lambda at")
 
@@ -133,16 +137,20 @@ def default_of(field: Cursor) -> Cursor | None:
     """The initializer in its declaration."""
     parts = libclang.children(field)
     is_given = parts and re.search(r"(=.*|\})$", libclang.printed(field), re.DOTALL)
-    return parts[-1] if is_given and parts[-1].kind.is_expression() else None
+    return parts[-1] if is_given and libclang.is_expression(parts[-1]) else None
+
+
+def _is_written_out(method: Cursor) -> bool:
+    return not (method.is_default_method() or method.is_deleted_method())
 
 
 def constructors(type: CType) -> list[Cursor]:
     """Those that the source writes out."""
     members = declared_members(type) if is_struct(type) else []
-    written = (
+    declared = (
         x for x in members if kind(x) == "CONSTRUCTOR" or libclang.is_constructor_template(x)
     )
-    return [x for x in written if not (x.is_default_method() or x.is_deleted_method())]
+    return list(filter(_is_written_out, declared))
 
 
 def is_copying(method: Cursor) -> bool:
@@ -164,9 +172,7 @@ def check_plain_copy(type: CType, only_members: bool = False) -> None:
     if not is_struct(type):
         return None
     for method in [] if only_members else filter(is_copying, declared_members(type)):
-        if not (
-            method.is_default_method() or method.is_deleted_method() or _is_memberwise(method, type)
-        ):
+        if _is_written_out(method) and not _is_memberwise(method, type):
             raise Unsupported(
                 f"here {type.spelling} would be copied in its own way, which is not supported"
             )
@@ -207,5 +213,5 @@ def holds_union(type: CType) -> bool:
 
 def unit(type: CType) -> int:
     """How many bytes an offset counts, in a pointer to this type."""
-    sizes = (POINTER_SIZE if is_held_as_pointer(x) else x.get_size() for x in leaf_types(type))
-    return math.gcd(*sizes, max(type.get_size(), 0)) if leaf_types(type) else 1
+    sizes = [POINTER_SIZE if is_held_as_pointer(x) else x.get_size() for x in leaf_types(type)]
+    return math.gcd(*sizes, max(type.get_size(), 0)) if sizes else 1

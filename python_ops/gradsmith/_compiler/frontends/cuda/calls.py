@@ -31,10 +31,6 @@ from gradsmith._compiler.loops.operators import INT
 _METHODS = ("CXX_METHOD", "CONVERSION_FUNCTION")
 
 
-def _referred(type: CType) -> CType:
-    return type.get_pointee() if c_types.is_reference(type) else type
-
-
 class Calls(BuiltIns):
     def __init__(self, source: Source, in_memory: Set[Hashable]) -> None:
         super().__init__(source, in_memory)
@@ -152,7 +148,7 @@ class Calls(BuiltIns):
             elif c_types.is_reference(type) and not self._needs_conversion(argument, type):
                 place = self.pinned(argument)
             else:
-                type = _referred(type)
+                type = c_types.referred(type)
                 place = self.holding(name, type, self.converted(self.value(argument), type))
             frame.places[libclang.identity(parameter)] = place
 
@@ -196,7 +192,7 @@ class Calls(BuiltIns):
         if (own := _copied_this(cursor)) and caller.this:
             closure.this = self._copy_of("self", caller.this, own)
         for variable, is_copied in _captures(cursor, caller):
-            key, type = libclang.identity(variable), _referred(type_of(variable))
+            key, type = libclang.identity(variable), c_types.referred(type_of(variable))
             if key not in caller.places:  # As in [twice = 2 * x].
                 self.declare(variable)
                 closure.places[key] = caller.places.pop(key)

@@ -44,10 +44,7 @@ class Declarations(Initializers):
         """`auto [a, b] = pair;`"""
         self.declare(binding)
         type, places = type_of(binding), self.frames[-1].places
-        members = self.places.members(
-            places[libclang.identity(binding)],
-            type.get_pointee() if c_types.is_reference(type) else type,
-        )
+        members = self.places.members(places[libclang.identity(binding)], c_types.referred(type))
         names = [x for x in children(binding) if kind(x) == "UNEXPOSED_DECL"]
         for name, (place, _) in zip(names, members, strict=True):
             places[libclang.identity(name)] = place
