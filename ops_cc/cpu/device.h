@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "cpu/kernels.h"
+#include "cpu/memory.h"
 #include "cpu/threads.h"
 
 namespace gs::cpu {
@@ -59,8 +60,6 @@ class CpuDevice final : public Device {
     CpuDevice serial(variant_);
     parallel_for(count, [&](int64_t i) { task(serial, i); });
   }
-
-  static std::shared_ptr<void> allocate_aligned(int64_t bytes);
 
  private:
   void parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const {

@@ -101,8 +101,8 @@ int64_t tape_bytes(const LaunchJob& job) {
 class Workspace {
  public:
   Workspace(const LaunchJob& job, Watch& watch) : launch_(job.launch), pages_(Launch::kMaxBuffers) {
-    tape_ = CpuDevice::allocate_aligned(tape_bytes(job));
-    shared_ = CpuDevice::allocate_aligned(launch_.shared_size);
+    tape_ = allocate_aligned(tape_bytes(job));
+    shared_ = allocate_aligned(launch_.shared_size);
     for (const auto& sum : job.sums) pages_[sum.buffer] = &sums_.emplace_back(sum, launch_);
     launch_.tape = static_cast<long long*>(tape_.get());
     launch_.shared = static_cast<char*>(shared_.get());

@@ -1,20 +1,133 @@
+#include "cpu/memory.h"
+
 #include <sys/mman.h>
 
-#include "cpu/device.h"
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <list>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/rounding.h"
+#include "cpu/kernels.h"
 
 namespace gs::cpu {
+namespace {
 
-std::shared_ptr<void> CpuDevice::allocate_aligned(int64_t bytes) {
-  // Memory this large comes fresh from the system each time, where small pages would take longer to
-  // fault in than the job takes to fill them.
-  constexpr int64_t kHugePage = 2 << 20;
-  const bool is_large = bytes >= 16 * kHugePage;
-  const std::align_val_t alignment{static_cast<size_t>(is_large ? kHugePage : kVectorBytes)};
-  void* const memory = ::operator new(bytes, alignment);
+constexpr int64_t kHugePageBytes = 2 << 20;
+
+// Huge pages are far fewer to fault in, and to look up.
+bool takes_huge_pages(int64_t bytes) { return bytes >= 2 * kHugePageBytes; }
+
+struct Release {
+  std::align_val_t alignment;
+
+  void operator()(void* memory) const { ::operator delete(memory, alignment); }
+};
+
+using Memory = std::unique_ptr<void, Release>;
+
+Memory fresh_memory(int64_t bytes) {
+  const std::align_val_t alignment{size_t(takes_huge_pages(bytes) ? kHugePageBytes : kVectorBytes)};
+  Memory memory(::operator new(bytes, alignment), {alignment});
 #ifdef MADV_HUGEPAGE
-  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+  if (takes_huge_pages(bytes)) madvise(memory.get(), bytes, MADV_HUGEPAGE);
 #endif
-  return {memory, [alignment](void* memory) { ::operator delete(memory, alignment); }};
+  return memory;
+}
+
+// At most an eighth more, so that batches of nearly one size share their blocks.
+int64_t size_class(int64_t bytes) {
+  return round_up(bytes, int64_t{1} << (60 - __builtin_clzll(bytes)));
+}
+
+int64_t spare_limit() {
+  const char* const setting = std::getenv("GRADSMITH_SPARE_MB");
+  if (!setting || !*setting) return 256 << 20;
+  const char* const end = setting + std::strlen(setting);
+  uint32_t megabytes = 0;
+  if (const auto [stop, error] = std::from_chars(setting, end, megabytes);
+      error != std::errc() || stop != end) {
+    reject("GRADSMITH_SPARE_MB must be a whole number of megabytes, not '", setting, "'");
+  }
+  return int64_t{megabytes} << 20;
+}
+
+class Blocks {
+ public:
+  std::shared_ptr<void> allocate(int64_t bytes) {
+    List taken = take_spare(bytes);
+    if (taken.empty()) taken.push_back({fresh_or_reclaimed(bytes), bytes});
+    void* const memory = taken.front().memory.get();
+    return {memory, [this, taken = std::move(taken)](void*) mutable { keep(taken); }};
+  }
+
+ private:
+  struct Block {
+    Memory memory;
+    int64_t bytes;
+  };
+
+  // A block goes from list to list, so giving it back cannot fail, and none is freed under the
+  // lock.
+  using List = std::list<Block>;
+
+  // The latest is the likeliest to lie in the processor's cache.
+  List take_spare(int64_t bytes) {
+    List taken;
+    const std::lock_guard lock(mutex_);
+    const auto fits = [&](const Block& block) { return block.bytes == bytes; };
+    if (const auto block = std::find_if(spare_.begin(), spare_.end(), fits); block != spare_.end()) {
+      taken.splice(taken.end(), spare_, block);
+      spare_bytes_ -= bytes;
+    }
+    return taken;
+  }
+
+  Memory fresh_or_reclaimed(int64_t bytes) {
+    try {
+      return fresh_memory(bytes);
+    } catch (const std::bad_alloc&) {
+      trim(0);
+      return fresh_memory(bytes);
+    }
+  }
+
+  void keep(List& taken) {
+    if (taken.front().bytes > limit_) return taken.clear();
+    {
+      const std::lock_guard lock(mutex_);
+      spare_bytes_ += taken.front().bytes;
+      spare_.splice(spare_.begin(), taken);
+    }
+    trim(limit_);
+  }
+
+  void trim(int64_t limit) {
+    List oldest;
+    const std::lock_guard lock(mutex_);
+    while (spare_bytes_ > limit) {
+      spare_bytes_ -= spare_.back().bytes;
+      oldest.splice(oldest.end(), spare_, std::prev(spare_.end()));
+    }
+  }
+
+  const int64_t limit_ = spare_limit();
+  std::mutex mutex_;
+  // The latest first.
+  List spare_;
+  int64_t spare_bytes_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<void> allocate_aligned(int64_t bytes) {
+  if (bytes < kMinKeptBytes) return fresh_memory(bytes);
+  // Never destroyed: tensors may outlive the library's statics.
+  static auto* const blocks = new Blocks;
+  return blocks->allocate(size_class(bytes));
 }
 
 }  // namespace gs::cpu

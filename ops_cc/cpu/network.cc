@@ -29,7 +29,7 @@ class Network {
     strip_rows_ = kStripRows * (widest_ * sizeof(T) <= 128 ? 2 : 1);
     const int64_t kept = job.upstream && !job.reserve ? job.kept_features + widest_ : 0;
     memory_ =
-        CpuDevice::allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
+        allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
   }
 
   void run(int64_t segment) {

@@ -52,7 +52,7 @@ class Packer {
   RightFactor<T> pack(Strided<T> b, int64_t rows, int64_t columns) {
     const int64_t size = rows * round_up(columns, kernels_.lanes);
     T* out =
-        static_cast<T*>(memory_.emplace_back(CpuDevice::allocate_aligned(size * sizeof(T))).get());
+        static_cast<T*>(memory_.emplace_back(allocate_aligned(size * sizeof(T))).get());
     for_panels(kernels_, columns, [&](int64_t first, int64_t count, int64_t vectors) {
       if (count == 0) return;
       kernels_.pack_panel(b.values + first * b.column_stride, rows, b.row_stride, count,

@@ -22,7 +22,7 @@ struct Workspace {
 
   static Workspace& of_this_thread() {
     thread_local const std::shared_ptr<void> memory =
-        CpuDevice::allocate_aligned(sizeof(Workspace));
+        allocate_aligned(sizeof(Workspace));
     return *static_cast<Workspace*>(memory.get());
   }
 };

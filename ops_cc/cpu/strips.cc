@@ -63,7 +63,7 @@ class Strips {
 
   void run(int64_t segment, Frame frame) const {
     const int64_t private_bytes = layout_.size * strip_rows_;
-    const auto memory = CpuDevice::allocate_aligned(private_bytes + total_bytes_);
+    const auto memory = allocate_aligned(private_bytes + total_bytes_);
     char* const start = static_cast<char*>(memory.get());
     std::vector<char*> places(job_.buffers.size());
     const int64_t begin = segment * job_.segment_rows;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cpu/backends.h"
+#include "cpu/memory.h"
 #include "gpu.h"
+#include "tensorflow/core/framework/allocation_description.pb.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/platform/denormal.h"
 #include "tensorflow/core/platform/tensor_float_32_utils.h"
@@ -80,6 +82,24 @@ inline Tensors inputs_of(OpKernelContext* context) {
   return inputs;
 }
 
+// The memory of a tensor, from the core's allocator.
+class HostBuffer final : public tensorflow::TensorBuffer {
+ public:
+  HostBuffer(std::shared_ptr<void> memory, size_t bytes)
+      : TensorBuffer(memory.get()), memory_(std::move(memory)), bytes_(bytes) {}
+
+  size_t size() const override { return bytes_; }
+  TensorBuffer* root_buffer() override { return this; }
+  void FillAllocationDescription(tensorflow::AllocationDescription* description) const override {
+    description->set_requested_bytes(bytes_);
+    description->set_allocator_name("gradsmith");
+  }
+
+ private:
+  std::shared_ptr<void> memory_;
+  size_t bytes_;
+};
+
 class ContextOutputs final : public Outputs {
  public:
   explicit ContextOutputs(OpKernelContext* context) : context_(context) {}
@@ -94,6 +114,14 @@ class ContextOutputs final : public Outputs {
       if (is_offered && context_->forward_input_to_output_with_shape(input, output, dims, &tensor))
         return view_of(*tensor);
     }
+    const tensorflow::DataType dtype = context_->expected_output_dtype(output);
+    const int64_t bytes = shape.size() * size_of(to_dtype(dtype));
+    if (bytes >= cpu::kMinKeptBytes && may_lie_anywhere(output)) {
+      tensorflow::core::RefCountPtr<tensorflow::TensorBuffer> buffer(
+          new HostBuffer(cpu::allocate_aligned(bytes), bytes));
+      context_->set_output(output, tensorflow::Tensor(dtype, dims, std::move(buffer)));
+      return view_of(*context_->mutable_output(output));
+    }
     throw_if_error(context_->allocate_output(output, dims, &tensor));
     return view_of(*tensor);
   }
@@ -106,6 +134,13 @@ class ContextOutputs final : public Outputs {
   }
 
  private:
+  // On the host, and bound for no GPU, network card or collective.
+  bool may_lie_anywhere(int output) const {
+    const tensorflow::AllocatorAttributes wanted = context_->output_alloc_attr(output);
+    return !context_->device()->tensorflow_accelerator_device_info() && !wanted.gpu_compatible() &&
+           !wanted.nic_compatible() && wanted.scope_id == 0;
+  }
+
   OpKernelContext* context_;
 };
 
