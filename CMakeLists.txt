@@ -78,7 +78,8 @@ function(add_variant name)
   add_library(${name} OBJECT ops_cc/cpu/isa/variant.cc)
   target_compile_definitions(${name} PRIVATE GS_TARGET=${name})
   target_compile_options(${name} PRIVATE ${ARGN} -fvisibility=hidden -fno-trapping-math
-    -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+    -ftree-vectorize
+    "$<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic;-fschedule-insns;-fsched-pressure>")
   target_link_libraries(gradsmith_core PRIVATE ${name})
   # Users' kernels are compiled with the same flags.
   if(GRADSMITH_PACKAGE_DIR)

@@ -111,14 +111,22 @@ struct ProductJob {
 // A network must fit in the cache, and one row of it in a GPU's shared memory.
 inline constexpr int kMaxNetworkLayers = 32, kMaxNetworkWidth = 128, kMaxNetworkFeatures = 768;
 
+// The size, near `wanted`, that cuts so many items into a power of two of parts. Those share out
+// evenly among the usual numbers of threads.
+inline int64_t even_share(int64_t items, int64_t wanted) {
+  int64_t parts = 1;
+  while (2 * (items / parts) > 3 * wanted) parts *= 2;
+  return std::max<int64_t>(ceil_div(items, parts), 1);
+}
+
 // A CPU takes rows through many steps in strips of a multiple of this, which any tile divides.
 inline constexpr int64_t kStripRows = 48;
 
 // The rows of one task. There are enough for the threads, each repays its own copy of the totals,
 // and none is so long that its sums would drift. They depend on the shape alone, as results must.
 inline int64_t segment_rows_for(int64_t rows) {
-  const int64_t least = std::clamp<int64_t>(rows / 4, 1, 8 * kStripRows);
-  return round_up(std::clamp<int64_t>(rows / 64, least, 4096), kStripRows);
+  const int64_t least = std::clamp<int64_t>(rows / 4, 2 * kStripRows, 8 * kStripRows);
+  return even_share(rows, std::clamp<int64_t>(rows / 64, least, 4096));
 }
 
 struct NetworkLayer {
@@ -153,7 +161,7 @@ struct NetworkJob {
   void* shares = nullptr;  // Each segment's part of the gradients of all weights and biases.
 
   // Whether it reads `reserve` and `y`, in place of computing the layers again.
-  GS_INLINE bool recalls() const { return upstream && reserve; }
+  GS_INLINE bool recalls() const { return upstream && y; }
 };
 
 // Pairs picks[b, o, j, :] with table[b, o, indices[b, j], :].

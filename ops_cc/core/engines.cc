@@ -226,9 +226,7 @@ Tiling::Tiling(Device& device, int64_t rows, int64_t row_size, int64_t min_rows)
     : device_(device), rows_(rows), rows_per_tile_(std::max<int64_t>(rows, 1)) {
   // A row too long for the cache is better shared among the threads.
   if (device.prefers_tiles() && row_size > 0 && row_size <= 4 * kTileElements) {
-    const int64_t tiles =
-        std::max<int64_t>(1, rows / std::max(min_rows, ceil_div(kTileElements, row_size)));
-    rows_per_tile_ = ceil_div(rows_per_tile_, tiles);
+    rows_per_tile_ = even_share(rows, std::max(min_rows, ceil_div(kTileElements, row_size)));
   }
 }
 

@@ -110,6 +110,7 @@ const std::vector<Op>& all_ops() {
     add_reduction_ops(*ops);
     add_softmax_ops(*ops);
     add_product_ops(*ops);
+    add_dense_ops(*ops);
     add_network_ops(*ops);
     add_indexing_ops(*ops);
     return ops;

@@ -117,6 +117,7 @@ void add_elementwise_ops(std::vector<Op>& ops);
 void add_reduction_ops(std::vector<Op>& ops);
 void add_softmax_ops(std::vector<Op>& ops);
 void add_product_ops(std::vector<Op>& ops);
+void add_dense_ops(std::vector<Op>& ops);
 void add_network_ops(std::vector<Op>& ops);
 void add_indexing_ops(std::vector<Op>& ops);
 

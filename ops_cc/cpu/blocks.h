@@ -81,7 +81,7 @@ class BlockReader {
       if (!operand.data || at.strides[0] == 0) {
         T value = operand.constant;
         if (operand.data) convert(operand, at(begin), 1, 1, &value);
-        kernels_.expand(&value, 1, 0, 1, 0, out);
+        kernels_.expand(&value, 1, 0, kMaxGroup * kernels_.lanes, 0, out);
         staged_[i] = {};
         return {out, true, 0};
       }

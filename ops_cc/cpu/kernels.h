@@ -13,14 +13,17 @@ namespace gs::cpu {
 inline constexpr int kVectorBytes = 64;
 
 inline constexpr int kTileRows = 6;
-// A tile with more vectors than usual is fastest with so many rows.
+// A tile with more vectors than usual has at most so many rows.
 inline constexpr int kWideTileRows = 4;
 inline constexpr int kMaxTileVectors = 4;
 
 // The engines work through blocks of this many bytes for each operand, which stay in L1.
 inline constexpr int kBlockBytes = 4096;
 
-// Dense values or, if `repeats`, one vector that stands for all of them.
+// The most vectors that a formula's loop takes in one step.
+inline constexpr int kMaxGroup = 4;
+
+// Dense values or, if `repeats`, kMaxGroup equal vectors that stand for all of them.
 template <class T>
 struct Stream {
   const T* values;
@@ -28,10 +31,11 @@ struct Stream {
   int64_t bytes_to_next = kBlockBytes;  // Where the next block lies, for prefetching.
 };
 
-// c = a b + base, for at most kTileRows rows and one panel of columns.
+// c = a b + base, for one panel of columns. The tiles lie one below another, and each has at most
+// kTileRows rows.
 template <class T>
-struct Tile {
-  int64_t depth;
+struct Tiles {
+  int64_t count, depth;
   const T* a;
   int64_t a_row_stride, a_depth_stride;
   const T* b;
@@ -84,7 +88,7 @@ struct Kernels {
                      int64_t column_stride, int64_t width, T* out);
 
   // By rows - 1 and vectors - 1.
-  void (*tiles[kTileRows][kMaxTileVectors])(const Tile<T>&);
+  void (*tiles[kTileRows][kMaxTileVectors])(const Tiles<T>&);
 
   void (*from_bool)(const uint8_t* from, int64_t count, T* out);
   void (*to_bool)(const T* from, int64_t count, uint8_t* out);

@@ -26,10 +26,9 @@ class Network {
   Network(const Kernels<T>& kernels, const NetworkJob& job, const Weights<T>& weights)
       : kernels_(kernels), job_(job), weights_(weights) {
     for (int i = 0; i < job.layer_count; ++i) widest_ = std::max(widest_, job.layers[i].outputs);
-    strip_rows_ = kStripRows * (widest_ * sizeof(T) <= 128 ? 2 : 1);
+    strip_rows_ = kStripRows * (widest_ * job.parts * sizeof(T) <= 512 ? 2 : 1);
     const int64_t kept = job.upstream && !job.reserve ? job.kept_features + widest_ : 0;
-    memory_ =
-        allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
+    memory_ = allocate_aligned((2 * widest_ + kept) * job.parts * strip_rows_ * sizeof(T));
   }
 
   void run(int64_t segment) {

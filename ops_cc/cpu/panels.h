@@ -7,13 +7,6 @@
 
 namespace gs::cpu {
 
-// Calls visit(first, size) on parts of nearly equal sizes: a small tile at the end would be slow.
-template <class Visit>
-void for_even_parts(int64_t count, int64_t parts, const Visit& visit) {
-  const int64_t size = count / parts, larger = count % parts;
-  for (int64_t i = 0; i < parts; ++i) visit(i * size + std::min(i, larger), size + (i < larger));
-}
-
 // Calls visit(its first column, its columns, its vectors) for each panel.
 template <class T, class Visit>
 void for_panels(const Kernels<T>& kernels, int64_t columns, const Visit& visit) {
@@ -21,9 +14,28 @@ void for_panels(const Kernels<T>& kernels, int64_t columns, const Visit& visit) 
   if (vectors <= kernels.max_tile_vectors) return visit(0, columns, vectors);
   const int64_t spare = kernels.max_tile_vectors - kernels.tile_vectors;
   const int64_t panels = ceil_div(vectors - spare, kernels.tile_vectors);
-  for_even_parts(vectors, panels, [&](int64_t first, int64_t size) {
-    visit(first * lanes, std::min(size * lanes, columns - first * lanes), size);
-  });
+  for (int64_t i = 0, first = 0; i < panels; ++i) {
+    const int64_t size = vectors / panels + (i < vectors % panels);
+    visit(first, std::min(size * lanes, columns - first), size);
+    first += size * lanes;
+  }
+}
+
+// Runs tiles of nearly equal heights down so many rows: a low one at the end would be slow.
+template <class T>
+void multiply_panel(const Kernels<T>& kernels, Tiles<T> tiles, int64_t rows, int vectors) {
+  const int64_t count =
+      vectors > kernels.tile_vectors ? ceil_div(rows, kWideTileRows) : ceil_div(rows, kTileRows);
+  const auto run = [&](int64_t height, int64_t alike) {
+    if (alike == 0) return;
+    tiles.count = alike;
+    kernels.tiles[height - 1][vectors - 1](tiles);
+    tiles.a += alike * height * tiles.a_row_stride;
+    tiles.c += alike * height * tiles.c_stride;
+    if (tiles.base) tiles.base += alike * height * tiles.base_stride;
+  };
+  run(rows / count + 1, rows % count);
+  run(rows / count, count - rows % count);
 }
 
 template <class T>
@@ -51,8 +63,7 @@ class Packer {
 
   RightFactor<T> pack(Strided<T> b, int64_t rows, int64_t columns) {
     const int64_t size = rows * round_up(columns, kernels_.lanes);
-    T* out =
-        static_cast<T*>(memory_.emplace_back(allocate_aligned(size * sizeof(T))).get());
+    T* out = static_cast<T*>(memory_.emplace_back(allocate_aligned(size * sizeof(T))).get());
     for_panels(kernels_, columns, [&](int64_t first, int64_t count, int64_t vectors) {
       if (count == 0) return;
       kernels_.pack_panel(b.values + first * b.column_stride, rows, b.row_stride, count,
@@ -71,24 +82,20 @@ template <class T>
 void multiply_in_cache(const Kernels<T>& kernels, Strided<T> a, int64_t rows, RightFactor<T> b,
                        T* c, const T* base) {
   if (rows == 0 || b.columns == 0) return;
-  Tile<T> tile;
-  tile.depth = b.rows;
-  tile.a_row_stride = a.row_stride;
-  tile.a_depth_stride = a.column_stride;
-  tile.c_stride = b.columns;
-  tile.base_stride = base == c ? b.columns : 0;
+  Tiles<T> tiles;
+  tiles.depth = b.rows;
+  tiles.a = a.values;
+  tiles.a_row_stride = a.row_stride;
+  tiles.a_depth_stride = a.column_stride;
+  tiles.c_stride = b.columns;
+  tiles.base_stride = base == c ? b.columns : 0;
   for_panels(kernels, b.columns, [&](int64_t column, int64_t columns, int64_t vectors) {
-    tile.b = b.values + column * (b.is_packed ? b.rows : 1);
-    tile.b_stride = b.is_packed ? vectors * kernels.lanes : b.columns;
-    tile.last_lanes = columns - (vectors - 1) * kernels.lanes;
-    const int64_t tiles =
-        vectors > kernels.tile_vectors ? ceil_div(rows, kWideTileRows) : ceil_div(rows, kTileRows);
-    for_even_parts(rows, tiles, [&](int64_t row, int64_t count) {
-      tile.a = a.values + row * a.row_stride;
-      tile.c = c + row * b.columns + column;
-      tile.base = base ? base + row * tile.base_stride + column : nullptr;
-      kernels.tiles[count - 1][vectors - 1](tile);
-    });
+    tiles.b = b.values + column * (b.is_packed ? b.rows : 1);
+    tiles.b_stride = b.is_packed ? vectors * kernels.lanes : b.columns;
+    tiles.last_lanes = columns - (vectors - 1) * kernels.lanes;
+    tiles.c = c + column;
+    tiles.base = base ? base + column : nullptr;
+    multiply_panel(kernels, tiles, rows, vectors);
   });
 }
 

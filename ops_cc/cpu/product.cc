@@ -9,7 +9,7 @@ namespace gs::cpu {
 namespace {
 
 constexpr int64_t kMaxDepth = 256;
-constexpr int64_t kPackedBytes = 256 * 1024;
+constexpr int64_t kPackedBytes = 256 * 1024, kSmallBytes = 16 * 1024;
 // Strips of a that are packed, and whose results are activated, together.
 constexpr int64_t kBandRows = 8 * kTileRows;
 // Products to a task: fewer do not repay a thread.
@@ -21,8 +21,7 @@ struct Workspace {
   T a[kBandRows * kMaxDepth];
 
   static Workspace& of_this_thread() {
-    thread_local const std::shared_ptr<void> memory =
-        allocate_aligned(sizeof(Workspace));
+    thread_local const std::shared_ptr<void> memory = allocate_aligned(sizeof(Workspace));
     return *static_cast<Workspace*>(memory.get());
   }
 };
@@ -114,24 +113,27 @@ class Multiplier {
       }
     }
 
-    Tile<T> tile;
-    tile.depth = depth_;
-    tile.a_row_stride = row_stride;
-    tile.c_stride = job_.n;
-    tile.base_stride = first ? 0 : job_.n;
+    Tiles<T> tiles;
+    tiles.depth = depth_;
+    tiles.a_row_stride = row_stride;
+    tiles.c_stride = job_.n;
+    tiles.base_stride = first ? 0 : job_.n;
     const T* bias = static_cast<const T*>(job_.bias);
-    for (int64_t i = 0; i < band.size(); i += kTileRows) {
-      const int64_t row = band.begin + i, rows = std::min<int64_t>(kTileRows, band.end - row);
-      tile.a = i < packed_rows ? workspace_.a + i * depth_ : a + row * row_stride;
-      tile.a_depth_stride = i < packed_rows ? kTileRows : depth_stride;
+    // Panels that fit in L1 together can each meet the whole band.
+    const bool are_small = depth_ * panel_count_ * panels_[0].stride * sizeof(T) <= kSmallBytes;
+    const int64_t step = are_small && !packs ? kBandRows : kTileRows;
+    for (int64_t i = 0; i < band.size(); i += step) {
+      const int64_t row = band.begin + i;
+      tiles.a = i < packed_rows ? workspace_.a + i * depth_ : a + row * row_stride;
+      tiles.a_depth_stride = i < packed_rows ? kTileRows : depth_stride;
       for (int j = 0; j < panel_count_; ++j) {
         const Panel& panel = panels_[j];
-        tile.b = panel.values;
-        tile.b_stride = panel.stride;
-        tile.last_lanes = panel.last_lanes;
-        tile.c = c + row * job_.n + panel.column;
-        tile.base = !first ? tile.c : bias ? bias + panel.column : nullptr;
-        kernels_.tiles[rows - 1][panel.vectors - 1](tile);
+        tiles.b = panel.values;
+        tiles.b_stride = panel.stride;
+        tiles.last_lanes = panel.last_lanes;
+        tiles.c = c + row * job_.n + panel.column;
+        tiles.base = !first ? tiles.c : bias ? bias + panel.column : nullptr;
+        multiply_panel(kernels_, tiles, std::min(step, band.end - row), panel.vectors);
       }
     }
   }

@@ -33,17 +33,17 @@ struct DefaultLeakyRelu : Unary {
 struct Elu : Unary {
   static constexpr auto name = "Elu";
   GS_FORMULA value(V x) { return select(x < 0, expm1(x), x); }
-  GS_FORMULA grad0(V d, V x) { return up(d, exp(at_most(x, V(0)))); }
+  GS_FORMULA grad0(V d, V x) { return up(d, exp_of_nonpositive(at_most(x, V(0)))); }
 };
 
 struct Sigmoid : Unary {
   static constexpr auto name = "Sigmoid";
   GS_FORMULA value(V x) {
-    const V tail = exp(-abs(x));
+    const V tail = exp_of_nonpositive(-abs(x));
     return select(x < 0, tail, V(1)) / (1 + tail);
   }
   GS_FORMULA slope(V x) {
-    const V tail = exp(-abs(x));
+    const V tail = exp_of_nonpositive(-abs(x));
     return tail / fma(tail, tail + 2, V(1));
   }
   GS_FORMULA grad0(V d, V x) { return up(d, slope(x)); }
@@ -77,7 +77,7 @@ struct TanhSlope : Unary {
 
 struct Softplus : Unary {
   static constexpr auto name = "Softplus";
-  GS_FORMULA value(V x) { return at_least(x, V(0)) + log1p(exp(-abs(x))); }
+  GS_FORMULA value(V x) { return at_least(x, V(0)) + log1p(exp_of_nonpositive(-abs(x))); }
   GS_FORMULA grad0(V d, V x) { return up(d, Sigmoid::value(x)); }
 };
 
@@ -86,7 +86,7 @@ struct Gated {
   GS_FORMULA value(V x, V u) { return up(Sigmoid::value(u), x); }
   // `growth` is x u'(x).
   GS_FORMULA slope(V u, V growth) {
-    const V tail = exp(-abs(u)), share = 1 / (1 + tail);
+    const V tail = exp_of_nonpositive(-abs(u)), share = 1 / (1 + tail);
     return share * (select(u < 0, tail, V(1)) + up(tail * share, growth));
   }
 };
@@ -124,7 +124,7 @@ struct Gelu : Unary {
     V a, bell, ratio, series;  // Phi(-a) = bell * series / (a + 3)
     GS_INLINE explicit Tail(V x)
         : a(at_most(abs(x), by_precision<V>(14.5, 39))),
-          bell(exp(exact_product(V(-0.5) * a, a))),
+          bell(bell_curve(a, 0.5)),
           ratio(a / (a + 3)),
           series(normal_tail_polynomial(ratio - V(0.5))) {}
   };

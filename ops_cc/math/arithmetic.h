@@ -150,10 +150,22 @@ GS_INLINE Wide<V> quotient(Wide<V> a, Wide<V> b, V reciprocal) {
   return {high, fma(-high, b.low, a.high - back.high - back.low + a.low) * reciprocal};
 }
 
-// exp of a wide argument, whose low part may be anything once the result is out of range.
+// The low part of an exponential's argument may be anything once the result is out of range.
+template <class V>
+GS_INLINE V usable_low(Wide<V> x) {
+  return select(abs(x.low) < V(0x1p-10), x.low, V(0));
+}
+
 template <class V>
 GS_INLINE V exp(Wide<V> x) {
-  return exp(x.high, select(abs(x.low) < V(0x1p-10), x.low, V(0)));
+  return exp(x.high, usable_low(x));
+}
+
+// exp(-rate x^2), without the rounding of the square. The rate is a power of two.
+template <class V>
+GS_INLINE V bell_curve(V x, double rate) {
+  const Wide<V> exponent = exact_product(V(-rate) * x, x);
+  return exp_of_nonpositive(exponent.high, usable_low(exponent));
 }
 
 }  // namespace gs::GS_TARGET

@@ -96,6 +96,12 @@ GS_INLINE T exp(T x, T low) {
   return exp(x) * (1 + low);
 }
 
+// For x <= 0, where vectors have a shorter way.
+template <class T>
+GS_INLINE T exp_of_nonpositive(T x, T low = 0) {
+  return exp(x, low);
+}
+
 template <class T>
 GS_INLINE T select(bool condition, T yes, T no) {
   return condition ? yes : no;

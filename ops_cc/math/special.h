@@ -13,7 +13,7 @@ struct Erfc : Unary {
   GS_FORMULA value(V x) {
     const V a = at_most(abs(x), by_precision<V>(10.25, 27.5)), score = a * V(1.4142135623730951);
     const V series = normal_tail_polynomial(score / (score + 3) - V(0.5));
-    const V tail = exp(exact_product(-a, a)) * (2 * series / (score + 3));
+    const V tail = bell_curve(a, 1) * (2 * series / (score + 3));
     return select(x < 0, 2 - tail, tail);
   }
   GS_FORMULA grad0(V d, V x) { return Erf::grad0(-d, x); }

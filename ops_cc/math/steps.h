@@ -11,12 +11,13 @@ struct FiniteOrZero : Unary {
   GS_FORMULA value(V peak) { return select(is_finite(peak), peak, V(0)); }
 };
 
+// The peak is at least x.
 struct ShiftedExp : Binary {
-  GS_FORMULA value(V x, V shift) { return exp(x - shift); }
+  GS_FORMULA value(V x, V peak) { return exp_of_nonpositive(x - peak); }
 };
 
 struct ShiftedLog : Binary {
-  GS_FORMULA value(V sum, V shift) { return log(sum) + shift; }
+  GS_FORMULA value(V sum, V peak) { return select(is_finite(peak), log(sum) + peak, peak); }
 };
 
 // An infinite result, such as that of a fully masked row, does not move with its row.
@@ -100,8 +101,8 @@ struct Over : Binary {
 
 using FoldedSteps = List<ShiftedExp, WeightedSurprise, ScaledSquare, SquaredDifference>;
 using MappedSteps =
-    List<FiniteOrZero, ShiftedLog, LogsumexpScale, LogProbability, SoftmaxGradient,
-         LogSoftmaxGradient, CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot,
-         InverseNorm, NormGradient, ScaledDifference<1>, ScaledDifference<-1>, Over>;
+    List<ShiftedLog, LogsumexpScale, LogProbability, SoftmaxGradient, LogSoftmaxGradient,
+         CrossEntropyGradient, ExtremumGradient, NormScale, UnscaledRoot, InverseNorm, NormGradient,
+         ScaledDifference<1>, ScaledDifference<-1>, Over>;
 
 }  // namespace gs::GS_TARGET

@@ -134,12 +134,12 @@ struct Atan : Unary {
 struct Erf : Unary {
   static constexpr auto name = "Erf";
   GS_FORMULA value(V x) { return erf(x); }
-  GS_FORMULA grad0(V d, V x) { return up(d, V(1.1283791670955126) * exp(exact_product(-x, x))); }
+  GS_FORMULA grad0(V d, V x) { return up(d, V(1.1283791670955126) * bell_curve(x, 1)); }
 };
 
 struct StandardGaussian : Unary {
   static constexpr auto name = "StandardGaussian";
-  GS_FORMULA value(V x) { return V(0.3989422804014327) * exp(exact_product(V(-0.5) * x, x)); }
+  GS_FORMULA value(V x) { return V(0.3989422804014327) * bell_curve(x, 0.5); }
   GS_FORMULA grad0(V d, V x) { return up(d, up(value(x), -x)); }
 };
 

@@ -11,6 +11,9 @@ struct Activation {
   // Made of straight pieces. The result then has the slope of the preactivation.
   bool is_piecewise;
 
+  // The gradient from the upstream one, and from the result if it is piecewise or else the slope.
+  Formula chain() const { return is_piecewise ? gradient : kFormula<math::Up>; }
+
   template <class F>
   static constexpr Activation of(const char* name, bool is_piecewise = false) {
     static_assert(math::position<F>(math::FusedActivations{}) >= 0);

@@ -3,6 +3,8 @@
 // Mlp is the same with all parameters in one vector, and one activation between the layers. With
 // several `parts`, its x holds the jets of math/jets.h, one part after another. Those give the
 // second and third derivatives by x.
+#include "core/ops/network.h"
+
 #include <numeric>
 #include <sstream>
 
@@ -16,7 +18,6 @@ constexpr int64_t kMaxReserve = 1 << 22;
 
 // The job without its memory and rows.
 NetworkJob layout_of(const Integers& widths, const std::vector<std::string>& activations) {
-  const auto is_narrow = [](int64_t width) { return 1 <= width && width <= kMaxNetworkWidth; };
   if (widths.size() < 2 || widths.size() > kMaxNetworkLayers + 1 ||
       !std::all_of(widths.begin(), widths.end(), is_narrow) ||
       std::accumulate(widths.begin(), widths.end(), int64_t{0}) > kMaxNetworkFeatures) {
@@ -35,7 +36,7 @@ NetworkJob layout_of(const Integers& widths, const std::vector<std::string>& act
     layer.outputs = widths[i + 1];
     layer.activation = activation.value;
     layer.is_piecewise = activation.is_piecewise;
-    layer.chain = layer.is_piecewise ? activation.gradient : kFormula<math::Up>;
+    layer.chain = activation.chain();
     layer.slopes_at = job.kept_features;
     layer.values_at = job.kept_features += layer.is_piecewise ? 0 : layer.outputs;
     job.kept_features += i + 1 < job.layer_count ? layer.outputs : 0;
@@ -91,7 +92,7 @@ Tensor run_backward(Call& call, NetworkJob& job, bool wants_parameters) {
 // Network.
 
 // `parameters` are each layer's weights, and then its bias.
-NetworkJob layout_of(const Shapes& parameters, const Attributes& attributes) {
+NetworkJob layout_of(const Shapes& parameters, const std::string& activations) {
   if (parameters.empty() || parameters.size() % 2) reject("each layer needs weights and a bias");
   Integers widths;
   for (size_t i = 0; i < parameters.size(); i += 2) {
@@ -104,7 +105,7 @@ NetworkJob layout_of(const Shapes& parameters, const Attributes& attributes) {
     widths.push_back(w[1]);
   }
   std::vector<std::string> names;
-  std::istringstream list(attributes.get<std::string>("activations"));
+  std::istringstream list(activations);
   for (std::string name; std::getline(list, name, ',');) names.push_back(name);
   return layout_of(widths, names);
 }
@@ -118,7 +119,7 @@ Shapes network_shape(const Shapes& inputs, const Attributes& attributes) {
   if (inputs[0].rank() > 0 && std::any_of(parameters.begin(), parameters.end(), is_open)) {
     return {inputs[0].before(-1) + Shape{kUnknown}, {kUnknown}};
   }
-  const NetworkJob job = layout_of(parameters, attributes);
+  const NetworkJob job = layout_of(parameters, attributes.get<std::string>("activations"));
   const Shape y = result_shape(job, inputs[0]);
   if (!attributes.get<bool>("saves")) return {y, {0}};
   if (is_open(y)) return {y, {kUnknown}};
@@ -127,12 +128,13 @@ Shapes network_shape(const Shapes& inputs, const Attributes& attributes) {
 }
 
 // `held` keeps any copies of the parameters alive.
-NetworkJob job_for(Call& call, size_t first, size_t end, Tensors& held) {
+NetworkJob job_for(Call& call, size_t first, size_t end, const std::string& activations,
+                   Tensors& held) {
   Shapes shapes;
   for (size_t i = first; i < end; ++i) {
     shapes.push_back(held.emplace_back(operand_for(call.device, call.inputs[i])).shape);
   }
-  NetworkJob job = layout_of(shapes, call.attributes);
+  NetworkJob job = layout_of(shapes, activations);
   for (int i = 0; i < job.layer_count; ++i) {
     job.layers[i].weights = held[2 * i].data;
     job.layers[i].bias = held[2 * i + 1].data;
@@ -141,38 +143,7 @@ NetworkJob job_for(Call& call, size_t first, size_t end, Tensors& held) {
 }
 
 // 16-bit results are too coarse to go on from.
-bool is_usable(const Tensor& reserve) { return reserve.size() > 0 && !is_half(reserve.dtype); }
-
-void network(Call& call) {
-  Tensors held;
-  NetworkJob job = job_for(call, 1, call.inputs.size(), held);
-  if (call.wants(1)) {
-    const Tensor reserve = call.output(1);
-    is_usable(reserve) ? void(job.reserve = reserve.data) : assign(call.device, 0.0, reserve);
-  }
-  run_forward(call, job);
-}
-
-void network_gradient(Call& call) {
-  Tensors held;
-  const size_t end = call.inputs.size() - 2;
-  NetworkJob job = job_for(call, 2, end, held);
-  if (is_usable(call.inputs[end + 1])) {
-    job.y = call.inputs[end].data;
-    job.reserve = call.inputs[end + 1].data;
-  }
-  bool wants_parameters = false;
-  for (size_t i = 1; i <= held.size(); ++i) wants_parameters |= call.wants(i);
-  const Tensor shares = run_backward(call, job, wants_parameters);
-  if (!wants_parameters) return;
-  const Tensor totals = scratch(call.device, shares.dtype, {job.parameter_count});
-  reduce(call.device, Fold::kSum, {shares}, totals);
-  for (size_t i = 0, at = 0; i < held.size(); at += held[i++].size()) {
-    if (!call.wants(i + 1)) continue;
-    const Tensor part = totals.rows(at, at + held[i].size());
-    assign(call.device, part.reshaped(held[i].shape), call.output(i + 1));
-  }
-}
+bool is_usable(const Tensor& kept) { return kept.size() > 0 && !is_half(kept.dtype); }
 
 // Mlp.
 
@@ -230,14 +201,47 @@ void mlp_gradient(Call& call) {
 
 }  // namespace
 
+void run_layers(Call& call, const std::string& activations) {
+  Tensors held;
+  NetworkJob job = job_for(call, 1, call.inputs.size(), activations, held);
+  if (call.wants(1)) {
+    const Tensor reserve = call.output(1);
+    is_usable(reserve) ? void(job.reserve = reserve.data) : assign(call.device, 0.0, reserve);
+  }
+  run_forward(call, job);
+}
+
+void run_layers_backward(Call& call, const std::string& activations) {
+  Tensors held;
+  const size_t end = call.inputs.size() - 2;
+  NetworkJob job = job_for(call, 2, end, activations, held);
+  const Tensor &y = call.inputs[end], &reserve = call.inputs[end + 1];
+  if (is_usable(reserve)) job.reserve = reserve.data;
+  if (job.reserve || (job.kept_features == 0 && is_usable(y))) job.y = y.data;
+  bool wants_parameters = false;
+  for (size_t i = 1; i <= held.size(); ++i) wants_parameters |= call.wants(i);
+  const Tensor shares = run_backward(call, job, wants_parameters);
+  if (!wants_parameters) return;
+  const Tensor totals = scratch(call.device, shares.dtype, {job.parameter_count});
+  reduce(call.device, Fold::kSum, {shares}, totals);
+  for (size_t i = 0, at = 0; i < held.size(); at += held[i++].size()) {
+    if (!call.wants(i + 1)) continue;
+    const Tensor part = totals.rows(at, at + held[i].size());
+    assign(call.device, part.reshaped(held[i].shape), call.output(i + 1));
+  }
+}
+
 void add_network_ops(std::vector<Op>& ops) {
+  const auto by_attribute = [](auto run) {
+    return [run](Call& call) { run(call, call.attributes.get<std::string>("activations")); };
+  };
   ops.push_back({"Network",
                  {"x", Port::list("parameters")},
                  {"result", "reserve"},
                  {{"activations", std::string("linear")}, {"saves", false}},
                  network_shape,
-                 network});
-  ops.push_back(gradient_of(ops.back(), network_gradient, /*takes_outputs=*/true));
+                 by_attribute(run_layers)});
+  ops.push_back(gradient_of(ops.back(), by_attribute(run_layers_backward), /*takes_outputs=*/true));
   ops.push_back(
       {"Mlp",
        {"x", "parameters"},

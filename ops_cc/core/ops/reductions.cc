@@ -80,8 +80,8 @@ struct Extremum {
 
 struct Logsumexp {
   static void value(const Rows& rows, const Tensor& x, const Tensor& y) {
-    const Tensor shift = rows.update<FiniteOrZero>(rows.fold(Fold::kMax, {x}));
-    map<ShiftedLog>(rows.device, {rows.sum<ShiftedExp>({x, shift}), shift}, y);
+    const Tensor peak = rows.fold(Fold::kMax, {x});
+    map<ShiftedLog>(rows.device, {rows.sum<ShiftedExp>({x, peak}), peak}, y);
   }
   // exp(x - y) alone would carry the rounding of a large y, so it is normalised again.
   static void gradient(const Rows& rows, const Tensor& d, const Tensor& x, const Tensor& y,

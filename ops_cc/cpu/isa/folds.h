@@ -42,7 +42,7 @@ struct Folder {
         select(Mask<T>::first(rest), Term::value(V::load(row + whole * kWidth, rest)), identity());
     if (whole == 0) return tail;
     const auto load = [&](int64_t i) {
-      prefetch(row + i * kWidth, cpu::kBlockBytes);
+      if (i * GS_VECTOR_BYTES % 64 == 0) prefetch(row + i * kWidth, cpu::kBlockBytes);
       return Term::value(V::load(row + i * kWidth));
     };
     return F::value(tail, fold_vectors(whole, load));

@@ -1,6 +1,7 @@
 // Loops over one block: formulas, broadcasting and conversions.
 #pragma once
 
+#include "cpu/isa/unrolling.h"
 #include "cpu/kernels.h"
 #include "math/catalog.h"
 #include "math/half.h"
@@ -9,31 +10,51 @@
 
 namespace gs::GS_TARGET {
 
-// The ragged end goes through the same code as the rest, so a value does not depend on its
+// The chain of an exponential is so long that the processor cannot see past it to the next vector.
+// The compiler interleaves those of a group.
+using Chains = Join<FusedActivations, List<Exp, Erf>>;
+
+// The vectors that a formula takes in one step. A long one gains nothing for the longer code.
+template <class F>
+inline constexpr int kGroup =
+    position<F>(Chains{} + Gradients<Chains>{} + List<ShiftedExp>{}) >= 0 ? cpu::kMaxGroup
+    : position<F>(Join<SpecialOps, HyperbolicOps>{} +
+                  Gradients<Join<SpecialOps, HyperbolicOps>>{}) >= 0
+        ? 1
+        : 2;
+
+// The ragged end goes through the same formula as the rest, so a value does not depend on its
 // position.
 template <class T, class F>
 void apply(const cpu::Stream<T>* inputs, T* out, int64_t count) {
   using V = Vec<T>;
+  constexpr int kStep = kGroup<F> * kLanes<T>;
   const T* from[F::arity];
-  int64_t step[F::arity], ahead[F::arity];
-#pragma GCC unroll 4
-  for (int i = 0; i < F::arity; ++i) {
-    from[i] = inputs[i].values;
-    step[i] = inputs[i].repeats ? 0 : kLanes<T>;
-    ahead[i] = inputs[i].bytes_to_next;
+  int64_t stride[F::arity], ahead[F::arity];
+  GS_UNROLLED(i, F::arity) {
+    from[i] = inputs[i].values, stride[i] = !inputs[i].repeats, ahead[i] = inputs[i].bytes_to_next;
+  }
+  V values[F::arity];
+  for (; kGroup<F> > 1 && count >= kStep; count -= kStep, out += kStep) {
+    V results[kGroup<F>];
+    GS_UNROLLED(v, kGroup<F>) {
+      GS_UNROLLED(i, F::arity) values[i] = V::load(from[i] + v * kLanes<T>);
+      results[v] = evaluate<F>(values);
+    }
+    GS_UNROLLED(i, F::arity) {
+      prefetch_vectors<kGroup<F>>(from[i], ahead[i]);
+      from[i] += stride[i] * kStep;
+    }
+    prefetch_vectors<kGroup<F>>(out, cpu::kBlockBytes);
+    GS_UNROLLED(v, kGroup<F>) results[v].store(out + v * kLanes<T>);
   }
   for (; count > 0; count -= kLanes<T>, out += kLanes<T>) {
-    const bool whole = __builtin_expect(count >= kLanes<T>, 1);
-    V values[F::arity];
-#pragma GCC unroll 4
-    for (int i = 0; i < F::arity; ++i) {
-      values[i] = whole ? V::load(from[i]) : V::load(from[i], count);
-      prefetch(from[i], ahead[i]);
-      from[i] += step[i];
+    const int present = count < kLanes<T> ? count : kLanes<T>;
+    GS_UNROLLED(i, F::arity) {
+      values[i] = V::load(from[i], present);
+      from[i] += stride[i] * kLanes<T>;
     }
-    const V result = evaluate<F>(values);
-    prefetch(out, cpu::kBlockBytes);
-    whole ? result.store(out) : result.store(out, count);
+    evaluate<F>(values).store(out, present);
   }
 }
 

@@ -1,6 +1,7 @@
 // The register tiles of the matrix product, and the packing that feeds them.
 #pragma once
 
+#include "cpu/isa/unrolling.h"
 #include "cpu/kernels.h"
 #include "math/simd/transpose.h"
 
@@ -13,58 +14,68 @@ inline constexpr int kTileVectors = 4, kMaxTileVectors = 4;
 inline constexpr int kTileVectors = 2, kMaxTileVectors = 3;
 #endif
 
-#define GS_UNROLLED(index, count) \
-  _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+// Out of the compiler's sight, which would else work out the offset of every row ahead, and spill
+// them.
+template <class Element>
+GS_INLINE void next_row(Element*& row, int64_t stride) {
+  row += stride;
+  asm("" : "+r"(row));
+}
 
 // A ragged last vector is moved back until it is whole, and repeats some columns of the one before.
-template <class T, int kRows, int kVectors>
-GS_INLINE void multiply_rows(const cpu::Tile<T>& tile, int first) {
+// Only a panel narrower than one vector needs a mask.
+template <class T, int kRows, int kVectors, bool kIsMasked>
+GS_INLINE void multiply_rows(const cpu::Tiles<T> tiles) {
   using V = Vec<T>;
   const auto column = [&](int j) -> int64_t {
-    return j > 0 && j == kVectors - 1 ? (j - 1) * kLanes<T> + tile.last_lanes : j * kLanes<T>;
+    return j > 0 && j == kVectors - 1 ? (j - 1) * kLanes<T> + tiles.last_lanes : j * kLanes<T>;
   };
   const auto load = [&](const T* row, int j) {
-    return kVectors == 1 ? V::load(row, tile.last_lanes) : V::load(row + column(j));
+    return kIsMasked ? V::load(row, tiles.last_lanes) : V::load(row + column(j));
   };
-  T* const c = tile.c + first * tile.c_stride;
-  V sums[kRows][kVectors];
-  GS_UNROLLED(i, kRows) {
-    GS_UNROLLED(j, kVectors) sums[i][j] = 0;
-    for (int bytes = 0; bytes < kVectors * GS_VECTOR_BYTES; bytes += 64)
-      prefetch(c + i * tile.c_stride, bytes);
-  }
-
-  const T *a = tile.a + first * tile.a_row_stride, *b = tile.b;
-#pragma GCC unroll 2
-  for (int64_t p = 0; p < tile.depth; ++p) {
-    V row[kVectors];
-    GS_UNROLLED(j, kVectors) row[j] = load(b + p * tile.b_stride, j);
+  const T* base = tiles.base;
+  T* c = tiles.c;
+  for (int64_t tile = 0; tile < tiles.count; ++tile) {
+    V sums[kRows][kVectors];
+    const T* ahead = c;
     GS_UNROLLED(i, kRows) {
-      const V value = a[p * tile.a_depth_stride + i * tile.a_row_stride];
-      GS_UNROLLED(j, kVectors) sums[i][j] = fma(value, row[j], sums[i][j]);
+      GS_UNROLLED(j, kVectors) sums[i][j] = 0;
+      prefetch_vectors<kVectors>(ahead, 0);
+      next_row(ahead, tiles.c_stride);
     }
-  }
 
-  if (tile.base) {
-    GS_UNROLLED(i, kRows) GS_UNROLLED(j, kVectors) {
-      sums[i][j] = sums[i][j] + load(tile.base + (first + i) * tile.base_stride, j);
+    const T *a = tiles.a + tile * kRows * tiles.a_row_stride, *b = tiles.b;
+    for (int64_t left = tiles.depth; left > 0; --left) {
+      V row[kVectors];
+      GS_UNROLLED(j, kVectors) row[j] = load(b, j);
+      GS_UNROLLED(i, kRows) {
+        const V value = a[i * tiles.a_row_stride];
+        GS_UNROLLED(j, kVectors) sums[i][j] = fma(value, row[j], sums[i][j]);
+      }
+      a += tiles.a_depth_stride, b += tiles.b_stride;
     }
-  }
-  GS_UNROLLED(i, kRows) GS_UNROLLED(j, kVectors) {
-    T* const to = c + i * tile.c_stride + column(j);
-    kVectors == 1 ? sums[i][j].store(to, tile.last_lanes) : sums[i][j].store(to);
+
+    if (base) {
+      GS_UNROLLED(i, kRows) {
+        GS_UNROLLED(j, kVectors) sums[i][j] = sums[i][j] + load(base, j);
+        next_row(base, tiles.base_stride);
+      }
+    }
+    GS_UNROLLED(i, kRows) {
+      GS_UNROLLED(j, kVectors) {
+        kIsMasked ? sums[i][j].store(c, tiles.last_lanes) : sums[i][j].store(c + column(j));
+      }
+      next_row(c, tiles.c_stride);
+    }
   }
 }
 
 template <class T, int kRows, int kVectors>
-void multiply_tile(const cpu::Tile<T>& job) {
-  const cpu::Tile<T> tile = job;  // Stores to c cannot alias a copy.
-  if constexpr (kVectors > kTileVectors && kRows > cpu::kWideTileRows) {
-    multiply_rows<T, kRows / 2, kVectors>(tile, 0);
-    multiply_rows<T, kRows - kRows / 2, kVectors>(tile, kRows / 2);
-  } else {
-    multiply_rows<T, kRows, kVectors>(tile, 0);
+void multiply_tiles(const cpu::Tiles<T>& tiles) {
+  if constexpr (kVectors == 1) {
+    if (tiles.last_lanes < kLanes<T>) return multiply_rows<T, kRows, 1, true>(tiles);
   }
+  multiply_rows<T, kRows, kVectors, false>(tiles);
 }
 
 // One of the two strides is 1.
@@ -98,7 +109,5 @@ void pack_panel(const T* from, int64_t depth, int64_t depth_stride, int64_t colu
     }
   }
 }
-
-#undef GS_UNROLLED
 
 }  // namespace gs::GS_TARGET

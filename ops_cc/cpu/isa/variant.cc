@@ -18,7 +18,9 @@ template <class T, int kIndex = 0>
 constexpr void add_tiles(cpu::Kernels<T>& kernels) {
   if constexpr (kIndex < cpu::kTileRows * kMaxTileVectors) {
     constexpr int kRow = kIndex / kMaxTileVectors, kVector = kIndex % kMaxTileVectors;
-    kernels.tiles[kRow][kVector] = multiply_tile<T, kRow + 1, kVector + 1>;
+    if constexpr (kVector < kTileVectors || kRow < cpu::kWideTileRows) {
+      kernels.tiles[kRow][kVector] = multiply_tiles<T, kRow + 1, kVector + 1>;
+    }
     add_tiles<T, kIndex + 1>(kernels);
   }
 }

@@ -17,20 +17,22 @@ GS_INLINE Wide<V> log_two() {
 template <class T>
 struct ReducedExp {
   using V = Vec<T>;
-  V exponent, excess;
+  // The lowest bits of `biased` are those of the exponent, as a number holds it.
+  V biased, exponent, excess;
 
   // `low` is a part of x as small as a rounding error.
   GS_INLINE explicit ReducedExp(V x, V low = -0.0) {
-    exponent = fma(x, V(1.4426950408889634), integer_shifter<T>()) - integer_shifter<T>();
+    const V shifter = integer_shifter<T>() + Encoding<T>::kBias;
+    biased = fma(x, V(1.4426950408889634), shifter);
+    exponent = biased - shifter;
     const V r = fma(exponent, -log_two<V>().low, fma(exponent, -log_two<V>().high, x) + low);
     excess = fma(r * r, exp_polynomial(r), r);
   }
 
-  // exp(x) - 1, for an exponent in the normal range.
-  GS_INLINE V minus_one() const {
-    const V power = power_of_two(exponent);
-    return fma(power, excess, power - 1);
-  }
+  // 2^exponent in the normal range, and 0 just below it.
+  GS_INLINE V power() const { return V::from_bits(biased.bits() << Encoding<T>::kFractionBits); }
+
+  GS_INLINE V minus_one() const { return fma(power(), excess, power() - 1); }
 };
 
 template <class T>
@@ -38,6 +40,13 @@ GS_INLINE Vec<T> exp(Vec<T> x, Vec<T> low = -0.0) {
   const auto limit = by_precision<Vec<T>>(105, 746);
   const ReducedExp<T> reduced(at_least(at_most(x, limit), -limit), low);
   return scale_one_plus(reduced.excess, reduced.exponent);
+}
+
+// It cannot overflow, and what underflows is flushed, so one power of two will do.
+template <class T>
+GS_INLINE Vec<T> exp_of_nonpositive(Vec<T> x, Vec<T> low = -0.0) {
+  const ReducedExp<T> reduced(at_least(x, by_precision<Vec<T>>(-88, -709)), low);
+  return (1 + reduced.excess) * reduced.power();
 }
 
 template <class T>
@@ -71,7 +80,8 @@ GS_INLINE Vec<T> erf(Vec<T> x) {
   using V = Vec<T>;
   const V a = at_most(abs(x), by_precision<V>(4, 6));
   V result = fma(a, erf_polynomial(a * a), a);
-  if (any(a > 1)) {
+  // In float32 the branch costs more than it saves.
+  if (kSingle<V> || any(a > 1)) {
     result = select(a > 1, -ReducedExp<T>(log_erfc_polynomial(a - 1)).minus_one(), result);
   }
   return flip_sign(result, x);

@@ -100,6 +100,7 @@ struct Mask {
   GS_INLINE bool operator[](int lane) const { return lanes[lane]; }
   static GS_INLINE Mask first(int count) {
     Lanes index{};
+#pragma GCC unroll 8
     for (int i = 0; i < kLanes<T>; ++i) index[i] = i;
     return {index < count};
   }
@@ -338,14 +339,7 @@ GS_INLINE Vec<T> integer_shifter() {
   return by_precision<Vec<T>>(0x1.8p23, 0x1.8p52);
 }
 
-// 2^n, for a whole n within the range of normal exponents.
-template <class T>
-GS_INLINE Vec<T> power_of_two(Vec<T> n) {
-  const Vec<T> biased = n + (integer_shifter<T>() + Encoding<T>::kBias);
-  return Vec<T>::from_bits(biased.bits() << Encoding<T>::kFractionBits);
-}
-
-// (1 + x) 2^n, for a whole n within twice that range.
+// (1 + x) 2^n, for a whole n within twice the range of normal exponents.
 template <class T>
 GS_INLINE Vec<T> scale_one_plus(Vec<T> x, Vec<T> n) {
 #ifdef __AVX512F__
