@@ -2,7 +2,8 @@
 //
 // Both run the tiles of pairs.h, on rows that they choose themselves. The extremes that go from one
 // to the other are a matrix, with a row for each chunk. Its columns are the points of one side, and
-// then those of the other. A NaN there stands for an extreme that is not known.
+// then those of the other, and then a vector to spare. A NaN there stands for an extreme that is
+// not known.
 #pragma once
 
 #include "loops/pairs.h"
@@ -209,10 +210,10 @@ class Shortlists {
   void start(const T* extremes, int64_t stride, int64_t chunks, int size) {
     for (int i = 0; i < size; i += kLanes<T>) {
       V least[k];
-      for (V& key : least) key = GS_INFINITY;
+      GS_EACH(rank, k) least[rank] = GS_INFINITY;
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        V key = key_of(V::load(extremes + chunk * stride + i, lanes_within<T>(size - i, 0)));
-        key = select(key == key, key, V(GS_INFINITY));
+        // A NaN becomes infinite.
+        V key = at_most(V(GS_INFINITY), key_of(V::load(extremes + chunk * stride + i)));
         GS_EACH(rank, k) {
           const V held = least[rank];
           least[rank] = at_most(held, key), key = at_least(held, key);
@@ -228,14 +229,15 @@ class Shortlists {
     int count = 0;
     for (int first = 0; first < size; first += 64) {
       uint64_t wanted = 0;
-      for (int i = first; i < lesser(size, first + 64); i += kLanes<T>) {
-        const int present = lanes_within<T>(size - i, 0);
-        const Row& row = rows_[i / kLanes<T>];
-        const V key = key_of(V::load(extremes + i, present));
-        Mask<T> lanes = Mask<T>::first(present) && !(key > row.bar);
+      const int present = lesser(64, size - first);
+      for (int i = 0; i < present; i += kLanes<T>) {
+        const Row& row = rows_[(first + i) / unsigned{kLanes<T>}];
+        const V key = key_of(V::load(extremes + first + i));
+        Mask<T> lanes = !(key > row.bar);
         if (!is_first) lanes = lanes && !(key >= key_of(row.best.values[k - 1]));
-        wanted |= uint64_t{lane_bits(lanes)} << (i - first);
+        wanted |= uint64_t{lane_bits(lanes)} << i;
       }
+      wanted &= ~uint64_t{0} >> (64 - present);
       for (; wanted; wanted &= wanted - 1) listed_[count++] = first + __builtin_ctzll(wanted);
     }
     for (int i = 0; count > 0 && i < kTileVectors * kLanes<T>; ++i)

@@ -7,6 +7,7 @@
 
 #include "loops/gangs/atomics.h"
 #include "loops/gangs/functions.h"
+#include "loops/gangs/sum_windows.h"
 #include "loops/gangs/windows.h"
 
 #define GS_KERNEL(launch)                                                               \

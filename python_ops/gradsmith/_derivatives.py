@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula import in_tensorflow
-from gradsmith._compiler.graph import autodiff
+from gradsmith._compiler.graph import saving
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Index
@@ -132,5 +132,5 @@ def _with_tangents(source: Graph, parts: Sequence[_By], seeds_shape: tuple[int, 
     for by in parts[1:]:
         found[by] = directions[by[-1]].derivative(found[by[:-1]])
     graph.outputs = list(found.values())
-    graph.saved = autodiff.worth_saving(graph)
+    graph.saved = saving.worth_saving(graph)
     return graph

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from gradsmith._compiler import formats
 from gradsmith._compiler.codegen import launch_plan, nest_plan
 from gradsmith._compiler.codegen.executable import Executable
-from gradsmith._compiler.graph import autodiff, batching, variants
+from gradsmith._compiler.graph import autodiff, batching, saving, variants
 from gradsmith._compiler.graph.axes import Lengths, lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.loops.call import Call
@@ -124,7 +124,7 @@ class GraphKernel(Kernel):
 
     @functools.cached_property
     def kept_outputs(self) -> Sequence[int]:
-        return [*super().kept_outputs, *autodiff.reused_outputs(self.graph())]
+        return [*super().kept_outputs, *saving.reused_outputs(self.graph())]
 
     @_cached
     def _connected(self, inputs: Numbers, outputs: Numbers) -> Numbers:

@@ -1,6 +1,7 @@
 """The compilers that turn generated source into something that a device can load."""
 
 import dataclasses
+import functools
 import os
 import pathlib
 import shlex
@@ -20,6 +21,8 @@ _FOR_LONG_SOURCE = [
     "--param=dse-max-alias-queries-per-store=16",
     "--param=sccvn-max-alias-queries-per-access=50",
 ]
+# On x86 GCC leaves it to the processor to overlap the long chains of a formula, and few can.
+_INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]
 
 
 @dataclasses.dataclass
@@ -67,13 +70,21 @@ def run_compiler(command: Sequence[str]) -> None:
         raise OSError(f"{command[0]} failed:\n{result.stderr[:2000]}")
 
 
+@functools.cache
+def _interleaving_for(*compiler: str) -> list[str]:
+    """Clang does that unasked, and refuses these options."""
+    trial = [*compiler, *_INTERLEAVING, "-E", "-x", "c++", os.devnull]
+    return _INTERLEAVING if subprocess.run(trial, capture_output=True).returncode == 0 else []
+
+
 def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
     # As in CMakeLists.txt, formulas say for themselves where they fuse a product and a sum.
     options = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
     options += ["-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", *flags]
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
-        level = ["-O2"] if source.stat().st_size < _LONG_SOURCE_BYTES else _FOR_LONG_SOURCE
+        is_long = source.stat().st_size >= _LONG_SOURCE_BYTES
+        level = _FOR_LONG_SOURCE if is_long else ["-O2", *_interleaving_for(*find_compiler())]
         arguments = [*level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
         run_compiler([*find_compiler(), *arguments])
 

@@ -1,7 +1,8 @@
 from text import assert_text, graph
 
-from gradsmith._compiler.graph.autodiff import gradient, worth_saving
+from gradsmith._compiler.graph.autodiff import gradient
 from gradsmith._compiler.graph.printing import show
+from gradsmith._compiler.graph.saving import worth_saving
 
 
 def derived(source, inputs=(0,)):

@@ -18,7 +18,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.guards import choose
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import (
@@ -35,7 +34,6 @@ from gradsmith._compiler.graph.primitives.control import (
     copy_body,
     new_step,
 )
-from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
@@ -45,15 +43,11 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     EnsureShape,
     StraightThrough,
 )
-from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
 from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
+from gradsmith._compiler.graph.saving import reused_outputs
 from gradsmith._compiler.graph.scalars import reachable
 
 _Edges: TypeAlias = dict[Node, list[Node]]
-
-# A product of so few terms is computed again, in cache, faster than it is written and read.
-_MAX_REPEATED_TERMS = 96
 
 
 def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Graph:
@@ -234,61 +228,3 @@ def _loop_gradient(
     yield from ((state.operands[1], Final(next(slots))(reverse)) for state in adjoints)
     yield from ((x, Stacked(next(slots))(reverse)) for x, _ in stacked)
     yield from ((x, SumLike()(Total(next(slots))(reverse), x)) for x, _ in totals)
-
-
-def _helps_the_gradient(node: Node) -> bool:
-    if isinstance(node.primitive, Stacked):
-        return node.primitive.source(*node.operands) in Parts.of(*node.operands).nexts
-    return isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
-
-
-def reused_outputs(graph: Graph) -> list[int]:
-    """The numbers of those that serve as saved values, since they are there anyway."""
-    return [
-        i
-        for i, node in enumerate(graph.outputs)
-        if _helps_the_gradient(node) and node.dtype == graph.compute_type
-        if node not in graph.saved + graph.outputs[:i]
-    ]
-
-
-def worth_saving(graph: Graph) -> list[Node]:
-    """The small results of loops, iterations and long reductions that the gradient would need."""
-    nodes = graph.needed(graph.outputs)
-    read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
-    used = set(graph.needed(read))
-    # What a custom gradient makes of its upstream has no value yet.
-    pending: set[Node] = set()
-    for node in nodes:
-        inherits = not isinstance(node.primitive, CustomGradient) and pending.intersection(
-            node.operands
-        )
-        if inherits or isinstance(node.primitive, Upstream):
-            pending.add(node)
-    used -= pending
-
-    computed = graph.readers(graph.outputs)
-
-    def is_costly(node: Node) -> bool:
-        if isinstance(node.primitive, Result):
-            return node.operands[0] in computed and node.dtype != "bool"
-        if node not in computed:
-            return False
-        if isinstance(node.primitive, MatrixProduct):
-            terms = node.operands[0].shape[not node.primitive.transpose_a].length
-            return terms is None or terms > _MAX_REPEATED_TERMS
-        if isinstance(node.primitive, Reduce):
-            axes, kept = node.primitive.axes, node.shape
-        elif isinstance(node.primitive, ArgTopK):
-            axes, kept = (-1,), node.shape[:-1]
-        else:
-            return False
-        is_long = not all(is_short(node.operands[0].shape[axis]) for axis in axes)
-        return is_long and not graph.is_product(kept)
-
-    saved = [node for node in nodes if node in used and is_costly(node)]
-    for node in (node for node in nodes if node in computed):
-        if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
-            saved += node.primitive.factors(node.operands[0])
-    reused = [graph.outputs[i] for i in reused_outputs(graph)]
-    return [node for node in dict.fromkeys(saved) if graph.can_return(node) and node not in reused]

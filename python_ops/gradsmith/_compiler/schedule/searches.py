@@ -25,7 +25,8 @@ from gradsmith._compiler.schedule.statements import Buffer, Entry, Statement
 from gradsmith._compiler.schedule.storage import Storage
 
 _CHUNKS = 32  # Chunks::kMost
-# Keeps the chunks' rows of extremes from falling into the same sets of the cache.
+# Lets the end of a row of extremes be read as a whole vector, and keeps the rows from falling into
+# the same sets of the cache.
 _SPARE = 16
 # With more, the second pass would visit too many of the chunks.
 _MAX_K = 4

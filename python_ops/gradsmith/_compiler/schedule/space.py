@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
 from gradsmith._compiler.graph.primitives.control import Trips
+from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import Concat, Index, Join
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
@@ -15,6 +16,8 @@ from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
 MAX_LENGTHS = 64  # Frame::kMaxLengths
 # An axis whose elements are named one by one is unrolled up to this length.
 MAX_LISTED = 128
+# A list of so many indices for each row fills a vector, and is faster in a loop.
+_MIN_LOOPED_INDICES = 8
 
 
 def _listed_lengths(node: Node) -> list[int | None]:
@@ -30,6 +33,14 @@ def _listed_lengths(node: Node) -> list[int | None]:
         axes = zip(node.operands[0].shape, entries, strict=True)
         return [axis.length for axis, entry in axes if isinstance(entry, int) and axis.root.fixed]
     return []
+
+
+def _index_list_lengths(graph: Graph) -> set[int]:
+    """Of those that are given for each row, as its neighbours are."""
+    given = {x.shape[-1].root for x in graph.inputs if x.rank > 1 and not x.is_floating}
+    lists = (x.operands[1].shape for x in graph.needed() if isinstance(x.primitive, Gather))
+    lengths = (axis.length or 0 for shape in lists for axis in shape if axis.root in given)
+    return {length for length in lengths if length >= _MIN_LOOPED_INDICES}
 
 
 class Rule(NamedTuple):
@@ -106,7 +117,8 @@ class Space:
             self._name(root, None)
         builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
-        self._short = {*range(SHORT + 1), *(n for n in listed if n and n <= MAX_LISTED)}
+        self._short = set(range(SHORT + 1)) - _index_list_lengths(graph)
+        self._short.update(n for n in listed if n and n <= MAX_LISTED)
         # By the length of a concatenation of a few long, equal parts, that of one part.
         self._parts: dict[int, int] = {}
         for node in (node for node in graph.nodes if isinstance(node.primitive, Concat)):

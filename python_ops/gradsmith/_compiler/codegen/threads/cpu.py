@@ -11,7 +11,7 @@ An exchange within a warp ends a stretch too.
 
 import contextlib
 import itertools
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from gradsmith._compiler.codegen.threads.gangs import GangWriter
 from gradsmith._compiler.codegen.threads.windows import neighbours
@@ -58,9 +58,13 @@ class OnCpu(GangWriter):
         self.groups = [
             (array, group)
             for array, group in neighbours(launch.body)
-            if array.space == "global" and array not in self.paged
+            if array.space == "global" and array not in self.paged - self._only_summed
             if all(self.varies(s.index) for s in group)
         ]
+
+    @property
+    def _only_summed(self) -> Set[Array]:
+        return self.paged & self.launch.only_summed
 
     def _swept_by_sums(self) -> set[Array]:
         """The shared arrays to which a loop adds, with one element for a whole gang each time."""
@@ -72,7 +76,7 @@ class OnCpu(GangWriter):
     def bind(self, array: Array, start: str, number: int | None = None) -> None:
         kind, parts = "const Direct", [start, self.size(array)]
         if array in self.paged:
-            kind = "Summed" if array in self.launch.only_summed else "const Paged"
+            kind = "Summed" if array in self._only_summed else "const Paged"
             parts.append(f"launch.pages[{number}]")
         self.line(f"{kind}<{self.pointee(array)}> {self.name(array)}{{{', '.join(parts)}}};")
 
@@ -94,7 +98,7 @@ class OnCpu(GangWriter):
         if self._keeps_locals:
             self._declare_locals()
         self.lines += blocks
-        for array in ordered(self.paged & self.launch.only_summed):
+        for array in ordered(self._only_summed):
             self.line(f"{self.name(array)}.flush();")
 
     @property
@@ -190,12 +194,22 @@ class OnCpu(GangWriter):
         value = self.text(x) if may_be_scalar else self.spread(x)
         return f"GS_WITH({' '.join(self._fetches(x.variables, gang))} return {value};)"
 
-    def _open_windows(self, body: Body) -> None:
-        statements = set(walk(body))
+    @contextlib.contextmanager
+    def _windows(self, body: Body) -> Iterator[None]:
+        statements, with_sums = set(walk(body)), []
         for number, (array, group) in enumerate(self.groups):
-            if not statements.isdisjoint(group):
-                self.line(f"Window window{number}({self.name(array)}, trails[gang][{number}]);")
-                self.stand_ins.update(dict.fromkeys(group, f"window{number}"))
+            if statements.isdisjoint(group):
+                continue
+            name = f"window{number}"
+            self.stand_ins.update(dict.fromkeys(group, name))
+            if array in self._only_summed:
+                self.line(f"SumWindow {name}({self.name(array)});")
+                with_sums.append(name)
+            else:
+                self.line(f"Window {name}({self.name(array)}, trails[gang][{number}]);")
+        yield
+        for name in with_sums:
+            self.line(f"{name}.flush();")
 
     def _route_sums(self, body: Body) -> None:
         accesses = [s for s in walk(body) if isinstance(s, Access)]
@@ -223,11 +237,11 @@ class OnCpu(GangWriter):
             self.declare(taken_up, declared)
             for array in ordered(x for x in arrays_of(body) if x.space == "local"):
                 self.line(f"auto& {self.name(array)} = locals[{own}].{self.name(array)};")
-            self._open_windows(body)
             if has_tape := holds(body, (Push, Pop)):
                 top = "locals[gang].tape_top" if self._has_barriers else "0"
                 self.line(f"Tape tape(launch, {own}, {top});")
-            self.body(body, live, declared)
+            with self._windows(body):
+                self.body(body, live, declared)
             for x in ordered(handed_on):
                 self.line(f"locals[gang].{self.name(x)} = {self.name(x)};")
             if has_tape and self._has_barriers:

@@ -26,8 +26,8 @@ from gradsmith._compiler.frontends.saving import (
 )
 from gradsmith._compiler.frontends.tracing.traced import tensors_defer
 from gradsmith._compiler.frontends.tracing.tracer import OtherFloatType
-from gradsmith._compiler.graph import autodiff
 from gradsmith._compiler.graph import printing as graph_printing
+from gradsmith._compiler.graph import saving
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel, Kernel
@@ -208,7 +208,7 @@ class FormulaKernel:
             graph = None
         if graph is None:
             graph, result, captures = in_tensorflow.trace(call, specs, float_type)
-        graph.saved = [] if self._gradient else autodiff.worth_saving(graph)
+        graph.saved = [] if self._gradient else saving.worth_saving(graph)
         structure = tf.nest.map_structure(lambda _: None, result)
         shapes = [lengths_of(node.shape) for node in graph.inputs]
         trace = self._latest = Trace(GraphKernel.of(graph), structure, shapes)

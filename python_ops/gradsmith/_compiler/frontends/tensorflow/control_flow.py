@@ -13,7 +13,7 @@ from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_BODY_OPS, Left
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write, written_lists
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._compiler.graph import autodiff, whiles
+from gradsmith._compiler.graph import saving, whiles
 from gradsmith._compiler.graph.guards import guarded
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.common import equal_shape
@@ -123,7 +123,7 @@ class _Inliner:
         if not all(map(self.graph.can_return, outputs)):
             raise Unsupported("has a result whose length depends on values")
         self.graph.outputs = list(outputs)
-        self.graph.saved = autodiff.worth_saving(self.graph)
+        self.graph.saved = saving.worth_saving(self.graph)
         inputs = [
             graphs.outer_value(x, self._folds.static.get(x.ref()))
             if tf.is_symbolic_tensor(x) and x.graph in self._graphs

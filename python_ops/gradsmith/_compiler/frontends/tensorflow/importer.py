@@ -14,7 +14,7 @@ from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
-from gradsmith._compiler.graph import autodiff
+from gradsmith._compiler.graph import saving
 from gradsmith._compiler.graph.axes import SHORT, lengths_of
 from gradsmith._compiler.graph.ir import DTYPES, Graph
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
@@ -57,7 +57,7 @@ class Importer:
             nodes = [self.lift(tensor).node for tensor in outputs]
         graph = self.tracer.graph
         graph.outputs = nodes
-        graph.saved = autodiff.worth_saving(graph)
+        graph.saved = saving.worth_saving(graph)
         return graph
 
     def run(self, op: tf.Operation) -> list[Any]:

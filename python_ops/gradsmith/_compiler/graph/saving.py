@@ -1,0 +1,73 @@
+"""Chooses the values that the forward op hands to its gradient, which computes the rest again."""
+
+from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.control import Parts, Result, Stacked
+from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+
+# A product of so few terms is computed again, in cache, faster than it is written and read.
+_MAX_REPEATED_TERMS = 24
+
+
+def _helps_the_gradient(node: Node) -> bool:
+    if isinstance(node.primitive, Stacked):
+        return node.primitive.source(*node.operands) in Parts.of(*node.operands).nexts
+    return isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
+
+
+def reused_outputs(graph: Graph) -> list[int]:
+    """The numbers of those that serve as saved values, since they are there anyway."""
+    return [
+        i
+        for i, node in enumerate(graph.outputs)
+        if _helps_the_gradient(node) and node.dtype == graph.compute_type
+        if node not in graph.saved + graph.outputs[:i]
+    ]
+
+
+def _is_costly(node: Node) -> bool:
+    primitive = node.primitive
+    if isinstance(primitive, MatrixProduct):
+        terms = node.operands[0].shape[not primitive.transpose_a].length
+        return terms is None or terms > _MAX_REPEATED_TERMS
+    if isinstance(primitive, Reduce):
+        axes, kept = primitive.axes, node.shape
+    elif isinstance(primitive, ArgTopK):
+        axes, kept = (-1,), node.shape[:-1]
+    else:
+        return False
+    is_long = not all(is_short(node.operands[0].shape[axis]) for axis in axes)
+    return is_long and not node.graph.is_product(kept)
+
+
+def worth_saving(graph: Graph) -> list[Node]:
+    """The small results of loops, iterations and long reductions that the gradient would need."""
+    nodes = graph.needed(graph.outputs)
+    read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
+    used = set(graph.needed(read))
+    # What a custom gradient makes of its upstream has no value yet.
+    pending: set[Node] = set()
+    for node in nodes:
+        inherits = not isinstance(node.primitive, CustomGradient) and pending.intersection(
+            node.operands
+        )
+        if inherits or isinstance(node.primitive, Upstream):
+            pending.add(node)
+    used -= pending
+
+    computed = graph.readers(graph.outputs)
+
+    def is_costly(node: Node) -> bool:
+        if isinstance(node.primitive, Result):
+            return node.operands[0] in computed and node.dtype != "bool"
+        return node in computed and _is_costly(node)
+
+    saved = [node for node in nodes if node in used and is_costly(node)]
+    for node in (node for node in nodes if node in computed):
+        if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
+            saved += node.primitive.factors(node.operands[0])
+    reused = [graph.outputs[i] for i in reused_outputs(graph)]
+    return [node for node in dict.fromkeys(saved) if graph.can_return(node) and node not in reused]
