@@ -4,3 +4,4 @@
 #include "loops/cpu.h"
 #include "loops/pairs.h"
 #include "loops/searches.h"
+#include "loops/wide_sums.h"

@@ -10,7 +10,7 @@
 #include "core/rounding.h"
 #include "loops/cpu.h"
 
-#define GS_EACH(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < (count); ++index)
+#define GS_EACH(index, count) _Pragma("GCC unroll 6") for (int index = 0; index < (count); ++index)
 #define GS_EACH_ROLLED(index, count) \
   _Pragma("GCC unroll 1") for (int index = 0; index < (count); ++index)
 
@@ -93,6 +93,25 @@ GS_INLINE Spaced<Element, kTileVectors> of_vector(const Array<Element>& all, int
 
 struct Span {
   int64_t begin, end;
+
+  GS_INLINE int64_t size() const { return end - begin; }
+};
+
+// What the tiles of a block keep for its wide sums (see wide_sums.h).
+template <class T>
+struct KeptBlock {
+  static constexpr int kRows = 256, kColumns = 128;
+  // The padding spreads a row's values over the sets of the cache.
+  static constexpr int kColumnStride = kRows + 64 / sizeof(T);
+  static constexpr int kSlotStride = kColumns * kColumnStride;
+
+  Span rows, columns;
+  T* values;
+
+  // These count from the corner of the block.
+  GS_INLINE T* at(int64_t row, int64_t column) const {
+    return values + column * kColumnStride + row;
+  }
 };
 
 template <class T, class F>
@@ -170,6 +189,8 @@ struct PairTile : Tile<T, kColumns> {
   V* column_tallies;
   // The sums of all that `watched` has seen, which are NaN if any of it was.
   V probes[kTileVectors];
+  // The tile's corner in a KeptBlock.
+  T* kept_values;
 
   GS_INLINE Rows vector(int v) const {
     const int64_t first =
@@ -197,6 +218,12 @@ struct PairTile : Tile<T, kColumns> {
     return value;
   }
 
+  GS_INLINE void keep(int c, int v, int slot, V value) {
+    using Block = KeptBlock<T>;
+    value.store(kept_values + slot * Block::kSlotStride + c * Block::kColumnStride + v * kLanes<T>);
+    probes[v] = probes[v] + value;
+  }
+
   GS_INLINE void offer(int c, int v, V value) const {
     if (first_column + c < column_end) rows(v, 0).offer(value, first_column + c);
   }
@@ -210,11 +237,12 @@ class Pairs {
   static constexpr bool kSelects = !kSame<Row, V>, kSums = kSame<F, Add> && !kSelects;
 
  public:
-  // The numbers of slots: in the panel, of a row, and of a column.
-  Pairs(int64_t packed, int64_t per_row, int64_t per_column)
+  // The numbers of slots: in the panel, of a row, of a column, and kept for each pair.
+  Pairs(int64_t packed, int64_t per_row, int64_t per_column, int64_t per_pair)
       : packed_(packed),
         per_row_(per_row),
         per_column_(per_column),
+        per_pair_(per_pair),
         group_size_(round_up(per_column * kColumns, kLanes<T>)),
         block_vectors_(block_vectors()),
         panel_(block_vectors_ * packed),
@@ -222,13 +250,17 @@ class Pairs {
         rows_(block_vectors_ * per_row),
         earlier_rows_(kSelects ? 0 : block_vectors_ * per_row),
         group_(group_size_),
-        columns_(group_size_ * (kDepth / kColumns)) {}
+        columns_(group_size_ * (kDepth / kColumns)),
+        kept_(per_pair * KeptBlock<T>::kSlotStride) {}
 
   // `quick` may be null. If it meets a NaN, `exact` takes the same pairs again.
-  template <class Pack, class QuickStep, class Step, class FinishRows, class FinishColumn>
+  template <class Pack, class QuickStep, class Step, class FinishRows, class FinishColumn,
+            class... WideSums>
   GS_INLINE void run(Span rows, Span columns, InterruptPoll& poll, Pack pack, QuickStep quick,
-                     Step exact, FinishRows finish_rows, FinishColumn finish_column) {
+                     Step exact, FinishRows finish_rows, FinishColumn finish_column,
+                     WideSums&... wide) {
     constexpr bool kHasQuick = !kSame<QuickStep, decltype(nullptr)>;
+    constexpr int kWidth = sizeof...(wide) > 0 ? KeptBlock<T>::kColumns : kDepth;
     // With no rows, one empty block gives the columns their results.
     int64_t top = rows.begin;
     do {
@@ -238,9 +270,10 @@ class Pairs {
       const int64_t vectors = round_up(size, kTileRows) / kLanes<T>;
       pack_rows(block, vectors, pack);
       clear_rows(vectors);
-      for (int64_t left = columns.begin; left < columns.end; left += kDepth) {
-        const Span some{left, lesser(columns.end, left + kDepth)};
-        if (left > columns.begin) set_rows_aside(vectors, left == columns.begin + kDepth);
+      (wide.begin(block), ...);
+      for (int64_t left = columns.begin; left < columns.end; left += kWidth) {
+        const Span some{left, lesser(columns.end, left + kWidth)};
+        if (left > columns.begin) set_rows_aside(vectors, left == columns.begin + kWidth);
         bool is_done = false;
         if constexpr (kHasQuick) {
           is_done = (kSums || size % kTileRows == 0) && tally<Quick<F>>(block, some, poll, quick) &&
@@ -252,8 +285,10 @@ class Pairs {
           const T* tallies = columns_ + c / kColumns * group_size_ + c % kColumns;
           finish_column(left + c, top > rows.begin, Spaced<const T, kColumns>{tallies});
         }
+        (wide.take({block, some, kept_}, top > rows.begin, poll), ...);
       }
-      if (columns.end - columns.begin > kDepth) take_rows_back(vectors);
+      (wide.finish(block), ...);
+      if (columns.size() > kWidth) take_rows_back(vectors);
       for (int64_t v = 0, row = top; row < block.end; ++v, row += kLanes<T>) {
         finish_rows(row, lesser(kLanes<T>, block.end - row), of_vector(rows_, per_row_, v));
       }
@@ -265,6 +300,7 @@ class Pairs {
   // A block stays in the first cache. If columns have tallies, the cost of folding those would
   // outweigh that, and the second will do.
   int64_t block_vectors() const {
+    if (per_pair_ > 0) return KeptBlock<T>::kRows / kLanes<T>;
     const int64_t bytes = per_column_ > 0 ? 192 << 10 : 16 << 10;
     const int64_t fitting = bytes / (packed_ * sizeof(V) + per_row_ * sizeof(Row) + 1);
     return round_up(lesser(fitting + 1, 64), kTileVectors);
@@ -332,9 +368,12 @@ class Pairs {
       poll.tick();
       for (int64_t i = 0; i < group_size_; ++i) group_[i] = identity<T, F>();
       tile.panel = panel_, tile.live_rows = live_rows_, tile.row_tallies = rows_;
+      tile.kept_values =
+          KeptBlock<T>{rows, columns, kept_}.at(0, tile.first_column - columns.begin);
       for (tile.first_row = rows.begin; tile.first_row < rows.end; tile.first_row += kTileRows) {
         step(tile);
         tile.panel += panel_size, tile.live_rows += kTileVectors, tile.row_tallies += rows_size;
+        tile.kept_values += kTileRows;
       }
       for (int64_t i = 0; i < group_size_; i += kLanes<T>, folded += kLanes<T>) {
         const V totals = fold_each<Combine, kLanes<T>>(group_ + i);
@@ -345,7 +384,7 @@ class Pairs {
     return !has_nan(tile.probes, kTileVectors);
   }
 
-  const int64_t packed_, per_row_, per_column_, group_size_, block_vectors_;
+  const int64_t packed_, per_row_, per_column_, per_pair_, group_size_, block_vectors_;
   Array<V> panel_;
   Array<Mask<T>> live_rows_;
   // Over the block of columns at hand, and over those before it.
@@ -353,7 +392,7 @@ class Pairs {
   Array<LongSum<V>> earlier_rows_;
   // The tallies of a tile's columns, and their folds for a block of columns.
   Array<V> group_;
-  Array<T> columns_;
+  Array<T> columns_, kept_;
 };
 
 }  // namespace gs::GS_TARGET

@@ -1,5 +1,7 @@
 """Rewrites of a formula that leave fewer operations, at the price of some of its last bits."""
 
+from collections.abc import Sequence
+
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
 
 # A gradient's products, which keep a 0 from meeting an infinity.
@@ -49,3 +51,14 @@ def ungated(b: Builder, root: Expr) -> Expr:
         is_gated = expr.op == "formula" and expr.data in GATED
         new[expr] = b.formula("Multiply", *args) if is_gated else b.with_args(expr, args)
     return new[root]
+
+
+def quick_term(b: Builder, value: Expr) -> tuple[int, Sequence[Expr]]:
+    """A sign and one or two factors, whose product is the same or else NaN."""
+    sign, term = unsigned(ungated(b, value))
+    parts = []
+    for factor in factors(term) or [term]:
+        flip, factor = unsigned(factor)
+        sign *= flip
+        parts.append(factor)
+    return sign, parts

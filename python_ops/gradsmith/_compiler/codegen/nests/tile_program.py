@@ -14,11 +14,12 @@ result of a row or a column has a *slot*, which holds a vector. ops_cc/loops/pai
 import collections
 from collections.abc import Sequence
 
+from gradsmith._compiler.codegen.nests.wide_sums import MAX_KEPT, WideSums, parts_of
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
 from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.fusion import factors, fused, ungated, unsigned
+from gradsmith._compiler.schedule.fusion import fused, quick_term, ungated
 from gradsmith._compiler.schedule.program import Nest, segment_of
-from gradsmith._compiler.schedule.statements import Statement
+from gradsmith._compiler.schedule.statements import Buffer, Statement
 
 # A tile with more expressions, or costly formulas, has enough to do for each pair alone.
 _MAX_UNROLLED, _MAX_UNROLLED_COSTLY = 400, 4
@@ -56,14 +57,26 @@ class TileProgram:
         self.selection: Expr | None = None
         # Of a shared search: the address of its chunks' extremes.
         self.extremes: Expr | None = None
+        # By their axes, the sums that run after the tiles, and the slots of what is kept for them.
+        self.wide_sums: dict[Expr, WideSums] = {}
+        self.kept: dict[Expr, int] = {}
 
         values = reachable(entry.value for s in nest.statements for entry in s.entries)
         by_pair = [x for x in values if {self.row, self.column} <= x.free]
         costly = sum(map(is_costly, by_pair))
         self.is_light = len(by_pair) <= _MAX_UNROLLED and costly <= _MAX_UNROLLED_COSTLY
+        # Tiles add to their rows as fast as a product does, but not to their columns.
+        self._makes_products = self.combiner == "Add" and any(
+            self.column in s.owned and self._wide_loop(entry.offset)
+            for s in nest.statements
+            for entry in s.entries
+        )
         ways = {"tally": self._add_tally, "store": self._add_store, "chunks": self._add_chunks}
         for statement in nest.statements:
             ways[statement.action](statement)
+        for value, slot in self.kept.items():
+            for effects, form in ((self.exact, value), (self.quick, ungated(b, value))):
+                effects.append(self._effect("keep", self._live(self._packed(form)), data=slot))
         self.has_loops = any(x.op in ("for", "fold") for x in reachable(self.exact))
 
     def _wide_loop(self, value: Expr) -> Expr | None:
@@ -134,6 +147,11 @@ class TileProgram:
             terms[offset].append(value)
         for offset, values in terms.items():
             wide = self._wide_loop(offset)
+            if self._nest.is_merged(statement):
+                offset = b.plus(b.times(segment_of(b), b.length(*buffer.extents)), offset)
+            if wide and self._suit_a_product(values, wide):
+                self._add_wide_sum(side, buffer, wide, offset, values)
+                continue
             slot = self.slots[side].of((buffer, offset), wide)
             for value in values:
                 pair = self.row, self.column
@@ -145,22 +163,35 @@ class TileProgram:
                 self.quick.append(
                     self._effect("tally", slot, *pair, *parts, data=(side, sign), wide=wide)
                 )
-            if self._nest.is_merged(statement):
-                offset = b.plus(b.times(segment_of(b), b.length(*buffer.extents)), offset)
             total = b.make("tallied", "real", slot, side)
             op = "store" if side is self.row else "accumulate"
             self.finish[side].append(self._effect(op, offset, total, data=buffer, wide=wide))
+
+    def _suit_a_product(self, values: Sequence[Expr], wide: Expr) -> bool:
+        kept = set(self.kept)
+        for value in values:
+            if (parts := parts_of(value, {self.row, self.column}, wide)) is None:
+                return False
+            kept.update(x for x in parts if wide not in x.free)
+        return self._makes_products and len(kept) <= MAX_KEPT
+
+    def _add_wide_sum(
+        self, side: Expr, buffer: Buffer, wide: Expr, offset: Expr, values: Sequence[Expr]
+    ) -> None:
+        b, axis = self._builder, self._builder.variable(wide.extents, "wide")
+        if axis not in self.wide_sums:
+            self.wide_sums[axis] = WideSums(b, self.row, self.column, axis, self.kept)
+        offset, *terms = b.replace([offset, *values], {wide: axis})
+        self.wide_sums[axis].add(side, buffer, offset, terms)
 
     def _quick_term(self, value: Expr, wide: Expr | None) -> tuple[int, Sequence[Expr]]:
         """A sign, and one or two factors. The factor that most terms share silences dead pairs."""
         b = self._builder
         if self.combiner != "Add":
             return 1, [self._live(self._packed(value), "watched")]
-        sign, term = unsigned(ungated(b, value))
-        parts = []
-        for factor in factors(term) or [term]:
-            flip, factor = unsigned(factor)
-            sign *= flip
-            parts.append(self._packed(factor))
-        parts.sort(key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free))
+        sign, factors = quick_term(b, value)
+        parts = sorted(
+            map(self._packed, factors),
+            key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free),
+        )
         return sign, [self._live(parts[0], "watched"), *parts[1:]]

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.codegen.nests.tile_program import TileProgram
+from gradsmith._compiler.codegen.nests.wide_sums import WideSums
 from gradsmith._compiler.codegen.nests.writer import length_of
 from gradsmith._compiler.graph.scalars import Expr, operands, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer
@@ -36,8 +37,12 @@ class InTiles(OnCpu):
         rows, columns = program.finish.values()
         effects = [*program.pack.values(), *program.quick, *program.exact, *rows, *columns]
         effects += filter(None, [program.extremes])
+        effects += (effect for sums in program.wide_sums.values() for effect in sums.effects)
         per_item = {*self._nest.grid, segment_of(self._lowered.builder)}
-        outside = [*self._placer.invariants(effects, self._pair), *self._sizes()]
+        outside = [
+            *self._placer.invariants(effects, {*self._pair, *program.wide_sums}),
+            *self._sizes(),
+        ]
         self._block(self._placer.block(self._placer.invariants(outside, per_item), None))
 
         self._line(f"{self._runner()};")
@@ -54,7 +59,8 @@ class InTiles(OnCpu):
         fields = [program.combiner, "4" if program.has_loops or program.combiner != "Add" else "2"]
         if program.selection:
             fields.append(self._selection_type(program.selection))
-        return f"Pairs<T, {', '.join(fields)}> pairs({', '.join(map(self._name, self._sizes()))})"
+        sizes = [*map(self._name, self._sizes()), str(len(program.kept))]
+        return f"Pairs<T, {', '.join(fields)}> pairs({', '.join(sizes)})"
 
     def _run(self) -> None:
         program = self._program
@@ -70,7 +76,38 @@ class InTiles(OnCpu):
             self._tile("quick", program.quick, unrolls=True)
         spans = ", ".join(map(self._span, (program.row, program.column)))
         steps = f"pack, {'quick' if is_retried else 'nullptr'}, exact, finish_rows, finish_column"
+        for number, sums in enumerate(program.wide_sums.values()):
+            self._wide_sums(name := f"wide{number}", sums)
+            steps += f", {name}"
         self._line(f"pairs.run({spans}, poll, {steps});")
+
+    def _wide_sums(self, name: str, sums: WideSums) -> None:
+        sides = {self._program.row: "row", self._program.column: "column"}
+        self._held = {
+            (side, self._lowered.builder.constant(slot)): f"term.{word}_sums[{slot}]"
+            for side, word in sides.items()
+            for slot in range(len(sums.finish[side]))
+        }
+        self._combine, arguments = "Add", []
+
+        def write(word: str, parameters: str, effects: Sequence[Expr]) -> None:
+            arguments.append(f"{name}_{word}")
+            with self._lambda(arguments[-1], parameters, SAME):
+                self._strides[sums.axis] = NEXT
+                self._block(self._placer.block(effects, {*self._pair, sums.axis}))
+
+        place = {
+            x: f"int64_t {self._name(x)}, int64_t {self._name(sums.axis)}, int count" for x in sides
+        }
+        for side, word in sides.items():
+            write(word, f"{place[side]}, Real* values", sums.values[side])
+        write("quick", "auto term", sums.quick)
+        write("exact", "auto term", sums.exact)
+        for side, word in sides.items():
+            write(f"finish_{word}", f"{place[side]}, Real* tallies, bool adds", sums.finish[side])
+        counts = (f"Side<{len(sums.values[x])}, {len(sums.finish[x])}>{{}}" for x in sides)
+        fields = "T{}", *counts, length_of(*sums.axis.extents), *arguments
+        self._line(f"WideSums {name}({', '.join(fields)});")
 
     def _finish_rows(self) -> None:
         row = self._program.row
@@ -98,6 +135,8 @@ class InTiles(OnCpu):
     def _compute(self, expr: Expr) -> str:
         if expr.op == "tallied":
             return f"tallies[{self._name(expr.args[0])}]"
+        if expr.op == "given":
+            return f"term.{expr.data}"
         if expr.op in ("live", "watched"):
             return f"tile.{expr.op}(c, v, {self._name(expr.args[0])})"
         return super()._compute(expr)
@@ -110,6 +149,12 @@ class InTiles(OnCpu):
             self._line(
                 f"fold_into<{self._program.combiner}>({self._address(expr)}, {total}, adds);"
             )
+        elif expr.op == "keep":
+            self._line(f"tile.keep(c, v, {expr.data}, {self._name(expr.args[0])});")
+        elif expr.op == "give":
+            self._line(f"values[{expr.data}] = {self._name(expr.args[0])};")
+        elif expr.op == "add_into":
+            self._line(f"add_into({self._address(expr)}, {self._name(expr.args[1])}, adds);")
         elif expr.op == "offer":
             self._line(f"tile.offer(c, v, {self._name(expr.args[0])});")
         elif expr.op == "tally":
