@@ -192,6 +192,8 @@ class Graph:
         self.measured: list[Axis] = []
         # The shapes that products of stored matrices take and give.
         self.matrices: set[Shape] = set()
+        # The inputs that only spare it computing a value again.
+        self.copies: set[Node] = set()
         self._has_loops = False
         self._known: dict[tuple[Any, ...], Node] = {}
 
@@ -271,5 +273,7 @@ class Graph:
 
     def is_product(self, shape: Shape) -> bool:
         """Whether a tensor of this shape could be far larger than any that must be stored."""
-        given = [*(node.shape for node in [*self.inputs, *self.outputs]), *self.matrices]
+        # A copy may be a product itself. The results of a loop are stored in any case.
+        inputs = (x for x in self.inputs if self._has_loops or x not in self.copies)
+        given = [*(node.shape for node in [*inputs, *self.outputs]), *self.matrices]
         return not fits_within(shape, given, _SLACK_IN_LOOPS if self._has_loops else _SLACK)

@@ -1,15 +1,21 @@
 """Chooses the values that the forward op hands to its gradient, which computes the rest again."""
 
-from gradsmith._compiler.graph.axes import is_short
+import math
+
+from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import Parts, Result, Stacked
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce, ReduceSum
 
 # A product of so few terms is computed again, in cache, faster than it is written and read.
 _MAX_REPEATED_TERMS = 24
+# The same for a sum for each pair, which also costs the forward op a second pass.
+_MAX_REPEATED_TERMS_OF_A_PAIR = 48
+# With more pairs, memory matters more than time.
+_MAX_SAVED_PAIRS = 1 << 24
 
 
 def _helps_the_gradient(node: Node) -> bool:
@@ -28,6 +34,14 @@ def reused_outputs(graph: Graph) -> list[int]:
     ]
 
 
+def _is_wide_contraction(node: Node) -> bool:
+    """Of not too many pairs. Its lengths must be known."""
+    if not isinstance(node.primitive, ReduceSum) or not node.is_floating:
+        return False
+    pairs, terms = (math.prod(n or 0 for n in lengths_of(x.shape)) for x in (node, *node.operands))
+    return 0 < pairs <= _MAX_SAVED_PAIRS and terms > pairs * _MAX_REPEATED_TERMS_OF_A_PAIR
+
+
 def _is_costly(node: Node) -> bool:
     primitive = node.primitive
     if isinstance(primitive, MatrixProduct):
@@ -43,8 +57,12 @@ def _is_costly(node: Node) -> bool:
     return is_long and not node.graph.is_product(kept)
 
 
-def worth_saving(graph: Graph) -> list[Node]:
-    """The small results of loops, iterations and long reductions that the gradient would need."""
+def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
+    """The small results of loops, iterations and long reductions that the gradient would need.
+
+    `with_pairs` adds wide contractions, which are not small. It is for a graph that will only run
+    at the lengths that it has now.
+    """
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
     used = set(graph.needed(read))
@@ -63,7 +81,9 @@ def worth_saving(graph: Graph) -> list[Node]:
     def is_costly(node: Node) -> bool:
         if isinstance(node.primitive, Result):
             return node.operands[0] in computed and node.dtype != "bool"
-        return node in computed and _is_costly(node)
+        return node in computed and (
+            _is_costly(node) or (with_pairs and _is_wide_contraction(node))
+        )
 
     saved = [node for node in nodes if node in used and is_costly(node)]
     for node in (node for node in nodes if node in computed):

@@ -64,7 +64,8 @@ def _unrolls_pairs(graph: Graph, lowered: Lowered) -> bool:
 def _schedule(
     graph: Graph, wanted: Sequence[bool], gpu: bool, unrolls: bool
 ) -> tuple[Lowered, Program]:
-    stored: set[int] = set()
+    saved = itertools.compress(graph.saved, wanted[len(graph.outputs) :])
+    stored = {node.number for node in saved}
     while True:
         lowered = lower(graph, wanted, stored, gpu, unrolls)
         program = _arrange(lowered, lowered.body, gpu)

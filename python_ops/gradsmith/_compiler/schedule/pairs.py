@@ -186,7 +186,15 @@ def _try(statement: Statement, axes: tuple[Expr, Expr], wide: Expr | None) -> Pa
     def is_contraction(loop: Expr) -> bool:
         inside = reachable([loop.args[1]], lambda x: x.args if loop.args[0] in x.free else ())
         is_flat = not any(x.op in LOOPS for x in inside) and loop.args[2].op == "constant"
-        return Loop.is_sum(loop) and is_flat and pair <= loop.free and wide not in loop.free
+        costly = (x for x in inside if is_costly(x) and loop.args[0] in x.free)
+        repeats = not all(pair <= x.free for x in costly)
+        return (
+            Loop.is_sum(loop)
+            and is_flat
+            and not repeats
+            and pair <= loop.free
+            and wide not in loop.free
+        )
 
     shared = [x for x in values if pair <= x.free and x.kind == "real"]
     is_product = is_read([column, wide], but=row) and (wide or is_read([row], but=column))

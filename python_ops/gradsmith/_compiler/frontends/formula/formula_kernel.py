@@ -35,7 +35,7 @@ from gradsmith._compiler.schedule import printing as nest_printing
 from gradsmith._compiler.schedule.nests import schedule
 from gradsmith._frames import naming_errors
 from gradsmith._public import ACTIVE_TRACER, KERAS_PACKAGE, Symbol
-from gradsmith._tf.internals import skip_autograph
+from gradsmith._tf.internals import is_recorded, skip_autograph
 from gradsmith._tf.kernel_op import run
 
 _MAX_KEPT_TRACES = 256
@@ -100,7 +100,7 @@ class FormulaKernel:
         if symbolic := [value for value in values if isinstance(value, keras.KerasTensor)]:
             return KernelCall(self._freeze(symbolic, *args, **kwargs).get_config(), name)(*symbolic)
 
-        arguments, inputs, captures, trace = self._prepare(args, kwargs)
+        arguments, inputs, captures, trace = self._prepare(args, kwargs, runs_now=True)
         if self._gradient:
             stopped = [tf.stop_gradient(tensor) for tensor in inputs]
             outputs = run(trace.kernel, [*stopped, *captures], self._label, name)
@@ -175,23 +175,29 @@ class FormulaKernel:
         return Frozen.of(text, self._label, given, [*inputs, *captures], trace.structure)
 
     def _prepare(
-        self, args: Any, kwargs: Any
+        self, args: Any, kwargs: Any, runs_now: bool = False
     ) -> tuple[Arguments, list[Any], list[tf.Tensor], Trace]:
         with naming_errors(self._label):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             arguments = Arguments(bound.arguments)
             try:
-                return arguments, *self._trace(bound, arguments, *arguments.float_type())
+                return arguments, *self._trace(bound, arguments, *arguments.float_type(), runs_now)
             except OtherFloatType as found:
-                return arguments, *self._trace(bound, arguments, found.args[0], guessed=False)
+                return arguments, *self._trace(bound, arguments, found.args[0], False, runs_now)
 
     def _trace(
-        self, bound: inspect.BoundArguments, arguments: Arguments, float_type: str, guessed: bool
+        self,
+        bound: inspect.BoundArguments,
+        arguments: Arguments,
+        float_type: str,
+        guessed: bool,
+        runs_now: bool,
     ) -> tuple[list[Any], list[tf.Tensor], Trace]:
         inputs = arguments.inputs(float_type)
         specs = tuple(map(spec_of, inputs))
-        key = (arguments.key, arguments.weak, specs) if arguments.are_plain else None
+        saves_pairs = runs_now and is_recorded(inputs)
+        key = (arguments.key, arguments.weak, specs, saves_pairs) if arguments.are_plain else None
         if trace := self._traces.get(key):
             self._latest = trace
             return inputs, [], trace
@@ -208,7 +214,7 @@ class FormulaKernel:
             graph = None
         if graph is None:
             graph, result, captures = in_tensorflow.trace(call, specs, float_type)
-        graph.saved = [] if self._gradient else saving.worth_saving(graph)
+        graph.saved = [] if self._gradient else saving.worth_saving(graph, with_pairs=saves_pairs)
         structure = tf.nest.map_structure(lambda _: None, result)
         shapes = [lengths_of(node.shape) for node in graph.inputs]
         trace = self._latest = Trace(GraphKernel.of(graph), structure, shapes)

@@ -57,7 +57,7 @@ class Importer:
             nodes = [self.lift(tensor).node for tensor in outputs]
         graph = self.tracer.graph
         graph.outputs = nodes
-        graph.saved = saving.worth_saving(graph)
+        graph.saved = saving.worth_saving(graph, with_pairs=True)
         return graph
 
     def run(self, op: tf.Operation) -> list[Any]:

@@ -267,6 +267,7 @@ class StraightThrough(Primitive):
 
     def infer(self, x: Node, copy: Node) -> TensorType:
         common_type([copy], next(kind for kind in (FLOATS, INTEGERS, ("bool",)) if x.dtype in kind))
+        x.graph.copies.add(copy)
         return x.dtype, equal_shape(x.shape, copy.shape, x, copy)
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
