@@ -7,6 +7,8 @@
 
 namespace gs::cpu {
 
+inline constexpr int64_t kMaxStripRows = 4 * kStripRows;
+
 // Calls visit(its first column, its columns, its vectors) for each panel.
 template <class T, class Visit>
 void for_panels(const Kernels<T>& kernels, int64_t columns, const Visit& visit) {
@@ -82,6 +84,10 @@ template <class T>
 void multiply_in_cache(const Kernels<T>& kernels, Strided<T> a, int64_t rows, RightFactor<T> b,
                        T* c, const T* base) {
   if (rows == 0 || b.columns == 0) return;
+  // The rows of a wide factor crowd into a few sets of the cache, or straddle its lines.
+  const bool packs = !b.is_packed && b.rows <= kMaxStripRows && rows > 3 * kTileRows &&
+                     b.columns * sizeof(T) > 128;
+  alignas(kVectorBytes) T panel[kMaxStripRows * kMaxTileVectors * kVectorBytes / sizeof(T)];
   Tiles<T> tiles;
   tiles.depth = b.rows;
   tiles.a = a.values;
@@ -92,6 +98,10 @@ void multiply_in_cache(const Kernels<T>& kernels, Strided<T> a, int64_t rows, Ri
   for_panels(kernels, b.columns, [&](int64_t column, int64_t columns, int64_t vectors) {
     tiles.b = b.values + column * (b.is_packed ? b.rows : 1);
     tiles.b_stride = b.is_packed ? vectors * kernels.lanes : b.columns;
+    if (packs) {
+      kernels.pack_panel(tiles.b, b.rows, b.columns, columns, 1, vectors * kernels.lanes, panel);
+      tiles.b = panel, tiles.b_stride = vectors * kernels.lanes;
+    }
     tiles.last_lanes = columns - (vectors - 1) * kernels.lanes;
     tiles.c = c + column;
     tiles.base = base ? base + column : nullptr;

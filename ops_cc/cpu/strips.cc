@@ -46,8 +46,8 @@ class Strips {
  public:
   Strips(const Kernels<T>& kernels, const StripsJob& job)
       : kernels_(kernels), job_(job), layout_(job), packer_(kernels) {
-    const int64_t fitting = kCacheBytes / std::max<int64_t>(layout_.size, 1) / kStripRows;
-    strip_rows_ = std::clamp<int64_t>(fitting, 2, 4) * kStripRows;
+    const int64_t fitting = kCacheBytes / std::max<int64_t>(layout_.size, 1);
+    strip_rows_ = std::clamp(fitting - fitting % kStripRows, 2 * kStripRows, kMaxStripRows);
     std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
     for (const auto& step : job.steps) {
       RightFactor<T>& weights = weights_.emplace_back();
