@@ -22,7 +22,6 @@ from gradsmith._compiler.loops.statements import (
     Array,
     Body,
     If,
-    Loop,
     Program,
     Require,
     Statement,
@@ -140,12 +139,10 @@ def _trusting(body: Body) -> list[Statement]:
     """Without what the kernel requires, which was checked when its value was computed."""
     result: list[Statement] = []
     for s in body:
-        if isinstance(s, If):
-            fails = any(isinstance(x, Require) and x.condition == FALSE for x in s.otherwise)
-            branches = _trusting(s.then), _trusting(s.otherwise)
-            result += branches[0] if fails else [If(s.condition, *branches)]
-        elif isinstance(s, Loop):
-            result.append(Loop(s.condition, _trusting(s.body)))
+        if isinstance(s, If) and any(
+            isinstance(x, Require) and x.condition == FALSE for x in s.otherwise
+        ):
+            result += _trusting(s.then)
         elif not isinstance(s, Require):
-            result.append(s)
+            result.append(s.with_bodies(_trusting))
     return result

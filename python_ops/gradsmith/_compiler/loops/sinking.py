@@ -17,10 +17,7 @@ def with_loads_sunk(body: Body) -> list[Statement]:
     # In reverse, so that the next statement is the last.
     later: list[Statement] = []
     for s in reversed(body):
-        if isinstance(s, If):
-            s = If(s.condition, with_loads_sunk(s.then), with_loads_sunk(s.otherwise))
-        elif isinstance(s, Loop):
-            s = Loop(s.condition, with_loads_sunk(s.body))
+        s = s.with_bodies(with_loads_sunk)
         place = len(later)
         if isinstance(s, Load) and s.source.space == "shared":
             while place > max(len(later) - _MAX_DISTANCE, 0) and _can_pass(s, later[place - 1]):

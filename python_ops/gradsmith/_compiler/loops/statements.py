@@ -75,6 +75,10 @@ class Statement:
         changed = {field: function(x) for field, x in self.expressions.items()}
         return dataclasses.replace(self, **changed)  # type: ignore[type-var]
 
+    def with_bodies(self, function: Callable[[Body], Body]) -> "Statement":
+        """With each body that it holds mapped."""
+        return self
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Assign(Statement):
@@ -244,6 +248,9 @@ class If(Statement):
     def replaces(self) -> Names:
         return replaced_by(self.then) & replaced_by(self.otherwise)
 
+    def with_bodies(self, function: Callable[[Body], Body]) -> "If":
+        return If(self.condition, function(self.then), function(self.otherwise))
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop(Statement):
@@ -257,6 +264,9 @@ class Loop(Statement):
     @functools.cached_property
     def changes(self) -> Names:
         return changes_of(self.body)
+
+    def with_bodies(self, function: Callable[[Body], Body]) -> "Loop":
+        return Loop(self.condition, function(self.body))
 
     @property
     def flags(self) -> list[Variable]:
@@ -395,11 +405,8 @@ def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> list[Statemen
     """With each statement that holds no others replaced by those that `rewrite` gives."""
     result: list[Statement] = []
     for s in body:
-        if isinstance(s, If):
-            branches = (rewritten(branch, rewrite) for branch in (s.then, s.otherwise))
-            result.append(If(s.condition, *branches))
-        elif isinstance(s, Loop):
-            result.append(Loop(s.condition, rewritten(s.body, rewrite)))
+        if isinstance(s, If | Loop):
+            result.append(s.with_bodies(lambda inner: rewritten(inner, rewrite)))
         else:
             result += rewrite(s)
     return result
@@ -407,11 +414,4 @@ def rewritten(body: Body, rewrite: Callable[[Statement], Body]) -> list[Statemen
 
 def with_expressions(body: Body, function: Callable[[Expression], Expression]) -> list[Statement]:
     """With each expression mapped, at any depth."""
-    result: list[Statement] = []
-    for s in body:
-        if isinstance(s, If):
-            s = If(s.condition, *(with_expressions(x, function) for x in (s.then, s.otherwise)))
-        elif isinstance(s, Loop):
-            s = Loop(s.condition, with_expressions(s.body, function))
-        result.append(s.mapped(function))
-    return result
+    return [s.with_bodies(lambda x: with_expressions(x, function)).mapped(function) for s in body]

@@ -72,12 +72,9 @@ class Builder:
     def finished(self, drafts: Any = None) -> list[Statement]:
         body: list[Statement] = []
         for s in self._block.body if drafts is None else drafts:
-            if isinstance(s, If):
-                body.append(If(s.condition, self.finished(s.then), self.finished(s.otherwise)))
-            elif isinstance(s, Loop):
-                body.append(Loop(s.condition, self.finished(s.body)))
-            else:
-                body += [s] if isinstance(s, Statement) else self._written_out(s)
+            body += (
+                [s.with_bodies(self.finished)] if isinstance(s, Statement) else self._written_out(s)
+            )
         return body
 
     def _written_out(self, draft: Callable[[], Body]) -> Body:

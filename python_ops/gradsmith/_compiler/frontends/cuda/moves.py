@@ -190,12 +190,8 @@ class Moves:
     def _rewritten(self, body: Body) -> list[Statement]:
         result: list[Statement] = []
         for s in body:
-            if isinstance(s, If):
-                result.append(
-                    If(self._plain(s.condition), *map(self._rewritten, (s.then, s.otherwise)))
-                )
-            elif isinstance(s, Loop):
-                result.append(Loop(self._plain(s.condition), self._rewritten(s.body)))
+            if isinstance(s, If | Loop):
+                result.append(s.mapped(self._plain).with_bodies(self._rewritten))
             else:
                 statements = self._with_shadows(s)
                 self._locations.update(dict.fromkeys(statements, self._locations.get(s)))
