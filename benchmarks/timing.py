@@ -96,14 +96,18 @@ def calls_of(
     return [with_gradients(function, inputs, jit) for function, jit in [(ours, False), *forms]]
 
 
+def empty_call(like: Call) -> Call:
+    """Of a graph with as many arguments and results, and no work."""
+    count = len(like())
+    function = tf.function(lambda *tensors: [tensors[0]] * count, autograph=False)
+    return functools.partial(function.get_concrete_function(*like.args), *like.args)
+
+
 def compare(
-    ours: Function,
-    stock: Function | Sequence[Function],
-    inputs: list[tf.Tensor],
-    rounds: int = ROUNDS,
+    ours: Function, stock: Function | Sequence[Function], inputs: list[tf.Tensor]
 ) -> Timing:
     """Times the value and all gradients of ours and of each stock form, once they agree."""
-    return time_agreeing(calls_of(ours, stock, inputs), rounds)
+    return time_agreeing(calls_of(ours, stock, inputs))
 
 
 def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]], rounds: int = ROUNDS) -> Timing:

@@ -18,6 +18,7 @@ from benchmarks.timing import (
     Timing,
     calls_of,
     check_agreement,
+    empty_call,
     interleaved,
     print_header,
     print_row,
@@ -127,18 +128,11 @@ def by_hand(case: Case, dtype: tf.DType) -> Callable[[], list[Any]]:
     return call
 
 
-def _empty_call(like: Call) -> Call:
-    """Of a graph with as many arguments and results, and no work."""
-    count = len(like())
-    function = tf.function(lambda *tensors: [tensors[0]] * count, autograph=False)
-    return functools.partial(function.get_concrete_function(*like.args), *like.args)
-
-
 def _time(case: Case, dtype: tf.DType) -> list[object]:
     """As an op, the loop would also pay for a call of a graph. So that is added to its time."""
     paths: list[Callable[[], Any]] = [by_hand(case, dtype), *case.calls]
     check_agreement(paths)
-    empty, loop, ours, *theirs = interleaved([_empty_call(case.calls[0]), *paths]).T
+    empty, loop, ours, *theirs = interleaved([empty_call(case.calls[0]), *paths]).T
     timings = (Timing(np.stack([x, *theirs], 1)) for x in (ours, loop + empty))
     return [*timings, f"{1e3 * np.median(loop):.2f}", f"{np.median(ours / (loop + empty)):.2f}x"]
 
