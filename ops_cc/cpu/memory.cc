@@ -3,11 +3,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
-#include <cstring>
 #include <list>
 #include <mutex>
+#include <sstream>
 
 #include "core/error.h"
 #include "core/rounding.h"
@@ -46,10 +45,9 @@ int64_t size_class(int64_t bytes) {
 int64_t spare_limit() {
   const char* const setting = std::getenv("GRADSMITH_SPARE_MB");
   if (!setting || !*setting) return 256 << 20;
-  const char* const end = setting + std::strlen(setting);
-  uint32_t megabytes = 0;
-  if (const auto [stop, error] = std::from_chars(setting, end, megabytes);
-      error != std::errc() || stop != end) {
+  std::istringstream text(setting);
+  int32_t megabytes = -1;
+  if (std::string rest; !(text >> megabytes) || megabytes < 0 || text >> rest) {
     reject("GRADSMITH_SPARE_MB must be a whole number of megabytes, not '", setting, "'");
   }
   return int64_t{megabytes} << 20;
@@ -79,7 +77,8 @@ class Blocks {
     List taken;
     const std::lock_guard lock(mutex_);
     const auto fits = [&](const Block& block) { return block.bytes == bytes; };
-    if (const auto block = std::find_if(spare_.begin(), spare_.end(), fits); block != spare_.end()) {
+    if (const auto block = std::find_if(spare_.begin(), spare_.end(), fits);
+        block != spare_.end()) {
       taken.splice(taken.end(), spare_, block);
       spare_bytes_ -= bytes;
     }

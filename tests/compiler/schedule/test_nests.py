@@ -143,3 +143,13 @@ def test_layers_run_in_strips_whose_temporaries_have_few_rows():
             out0 = tmp1.T @ in3
     """
     assert_text(found[found.index("tmp0") :], expected)
+
+
+def test_a_list_of_neighbours_that_fills_a_vector_is_a_loop():
+    def over(neighbours):
+        return scheduled(f"""
+            def kernel(x: float32[n], near: int32[n, {neighbours}]):
+                return ReduceSum(Gather(x, near, axis=0, batch_dims=0), axes=(1,))
+        """)
+
+    assert "for i1 in 8" in over(8) and "for i1" not in over(7)

@@ -51,6 +51,31 @@ def test_neighbouring_elements_up_to_both_ends(size, count, step, dtype, instruc
         assert_same_with_gradients(ours, partial(stock_fields, **fixed), inputs)
 
 
+@both_types
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7])
+@pytest.mark.quick_on_this_cpu
+def test_sums_into_neighbouring_elements_that_overlap_and_cross_pages(
+    count, dtype, instruction_set
+):
+    kernel = gs.cuda_kernel("""
+        __global__ void k(const float* x, float* y, const int* starts, int count, int n) {
+          const int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i >= n) return;
+          for (int c = 0; c < count; ++c) atomicAdd(y + starts[i] + c, x[starts[i] + c] * x[i]);
+        }""")
+    starts = np.int32(np.arange(THREADS) * 7 % 41 + 230)
+    starts[[0, -1]] = 0, 300 - count
+    places = starts[:, None] + np.arange(count)
+
+    def stock(x, y):
+        return tf.tensor_scatter_nd_add(
+            y, places[..., None], tf.gather(x, places) * x[:THREADS, None]
+        )
+
+    ours = partial(kernel, starts=starts, count=count, n=THREADS, **LAUNCH)
+    assert_same_with_gradients(ours, stock, [random_like(tf.zeros(300, dtype), i) for i in (1, 2)])
+
+
 def test_an_overrun_beside_a_window_is_found(instruction_set):
     starts = np.int32(np.arange(THREADS) * 5 % 37)
     starts[99] = 38

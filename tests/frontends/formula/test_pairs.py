@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_close, gradients, random_like
+from support import assert_close, derivative, gradients, random_like
 
 import gradsmith as gs
 
@@ -39,11 +39,19 @@ def with_gradients(function, inputs):
 
 
 @pytest.mark.quick_on_this_cpu
-@pytest.mark.quick_for("3_1_float32", "17_9_float64")
+@pytest.mark.quick_for("3_1_float32", "17_9_float64", "57_33_float32")
 @pytest.mark.quick_for("field")
 @pytest.mark.parametrize("formula", [field, attention, table])
 @pytest.mark.parametrize(
-    "case", ["3_1_float32", "17_9_float64", "6_40_float32", "300_2_float32", "2_300_float64"]
+    "case",
+    [
+        "3_1_float32",
+        "17_9_float64",
+        "6_40_float32",
+        "57_33_float32",
+        "300_2_float32",
+        "2_300_float64",
+    ],
 )
 def test_values_and_gradients(instruction_set, formula, case):
     width, sides, dtype = case.split("_")
@@ -62,15 +70,75 @@ def test_all_gradients_of_a_field_take_one_pass():
     assert kernel.source("loops", gradient=True).count("Exp(") == 1
 
 
-def test_an_unused_pair_stays_silent_though_its_slope_is_infinite():
+@pytest.mark.parametrize("width", [3, 20, 70])
+def test_an_unused_pair_stays_silent_though_its_slope_is_infinite(width):
     kernel = gs.kernel(lambda x, y: gs.reduce_sum(gs.sqrt(distances(gs, x, y)), 1))
-    x, y = drawn((40, 3), (50, 3))
+    x, y = drawn((40, width), (50, width))
     x = tf.tensor_scatter_nd_update(x, [[7]], y[9:10])
     others = tf.constant(np.arange(40) != 7, tf.float64)
     found = gradients(kernel, [x, y], others)
     expected = gradients(lambda x, y: kernel(tf.boolean_mask(x, others), y), [x, y])
     for ours, without in zip(found, expected, strict=True):
         assert_close(ours, without, 1e-12)
+
+
+def test_an_unused_column_stays_silent_though_its_values_are_infinite():
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+    x, y, w = drawn((300, 20), (140, 20), (140, 19))
+    unused = np.arange(19) == 17
+    upstream = tf.constant(np.tile(~unused, (300, 1)), tf.float64)
+    found, expected = (
+        gradients(kernel, [x, y, tf.where(unused, tf.constant(filler, tf.float64), w)], upstream)
+        for filler in (np.inf, 0.0)
+    )
+    for ours, finite in zip(found, expected, strict=True):
+        assert_close(ours, finite, 1e-12)
+
+
+def test_a_pair_that_is_infinitely_far_apart_adds_nothing():
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+    x, y, w = drawn((40, 20), (50, 20), (50, 1))
+    far = tf.tensor_scatter_nd_update(y, [[49, 11]], [np.inf])
+    dx, dy, _ = gradients(kernel, [x, far, w])
+    without = gradients(kernel, [x, y[:49], w[:49]])
+    assert_close(dx, without[0], 1e-12)
+    assert_close(dy, tf.pad(without[1], [[0, 1], [0, 0]]), 1e-12)
+
+
+def test_wide_gradients_keep_their_digits_far_from_the_origin():
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+    x, y, w = drawn((70, 64), (3000, 64), (3000, 1), dtype=tf.float32)
+    inputs = [x + 1000, y + 1000, w]
+    expected = gradients(lambda *x: field(tf, *x), [tf.cast(x, tf.float64) for x in inputs])
+    for found, exact in zip(gradients(kernel, inputs), expected, strict=True):
+        assert_close(found, exact, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "rows, width, has_tape, saves",
+    [(90, 64, True, True), (90, 64, False, False), (90, 40, True, False), (5000, 64, True, False)],
+)
+def test_wide_distances_are_saved_only_for_a_tape_and_if_they_are_few(rows, width, has_tape, saves):
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+
+    @tf.function(autograph=False)
+    def step(*inputs):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs * has_tape)
+            return kernel(*inputs)
+
+    specs = [tf.TensorSpec([rows, n]) for n in (width, width, 1)]
+    operations = step.get_concrete_function(*specs).graph.get_operations()
+    (op,) = (op for op in operations if op.type == "GradsmithKernel")
+    assert any(y.shape[:2] == [rows, rows] for y in op.outputs) == saves
+
+
+def test_higher_orders_go_through_saved_distances():
+    x, y, w = drawn((19, 50), (23, 50), (23, 2))
+    kernel = gs.kernel(lambda x: field(gs, x, y, w))
+    ours, stock = (derivative(f, 2)(x) for f in (kernel, lambda x: field(tf, x, y, w)))
+    for found, expected in zip(*map(tf.nest.flatten, (ours, stock)), strict=True):
+        assert_close(found, expected, 1e-12)
 
 
 @pytest.mark.quick_on_this_cpu

@@ -63,7 +63,7 @@ GS_NEST(nest1) {
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out1 = static_cast<double*>(frame.buffers[5]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
-  Pairs<T, Add, 2> pairs(3, 1, 1);
+  Pairs<T, Add, 2> pairs(3, 1, 1, 0);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
   for (int64_t item = begin, taken = 1; item < end; item += taken) {
