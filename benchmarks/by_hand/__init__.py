@@ -74,10 +74,19 @@ def _laplacian(layers: int, units: int, dtype: tf.DType) -> Case:
     return Case("laplacian", sizes, calls, tuple(model.trainable_variables))
 
 
-def _reduction(name: str, axis: int, dtype: tf.DType) -> Case:
+def _calls_of_op(name: str, axis: int, dtype: tf.DType) -> list[Call]:
     (case,) = (x for x in ops.CASES if x.name == f"{name}, axis {axis}")
+    return calls_of(case.ours, case.stock, case.tensors(1000, dtype))
+
+
+def _reduction(name: str, axis: int, dtype: tf.DType) -> Case:
     sizes = {"kSide": 1000, "kAxis": axis, "kIsNorm": int(name == "norm")}
-    return Case("reduction", sizes, calls_of(case.ours, case.stock, case.tensors(1000, dtype)))
+    return Case("reduction", sizes, _calls_of_op(name, axis, dtype))
+
+
+def _peaks(name: str, dtype: tf.DType) -> Case:
+    sizes = {"kSide": 1000, "kIsSoft": int(name == "reduce_logsumexp")}
+    return Case("peaks", sizes, _calls_of_op(name, 1, dtype))
 
 
 CASES: dict[str, Callable[[tf.DType], Case]] = {
@@ -94,6 +103,8 @@ CASES: dict[str, Callable[[tf.DType], Case]] = {
         f"{name}, axis {axis}": functools.partial(_reduction, name, axis)
         for name, axis in itertools.product(["reduce_mean", "norm"], [0, 1])
     },
+    "reduce_max, axis 1": functools.partial(_peaks, "reduce_max"),
+    "reduce_logsumexp, axis 1": functools.partial(_peaks, "reduce_logsumexp"),
 }
 
 

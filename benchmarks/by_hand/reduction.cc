@@ -1,7 +1,7 @@
 // The mean, or if kIsNorm the norm, along the axis kAxis of a matrix of kSide x kSide.
 //
 // The gradient of a row is written while that is in cache. A norm may overflow here.
-#include "common.h"
+#include "rows.h"
 
 namespace gs::GS_TARGET {
 
@@ -11,19 +11,6 @@ GS_INLINE V add_term(V x, V sum) { return kIsNorm ? fma(x, x, sum) : x + sum; }
 GS_INLINE V result_of(V sum) { return kIsNorm ? sqrt(sum) : sum / kSide; }
 GS_INLINE V scale_of(V upstream, V result) { return upstream / (kIsNorm ? result : V(kSide)); }
 
-// Calls visit(column, lanes) for each vector of a row.
-template <class Visit>
-GS_INLINE void along_row(Visit visit) {
-  constexpr int kWhole = kSide / kWidth * kWidth;
-#pragma GCC unroll 4
-  for (int j = 0; j < kWhole; j += kWidth) visit(j, kWidth);
-  if (kWhole < kSide) visit(kWhole, kSide - kWhole);
-}
-
-GS_INLINE V load(const T* from, int lanes) {
-  return lanes == kWidth ? V::load(from) : V::load(from, lanes);
-}
-
 GS_INLINE void write_gradient(V scale, const T* x, T* dx, int lanes) {
   (kIsNorm ? scale * load(x, lanes) : scale).store(dx, lanes);
 }
@@ -31,12 +18,10 @@ GS_INLINE void write_gradient(V scale, const T* x, T* dx, int lanes) {
 void reduce_rows(const T* upstream, const T* x, T* y, T* dx) {
 #pragma omp parallel for
   for (int i = 0; i < kSide; ++i) {
-    V a = 0, b = 0, c = 0, d = 0;
-    along_row([&](int j, int lanes) {
-      const V next = add_term(load(x + i * kSide + j, lanes), a);
-      a = b, b = c, c = d, d = next;
+    const V sum = fold_row(0, std::plus<V>(), [&](V sum, int j, int lanes) {
+      return add_term(load(x + i * kSide + j, lanes), sum);
     });
-    const V result = result_of(sum_of(a + b + c + d)), scale = scale_of(upstream[i], result);
+    const V result = result_of(sum), scale = scale_of(upstream[i], result);
     y[i] = result.lanes[0];
     along_row([&](int j, int lanes) {
       write_gradient(scale, x + i * kSide + j, dx + i * kSide + j, lanes);
