@@ -1,5 +1,6 @@
 #include "cpu/memory.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -55,6 +56,12 @@ int64_t spare_limit() {
 
 class Blocks {
  public:
+  // A child process must not inherit a lock that a thread of its parent holds.
+  Blocks() {
+    const auto unlock = [] { mutex_.unlock(); };
+    pthread_atfork([] { mutex_.lock(); }, unlock, unlock);
+  }
+
   std::shared_ptr<void> allocate(int64_t bytes) {
     List taken = take_spare(bytes);
     if (taken.empty()) taken.push_back({fresh_or_reclaimed(bytes), bytes});
@@ -114,7 +121,7 @@ class Blocks {
   }
 
   const int64_t limit_ = spare_limit();
-  std::mutex mutex_;
+  static inline std::mutex mutex_;
   // The latest first.
   List spare_;
   int64_t spare_bytes_ = 0;

@@ -65,7 +65,7 @@ class WideSums {
   }
 
   void finish(Span rows) {
-    for (int64_t row = 0; row < rows.size() * (Rows::kSums > 0); ++row) {
+    for (int64_t row = 0; Rows::kSums > 0 && row < rows.size(); ++row) {
       for (int64_t place = 0; place < length_; place += kLanes<T>) {
         V sums[Rows::kSums + 1];
         GS_EACH(i, Rows::kSums) sums[i] = totals_at(place)[row * Rows::kSums + i].high;
@@ -115,7 +115,7 @@ class WideSums {
       for (int64_t row = 0; row < block.rows.size(); ++row) {
         GS_EACH(i, Rows::kSums) total++->take(slice.row_sums[row][v][i]);
       }
-      for (int64_t c = 0; c < block.columns.size() * (Columns::kSums > 0); ++c) {
+      for (int64_t c = 0; Columns::kSums > 0 && c < block.columns.size(); ++c) {
         finish_column_(block.columns.begin + c, at, lanes_at(at), slice.column_sums[c][v], adds);
       }
     }

@@ -15,6 +15,7 @@ class SumWindow {
  public:
   GS_INLINE explicit SumWindow(Summed<T>& array) : array_(array) {}
 
+  // Some lane must be active: a closed window has none, and would seem to be in step.
   template <class Offset>
   GS_INLINE void add(int64_t base, Gang<Offset> offsets, Gang<T> values, Visit visit) {
     Gang<unsigned> indices;

@@ -114,13 +114,7 @@ def test_wide_gradients_keep_their_digits_far_from_the_origin():
         assert_close(found, exact, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "rows, width, has_tape, saves",
-    [(90, 64, True, True), (90, 64, False, False), (90, 40, True, False), (5000, 64, True, False)],
-)
-def test_wide_distances_are_saved_only_for_a_tape_and_if_they_are_few(rows, width, has_tape, saves):
-    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
-
+def saves_pairs(kernel, rows, width, has_tape=True):
     @tf.function(autograph=False)
     def step(*inputs):
         with tf.GradientTape() as tape:
@@ -130,7 +124,29 @@ def test_wide_distances_are_saved_only_for_a_tape_and_if_they_are_few(rows, widt
     specs = [tf.TensorSpec([rows, n]) for n in (width, width, 1)]
     operations = step.get_concrete_function(*specs).graph.get_operations()
     (op,) = (op for op in operations if op.type == "GradsmithKernel")
-    assert any(y.shape[:2] == [rows, rows] for y in op.outputs) == saves
+    return any(y.shape[:2] == [rows, rows] for y in op.outputs)
+
+
+@pytest.mark.parametrize(
+    "rows, width, has_tape, saves",
+    [(90, 64, True, True), (90, 64, False, False), (90, 40, True, False), (5000, 64, True, False)],
+)
+def test_wide_distances_are_saved_only_for_a_tape_and_if_they_are_few(rows, width, has_tape, saves):
+    kernel = gs.kernel(lambda *inputs: field(gs, *inputs))
+    assert saves_pairs(kernel, rows, width, has_tape) == saves
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda d: gs.reduce_min(d, 1),
+        lambda d: gs.top_k(-d, 3)[0],
+        lambda d: gs.gather(d, np.arange(90)[:, None] // [2, 3], axis=1, batch_dims=1),
+    ],
+)
+def test_wide_distances_of_which_few_are_picked_are_not_saved(pick):
+    kernel = gs.kernel(lambda x, y, _: gs.exp(pick(distances(gs, x, y))))
+    assert not saves_pairs(kernel, 90, 64)
 
 
 def test_higher_orders_go_through_saved_distances():

@@ -6,9 +6,17 @@ from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import Parts, Result, Stacked
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
+from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Reduce, ReduceSum
+from gradsmith._compiler.graph.primitives.reductions import (
+    ArgTopK,
+    Extremum,
+    Reduce,
+    ReduceMax,
+    ReduceMin,
+    ReduceSum,
+)
 
 # A product of so few terms is computed again, in cache, faster than it is written and read.
 _MAX_REPEATED_TERMS = 24
@@ -40,6 +48,16 @@ def _is_wide_contraction(node: Node) -> bool:
         return False
     pairs, terms = (math.prod(n or 0 for n in lengths_of(x.shape)) for x in (node, *node.operands))
     return 0 < pairs <= _MAX_SAVED_PAIRS and terms > pairs * _MAX_REPEATED_TERMS_OF_A_PAIR
+
+
+def _used_whole(graph: Graph) -> set[Node]:
+    """The nodes that reach an output by a way that does not pick a few of their elements."""
+    found = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        picks = isinstance(node.primitive, Gather | ArgTopK | Extremum | ReduceMax | ReduceMin)
+        if node in found and not picks:
+            found.update(node.operands[node.primitive.reads])
+    return found
 
 
 def _is_costly(node: Node) -> bool:
@@ -77,13 +95,12 @@ def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
     used -= pending
 
     computed = graph.readers(graph.outputs)
+    pairs = set(filter(_is_wide_contraction, _used_whole(graph))) if with_pairs else set()
 
     def is_costly(node: Node) -> bool:
         if isinstance(node.primitive, Result):
             return node.operands[0] in computed and node.dtype != "bool"
-        return node in computed and (
-            _is_costly(node) or (with_pairs and _is_wide_contraction(node))
-        )
+        return node in pairs or (node in computed and _is_costly(node))
 
     saved = [node for node in nodes if node in used and is_costly(node)]
     for node in (node for node in nodes if node in computed):

@@ -173,7 +173,8 @@ class TileProgram:
             if (parts := parts_of(value, {self.row, self.column}, wide)) is None:
                 return False
             kept.update(x for x in parts if wide not in x.free)
-        return self._makes_products and len(kept) <= MAX_KEPT
+        # Pairs cuts its blocks to the size that a product takes only if it keeps something.
+        return self._makes_products and 0 < len(kept) <= MAX_KEPT
 
     def _add_wide_sum(
         self, side: Expr, buffer: Buffer, wide: Expr, offset: Expr, values: Sequence[Expr]

@@ -36,7 +36,7 @@ def parts_of(value: Expr, pair: set[Expr], wide: Expr) -> list[Expr] | None:
 
 
 class WideSums:
-    """Those along one axis. `kept` has the slot of each value that the tiles keep, for all axes."""
+    """Those along one axis. It adds to `kept`, the slots of what the tiles keep, which axes share."""
 
     def __init__(self, b: Builder, row: Expr, column: Expr, axis: Expr, kept: dict[Expr, int]):
         self._builder, self._kept, self._pair, self.axis = b, kept, (row, column), axis
@@ -55,7 +55,8 @@ class WideSums:
     def add(self, side: Expr, buffer: object, offset: Expr, values: Sequence[Expr]) -> None:
         b, slot = self._builder, self._builder.constant(len(self.finish[side]))
         for value in values:
-            parts = parts_of(value, set(self._pair), self.axis) or ()
+            parts = parts_of(value, set(self._pair), self.axis)
+            assert parts is not None
             (term,) = b.replace([value], {part: self._given(part) for part in parts})
             sign, factors = quick_term(b, term)
             for effects, operands, flip in ((self.exact, [term], 1), (self.quick, factors, sign)):
