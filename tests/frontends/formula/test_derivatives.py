@@ -170,3 +170,19 @@ def test_a_function_with_a_loop_and_one_value_for_each_row():
 def test_mistakes(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         gs.derivatives(*arguments)
+
+
+def test_an_accelerated_step_shares_its_layers_with_their_gradient():
+    x, *weights = drawn((50, 2), (2, 40), (40, 40), (40, 1))
+
+    def step(x, first, second, last):
+        with tf.GradientTape() as tape:
+            tape.watch(first)
+            _, slopes = gs.derivatives(lambda x: tf.sin(tf.tanh(x @ first) @ second) @ last, x, 1)
+        return slopes, tape.gradient(slopes, first)
+
+    graph = gs.accelerate(step).get_concrete_function(x, *weights).graph
+    region = [op for op in graph.get_operations() if op.type == "GradsmithKernel"][-1]
+    assert region.get_attr("graph").count(b'["Cos",') == 1
+    for ours, plain in zip(gs.accelerate(step)(x, *weights), step(x, *weights), strict=True):
+        assert_close(ours, plain, 1e-12)

@@ -36,7 +36,7 @@ def parts_of(value: Expr, pair: set[Expr], wide: Expr) -> list[Expr] | None:
 
 
 class WideSums:
-    """Those along one axis. It adds to `kept`, the slots of what the tiles keep, which axes share."""
+    """Those along one axis. It adds to `kept`: the slots of what the tiles keep, for all axes."""
 
     def __init__(self, b: Builder, row: Expr, column: Expr, axis: Expr, kept: dict[Expr, int]):
         self._builder, self._kept, self._pair, self.axis = b, kept, (row, column), axis

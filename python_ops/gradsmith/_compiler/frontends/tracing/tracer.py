@@ -12,7 +12,7 @@ from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.ir import DTYPES, FLOATS, INTEGERS, Graph, Node, Primitive
 from gradsmith._compiler.graph.primitives.control import Step, new_step
 from gradsmith._compiler.graph.primitives.movement import Stack
-from gradsmith._compiler.graph.primitives.pointwise import Cast
+from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, StraightThrough
 from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._convert import OWN_TYPE, as_array, typed
 from gradsmith._public import ACTIVE_TRACER
@@ -87,6 +87,9 @@ class Tracer:
             if isinstance(node.primitive, Step):
                 frame = self.own(*operands) if operands else None
                 values[node] = Traced(self, new_step(self.graph, frame, node.primitive.reverse))
+            elif isinstance(node.primitive, StraightThrough) and _is_copy(*map(self.own, operands)):
+                # A gradient has joined its forward pass, and shares all that follows the value.
+                values[node] = operands[0]
             else:
                 values[node] = self.add(node.primitive, *operands)
         return values
@@ -195,3 +198,9 @@ def check_input(what: str, dtype: str, rank: int | None) -> None:
         raise TypeError(f"{what} has the type {dtype}, which kernels do not support")
     if rank is None:
         raise ValueError(f"the rank of {what} must be known when the kernel is traced")
+
+
+def _is_copy(original: Node, copy: Node) -> bool:
+    while copy is not original and isinstance(copy.primitive, StopGradient):
+        (copy,) = copy.operands
+    return copy is original
