@@ -1,6 +1,5 @@
 """Varies one size of a benchmark at a time, in float32, to show any cliff."""
 
-import itertools
 import pathlib
 from collections.abc import Callable
 
@@ -112,11 +111,13 @@ def _time(calls: list[Call]) -> tuple[Timing, Timing]:
     return Timing(np.stack([ours, *theirs], 1)), Timing(np.stack([empty, *theirs], 1))
 
 
-def _steps(timings: dict[int, Timing]) -> dict[int, float]:
-    """How much our time changes from each size of 8 or more to its neighbour."""
-    pairs = ((n, m) for n, m in itertools.pairwise(timings) if n >= 8 and m == n + 1)
-    ratios = {n: timings[m].seconds / timings[n].seconds for n, m in pairs}
-    return {n: max(ratio, 1 / ratio) for n, ratio in ratios.items()}
+def _steps(calls: dict[int, list[Call]]) -> dict[int, float]:
+    """How much our time changes from each size of 8 or more to its neighbour, side by side."""
+    steps = {}
+    for n in (n for n in calls if n >= 8 and n + 1 in calls):
+        ratio = Timing(interleaved([calls[n][0], calls[n + 1][0]], _ROUNDS)).speedup
+        steps[n] = max(ratio, 1 / ratio)
+    return steps
 
 
 def _draw(found: dict[tuple[str, str], dict[int, Timing]], machine: str) -> None:
@@ -146,11 +147,12 @@ def _draw(found: dict[tuple[str, str], dict[int, Timing]], machine: str) -> None
 def run(only: list[str], machine: str) -> None:
     print_header("One size at a time", "sweep", "lowest", "largest step", "size: speed-up (our ms)")
     found, slow = {}, []
-    for name, calls, size, lengths in (x for x in _SWEEPS if not only or {x[0], x[2]} >= set(only)):
-        points = {n: _time(calls(**{size: n})) for n in lengths}
+    for name, make, size, lengths in (x for x in _SWEEPS if not only or {x[0], x[2]} >= set(only)):
+        calls = {n: make(**{size: n}) for n in lengths}
+        points = {n: _time(calls[n]) for n in lengths}
         timings = found[name, size] = {n: ours for n, (ours, _) in points.items()}
         slow += [(f"{name}, {n} {size}", *x) for n, x in points.items() if x[0].speedup < _SLOW]
-        lowest, steps = min(timings, key=lambda n: timings[n].speedup), _steps(timings)
+        lowest, steps = min(timings, key=lambda n: timings[n].speedup), _steps(calls)
         steepest = max(steps, key=steps.__getitem__)
         print_row(
             f"{name}, {size}",
