@@ -110,10 +110,10 @@ def compare(
     return time_agreeing(calls_of(ours, stock, inputs))
 
 
-def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]], rounds: int = ROUNDS) -> Timing:
+def time_agreeing(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> Timing:
     """The first is ours."""
     check_agreement(calls)
-    return Timing(interleaved(calls, rounds))
+    return Timing(interleaved(calls))
 
 
 def check_agreement(calls: Sequence[Callable[[], list[tf.Tensor]]]) -> None:

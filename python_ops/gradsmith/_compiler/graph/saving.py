@@ -78,8 +78,8 @@ def _is_costly(node: Node) -> bool:
 def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
     """The small results of loops, iterations and long reductions that the gradient would need.
 
-    `with_pairs` adds wide contractions, which are not small. It is for a graph that will only run
-    at the lengths that it has now.
+    `with_pairs` adds wide contractions, which are not small. Their limit holds at the lengths that
+    the graph has now, and so for each item if it is batched later.
     """
     nodes = graph.needed(graph.outputs)
     read = (x for node in nodes if not node.primitive.is_linear for x in node.operands)
