@@ -3,9 +3,11 @@ import os
 import pathlib
 import platform
 import re
+import warnings
 
 import tensorflow as tf
 
+import gradsmith as gs
 from benchmarks import (
     accelerate,
     by_hand,
@@ -61,6 +63,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
+    warnings.simplefilter("error", gs.FallbackWarning)
     tf.config.set_visible_devices([], "GPU")
     print(f"{machine()}, TensorFlow {tf.__version__}")
     print("Speed-up over the faster stock path (milliseconds: ours / graph mode / XLA)")

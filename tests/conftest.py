@@ -8,7 +8,8 @@ from mock_gpu import EMULATOR
 from support import ROOT
 
 from gradsmith import _native
-from gradsmith._runtime import toolchains
+from gradsmith._runtime import jit, toolchains
+from gradsmith._tf import fallback
 
 toolchains.EXTRA["emulator"] = toolchains.host(
     ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
@@ -71,6 +72,26 @@ def gpu():
     for _ in _use("emulator"):
         yield mock_gpu
     mock_gpu.reset()
+
+
+@pytest.fixture
+def without_compiler(monkeypatch):
+    """Each kernel's graph runs in stock ops, which tests all before the schedule at little cost.
+
+    Any other failure of ours is still an error.
+    """
+    cause, catch = "the test has taken the compiler away", fallback.Net.catch
+
+    def refuse(*_):
+        raise OSError(cause)
+
+    def quietly(net, error):
+        if cause not in str(error):
+            catch(net, error)
+
+    monkeypatch.setattr(jit.Compiler, "compile", refuse)
+    monkeypatch.setattr(fallback.Net, "catch", quietly)
+    monkeypatch.setattr(fallback, "net_under", lambda _: fallback.Net("a test"))
 
 
 @pytest.fixture

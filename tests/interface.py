@@ -16,6 +16,7 @@ def parameters(function):
 
 def describe():
     callables = {name: getattr(gs, name) for name in gs.__all__ if callable(getattr(gs, name))}
+    del callables["FallbackWarning"]  # Its constructor is Python's.
     for module in (gs.layers, gs.losses):
         prefix = module.__name__.removeprefix("gradsmith.")
         for name in module.__all__:  # An inherited constructor is Keras's to change.

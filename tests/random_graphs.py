@@ -1,7 +1,7 @@
 """Random TensorFlow functions, of ops that the compiler has and of ops that it lacks.
 
-Every value is a matrix of n rows, of 3 columns or 1, or is a single row. They start as multiples of
-a half, so ties and kinks are common.
+Every value is a matrix of n rows or one, with the program's own number of columns or one. They
+start as multiples of a half, so ties and kinks are common.
 """
 
 import numpy as np
@@ -82,7 +82,7 @@ SMOOTH = [
     lambda x, y: x - tf.reduce_sum(y, 0, keepdims=True) / (1 + _rows(y)),
     lambda x, y: tf.reduce_sum(tf.exp(-tf.square(x[:, None] - y[None])), 1) / (1 + _rows(y)),
     lambda x, y: tf.math.lgamma(1 + tf.square(x)),
-    lambda x, y: tf.math.cumprod(1 + tf.sigmoid(x), axis=1),
+    lambda x, y: tf.math.cumprod(1 + tf.sigmoid(x) / x.shape[1], axis=1),
     lambda x, y: _gradient_by_cumsum(x),
     _asserted,
     _inner_slope,
@@ -160,38 +160,156 @@ LOOPS = [
 ]
 
 
+def _through(dtype):
+    def step(x, y):
+        narrow = tf.cast(tf.stop_gradient(tf.clip_by_value(x, -4, 4) / 10), dtype)
+        return y + tf.cast(tf.floor(narrow * 10 + 0.3), x.dtype) / 2
+
+    return step
+
+
+def _hashing(x, y):
+    step = lambda i, h, x: (i + 1, h + 0x61C88647, x + tf.cast(h % 3, x.dtype) / 2)  # noqa: E731
+    return tf.while_loop(lambda i, *_: i < 3, step, (0, 5, x))[2]
+
+
+MIXED_TYPES = [*map(_through, ["float32", "float16", "bfloat16"]), _hashing]
+
+
+def _distances(x, points):
+    return tf.reduce_sum(tf.square(tf.tanh(x)[:, None] - points), -1)
+
+
+def _nearest(x, points, pairs):
+    return x + tf.reduce_min(_distances(x, points), 1, keepdims=True) / points.shape[1]
+
+
+def _cluster(x, points, pairs):
+    d = _distances(x, points)
+    mask = tf.cast(tf.equal(d, tf.reduce_min(d, 1, keepdims=True)), x.dtype)
+    return x + tf.reduce_sum(mask[..., None] * points, 1)
+
+
+def _best_two(x, points, pairs):
+    scores = tf.reduce_sum((2 + tf.tanh(x))[:, None] * points, -1)
+    is_best = scores >= tf.math.top_k(scores, 2).values[:, 1:]
+    return tf.reduce_sum(tf.where(is_best, tf.sin(scores), 0), 1, keepdims=True) + x
+
+
+def _attention(x, points, pairs):
+    weights = tf.nn.softmax(-_distances(x, points))
+    return tf.reduce_sum(weights[..., None] * points, 1)
+
+
+def _looked_up(x, points, pairs):
+    rows = tf.concat([tf.gather(2 * points, pairs[:, i]) for i in (0, 1)], 1)
+    return x * tf.sin(rows)[:, ::2]
+
+
+def _layer(x, points, pairs):
+    weights = tf.matmul(points, tf.cos(points), transpose_a=True) / _rows(points)
+    return tf.nn.relu((x + 0 * points[0]) @ weights / points.shape[1] + 0.123)
+
+
+# These take points of another number than the rows, and two indices into those for each row.
+WITH_POINTS = [_nearest, _cluster, _best_two, _attention, _looked_up, _layer]
+
+
+def _noisy_loop(x, y):
+    def step(i, h):
+        return i + 1, tf.sin(h) * tf.random.stateless_uniform([], [i, 1], dtype=h.dtype)
+
+    return tf.while_loop(lambda i, _: i < 2, step, (0, x))[1]
+
+
+def _growing(x, y):
+    """Its state may start with one row, and get more."""
+    start, invariants = y + tf.zeros_like(x[:1]), (tf.TensorShape([]), tf.TensorShape([None, None]))
+    step = lambda i, h: (i + 1, tf.sin(h) + x)  # noqa: E731
+    end = tf.while_loop(lambda i, _: i < 2, step, (0, start), invariants)[1]
+    return tf.ensure_shape(end, [None, start.shape[1]])
+
+
+def uneven_choice(x, y):
+    yes, no = (
+        (lambda: tf.sin(x) * x),
+        (lambda: tf.cos(y) * y[:, :1] + tf.zeros(x.shape[1], x.dtype)),
+    )
+    return tf.cond(tf.reduce_sum(y) > 0.123, lambda: yes() + tf.zeros(y.shape[1], y.dtype), no)
+
+
+# TensorFlow's While or If may have to stay.
+LEFT = [_noisy_loop, _growing, uneven_choice]
+# On both sides of each length at which the compiler changes its ways.
+WIDTHS = [3] * 6 + [2, 4, 5, 7, 8, 9, 16, 17, 24, 25, 48, 49, 128, 129]
+
+
 class RandomGraph:
-    def __init__(self, seed, with_loops=False):
+    def __init__(self, seed):
         self._random = random = np.random.default_rng(seed)
-        self.weights = tf.Variable(self._halves(1, 3))
-        self.state = tf.Variable(self._halves(1, 3), trainable=False)
+        self.width, self.tape = int(random.choice(WIDTHS)), random.choice(["inside", "outside"])
+        self.weights = tf.Variable(self._halves(1, self.width))
+        self.state = tf.Variable(self._halves(1, self.width), trainable=False)
         self._start = self.state.numpy()
-        tables = [EXACT] * random.integers(4, 9) + [SMOOTH] * random.integers(2, 6)
-        if with_loops:
-            tables = [EXACT, EXACT, LOOPS, SMOOTH, LOOPS]
+        exact, smooth = (
+            [EXACT] * 3 + [MIXED_TYPES],
+            [SMOOTH, SMOOTH, WITH_POINTS, WITH_POINTS, LEFT],
+        )
+        smooth += [LOOPS] * (self.width < 8)
+        tables = [exact[random.integers(len(exact))] for _ in range(random.integers(1, 5))]
+        tables += [smooth[random.integers(len(smooth))] for _ in range(random.integers(1, 4))]
         # Each takes two of the latest values.
         self._steps = [
             (table[random.integers(len(table))], random.integers(1, 4, 2)) for table in tables
         ]
-        self._assigns_at = random.integers(2 * len(tables))
-        self.signature = [tf.TensorSpec([None, width], tf.float64) for width in (3, 1)]
+        self._assigns_at = random.integers(3 * len(tables))
+        self.signature = None
+        if random.integers(2):
+            self.signature = [
+                tf.TensorSpec([None, n], tf.float64) for n in (self.width, 1, self.width)
+            ]
+            self.signature.append(tf.TensorSpec([None, 2], tf.int32))
+
+    @property
+    def steps(self):
+        return {step for step, _ in self._steps}
 
     def _halves(self, *shape):
         return tf.constant(self._random.integers(-4, 5, shape) / 2)
 
-    def inputs(self, rows):
-        return [self._halves(rows, 3), self._halves(rows, 1)]
+    def inputs(self):
+        """The second may have one row where the first has more."""
+        random = self._random
+        rows, points = random.choice([1, 2, 16, 17, 21, 40]), random.choice([2, 5, 16, 17, 35])
+        return [
+            self._halves(rows, self.width),
+            self._halves(rows if random.integers(3) else 1, 1),
+            tf.constant(random.normal(size=(points, self.width))),
+            tf.constant(random.integers(points, size=(rows, 2)), tf.int32),
+        ]
 
     def reset(self):
         self.state.assign(self._start)
 
-    def __call__(self, x, y):
+    def _results(self, x, y, points, pairs):
         values = [x * self.weights, y + self.state, x]
         for number, (step, (a, b)) in enumerate(self._steps):
-            values.append(step(values[-a], values[-b]))
+            others = (points, pairs) if step in WITH_POINTS else (values[-b],)
+            values.append(step(values[-a], *others))
             if number == self._assigns_at:
-                self.state.assign_add(
-                    tf.reduce_sum(tf.floor(tf.stop_gradient(values[0])), 0, keepdims=True) % 2
-                )
+                whole = tf.floor(tf.stop_gradient(values[0]))
+                self.state.assign_add(tf.reduce_sum(whole, 0, keepdims=True) % 2)
                 values[-1] += self.state
-        return values[-1], values[-2] * values[-3], tf.cast(values[2] > 0, tf.int32)
+        # Nothing else has an Asinh, so the tests can tell that this part was compiled.
+        last = tf.asinh(values[-1] * 2) + tf.tanh(values[-2] * values[-3])
+        return last, tf.cast(values[2] > 0, tf.int32)
+
+    def __call__(self, x, y, points, pairs):
+        if self.tape == "outside":
+            return self._results(x, y, points, pairs)
+        sources = [x, y, points, self.weights]
+        with tf.GradientTape() as tape:
+            tape.watch(sources)
+            results = self._results(x, y, points, pairs)
+            loss = tf.reduce_sum(tf.sin(results[0]))
+        return *results, *tape.gradient(loss, sources, unconnected_gradients="zero")

@@ -1,5 +1,6 @@
 """Helpers that several test files share."""
 
+import collections
 import os
 import pathlib
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import forked
 import numpy as np
 import tensorflow as tf
+
+from gradsmith._tf import graphs
 
 ROOT = pathlib.Path(__file__).parents[1]
 TYPES = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
@@ -94,8 +97,16 @@ def op_types(concrete_function):
     return {node.op for node in [*graph.node, *called]}
 
 
-def orders(function, inputs, variables=()):
-    """The results, and two orders of gradients along fixed directions. None stays None."""
+def ops_that_run(concrete_function):
+    """The types of those that its results and effects need, each as often as it stands there."""
+    graph = concrete_function.graph
+    roots = [*(y.op for y in graph.outputs), *graph.control_outputs]
+    ops = graphs.in_order(roots, lambda op: [*(x.op for x in op.inputs), *op.control_inputs])
+    return collections.Counter(op.type for op in ops)
+
+
+def orders(function, inputs, variables=(), count=2):
+    """The results, and so many orders of gradients along fixed directions. None stays None."""
     sources = [*(x for x in inputs if x.dtype.is_floating), *variables]
 
     def along(tensors):
@@ -104,15 +115,13 @@ def orders(function, inputs, variables=()):
             [], tf.float64
         )
 
-    with tf.GradientTape() as outer:
-        outer.watch(sources)
-        with tf.GradientTape() as inner:
-            inner.watch(sources)
-            values = tf.nest.flatten(function(*inputs))
-            total = along(values)
-        first = inner.gradient(total, sources)
-        total = along(first)
-    return values, first, outer.gradient(total, sources)
+    if not count:
+        return (tf.nest.flatten(function(*inputs)),)
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        lower = orders(function, inputs, variables, count - 1)
+        total = along(lower[-1])
+    return *lower, tape.gradient(total, sources)
 
 
 def assert_as_tensorflow(found, expected, tolerance):

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cfenv>
 
 #include "core/folder.h"
@@ -17,15 +18,15 @@ namespace py = pybind11;
 namespace gs {
 namespace {
 
+// In the order of DType.
+constexpr const char* kTypeNames[] = {"bool",     "int32",   "int64",  "float16",
+                                      "bfloat16", "float32", "float64"};
+
 DType to_dtype(const py::dtype& dtype) {
-  static const std::map<std::string, DType> kByName{
-      {"bool", DType::kBool},       {"int32", DType::kInt32},       {"int64", DType::kInt64},
-      {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}, {"float32", DType::kFloat32},
-      {"float64", DType::kFloat64}};
   const std::string name = py::str(dtype);
-  const auto found = kByName.find(name);
-  if (found == kByName.end()) reject("arrays of type ", name, " are not supported");
-  return found->second;
+  const auto found = std::find(std::begin(kTypeNames), std::end(kTypeNames), name);
+  if (found == std::end(kTypeNames)) reject("arrays of type ", name, " are not supported");
+  return static_cast<DType>(found - kTypeNames);
 }
 
 Integers lengths_of(const Shape& shape) { return {shape.begin(), shape.end()}; }
@@ -179,6 +180,24 @@ void offer_compiler(py::object object) {
     const auto [plan, path] =
         call<std::pair<std::string, std::string>>(handle, "compile", graph, shapes, wanted, target);
     return Compiler::Code{plan, path};
+  };
+  compiler.run_in_stock_ops = [handle](const std::string& graph, const Tensors& inputs,
+                                       Outputs& outputs, const std::string& cause) {
+    const py::gil_scoped_acquire lock;
+    std::vector<py::array> arrays;
+    for (const Tensor& input : inputs) {
+      const py::dtype dtype(kTypeNames[static_cast<int>(input.dtype)]);
+      arrays.emplace_back(dtype, lengths_of(input.shape), input.data);
+    }
+    const auto results =
+        call<std::optional<decltype(arrays)>>(handle, "run_in_stock_ops", graph, arrays, cause);
+    for (size_t i = 0; results && i < results->size(); ++i) {
+      const Tensor from = view_of((*results)[i]);
+      const Tensor to = outputs.allocate(i, from.shape, Outputs::kNoInput);
+      if (to.dtype != from.dtype) reject("output ", i, " has the wrong type");
+      std::copy_n(static_cast<const char*>(from.data), from.bytes(), static_cast<char*>(to.data));
+    }
+    return results.has_value();
   };
   set_compiler(std::make_shared<Compiler>(std::move(compiler)));
 }

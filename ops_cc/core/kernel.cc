@@ -146,4 +146,21 @@ const Executable& UserKernel::executable_for(Device& device, const Tensors& inpu
   }
 }
 
+void UserKernel::run_on_host(Device& host, const Tensors& inputs, const std::vector<bool>& wanted,
+                             Outputs& outputs) const {
+  const Executable* executable;
+  try {
+    executable = &executable_for(host, inputs, wanted);
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& error) {
+    const auto compiler = current_compiler();
+    const bool has_net = compiler && compiler->run_in_stock_ops;
+    if (has_net && compiler->run_in_stock_ops(*loaded_->graph, inputs, outputs, error.what()))
+      return;
+    throw;
+  }
+  executable->run(host, inputs, outputs);
+}
+
 }  // namespace gs

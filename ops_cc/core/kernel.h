@@ -21,6 +21,11 @@ struct Compiler {
   std::function<Code(const std::string& graph, const Tensors& inputs,
                      const std::vector<bool>& wanted, const std::string& target)>
       compile;
+  // Computes the outputs in TensorFlow's own ops, after a failure with this cause. It does that for
+  // the kernels of `accelerate`, and gives false for any other.
+  std::function<bool(const std::string& graph, const Tensors& inputs, Outputs& outputs,
+                     const std::string& cause)>
+      run_in_stock_ops = nullptr;
 };
 
 void set_compiler(std::shared_ptr<const Compiler> compiler);
@@ -40,6 +45,10 @@ class UserKernel {
   const Executable& executable_for(Device& device, const Tensors& inputs,
                                    const std::vector<bool>& wanted,
                                    Clock::duration patience = {}) const;
+
+  // By its executable or, if none can be had, by `Compiler::run_in_stock_ops`.
+  void run_on_host(Device& host, const Tensors& inputs, const std::vector<bool>& wanted,
+                   Outputs& outputs) const;
 
  private:
   struct Loaded;

@@ -14,6 +14,8 @@ bool suits(DType given, DType buffer) {
 void report(const Fault& fault) {
   if (fault.index == Fault::kZeroDivisor) reject("an integer is divided by zero");
   if (fault.index == Fault::kSingular) reject("a matrix is not invertible");
+  if (fault.index == Fault::kNotFinite) reject("a matrix holds a NaN or an infinity");
+  if (fault.index == Fault::kMisfit) reject("an op is given a size that does not fit its tensor");
   if (fault.index == Fault::kInvalid) {
     reject("an index that comes from a NaN, an infinity or a huge number is out of range [0, ",
            fault.size, ")");

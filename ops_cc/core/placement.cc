@@ -91,7 +91,7 @@ void Placement::run(const UserKernel& kernel, const Tensors& inputs, int output_
   std::vector<bool> wanted;
   for (int i = 0; i < output_count; ++i) wanted.push_back(outputs.is_read(i));
   const auto on_host = [&](const Tensors& in, Outputs& out) {
-    kernel.executable_for(*host_, in, wanted).run(*host_, in, out);
+    kernel.run_on_host(*host_, in, wanted, out);
   };
   if (!gpu_) return on_host(inputs, outputs);
   if (!gpu_->device) return stand_in(gpu_->obstacle, inputs, outputs, on_host);

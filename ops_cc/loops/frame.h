@@ -34,10 +34,10 @@ namespace gs {
 
 // An index that a nest found out of range. `found` is 0 until then.
 struct Fault {
-  // The indices that stand for a number that is no integer, for a division by zero, and for a
-  // system that has no solution.
+  // The indices that stand for a number that is no integer, and for the other faults.
   static constexpr int64_t kInvalid = -0x7fffffffffffffff - 1, kZeroDivisor = ~kInvalid;
-  static constexpr int64_t kSingular = kZeroDivisor - 1;
+  static constexpr int64_t kSingular = kZeroDivisor - 1, kNotFinite = kZeroDivisor - 2;
+  static constexpr int64_t kMisfit = kZeroDivisor - 3;
 
   unsigned long long found;
   int64_t index, size;

@@ -1,8 +1,9 @@
 // The values of generated C++, and the conversions between them.
 //
 // One loop of a nest may run along the lanes of a vector, of which the first `count` are live.
-// Reals are always vectors, also where all lanes agree: so a value has the same bits in whatever
-// loop it is computed again. An integer is a plain one, a Run or Integers, as it needs to be.
+// Reals are always vectors, also where all lanes agree: so a formula gives the same bits in
+// whatever loop it is computed again. An integer is a plain one, a Run or Integers, as it needs to
+// be.
 #pragma once
 
 #include "loops/common.h"
@@ -212,6 +213,32 @@ GS_INLINE Integers<T> truncate(Vec<T> x) {
   if (__builtin_expect(any(!(abs(x) < Vec<T>(0x1p31))), 0)) return truncate_large(x);
   return widened<T, int32_t>(
       __builtin_convertvector(x.lanes, typename Register<int32_t, kLanes<T>>::Type));
+}
+
+GS_INLINE Vec<float> to_float32(Vec<float> x) { return x; }
+GS_INLINE Vec<float> from_float32(Vec<float> x, Vec<float>) { return x; }
+
+// The upper lanes repeat the lower ones, so they send no formula down a slower path.
+GS_INLINE Vec<float> to_float32(Vec<double> x) {
+  const auto narrow = __builtin_convertvector(x.lanes, Register<float, kLanes<double>>::Type);
+  return gathered<Vec<float>::Lanes, float>(GS_LANE(i) { return narrow[i % kLanes<double>]; });
+}
+
+GS_INLINE Vec<double> from_float32(Vec<float> x, Vec<double>) {
+  using Narrow = Register<float, kLanes<double>>::Type;
+  return __builtin_convertvector(read_register<Narrow>(&x.lanes), Vec<double>::Lanes);
+}
+
+GS_INLINE Vec<float> round_to(BFloat16, Vec<float> x) {
+  const auto bits = x.bits();
+  return select(x == x, Vec<float>::from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000), x);
+}
+
+// A sum with 2^13 times the value's own power of two drops the 13 bits that float16 lacks.
+GS_INLINE Vec<float> round_to(Float16, Vec<float> x) {
+  const Vec<float> size = abs(x), power = Vec<float>::from_bits(x.bits() & 0x7f800000);
+  const Vec<float> shifter = at_least(power, Vec<float>(0x1p-14f)) * 0x1p13f;
+  return flip_sign(select(size >= 65520, Vec<float>(GS_INFINITY), size + shifter - shifter), x);
 }
 
 // How a Selection holds an index beside each value.

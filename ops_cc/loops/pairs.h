@@ -17,8 +17,6 @@
 namespace gs::GS_TARGET {
 
 inline constexpr int kTileVectors = 2;
-// So many terms of a contraction, or columns of a row's sum, are added plainly.
-inline constexpr int kDepth = 256;
 
 template <class F, class T>
 GS_INLINE void fold_into(T* to, int64_t at, Vec<T> value, bool adds) {

@@ -12,6 +12,7 @@ from gradsmith._gradient_check import check_gradients
 from gradsmith._loops import cumprod, cumsum, foldl, scan, while_loop
 from gradsmith._mlp import mlp
 from gradsmith._tf.debugging import detect_anomaly, on_gradient
+from gradsmith._tf.fallback import FallbackWarning
 from gradsmith._tf.library import library_path
 from gradsmith._tf.portable import portable
 from gradsmith._version import __version__ as __version__
@@ -51,6 +52,7 @@ if _typing.TYPE_CHECKING:
     from gradsmith._compiler.elementwise import *  # noqa: F403
 
 __all__ = [
+    "FallbackWarning",
     "accelerate",
     "argmax",
     "argmin",

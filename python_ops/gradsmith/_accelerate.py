@@ -7,6 +7,7 @@ import keras
 
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, explanation, label_of
 from gradsmith._tf import inlining, internals
+from gradsmith._tf.fallback import Net
 from gradsmith.layers._compiled import Compiler, twin_of
 from gradsmith.layers._rebuilding import GRAPHS, Rebuilder
 
@@ -21,7 +22,8 @@ def accelerate(model: Any = _LEFT_OUT, *, verbose: bool = False, strict: bool = 
             one that shares its weights. A compiled model gives a compiled one, with the same
             optimizer. If it is left out, the result is a decorator.
         verbose: Whether to print what `explain` tells, at each trace.
-        strict: Whether an op that the compiler lacks is an error, or stays TensorFlow's.
+        strict: Whether it is an error that the compiler lacks an op, fails, or compiles nothing.
+            Otherwise that part stays TensorFlow's, after a `FallbackWarning` if it has failed.
     """
     if model is _LEFT_OUT:
         return functools.partial(accelerate, verbose=verbose, strict=strict)
@@ -30,7 +32,7 @@ def accelerate(model: Any = _LEFT_OUT, *, verbose: bool = False, strict: bool = 
     if isinstance(model, keras.Layer | keras.Loss):
         return twin_of(model, verbose, strict)
     function, options = _source_of("accelerate", model)
-    return accelerated(function, label_of(model), verbose, strict, **options)
+    return accelerated(function, Net(label_of(model), strict), verbose, **options)
 
 
 def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:

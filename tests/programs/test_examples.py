@@ -3,7 +3,7 @@ import runpy
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import ROOT, op_types, run_python
+from support import ROOT, op_types, ops_that_run, run_python
 
 from examples.burgers import draw_points, exact, first_parameters, loss_and_gradient
 
@@ -96,3 +96,14 @@ def test_the_exact_solution_of_burgers():
     """Basdevant and others (1986) give the steepest slope, and its time."""
     slope = exact(np.array(1e-6), np.array(1.6037 / np.pi)) / 1e-6
     assert slope == pytest.approx(-152.00516, abs=1e-3)
+
+
+def test_the_readme_aligns_two_clouds(tmp_path):
+    pytest.importorskip("tensorflow_graphics", reason="`make libraries` installs it")
+    first = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
+    (tmp_path / "first.py").write_text(first)
+    tf.random.set_seed(0)
+    names = runpy.run_path(str(tmp_path / "first.py"))
+    np.testing.assert_allclose(names["pose"], [0.2, -0.1, 0.3, 0.5, 0, -0.4], atol=1e-3)
+    left = ops_that_run(names["step"].get_concrete_function())
+    assert "GradsmithKernel" in left and "Min" not in left

@@ -64,6 +64,7 @@ class Formula(Function):
         inline: Whether a kernel evaluates the derivatives in place of the gradient formula. That
             is for those that are as exact, and that share work with the value.
         native: Whether it is an op outside kernels too.
+        jumps: Whether its value or its derivative has a step.
     """
 
     def __init__(
@@ -76,11 +77,12 @@ class Formula(Function):
         reals: bool = True,
         inline: bool = False,
         native: bool = True,
+        jumps: bool = False,
     ) -> None:
         super().__init__(name)
         self.op_type, self.derivatives, self.doc = op_type_of(name), derivatives, doc
         self.integers, self.reals, self.inline, self.native = integers, reals, inline, native
-        self._stock = stock
+        self.jumps, self._stock = jumps or not derivatives, stock
         FORMULAS[self.op_type] = self
 
     @property
@@ -143,6 +145,7 @@ maximum: Formula = Formula(
     lambda d, x, y: both(d, _share_of_larger(x, y)),
     lambda d, x, y: both(d, _share_of_larger(y, x)),
     doc="The larger of `x` and `y`. NaN wins, and a tie shares the gradient.",
+    jumps=True,
     integers=True,
 )
 minimum = Formula(
@@ -151,6 +154,7 @@ minimum = Formula(
     lambda d, x, y: both(d, _share_of_larger(y, x)),
     lambda d, x, y: both(d, _share_of_larger(x, y)),
     doc="The smaller of `x` and `y`. NaN wins, and a tie shares the gradient.",
+    jumps=True,
     integers=True,
 )
 clip_by_value = Formula(
@@ -159,6 +163,7 @@ clip_by_value = Formula(
     lambda d, x, low, high: where(less(x, low) | greater(x, high), 0, d),
     lambda d, x, low, high: where(less(x, low) | less(high, low), d, 0),
     lambda d, x, low, high: where(greater(x, high) & greater_equal(high, low), d, 0),
+    jumps=True,
     integers=True,
 )
 
@@ -201,6 +206,7 @@ multiply_no_nan = Formula(
     lambda d, x, y: both(d, y),
     lambda d, x, y: up(d, x),
     doc="`x * y`, but 0 wherever `y` is 0.",
+    jumps=True,
 )
 divide_no_nan: Formula = Formula(
     "divide_no_nan",
@@ -208,14 +214,20 @@ divide_no_nan: Formula = Formula(
     lambda d, x, y: up(d, divide_no_nan(1, y)),
     lambda d, x, y: up(d, negative(divide_no_nan(divide_no_nan(x, y), y))),
     doc="`x / y`, but 0 wherever `y` is 0.",
+    jumps=True,
 )
 square = Formula("square", "square", lambda d, x: up(d, add(x, x)), doc="`x * x`.", integers=True)
 cube = Formula(
     "cube", lambda tf, x: x * x * x, lambda d, x: up(d, multiply(3, square(x))), doc="`x * x * x`."
 )
-sign = Formula("sign", "sign", None, doc="-1, 0 or 1.", integers=True)
+sign = Formula("sign", "sign", None, doc="-1, 0 or 1.", integers=True, jumps=True)
 abs = Formula(
-    "abs", "abs", lambda d, x: both(d, sign(x)), doc="`|x|`, with gradient 0 at 0.", integers=True
+    "abs",
+    "abs",
+    lambda d, x: both(d, sign(x)),
+    doc="`|x|`, with gradient 0 at 0.",
+    integers=True,
+    jumps=True,
 )
 copysign: Formula = Formula(
     "copysign",
@@ -223,10 +235,13 @@ copysign: Formula = Formula(
     lambda d, x, y: both(d, multiply(sign(x), copysign(1, y))),
     None,
     doc="The magnitude of `x` with the sign bit of `y`.",
+    jumps=True,
 )
-floor = Formula("floor", "floor", None, doc="Rounds down.")
-ceil = Formula("ceil", "math.ceil", None, doc="Rounds up.")
-round = Formula("round", "round", None, doc="Rounds to the nearest integer, and ties to even.")
+floor = Formula("floor", "floor", None, doc="Rounds down.", jumps=True)
+ceil = Formula("ceil", "math.ceil", None, doc="Rounds up.", jumps=True)
+round = Formula(
+    "round", "round", None, doc="Rounds to the nearest integer, and ties to even.", jumps=True
+)
 
 
 def _stock_floor_divide(tf: Any, x: Any, y: Any) -> Any:
@@ -237,7 +252,9 @@ def _stock_floor_divide(tf: Any, x: Any, y: Any) -> Any:
     return tf.stop_gradient(tf.where(y == 0, x / y, tf.round(quotient)))
 
 
-floor_divide = Formula("floor_divide", _stock_floor_divide, None, None, integers=True, native=False)
+floor_divide = Formula(
+    "floor_divide", _stock_floor_divide, None, None, integers=True, native=False, jumps=True
+)
 floor_modulo = Formula(
     "floor_modulo",
     "math.floormod",
@@ -246,6 +263,7 @@ floor_modulo = Formula(
     integers=True,
     inline=True,
     native=False,
+    jumps=True,
 )
 
 # TensorFlow's integers wrap around, where those of a kernel stay out of range once they overflow.
@@ -488,12 +506,13 @@ def _tanh_curve_derivative(d: Any, x: Any) -> Any:
     return up(d, multiply(slope, subtract(4, multiply(6, slope))))
 
 
-relu = Formula("relu", "nn.relu", lambda d, x: both(d, sign(maximum(x, 0))))
+relu = Formula("relu", "nn.relu", lambda d, x: both(d, sign(maximum(x, 0))), jumps=True)
 leaky_relu = Formula(
     "leaky_relu",
     lambda tf, x, alpha: tf.where(x > 0, x, alpha * x),
     lambda d, x, alpha: both(d, where(less_equal(x, 0), alpha, sign(x))),
     lambda d, x, alpha: both(d, minimum(x, 0)),
+    jumps=True,
 )
 elu = Formula(
     "elu",

@@ -10,7 +10,7 @@ from gradsmith._compiler import formats
 from gradsmith._compiler.codegen import launch_plan, nest_plan
 from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.graph import autodiff, batching, saving, variants
-from gradsmith._compiler.graph.axes import Lengths, lengths_of
+from gradsmith._compiler.graph.axes import Lengths, known_lengths, lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.loops.call import Call
 
@@ -109,7 +109,7 @@ class GraphKernel(Kernel):
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
         graph = self.graph(shapes)
-        return [lengths_of(node.shape) for node in graph.outputs + graph.saved]
+        return [known_lengths(node.shape) for node in graph.outputs + graph.saved]
 
     def executable(self, shapes: Shapes, wanted: Sequence[bool], cuda: bool) -> Executable:
         return nest_plan.executable(self.graph(shapes), wanted, cuda)

@@ -1,13 +1,14 @@
 """What the native op calls, from any thread, to compile a kernel (see ops_cc/core/kernel.h)."""
 
 import functools
+import os
 import pathlib
 from collections.abc import Sequence
 
 from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.kernels import Kernel, Shapes, load
 from gradsmith._runtime import ahead, cache
-from gradsmith._runtime.toolchains import toolchain_for
+from gradsmith._runtime.toolchains import find_compiler, toolchain_for
 
 
 @functools.lru_cache(maxsize=32)
@@ -25,6 +26,12 @@ def build(
     executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
     toolchain = toolchain_for(target, executable.flags)
     return executable.plan, cache.compiled(executable.source, toolchain)
+
+
+def require_a_way_to_build() -> None:
+    """Raises OSError if there is no compiler, and nothing that one has built."""
+    if not os.environ.get("GRADSMITH_KERNELS") and not any(cache.folder().iterdir()):
+        find_compiler()
 
 
 def expect(kernel: Kernel, shapes: Shapes, with_saved: bool) -> None:

@@ -4,6 +4,7 @@ A tape then never sees that op, and so builds none of the stacks that its gradie
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ import tensorflow as tf
 from tensorflow.python.ops import cond_v2, list_ops, while_v2
 from tensorflow.python.ops import control_flow_util_v2 as util
 
+from gradsmith._compiler.kernels import Kernel
 from gradsmith._tf import graphs
-from gradsmith._tf.inlining import is_inlining
+from gradsmith._tf.inlining import is_inlining, leaves_of
 from gradsmith._tf.patches import Patches
+
+_EITHER = "gradsmith_either"
 
 
 @dataclasses.dataclass
@@ -24,6 +28,14 @@ class Function:
     arguments: Sequence[tf.Tensor]
 
 
+@dataclasses.dataclass
+class UsualCase:
+    """The kernel that an If of `either` picks where it can, with its inputs."""
+
+    kernel: Kernel
+    inputs: Sequence[tf.Tensor]
+
+
 class Refusal(Exception):
     """Its argument says why the op stays TensorFlow's."""
 
@@ -32,13 +44,35 @@ def refusal_of(op: tf.Operation) -> Any:
     return getattr(op, "_gradsmith_refusal", None)
 
 
-def _with_reason(refusal: Refusal, build: Callable[[], Any]) -> Any:
+def usual_case_of(op: tf.Operation) -> UsualCase | None:
+    return getattr(op, "_gradsmith_usual_case", None)
+
+
+def _with_reason(reason: Any, build: Callable[[], Any], usual: UsualCase | None = None) -> Any:
     graph = tf.compat.v1.get_default_graph()
     count, result = len(graph.get_operations()), build()
     for op in graph.get_operations()[count:]:
         if op.type.removeprefix("Stateless") in ("While", "If"):
-            op._gradsmith_refusal = refusal.args[0]
+            op._gradsmith_refusal, op._gradsmith_usual_case = reason, usual
     return result
+
+
+def either(
+    is_usual: tf.Tensor,
+    ours: Callable[[], list[tf.Tensor]],
+    stock: Callable[[], list[tf.Tensor]],
+    usual: UsualCase,
+    reason: Any,
+) -> list[tf.Tensor]:
+    """An If that stays TensorFlow's."""
+    build = functools.partial(cond_v2.cond_v2, is_usual, ours, stock, name=_EITHER)
+    return tf.nest.flatten(_with_reason(reason, build, usual))
+
+
+def _moved_here(*called: Any) -> None:
+    """Graphs that were traced for an op which is now made in a branch of `either`."""
+    for graph in called:
+        graph.outer_graph = tf.compat.v1.get_default_graph()
 
 
 def producer(tensor: tf.Tensor) -> tf.Tensor:
@@ -68,12 +102,16 @@ def list_of(rows: tf.Tensor) -> tf.Tensor:
     return list_ops.tensor_list_from_tensor(rows, rows.shape[1:])
 
 
+def stacked(tensor_list: tf.Tensor, dtype: str, rank: int) -> tf.Tensor:
+    return tf.ensure_shape(list_ops.tensor_list_stack(tensor_list, dtype), [None] * rank)
+
+
 def _sparing_lists(stack: Callable[..., Any]) -> Callable[..., Any]:
-    def stacked(input_handle: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def rows_or_stack(input_handle: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
         rows = rows_of(input_handle) if is_inlining() else None
         return stack(input_handle, *args, **kwargs) if rows is None else tf.identity(rows)
 
-    return stacked
+    return rows_or_stack
 
 
 def _sparing_reads(get_item: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,7 +121,10 @@ def _sparing_reads(get_item: Callable[..., Any]) -> Callable[..., Any]:
         if rows is None or rows.graph is not tf.compat.v1.get_default_graph():
             return get_item(input_handle, index, *args, **kwargs)
         known = tf.get_static_value(index)
-        return tf.gather(rows, index) if known is None or known < 0 else rows[int(known)]
+        if known is not None and known >= 0:
+            return rows[int(known)]
+        # By counting the axis from the end, its gradient is dense, as that of a list is.
+        return tf.gather(rows, index, axis=-(rows.shape.rank or 0))
 
     return item
 
@@ -96,41 +137,51 @@ def is_in_loop() -> bool:
 
 
 def replacing(
-    loop: Callable[[Function, Function], Sequence[tf.Tensor]],
-    choice: Callable[[tf.Tensor, Function, Function], Sequence[tf.Tensor]],
+    loop: Callable[..., Sequence[tf.Tensor]], choice: Callable[..., Sequence[tf.Tensor]]
 ) -> Patches:
     """`loop` takes the condition and the body, and `choice` the predicate and the two branches.
 
-    Each gives the outputs of the op, or raises a Refusal.
+    Each also takes a function that makes the op itself. It gives the outputs of the op, or raises
+    a Refusal.
     """
 
     def replacing_while(build: Callable[..., Any]) -> Callable[..., Any]:
         def built(loop_vars: Any, cond_graph: Any, body_graph: Any, **options: Any) -> Any:
             def as_usual() -> Any:
+                _moved_here(cond_graph, body_graph)
                 return build(loop_vars, cond_graph, body_graph, **options)
 
             if not is_inlining() or isinstance(body_graph, while_v2._WhileBodyGradFuncGraph):
-                return as_usual()
+                return build(loop_vars, cond_graph, body_graph, **options)
             try:
-                return loop(Function(cond_graph, loop_vars), Function(body_graph, loop_vars))
+                return loop(
+                    Function(cond_graph, loop_vars), Function(body_graph, loop_vars), as_usual
+                )
             except Refusal as refusal:
-                return _with_reason(refusal, as_usual)
+                return _with_reason(refusal.args[0], as_usual)
 
         return built
 
     def replacing_if(build: Callable[..., Any]) -> Callable[..., Any]:
         def built(pred: Any, yes: Any, no: Any, *inputs: Any, **options: Any) -> Any:
             def as_usual() -> Any:
+                _moved_here(yes, no)
                 return build(pred, yes, no, *inputs, **options)
 
-            if not is_inlining() or options.get("building_gradient", True):
-                return as_usual()
+            is_ours = _EITHER in (options.get("name") or "").rstrip("/").rpartition("/")[2]
+            if not is_inlining() or is_ours or options.get("building_gradient", True):
+                return build(pred, yes, no, *inputs, **options)
             cond_v2._make_indexed_slices_indices_types_match(cond_v2._COND, [yes, no])
             cond_v2._check_same_outputs(cond_v2._COND, [yes, no])
             try:
-                outputs = choice(pred, Function(yes, inputs[0]), Function(no, inputs[1]))
+                outputs = choice(
+                    pred,
+                    Function(yes, inputs[0]),
+                    Function(no, inputs[1]),
+                    lambda: leaves_of(as_usual()),
+                )
             except Refusal as refusal:
-                return _with_reason(refusal, as_usual)
+                return _with_reason(refusal.args[0], as_usual)
             structure = cond_v2._get_compatible_structured_output_specs(yes, no)
             return cond_v2._pack_sequence_as(structure, outputs)
 

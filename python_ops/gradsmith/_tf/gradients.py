@@ -59,7 +59,7 @@ def _gradient_of_gradient(record: Record, op: tf.Operation, *upstreams: tf.Tenso
         if seed is not None and output not in op.get_attr("skip") and record.derivatives[output]
     }
     # One stays in any case, so that a gradient of zeros does not become None.
-    seeds = {output: seed for output, seed in seeds.items() if not _is_filler(seed)} or seeds
+    seeds = {output: seed for output, seed in seeds.items() if not is_filler(seed)} or seeds
     wanted = [position for position in range(count) if is_wanted(op, position)]
     gradients: Gradients = [None] * len(op.inputs)
     if not seeds:
@@ -110,7 +110,7 @@ def _differentiate_kernel(
     return found or differentiate(derivatives, tensors, wanted, list(seeds.values()))
 
 
-def _is_filler(seed: Any) -> bool:
+def is_filler(seed: Any) -> bool:
     """Whether these are the zeros that a graph supplies for an output that nothing has used."""
     if not tf.is_symbolic_tensor(seed) or seed.op.type not in ("ZerosLike", "Const", "Fill"):
         return False

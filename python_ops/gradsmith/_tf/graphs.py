@@ -47,10 +47,45 @@ def has_custom_gradient(op: tf.Operation) -> bool:
         return False
 
 
+def is_differentiable(x: tf.Tensor) -> bool:
+    return x.dtype.is_floating or x.dtype.is_complex or x.dtype in (tf.resource, tf.variant)
+
+
+def attributes_off_default(op: tf.Operation) -> dict[str, Any]:
+    """Those without a default too, but none that only tells the types or the number of tensors."""
+    tensors = [*op.op_def.input_arg, *op.op_def.output_arg]
+    implied = {name for x in tensors for name in (x.type_attr, x.type_list_attr, x.number_attr)}
+    others = [x for x in op.op_def.attr if x.name not in implied]
+    given = op.node_def.attr if others else {}
+    return {
+        x.name: op.get_attr(x.name)
+        for x in others
+        if x.name in given
+        and not (x.HasField("default_value") and given[x.name] == x.default_value)
+    }
+
+
+def operations(graph: tf.Graph) -> list[tf.Operation]:
+    """In the order of their making, but each after its inputs. A tape adds some to a While."""
+    ordered: dict[tf.Operation, None] = {}
+    pending = graph.get_operations()[::-1]
+    while pending:
+        op = pending[-1]
+        if missing := [
+            x for x in (*(y.op for y in op.inputs), *op.control_inputs) if x not in ordered
+        ]:
+            if op.type in ("Merge", "RefMerge"):
+                raise ValueError("the graph has a loop of TensorFlow 1, which runs in a circle")
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
 def sources(graph: tf.Graph) -> set[tf.Operation]:
     """Its inputs. A small captured tensor is one too, though it has the form of a constant."""
     placeholders = (op for op in graph.get_operations() if op.type == "Placeholder")
-    captured = (x.op for x in graph.internal_captures if x.dtype.is_floating)
+    captured = (x.op for x in graph.internal_captures if is_differentiable(x))
     return {*placeholders, *captured}
 
 

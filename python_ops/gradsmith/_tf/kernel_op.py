@@ -12,13 +12,17 @@ import tensorflow as tf
 from gradsmith import _native
 from gradsmith._compiler.kernels import Backward, Kernel, load
 from gradsmith._runtime import jit
+from gradsmith._tf import fallback
+from gradsmith._tf.gradients import is_filler
 from gradsmith._tf.library import PREFIX, raw_op
 from gradsmith._tf.operations import is_wanted
-from gradsmith._tf.portable import is_portable
+from gradsmith._tf.portable import is_portable, portable
+from gradsmith._tf.records import differentiate
 from gradsmith._tf.replay import replay
 
 OP_TYPES = (PREFIX + "Kernel", PREFIX + "Launch")
 
+GRADIENT_LABEL = "the gradient of "
 _raw_kernel, _raw_launch = raw_op("Kernel"), raw_op("Launch")
 
 
@@ -66,23 +70,44 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
         for i in range(kernel.result_count)
         if upstreams[i] is not None and op.outputs[i].dtype.is_floating
     ]
-    gradients: dict[int, tf.Tensor] = {}
-    if inputs and outputs:
-        if kernel.is_region:
-            _expect(kernel, op.inputs, with_saved=True)
-        label = label if label.startswith("the gradient") else f"the gradient of {label}"
-        given = Backward(
-            inputs=list(op.inputs),
-            saved=[tf.stop_gradient(op.outputs[i]) for i in kernel.kept_outputs],
-            upstreams={i: tf.convert_to_tensor(upstreams[i]) for i in outputs},
-            run=functools.partial(run_with_saved, label=label),
-            zeros_like=tf.zeros_like,
-        )
+    if not (inputs and outputs):
+        return [None] * len(op.inputs)
+    if kernel.is_region:
+        _expect(kernel, op.inputs, with_saved=True)
+        # TensorFlow would not have called a custom gradient that leads only to an unused output.
+        outputs = [i for i in outputs if not is_filler(upstreams[i])] or outputs
+    label = label if label.startswith(GRADIENT_LABEL) else GRADIENT_LABEL + label
+    net = fallback.net_under(kernel.text)
+
+    def run_derived(derived: Kernel, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return run_with_saved(net.cover(derived) if net else derived, tensors, label)
+
+    seeds = {i: tf.convert_to_tensor(upstreams[i]) for i in outputs}
+    try:
+        saved = [tf.stop_gradient(op.outputs[i]) for i in kernel.kept_outputs]
+        given = Backward(list(op.inputs), saved, seeds, run_derived, tf.zeros_like)
         gradients = kernel.backward(inputs, given)
+    except Exception as error:
+        if not net or isinstance(error, tf.errors.OpError):
+            raise
+        net.catch(error)
+        gradients = _stock_gradients(kernel, op.inputs, inputs, seeds)
     return [gradients.get(i) for i in range(len(op.inputs))]
+
+
+def _stock_gradients(
+    kernel: Kernel, tensors: Sequence[tf.Tensor], wanted: Sequence[int], seeds: dict[int, tf.Tensor]
+) -> dict[int, tf.Tensor]:
+    def seeded_outputs(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        outputs = run(kernel, inputs, "a kernel")
+        return [outputs[i] for i in seeds]
+
+    with portable():
+        found = differentiate(seeded_outputs, tensors, wanted, list(seeds.values()))
+    return dict(zip(wanted, found, strict=True))
 
 
 for _op_type in OP_TYPES:
     tf.RegisterGradient(_op_type)(_gradient)
-_native.offer_compiler(jit.Compiler)
+_native.offer_compiler(fallback.Compiler)
 atexit.register(_native.offer_compiler, None)

@@ -1,4 +1,4 @@
-"""Runs a kernel's graph in stock ops, for `gradsmith.portable`. TensorFlow differentiates it."""
+"""Runs a kernel's graph in stock ops, for `gradsmith.portable` and for `fallback`."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from gradsmith._compiler.elementwise import FORMULAS
 from gradsmith._compiler.graph.axes import lengths_of
-from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.ir import HALVES, Graph, Node
 from gradsmith._compiler.graph.primitives.common import stock_length
 from gradsmith._compiler.graph.primitives.control import (
     Final,
     Loop,
+    PartialSumLike,
     Parts,
     Result,
     Stacked,
@@ -20,15 +21,24 @@ from gradsmith._compiler.graph.primitives.control import (
 )
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, steps_after
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
-from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
+from gradsmith._compiler.graph.primitives.pointwise import (
+    ElementwiseGradient,
+    RoundToType,
+    StraightThrough,
+)
 from gradsmith._tf.records import RECORDS
 
 
-def replay(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    compute_type = graph.compute_type
+def held_as(node: Node) -> str:
+    return "float32" if node.dtype in HALVES else node.dtype
 
-    def held_as(node: Node) -> str:
-        return compute_type if node.is_floating else node.dtype
+
+def replay(graph: Graph, inputs: Sequence[tf.Tensor], as_the_op: bool = False) -> list[tf.Tensor]:
+    """Its outputs. `as_the_op` adds its saved values, and spares what only a gradient needs."""
+
+    results = [(x, x.dtype) for x in graph.outputs]
+    results += [(x, graph.saved_type(x)) for x in graph.saved if as_the_op]
+    read = graph.readers(x for x, _ in results)
 
     def run(nodes: Sequence[Node], values: dict[Node, Any]) -> None:
         """Those in the body of a loop are left to that loop."""
@@ -36,10 +46,21 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             primitive: Any = node.primitive
             if "dtype" in primitive.attributes:
                 primitive = dataclasses.replace(primitive, dtype=held_as(node))
-            if isinstance(primitive, CustomGradient):
+            if as_the_op and node not in read:
+                values[node] = tf.zeros(
+                    [n or 0 for n in lengths_of(node.shape)], held_as(node)
+                )  # Only its shape is of use.
+            elif as_the_op and isinstance(primitive, CustomGradient | StraightThrough):
+                values[node] = tf.cast(values[node.operands[primitive.reads][0]], held_as(node))
+            elif isinstance(primitive, RoundToType):
+                values[node] = tf.cast(tf.cast(values[node.operands[0]], node.dtype), held_as(node))
+            elif isinstance(primitive, CustomGradient):
                 values[node] = with_own_gradient(node, values)
+            elif isinstance(primitive, PartialSumLike):
+                summed = [i for i, n in enumerate(lengths_of(node.shape)) if n == 1]
+                values[node] = tf.reduce_sum(values[node.operands[0]], summed, keepdims=True)
             elif isinstance(primitive, Loop):
-                values[node] = _loop(node, values, run, held_as)
+                values[node] = _loop(node, values, run)
             elif isinstance(primitive, Result):
                 values[node] = values[node.operands[0]](primitive)
             else:
@@ -59,12 +80,12 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return attach(*(values[x] for x in pairs[::2]))
 
     values = {node: tf.cast(x, held_as(node)) for node, x in zip(graph.inputs, inputs, strict=True)}
-    run(graph.needed(graph.outputs), values)
-    return [tf.cast(values[node], node.dtype) for node in graph.outputs]
+    run(graph.needed(x for x, _ in results), values)
+    return [tf.cast(values[x], dtype) for x, dtype in results]
 
 
 def _loop(
-    node: Node, outside: dict[Node, Any], run: Callable[..., None], held_as: Callable[[Node], str]
+    node: Node, outside: dict[Node, Any], run: Callable[..., None]
 ) -> Callable[[Result], tf.Tensor]:
     """What gives each of its results."""
     loop = Parts.of(node)

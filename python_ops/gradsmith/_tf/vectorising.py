@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.parallel_for import control_flow_ops, pfor
 
 from gradsmith._compiler.kernels import load
+from gradsmith._tf import fallback
 from gradsmith._tf.kernel_op import OP_TYPES, run_with_saved
 from gradsmith._tf.library import PREFIX
 from gradsmith._tf.operations import attributes_of
@@ -169,10 +170,16 @@ def _convert(converter: Callable[..., Any], record: Record, call: Call) -> list[
 
 def _kernel(call: Call) -> list[Any]:
     stacked = tuple(given.is_stacked for given in call.inputs)
+    net = fallback.net_under(text := call.get_attr("graph"))
     try:
-        kernel, outputs_stacked = load(call.get_attr("graph")).batched(stacked)
-    except NotImplementedError as reason:
-        raise pfor.ConversionNotImplementedError(str(reason)) from None
+        kernel, outputs_stacked = load(text).batched(stacked)
+    except Exception as error:
+        if not isinstance(error, NotImplementedError):
+            if not net:
+                raise
+            net.catch(error)
+        raise pfor.ConversionNotImplementedError(str(error)) from None
+    kernel = net.cover(kernel) if net else kernel
     outputs = run_with_saved(kernel, _tensors(call), call.get_attr("label").decode())
     return list(map(pfor.wrap, outputs, outputs_stacked))
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, has_kernels, label_of
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import inlining, twins
+from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import may_need_higher_orders, skip_autograph
 from gradsmith._tf.portable import is_portable
 
@@ -30,6 +31,7 @@ class Compiler:
     strict: bool = False
     # For eager calls, by the object's settings. None stands for one that cannot be traced.
     _functions: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _net: Net | None = None
 
     def __reduce__(self) -> Any:
         return Compiler, (self.verbose, self.strict)
@@ -81,7 +83,8 @@ class Compiler:
             return result, twins.notes_on(result), twins.take_kept_tensors(owner)
 
         is_eager, options = tf.executing_eagerly(), {"autograph": False, "reduce_retracing": True}
-        function = accelerated(with_notes, label_of(owner), self.verbose, self.strict, **options)
+        self._net = self._net or Net(label_of(owner), self.strict)
+        function = accelerated(with_notes, self._net, self.verbose, **options)
 
         def call(args: Any, kwargs: Any) -> Any:
             # With nothing to gain, a call of a function would only hide the ops from its caller.

@@ -50,7 +50,7 @@ def test_loops_version_1():
 
 @pytest.mark.parametrize(
     "text, message",
-    [(b'{"version": 4}', "format version 4"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
+    [(b'{"version": 5}', "format version 5"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
     ids=range(3),
 )
 def test_refusals(text, message):

@@ -71,12 +71,14 @@ def test_a_reduction_is_stored_where_it_would_be_repeated():
             return ReduceSum(ReduceMax(Multiply(product, c), axes=(1,)), axes=(0,))
     """)
     expected = """
-        parallel for i0 in n0, i1 in n2, segment:
-            for i2 in n1[segment]:  # along the lanes
-                v0 = in0[i0 * n1 + i2]
-                v1 = in1[i1 * n1 + i2]
-                v2 = sum(v2, Multiply(v0, v1))
-            tmp0[segment * (n2 * n0) + (i0 * n2 + i1)] = v2
+        parallel for segment:
+            for i0 in n0[segment]:
+                for i1 in n2:  # along the lanes, in tiles
+                    for i2 in n1:
+                        v0 = in0[i0 * n1 + i2]
+                        v1 = in1[i1 * n1 + i2]
+                        v2 = sum(v2, Multiply(v0, v1))
+                    tmp0[i0 * n2 + i1] = v2
 
         parallel for i0 in n3, segment:  # i0 along the lanes
             v0 = in2[i0]

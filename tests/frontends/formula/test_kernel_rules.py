@@ -274,3 +274,49 @@ def test_the_ops_that_tensorflow_runs_outside_a_kernel():
     ):
         np.testing.assert_array_equal(found, plain, strict=True)
         np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_captured_number_has_one_value_for_all_lengths():
+    scale, shift = 2.0, 1
+
+    def shifted(x):
+        return x + shift
+
+    kernel = gs.kernel(lambda x: shifted(x * scale))
+    assert kernel(tf.ones(2))[0] == 3
+    scale, shift = 5.0, 7
+    assert [kernel(tf.ones(n))[0] for n in (2, 3)] == [3, 3]
+
+
+def test_a_float32_stays_one_beside_a_float64(device):
+    def single(x):
+        return gs.floor(x * 10), gs.exp(x) * 0.1 + gs.sqrt(x), gs.norm(x * 1e30)
+
+    x, wide = tf.constant([0.1, 0.7, 0.9]), tf.ones(3, tf.float64)
+    *found, _ = gs.kernel(lambda x, wide: (*single(x), wide * 2))(x, wide)
+    for ours, alone in zip(found[:2], gs.kernel(single)(x), strict=False):
+        np.testing.assert_array_equal(ours, alone)
+    np.testing.assert_allclose(found[2], np.linalg.norm(x) * 1e30, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("narrow", [tf.float16, tf.bfloat16, tf.float32], ids=lambda x: x.name)
+def test_an_explicit_cast_rounds(narrow, device):
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float64)
+    ties = (halves[1:] + halves[:-1]) / 2
+    x = tf.constant(np.concatenate([halves, ties, ties * 1.0000002, [65520, 65519.9, 1e30]]))
+    found = gs.kernel(lambda x: gs.cast(gs.cast(x, narrow), x.dtype))(x)
+    expected = x.numpy().astype(np.float32).astype(narrow.as_numpy_dtype).astype(np.float64)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_sum_equals_itself_in_a_tile_and_out_of_it(instruction_set):
+    @gs.kernel
+    def hits(x, y):
+        d = gs.reduce_sum(gs.square(x[:, None] - y), axis=-1)
+        return gs.reduce_sum(gs.cast(d == gs.reduce_min(d, axis=1, keepdims=True), x.dtype), axis=1)
+
+    for width in (17, 5000):
+        x, y = (tf.random.stateless_normal((n, width), (n, 0)) for n in (50, 37))
+        np.testing.assert_array_equal(hits(x, y), 1)
+    assert "in tiles" in hits.source("loops")

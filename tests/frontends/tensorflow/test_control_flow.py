@@ -152,7 +152,7 @@ def checked(x):
         ),
         (
             lambda x: tf.cond(tf.size(x) > 99, lambda: x[40], lambda: tf.reduce_sum(x, 0)),
-            "may keep a branch from shapes that it cannot take",
+            "has branches whose lengths may differ",
         ),
         (
             lambda x: tf.cond(

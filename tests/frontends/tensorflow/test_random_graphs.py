@@ -1,27 +1,40 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from random_graphs import RandomGraph
-from support import assert_as_tensorflow, orders
+from random_graphs import LEFT, RandomGraph, uneven_choice
+from support import assert_as_tensorflow, ops_that_run, orders
 
 import gradsmith as gs
 
+NATIVE, ALL = 500, 3000
 
-@pytest.mark.parametrize(
-    "name", [f"{kind}{seed}" for kind in ("plain", "loops") for seed in range(80)]
-)
-@pytest.mark.quick_for(*(f"plain{seed}" for seed in range(6)), "loops1", "loops10")
-def test_a_random_graph_means_what_it_meant(name):
-    seed = int(name[5:])
-    graph = RandomGraph(seed, with_loops=name.startswith("loops"))
-    stock = tf.function(graph.__call__, graph.signature if seed % 2 else None)
-    ours = gs.accelerate(stock)
-    for rows in [21, *[[40], [40, 0], [1], [1]][seed % 4]]:
-        inputs, results = graph.inputs(rows), []
-        for function in (ours, stock):
-            graph.reset()
-            results.append((orders(function, inputs, [graph.weights]), graph.state.numpy()))
-        (found, our_state), (expected, state) = results
-        assert_as_tensorflow(found, expected, 1e-9)
-        np.testing.assert_array_equal(our_state, state)
-        assert [x is None for x in found[1]] == [x is None for x in expected[1]]
+
+def assert_means_what_it_meant(seed):
+    graph = RandomGraph(seed)
+    stock = tf.function(graph.__call__, graph.signature, autograph=False)
+    ours, inputs, outcomes = gs.accelerate(stock), graph.inputs(), []
+    count = 0 if graph.tape == "inside" else 2 if seed % 8 == 0 else 1
+    # Where the branches of an If differ in shape, `tf.function` may have another gradient than
+    # eager mode, which is right.
+    for function in (ours, graph if uneven_choice in graph.steps else stock):
+        graph.reset()
+        outcomes.append((orders(function, inputs, [graph.weights], count), graph.state.numpy()))
+    (found, our_state), (expected, state) = outcomes
+    assert_as_tensorflow(found, expected, 1e-9)
+    np.testing.assert_array_equal(our_state, state)
+
+    left = ops_that_run(ours.get_concrete_function(*inputs))
+    assert "GradsmithKernel" in left and "Asinh" not in left
+    assert graph.steps.intersection(LEFT) or not left.keys() & {"While", "StatelessWhile"}
+
+
+@pytest.mark.parametrize("seed", range(NATIVE))
+@pytest.mark.quick_for(*map(str, range(8)))
+def test_as_native_code(seed):
+    assert_means_what_it_meant(seed)
+
+
+@pytest.mark.parametrize("seed", range(NATIVE, ALL))
+@pytest.mark.quick_for(*map(str, range(NATIVE, NATIVE + 200)))
+def test_before_the_schedule(seed, without_compiler):
+    assert_means_what_it_meant(seed)

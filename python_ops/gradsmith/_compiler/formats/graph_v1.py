@@ -1,11 +1,11 @@
-"""Versions 1 to 3 of the stored graph.
+"""Versions 1 to 4 of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
      "outputs": [...], "saved": [...], "is_region": true}
 
 Values are numbered from 0, the inputs first. The last field is left out unless it is true.
-Version 2 adds the primitives of loops and small matrices, and version 3 MatrixProduct. A graph is
-written in the lowest version that holds it, so that older releases read it too.
+Each later version adds primitives, which name it in `since`. A graph is written in the lowest
+version that holds it, so that older releases read it too.
 """
 
 import json
@@ -17,7 +17,7 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSIONS = (1, 2, 3)
+VERSIONS = (1, 2, 3, 4)
 
 # From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {

@@ -35,7 +35,7 @@ from gradsmith._compiler.graph.primitives.control import (
     new_step,
 )
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction, SpectralGradient
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
     Elementwise,
@@ -70,6 +70,8 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
         if node not in values:
             again = graph.add(node.primitive, *(values[x] for x in node.operands))
             values[node] = node.primitive.for_differentiation(again)
+            if isinstance(node.primitive, SpectralGradient):
+                values[node] = node.primitive.with_limits(again, pull_back_to)
         if node in copies:
             again, values[node] = values[node], StraightThrough()(values[node], copies[node])
             if isinstance(node.primitive, MatrixFunction | Stacked):  # Gradients ask for these.
@@ -122,7 +124,9 @@ def _backpropagate(
     active = set(reachable(variables, users.__getitem__)) & set(
         reachable(roots, sources.__getitem__)
     )
-    terms = _pull_back([node for node in nodes if not node.steps], seeds, active)
+    # The nodes of a loop that lies within are left to that loop's gradient.
+    level = frozenset().union(*(root.steps for root in roots))
+    terms = _pull_back([node for node in nodes if node.steps <= level], seeds, active)
     return {node: _sum(terms[node]) for node in variables if node in terms}
 
 

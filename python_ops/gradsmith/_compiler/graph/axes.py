@@ -12,14 +12,28 @@ MAX_LENGTH = 2**63 - 1
 Lengths = Sequence[int | None]
 
 
+class Symbol(NamedTuple):
+    """An unknown length: what those of the sources broadcast to, plus an offset."""
+
+    sources: frozenset[object]
+    offset: int
+
+    @property
+    def parts(self) -> frozenset[object]:
+        return frozenset([self]) if self.offset else self.sources
+
+
 class Axis:
     """An axis, with its length in the call at hand, if that is known.
 
     Axes that must be equal are joined. The code holds for any length of theirs between `least` and
     `most`, unless one of them has been fixed.
+
+    A join of unknown lengths is only a guess at the usual call: either may turn out to be 1, and
+    the graph is then read anew. What must hold for every call is asked of `known` and `is_surely`.
     """
 
-    __slots__ = ("_parent", "fixed", "least", "length", "most", "origin")
+    __slots__ = ("_parent", "fixed", "is_guessed", "least", "length", "most", "origin", "symbol")
 
     def __init__(self, length: int | None, fixed: bool = False) -> None:
         self.length = length
@@ -28,6 +42,26 @@ class Axis:
         # The relation that it came from, unless it is joined to an axis that is given.
         self.origin: Relation | None = None
         self._parent = self
+        # Whether `length` holds only if an unknown axis is long enough, as that of `x[:5]` does.
+        self.is_guessed = False
+        self.symbol = Symbol(frozenset([object()]), 0)
+
+    @property
+    def known(self) -> int | None:
+        return None if self.is_guessed else self.length
+
+    @property
+    def identity(self) -> "int | Symbol":
+        """What all axes that surely have its length share."""
+        return self.symbol if self.known is None else self.known
+
+    def is_surely(self, other: "Axis") -> bool:
+        return self.identity == other.identity
+
+    def stretches_surely_to(self, other: "Axis") -> bool:
+        """Whether it has the length of the other or 1, in every call that works at all."""
+        is_part = self.known is other.known is None and self.symbol.parts <= other.symbol.parts
+        return is_part or self.known == 1 or self.is_surely(other)
 
     @property
     def root(self) -> "Axis":
@@ -56,7 +90,8 @@ class Axis:
         """Makes the two equal, and returns the one that knows more, or None if they differ."""
         if None not in (self.length, other.length) and self.length != other.length:
             return None
-        known, joined = (other, self) if self.length is None else (self, other)
+        knows_less = self.length is None or (self.is_guessed and other.known is not None)
+        known, joined = (other, self) if knows_less else (self, other)
         root, absorbed = known.root, joined.root
         if root is not absorbed:
             if root.length is None:
@@ -66,6 +101,19 @@ class Axis:
             root.origin = root.origin and absorbed.origin and _older(root.origin, absorbed.origin)
             root.require(absorbed.least, absorbed.most)
         return known
+
+    def broadcast(self, other: "Axis") -> "Axis | None":
+        """The axis that the two give together, or None if they differ."""
+        for short, long in ((self, other), (other, self)):
+            if short.stretches_to(long) or (short.length == 1 and long.length is None):
+                return long
+        joint = self.join(other)
+        if not joint or joint.known is not None or self.is_surely(other):
+            return joint
+        either = Axis(joint.length)
+        either._parent, either.is_guessed = joint.root, joint.is_guessed
+        either.symbol = Symbol(self.symbol.parts | other.symbol.parts, 0)
+        return either
 
     def stretches_to(self, other: "Axis") -> bool:
         """Whether this is broadcast along `other`. A batch of one beside its like is not."""
@@ -104,6 +152,20 @@ def lengths_of(shape: Shape) -> tuple[int | None, ...]:
     return tuple(axis.length for axis in shape)
 
 
+def known_lengths(shape: Shape) -> tuple[int | None, ...]:
+    return tuple(axis.known for axis in shape)
+
+
+def derived_symbol(kind: str, terms: Shape, divisors: Shape, offset: int) -> Symbol:
+    """The symbol of a `Relation`'s result."""
+    unknown = [axis.symbol for axis in terms if axis.length is None]
+    if kind == "sum" and len(unknown) == 1 and all(axis.length == 1 for axis in divisors):
+        added = sum(axis.length or 0 for axis in terms) + offset
+        return Symbol(unknown[0].sources, unknown[0].offset + added)
+    parts = (tuple(axis.identity for axis in shape) for shape in (terms, divisors))
+    return Symbol(frozenset([(kind, *parts, offset)]), 0)
+
+
 def ones(count: int) -> Shape:
     return tuple(Axis(1, fixed=True) for _ in range(count))
 
@@ -112,8 +174,7 @@ def broadcast(first: Shape, second: Shape) -> Shape:
     rank = min(len(first), len(second))
     joint = list((first if len(first) > rank else second)[: abs(len(first) - len(second))])
     for a, b in zip(first[len(first) - rank :], second[len(second) - rank :], strict=True):
-        axis = b if a.stretches_to(b) else a if b.stretches_to(a) else a.join(b)
-        if axis is None:
+        if not (axis := a.broadcast(b)):
             raise ValueError(
                 f"shapes {lengths_of(first)} and {lengths_of(second)} do not broadcast"
             )

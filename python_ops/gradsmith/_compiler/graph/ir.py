@@ -11,13 +11,15 @@ from gradsmith._compiler.graph.axes import (
     Lengths,
     Relation,
     Shape,
+    derived_symbol,
     fits_within,
     lengths_of,
     settle_last_axis,
 )
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 INTEGERS = ("int32", "int64")
 DTYPES = ("bool", *INTEGERS, *FLOATS)
 
@@ -79,6 +81,8 @@ class Primitive:
 
     # Whether its gradient can do without the values of its operands.
     is_linear: ClassVar[bool] = False
+    # Whether it makes new numbers, which a narrower type may not hold.
+    is_inexact: ClassVar[bool] = False
     # The operands whose elements go into its own. The others lend a shape or a gradient.
     reads: ClassVar[slice] = slice(None)
     # The axes of its result that are computed at once. A position along them must be a constant.
@@ -113,6 +117,10 @@ class Primitive:
 
     def steps_around(self, node: "Node") -> frozenset["Node"]:
         return frozenset().union(*(x.steps for x in node.operands))
+
+    def decides_on(self, node: "Node") -> Iterable["Node"]:
+        """The operands whose last bit can change its result, or its gradient, by a whole step."""
+        return ()
 
     def differentiable_operands(self, node: "Node") -> Iterable[int]:
         return [0]
@@ -188,6 +196,8 @@ class Graph:
         # gets no gradient, as there, and not zeros.
         self.is_region = False
         self.relations: list[Relation] = []
+        # The axes that it is an error to give fewer elements than these.
+        self.demands: list[tuple[Axis, int]] = []
         # The axes whose lengths are computed from values, while the kernel runs.
         self.measured: list[Axis] = []
         # The shapes that products of stored matrices take and give.
@@ -222,6 +232,8 @@ class Graph:
             if (length := total // (math.prod(given[1]) or 1)) > MAX_LENGTH:
                 raise ValueError(f"an axis cannot have the length {length}")
         axis = Axis(length, fixed=all(x.root.fixed for x in terms + divisors))
+        axis.is_guessed = length is not None and any(x.is_guessed for x in terms + divisors)
+        axis.symbol = derived_symbol(kind, terms, divisors, offset)
         if not axis.fixed:
             axis.origin = Relation(len(self.relations), kind, axis, terms, divisors, offset)
             self.relations.append(axis.origin)
@@ -242,7 +254,7 @@ class Graph:
 
     @property
     def compute_type(self) -> str:
-        """The one type in which all its real numbers are computed."""
+        """The type of the registers and the temporaries that hold its real numbers."""
         wide = any(node.dtype == "float64" for node in [*self.inputs, *self.needed()])
         return "float64" if wide else "float32"
 

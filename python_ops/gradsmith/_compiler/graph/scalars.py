@@ -50,6 +50,8 @@ class LoopInfo(NamedTuple):
     # Of a selection: whether it visits only the chunks that schedule/searches.py has shortlisted.
     # Its last arguments are then the address of their extremes, and the loop over its rows.
     shortlist: bool = False
+    # Of a sum: whether its terms are added in the one order that ops_cc/loops/common.h lays down.
+    is_ordered: bool = False
 
 
 # A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
@@ -70,6 +72,8 @@ class Expr:
     data: Any
     # The variables that it depends on.
     free: frozenset["Expr"]
+    # Whether it must be computed just as it stands (see graph/decisions.py).
+    is_pinned: bool = False
 
     def __hash__(self) -> int:
         return self.number  # So that sets, and with them the code, come out the same in every run.
@@ -115,6 +119,11 @@ def reachable(
             found.add(expr)
             pending.extend(children(expr))
     return sorted(found, key=lambda expr: expr.number)
+
+
+def pin(root: Expr) -> None:
+    for expr in reachable([root], lambda x: () if x.is_pinned else x.args):
+        expr.is_pinned = True
 
 
 class TooLong(ValueError):
@@ -180,7 +189,7 @@ class Builder:
         variable: Expr,
         term: tuple[Expr, Expr],
         *context: Expr,
-        node: int | None = None,
+        **info: Any,
     ) -> Expr:
         """A loop that folds a value where a condition holds."""
         (condition, value), zero = term, self.constant(0.0)
@@ -188,7 +197,7 @@ class Builder:
         outside = self.all_of(*(c for c in self.conjuncts(condition) if variable not in c.free))
         body = self.where(inside, value, zero)
         loop = self.loop(
-            "fold", value.kind, variable, body, outside, *context, combiner=formula, node=node
+            "fold", value.kind, variable, body, outside, *context, combiner=formula, **info
         )
         return self.where(outside, loop, zero)
 
@@ -424,7 +433,9 @@ class Builder:
         return [new.get(root, root) for root in roots]
 
     def with_args(self, expr: Expr, args: Iterable[Expr]) -> Expr:
-        return self._intern(expr.op, expr.kind, tuple(args), expr.data)
+        new = self._intern(expr.op, expr.kind, tuple(args), expr.data)
+        new.is_pinned |= expr.is_pinned
+        return new
 
     def _has_steps(self, variable: Expr) -> bool:
         return all(e in self.positive if isinstance(e, Dynamic) else e for e in variable.extents)

@@ -65,11 +65,11 @@ def sliced(x: Node, axis: int, bounds: Slice) -> Axis:
     source = settled(x, axis, least)
     if growth < 0:
         source.fix()
-    if source.root.fixed:
-        length = source.root.length
-        return Axis(None if length is None else len(range(length)[slice(*bounds)]), fixed=True)
-    if growth == 0:
-        return Axis(len(range(0, distance, abs(step))), fixed=True)
+    if source.root.fixed or growth == 0:
+        length = source.root.length if source.root.fixed else least
+        result = Axis(None if length is None else len(range(length)[slice(*bounds)]), fixed=True)
+        result.is_guessed = source.known is None
+        return result
     if (distance, abs(step)) == (0, 1):
         return source
     # Rounded up, it is one more than the whole steps that fit after the first element.

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from gradsmith._compiler.graph.axes import SHORT, Axis, join, lengths_of
-from gradsmith._compiler.graph.guards import choose, guarded
+from gradsmith._compiler.graph.axes import SHORT, join, lengths_of
+from gradsmith._compiler.graph.guards import choose, guarded, in_body
 from gradsmith._compiler.graph.ir import Graph, Node
-from gradsmith._compiler.graph.linear import Atom, Linear, is_scalar_integer
+from gradsmith._compiler.graph.linear import Atom, Linear, is_scalar_integer, wraps
 from gradsmith._compiler.graph.primitives.control import (
     At,
     Final,
@@ -37,10 +37,12 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
     Where,
 )
-from gradsmith._compiler.graph.primitives.sources import Constant, Iota, Length, Range
+from gradsmith._compiler.graph.primitives.sources import Constant, Iota, Length, scalar_like
 
 # Each holds while `sign * (first - second) + slack` is positive.
 _COMPARISONS = {"Less": (-1, 0), "LessEqual": (-1, 1), "Greater": (1, 0), "GreaterEqual": (1, 1)}
+# A counter that starts small and moves by no more than this is taken never to wrap around.
+_MAX_SMALL_STRIDE = 16
 
 
 def new_states(step: Node, initials: Sequence[Node]) -> list[Node]:
@@ -56,9 +58,27 @@ class Draft:
     nexts: dict[Node, Node]
     condition: Node
 
-    def __post_init__(self) -> None:
-        for state, after in self.nexts.items():
+    @staticmethod
+    def of(
+        step: Node,
+        nexts: dict[Node, Node],
+        condition: Node,
+        first: int,
+        emitted: Sequence[Node] = (),
+        most: Node | None = None,
+    ) -> tuple["Draft", list[Node]]:
+        """The draft, and what it emits. The body has made the nodes from number `first` on."""
+        for state, after in nexts.items():
             require_alike(state, after)
+        draft, runs = Draft(step, nexts, condition), None
+        if not (counted := Counted.of(draft, most)) or (counted.count.value or 0) <= 0:
+            start = draft.initials | {step: step.graph.add(Constant("int64", 0))}
+            runs = copy_body(step, [condition], start).get(condition, condition)
+            if most:
+                runs = And()(runs, Elementwise("Greater")(most, scalar_like(most, 0)))
+        results = in_body(step, first, [*nexts.values(), *emitted], runs)
+        afters = dict(zip(nexts, results, strict=False))
+        return Draft(step, afters, condition), results[len(nexts) :]
 
     @property
     def changing(self) -> list[Node]:
@@ -95,12 +115,13 @@ def _until_all_stop(draft: Draft, most: Node | None) -> dict[Node, Node]:
 
     def start(step: Node) -> tuple[list[Node], dict[Node, Node]]:
         states = new_states(step, [draft.initials[state] for state in changing])
-        return states, draft.initials | dict(zip(changing, states, strict=True))
+        return states, draft.initials | {draft.step: step} | dict(
+            zip(changing, states, strict=True)
+        )
 
-    def nexts(given: dict[Node, Node], is_active: Node) -> list[Node]:
+    def nexts(step: Node, given: dict[Node, Node], is_active: Node) -> list[Node]:
         afters = [draft.nexts[state] for state in changing]
-        step = next(iter(given[x].operands[0] for x in changing), None)
-        copies = copy_body(draft.step, afters, given, guarded(is_active, step))
+        copies = copy_body(draft.step, afters, given, guarded(is_active, lambda x: step in x.steps))
         pairs = zip(changing, afters, strict=True)
         return [choose(is_active, copies.get(after, after), given[x]) for x, after in pairs]
 
@@ -114,13 +135,13 @@ def _until_all_stop(draft: Draft, most: Node | None) -> dict[Node, Node]:
         is_active = And()(is_active, Elementwise("Less")(taken, Cast("int64")(most)))
     counted = Elementwise("Add")(taken, Cast("int64")(is_active))
     loop = While(len(states) + 1)(
-        step, *states, taken, *nexts(given, is_active), counted, is_active
+        step, *states, taken, *nexts(step, given, is_active), counted, is_active
     )
     *finals, counts = (Final(slot)(loop) for slot in range(len(states) + 1))
 
     step = new_step(graph, Trips(is_bound=True)(counts))
     states, given = start(step)
-    again = Scan(len(states))(step, *states, *nexts(given, Elementwise("Less")(step, counts)))
+    again = Scan(len(states))(step, *states, *nexts(step, given, Elementwise("Less")(step, counts)))
     return draft.initials | {
         state: StraightThrough()(Final(slot)(again), x) if x.is_floating else x
         for slot, (state, x) in enumerate(zip(changing, finals, strict=True))
@@ -157,9 +178,21 @@ class Counted:
         self._draft, self._graph = draft, draft.step.graph
         # By how much a step moves each counter.
         self._strides: dict[Node, int] = {}
+        # The counters that wrap around, as TensorFlow's integers do.
+        self._wrapping: set[Node] = set()
         for state in filter(is_scalar_integer, draft.nexts):
-            if not (move := Linear.of(draft.nexts[state]) - Linear.of(state)).factors:
+            steps = body_of(
+                draft.step, [draft.nexts[state]], lambda x: x.operands * (x not in draft.nexts)
+            )
+            move = Linear.of(draft.nexts[state], [state]) - Linear.of(state)
+            if not move.factors and all(x.dtype == state.dtype for x in steps):
                 self._strides[state] = move.constant
+                self._wrapping.update([state] * any(map(wraps, steps)))
+        self._small = {
+            state
+            for state, stride in self._strides.items()
+            if abs(stride) <= _MAX_SMALL_STRIDE and Linear.of(state.operands[1]).is_small()
+        }
         self._reverse = any(stride < 0 for stride in self._strides.values())
         self.count = Linear()
 
@@ -187,12 +220,22 @@ class Counted:
                 start += Linear(0, {atom: factor})
         return start, slope
 
+    def _may_wrap_past(self, sides: list[Linear], is_one_by_one: bool) -> bool:
+        """Whether a counter could jump over its bound, and over the end of its type with that."""
+        moves = [any(atom.node in self._wrapping for atom in side.factors) for side in sides]
+        if not any(moves) or all(side.is_small(self._small) for side in sides):
+            return False
+        return all(moves) or not (is_one_by_one or sides[moves.index(False)].is_small())
+
     def _steps_while(self, condition: Node) -> Linear | None:
         name = condition.primitive.name
         if name not in _COMPARISONS or not all(map(is_scalar_integer, condition.operands)):
             return None
-        (sign, slack), (first, second) = _COMPARISONS[name], map(Linear.of, condition.operands)
+        sign, slack = _COMPARISONS[name]
+        first, second = (Linear.of(x, self._small) for x in condition.operands)
         margin, slope = self._by_steps((first - second) * sign + slack) or (Linear(), 0)
+        if self._may_wrap_past([first, second], is_one_by_one=(slope, slack) == (-1, 0)):
+            return None
         if slope >= -1:
             return margin if slope == -1 else None
         if not margin.factors:
@@ -210,7 +253,7 @@ class Counted:
             is_test = is_negative.primitive.name == "Less" and is_negative.operands[0] is plain
             if found and is_test and Linear.of(is_negative.operands[1]).value == 0:
                 return found if found[1] >= 0 and _is_count(found[0].value) else None
-        if (found := self._by_steps(Linear.of(index))) and self._reverse:
+        if (found := self._by_steps(Linear.of(index, self._small))) and self._reverse:
             start, slope = found
             return start + (self.count - 1) * slope, -slope
         return found
@@ -221,15 +264,10 @@ class Counted:
         if not count.factors:
             tables = (x for x in nodes if isinstance(x.primitive, Gather))
             for table, axis in ((x.operands[0], x.primitive.attributes["axis"]) for x in tables):
-                is_alike = table.shape[axis].length == count.constant > SHORT
+                is_alike = table.shape[axis].known == count.constant > SHORT
                 if is_alike and self._draft.step not in table.steps:
                     return Iota(axis)(table)
-            return graph.add(Range(max(count.constant, 0)))
-        (atom, factor), *others = count.factors.items()
-        if not isinstance(atom.key, Axis) or factor != 1 or others or count.constant > 0:
-            return Trips(is_bound=False)(count.node(graph))
-        positions = Iota(atom.node.primitive.attributes["axis"])(*atom.node.operands)
-        return Index(((None, count.constant, None),))(positions) if count.constant else positions
+        return count.positions(graph) or Trips(is_bound=False)(count.node(graph))
 
     def _rows(self, gather: Node, frame: Node) -> Node | None:
         """What it gives at each position, if it reads one table at a counter."""
@@ -259,12 +297,18 @@ class Counted:
 
         def counter(state: Node, steps: Linear) -> Node:
             value = Linear.of(state.operands[1]) + steps * self._strides[state]
-            return Cast(state.dtype)(value.node(graph))
+            may_wrap = state in self._wrapping and state not in self._small
+            result = Cast(state.dtype)(value.node(graph, may_wrap))
+            return (
+                Elementwise("WrapToInt32")(result)
+                if may_wrap and state.dtype == "int32"
+                else result
+            )
 
         states = new_states(step, [draft.initials[state] for state in changing])
         taken = self.count - 1 - Linear.of(step) if self._reverse else Linear.of(step)
         given = draft.initials | dict(zip(changing, states, strict=True))
-        given |= {state: counter(state, taken) for state in self._strides}
+        given |= {draft.step: step} | {state: counter(state, taken) for state in self._strides}
         for gather in (node for node in nodes if isinstance(node.primitive, Gather)):
             if rows := self._rows(gather, frame):
                 given[gather] = At()(rows, step)

@@ -21,6 +21,10 @@ class Loop:
     def guard(self) -> Expr:
         return self.members[0].args[2]
 
+    @property
+    def is_ordered(self) -> bool:
+        return self.members[0].data.is_ordered
+
     @staticmethod
     def is_sum(member: Expr) -> bool:
         """Of real numbers, whose order matters."""
@@ -74,7 +78,8 @@ class Placer:
                     block.append(expr)
                     continue
                 alone = expr.op in ("select", "search") or expr.kind == "int"
-                key = expr if alone else (expr.args[0], expr.args[2], self._is_innermost(expr))
+                kind = (expr.args[0], expr.args[2], expr.data.is_ordered)
+                key = expr if alone else (*kind, self._is_innermost(expr))
                 groups.setdefault(key, []).append(expr)
             for members in groups.values():
                 bodies = [member.args[1] for member in members]

@@ -6,6 +6,7 @@ _CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", "Relu", "S
 _CHEAP |= {"Multiply", "Square", "Up", "Both", "MultiplyAdd"}
 _CHEAP |= {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
 _CHEAP |= {"WrappingAdd", "WrappingSubtract", "WrappingMultiply", "WrapToInt32"}
+_CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
 COSTLY = 16
 # One for a small matrix.
 ROUTINE = 160

@@ -97,8 +97,7 @@ def cost_of(expr: Expr, stride: Stride = SAME) -> int:
 def choose(nest: Nest) -> Lanes:
     if nest.tile_rows:
         return Lanes(nest, nest.tile_rows)
-    # An inner sum must come out the same wherever it is computed, because gradients look for ties.
-    # Its order depends on the lanes, so they always run along it.
+    # An inner sum is the deepest loop, and mostly reads along a row, so the lanes run along it.
     loops = (item for item, _ in walk(nest.prologue + nest.body) if isinstance(item, Loop))
     members = (m for loop in loops if loop.variable not in nest.loops for m in loop.members)
     if any(map(Loop.is_sum, members)):

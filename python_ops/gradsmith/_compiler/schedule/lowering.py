@@ -15,15 +15,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
-from gradsmith._compiler.graph.primitives.pointwise import StopGradient
-from gradsmith._compiler.graph.primitives.reductions import ReduceMax, ReduceMin
-from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong
+from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
 from gradsmith._compiler.schedule.control import Loops
+from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
@@ -66,7 +65,7 @@ class _Lowering(Storage):
         ]
         results = self.graph.outputs + self.graph.saved
         roots = list(itertools.compress(results, wanted))
-        readers = self.graph.readers(roots)
+        readers, self._size = self.graph.readers(roots), len(self.graph.nodes)
         self._products = Products(self, readers, roots)
         self._reused = worth_storing(self.graph, self.space, roots, self._products.factors)
         self._loops = Loops(self, readers, roots)
@@ -75,8 +74,7 @@ class _Lowering(Storage):
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
-        seeks_ties = any(map(self._seeks_ties, self.graph.needed(roots)))
-        if not (self._gpu or seeks_ties):
+        if not self._gpu:
             share_searches(self)
         has_strips = self._products.sums and not self._gpu
         strip_rows = self.space.new_counter() if has_strips else None
@@ -89,16 +87,8 @@ class _Lowering(Storage):
             inputs,
             outputs,
             self.statements,
-            seeks_ties,
             strip_rows,
         )
-
-    def _seeks_ties(self, node: Node) -> bool:
-        if not (isinstance(node.primitive, ReduceMax | ReduceMin) and node.is_floating):
-            return False
-        (x,) = node.operands
-        is_long = not all(is_short(x.shape[axis]) for axis in node.primitive.axes)
-        return is_long and not isinstance(x.primitive, StopGradient)
 
     def _drive(self, steps: Steps) -> None:
         """Answers each request for an element, with a stack in place of recursion."""
@@ -112,6 +102,14 @@ class _Lowering(Storage):
                 answer = self.body.elements[key] = done.value
                 continue
             stack.append((key, steps, self.body))
+            # Some primitives are lowered as others, which are added to the graph on the way.
+            if (
+                node.number >= self._size
+                and key
+                and key[0] in self.pinned
+                and not is_summed_once(key[0])
+            ):
+                self.pinned.add(node)
             self.body = self.home(node)
             # Broadcasting: an operand takes the last entries of the index, where it is not 1 long.
             entries = zip(index[len(index) - len(node.shape) :], node.shape, strict=True)
@@ -129,16 +127,25 @@ class _Lowering(Storage):
     def _element(self, node: Node, index: Position) -> Steps:
         if self.space.measured:
             yield from self._loops.measure(node.shape)
-        if isinstance(node.primitive, Result):
-            return (yield from self._loops.result(node, index))
-        if node in self._products.sums:
-            return (yield from self._products.element(node, index))
-        if node not in self._reused:
-            return (yield from element(self, node, index))
+        is_result = isinstance(node.primitive, Result)
+        if node not in self._reused or node in self._products.sums or is_result:
+            return (yield from self._computed(node, index))
         if node not in self.buffers:
             store = self.store_flat if self._products.sums else self.store
-            yield from store(node, functools.partial(element, self, node))
+            yield from store(node, functools.partial(self._computed, node))
         return self.read(node, index)
+
+    def _computed(self, node: Node, index: Position) -> Steps:
+        if isinstance(node.primitive, Result):
+            value = yield from self._loops.result(node, index)
+        elif node in self._products.sums:
+            value = yield from self._products.element(node, index)
+        else:
+            value = yield from element(self, node, index)
+        value = in_own_type(self.builder, node, value, self.compute_type)
+        if node in self.pinned:
+            pin(value)
+        return value
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Steps:
         b = self.builder

@@ -145,7 +145,7 @@ def _fuse_stages(
     for stage in in_stages(lowered, items) if lowered.strip_rows else [items]:
         if isinstance(stage, Strips):
             body = _fuse(lowered, stage.body, gpu)
-            for nest in nests_in(list(body)) if not lowered.seeks_ties else ():
+            for nest in nests_in(list(body)):
                 nest.quick = quick_form(lowered.builder, nest)
             yield dataclasses.replace(stage, body=body)
         else:
@@ -160,7 +160,7 @@ def _fuse(lowered: Lowered, items: list[Item], gpu: bool) -> list[Nest | Product
         raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
     order = {x: leveled.pop(x)[0] for x in items if isinstance(x, Product)}
     levels = {statement: level for statement, (level, _) in leveled.items()}
-    pairings = [] if gpu or lowered.seeks_ties else group_pairs(lowered, levels, items)
+    pairings = [] if gpu else group_pairs(lowered, levels, items)
     tiled = [_over_pairs(pairing, leveled) for pairing in pairings]
     for statement, (level, used) in leveled.items():
         nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)

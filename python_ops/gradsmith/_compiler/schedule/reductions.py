@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
 from gradsmith._compiler.graph.primitives.control import PartialSumLike
@@ -99,8 +100,9 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
     unrolled = scope.space.unrolled(extents)
     if not axes:
         return (yield x, index)
+    is_ordered = formula == "Add" and node in scope.pinned and not is_summed_once(node)
     # Whether threads may each fold a segment, which the runtime then merges.
-    can_split = x.is_floating and formula != "Multiply"
+    can_split = x.is_floating and formula != "Multiply" and not is_ordered
 
     if len(axes) > 1:
         is_total = can_split and len(axes) == sum(extent != 1 for extent in extents)
@@ -129,7 +131,9 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
             if solved := b.solve(condition, variable, [term]):
                 parts.append((solved[0], solved[1][0]))
             else:
-                loop = b.fold(formula, variable, (condition, term), node=origin)
+                loop = b.fold(
+                    formula, variable, (condition, term), node=origin, is_ordered=is_ordered
+                )
                 parts.append((b.true, loop))
         return b.sum_of(parts)
 

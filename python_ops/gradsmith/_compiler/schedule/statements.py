@@ -184,9 +184,6 @@ class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement | Product | Repeat | Measure]
-    # Whether a gradient compares values with their maximum. Each must then have the same bits
-    # wherever it is computed.
-    seeks_ties: bool
     # The counter for Strips, if there may be any.
     strip_rows: Dynamic | None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import Axis, Shape
+from gradsmith._compiler.graph.decisions import pinned_nodes
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, replaced
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
@@ -45,6 +46,7 @@ class Storage:
         self.builder = Builder()
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
+        self.pinned = pinned_nodes(graph)
         # While a node is lowered, this is its home.
         self.body = Body()
         self.buffers.update({node: [self.buffer_as(node)] for node in graph.inputs})

@@ -51,7 +51,7 @@ def _cost_of(expr: Expr, stride: Stride) -> int:
 
 
 def _can_share(nest: Nest, loop: Loop) -> bool:
-    """An inner sum must come out the same wherever it is computed, so its order stays fixed."""
+    """One thread takes all of an inner sum, whose order may be fixed."""
     is_inner_sum = loop.variable not in nest.loops and any(map(Loop.is_sum, loop.members))
     return not is_inner_sum and loop.members[0].op != "search" and not loop.variable.is_serial
 

@@ -138,7 +138,7 @@ class OnCpu(Writer):
         return "0", length_of(*loop.variable.extents), step
 
     def _steps(self, loop: Loop) -> None:
-        if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop)):
+        if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop, self._varies)):
             first, last, _ = self._range(loop)
             with self._braces(""):
                 self._line(f"Interior interior{{{first}, {last}}};")
@@ -154,7 +154,7 @@ class OnCpu(Writer):
         if not self._lanes.runs_along(loop):
             return super()._one_step(loop, end)
         i, self._count = self._name(loop.variable), "count"
-        if bounds := interior.bounds(loop):
+        if bounds := interior.bounds(loop, self._varies):
             self._known = {x: bound.holds for x, bound in bounds.items()}
             self._line(f"const int64_t stop = interior.stop({i}, {end});")
             with self._braces(f"for (; {i} + kLanes<T> <= stop; {i} += kLanes<T>)"):

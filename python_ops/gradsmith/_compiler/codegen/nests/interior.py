@@ -8,6 +8,7 @@ Slices, pads and rolls come to such tests. The loop gets a second body without t
 all vectors but the first and the last few.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import SHORT
@@ -38,15 +39,19 @@ def _other_terms(index: Expr, variable: Expr) -> list[Expr] | None:
     return others if len(others) + 1 == len(terms) and variable in terms else None
 
 
-def bounds(loop: Loop) -> dict[Expr, Bound]:
-    """By each test and each loose load of a flat loop. A test for a short part is taken to fail."""
+def bounds(loop: Loop, varies: Callable[[Expr], bool]) -> dict[Expr, Bound]:
+    """By each test and each loose load of a flat loop. A test for a short part is taken to fail.
+
+    `varies` tells the integers that are held lane by lane, of which no one bound can be made.
+    """
     steps = [x for x in loop.body if isinstance(x, Expr)]
     if len(steps) < len(loop.body) or len(steps) > _MAX_LENGTH:
         return {}
     found = {}
     for x in (x for x in steps if x.op in ("is_index", "load") and len(x.args) == 2):
         index, size = x.args
-        if (terms := _other_terms(index, loop.variable)) is not None:
+        terms = _other_terms(index, loop.variable)
+        if terms is not None and not any(map(varies, [*terms, size])):
             is_margin = x.op == "is_index" and size.op == "constant" and size.data <= SHORT
             found[x] = Bound(terms, size, holds=not is_margin)
     return found

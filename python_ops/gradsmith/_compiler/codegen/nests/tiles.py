@@ -22,7 +22,7 @@ from gradsmith._compiler.codegen.nests.wide_sums import WideSums
 from gradsmith._compiler.codegen.nests.writer import length_of
 from gradsmith._compiler.graph.scalars import Expr, operands, reachable
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer
-from gradsmith._compiler.schedule.fusion import factors
+from gradsmith._compiler.schedule.fusion import term_of
 from gradsmith._compiler.schedule.program import segment_of
 from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride
 
@@ -210,16 +210,14 @@ class InTiles(OnCpu):
         for total in totals:
             self._line(f"auto {total} = tile.zeros();")
         with contextlib.ExitStack() as stack:
-            first = "0"
+            first, step = "0", "1"
             if sums:
+                head, end, step = self._blocks(loop, first, end, step, "kDepth")
+                stack.enter_context(self._braces(head))
                 first = f"{i}_block"
-                stack.enter_context(
-                    self._braces(f"for (int64_t {first} = 0; {first} < {end}; {first} += kDepth)")
-                )
-                end = f"lesser({end}, {first} + kDepth)"
             for total in totals:
                 self._line(f"auto {total}_block = tile.zeros();")
-            with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; ++{i})"):
+            with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
                 self._block(
                     [x for x in loop.body if isinstance(x, Expr) and not x.free & self._pair]
                 )
@@ -234,8 +232,7 @@ class InTiles(OnCpu):
         self, effects: Sequence[Expr], kept: Sequence[Expr], held: set[Expr], sums: Sequence[Expr]
     ) -> None:
         """Code for every pair of the tile. It fills an array for each value that is `kept`."""
-        terms = {x: factors(x.args[1]) or x.args[1:2] for x in sums}
-        steps = self._needed([*effects, *kept, *itertools.chain(*terms.values())], held)
+        steps = self._needed([*effects, *kept, *itertools.chain(*map(term_of, sums))], held)
         steps = [x for x in steps if x not in held]
         if not steps:
             return
@@ -274,10 +271,9 @@ class InTiles(OnCpu):
                     self._block([x for x in steps if x not in packed])
                     for x in kept:
                         self._line(f"{self._name(x)}_all[c][v] = {self._name(x)};")
-                    for fold, term in terms.items():
-                        total, parts = f"{self._name(fold)}_block[c][v]", map(self._name, term)
-                        function = "fma" if len(term) == 2 else "Add::value"
-                        self._line(f"{total} = {function}({', '.join(parts)}, {total});")
+                    for fold in sums:
+                        total = f"{self._name(fold)}_block[c][v]"
+                        self._line(f"{total} = {self._added(fold, total)};")
                 for name, place in by_column.items():
                     self._line(f"{place} = {name};")
             for name, place in by_row.items():

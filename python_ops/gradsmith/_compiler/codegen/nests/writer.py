@@ -8,6 +8,7 @@ from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Loop, walk
 from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.fusion import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.lanes import Lanes
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
@@ -298,7 +299,8 @@ class Writer:
         for member in (m for m in loop.members if m.op in ("fold", "select")):
             if Loop.is_sum(member):
                 self._line(f"{self._name(member)} = {self._name(member)}_sum.high;")
-            self._merge(loop, member)
+            if not loop.is_ordered:
+                self._merge(loop, member)
 
     def _merge(self, loop: Loop, member: Expr) -> None:
         """Brings together what the lanes or threads that shared a loop have found."""
@@ -323,19 +325,33 @@ class Writer:
                 f"{'Real' if member.kind == 'real' else 'Int'} {name} = {self._identity(member)};"
             )
             if Loop.is_sum(member):
-                self._line(f"LongSum<Real> {name}_sum;")
+                kind = "OrderedSum" if member.data.is_ordered else "LongSum"
+                self._line(f"{kind}<Real> {name}_sum;")
+
+    def _blocks(
+        self, loop: Loop, first: str, end: str, step: str, steps: str
+    ) -> tuple[str, str, str]:
+        """How a sum is cut: the head of the loop over its blocks, a block's end, and its stride."""
+        block = f"{self._name(loop.variable)}_block"
+        after, stop = f"{block} += {steps} * {step}", f"lesser({end}, {block} + {steps} * {step})"
+        if loop.is_ordered:
+            is_in_turn, is_along_lanes = may_be_unrolled(loop.members[0]), step != "1"
+            step = "1" if is_in_turn and not is_along_lanes else "kStrands<Real>"
+            strands = f"Strands<{step}, {1 if is_in_turn and is_along_lanes else 'kDepth'}>"
+            after = f"{block} = {strands}::next{'_round' * is_along_lanes}({block})"
+            stop = f"{strands}::end({block}, {end})"
+        return f"for (int64_t {block} = {first}; {block} < {end}; {after})", stop, step
 
     def _steps(self, loop: Loop) -> None:
         i, (first, end, step) = self._name(loop.variable), self._range(loop)
         sums = any(map(Loop.is_sum, loop.members))
         with contextlib.ExitStack() as stack:
             if sums:
-                block, span = f"{i}_block", f"kBlockSteps * {step}"
-                head = f"for (int64_t {block} = {first}; {block} < {end}; {block} += {span})"
+                head, stop, step = self._blocks(loop, first, end, step, "kBlockSteps")
                 stack.enter_context(self._braces(head))
-                self._line(f"const int64_t {i}_end = lesser({end}, {block} + {span});")
+                self._line(f"const int64_t {i}_end = {stop};")
                 self._poll_interrupts()
-                first, end = block, f"{i}_end"
+                first, end = f"{i}_block", f"{i}_end"
             with self._braces(f"for (int64_t {i} = {first}; {i} < {end}; {i} += {step})"):
                 # A flat sweep is short enough for the check between tasks, and a poll slows it.
                 is_flat = not any(isinstance(item, Loop) for item in loop.body)
@@ -347,14 +363,26 @@ class Writer:
     def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
         self._block(loop.body)
         for member in loop.members:
+            if loop.is_ordered:
+                total = self._name(member)
+                added = self._added(member, total)
+                added = f"live({added}, {self._count}, {total})" if has_dead_lanes else added
+                self._line(f"{total} = {added};")
+                continue
             value = self._value(member.args[1]) if member.op != "for" else ""
             if has_dead_lanes and (member.op, member.kind) == ("fold", "real"):
                 value = f"live({value}, {self._count}, {self._identity(member)})"
             self._update(member, value)
 
+    def _added(self, fold: Expr, total: str) -> str:
+        """A sum's total after one more step."""
+        term = list(map(self._name, term_of(fold)))
+        return f"{'fma' if len(term) == 2 else 'Add::value'}({', '.join(term)}, {total})"
+
     def _cascade_sums(self, loop: Loop) -> None:
+        take = "take_lanes" if loop.is_ordered and self._lanes.runs_along(loop) else "take"
         for name in map(self._name, filter(Loop.is_sum, loop.members)):
-            self._line(f"{name}_sum.take({name});")
+            self._line(f"{name}_sum.{take}({name});")
 
     def _declare_poll(self) -> None:
         """Only the CPU can be interrupted."""

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula import in_tensorflow
 from gradsmith._compiler.frontends.formula.arguments import Arguments, results_in
+from gradsmith._compiler.frontends.formula.captured_numbers import CapturedNumbers
 from gradsmith._compiler.frontends.own_gradient import with_own_gradient, wrong_count
 from gradsmith._compiler.frontends.saving import (
     Frozen,
@@ -82,6 +83,8 @@ class FormulaKernel:
         self._gradient: Callable[..., Any] | None = None
         self._traces: dict[Any, Trace] = {}
         self._latest: Trace | None = None
+        # As they were in the first trace that was kept.
+        self._numbers: CapturedNumbers | None = None
         self._recent_inputs: collections.deque[tuple[Spec, ...]] = collections.deque(
             maxlen=_MAX_KEPT_TRACES
         )
@@ -202,9 +205,11 @@ class FormulaKernel:
             self._latest = trace
             return inputs, [], trace
 
+        function = self._numbers.function() if self._numbers else self.python
+
         def call(values: list[Any]) -> Any:
             bound.arguments.update(arguments.filled(values))
-            return self.python(*bound.args, **bound.kwargs)
+            return function(*bound.args, **bound.kwargs)
 
         try:
             graph, result, captures = _trace_ops(call, specs, arguments.weak, float_type, guessed)
@@ -227,6 +232,7 @@ class FormulaKernel:
             if len(self._traces) >= _MAX_KEPT_TRACES:
                 self._traces.clear()
             self._traces[key] = trace
+            self._numbers = self._numbers or CapturedNumbers(self.python)
         return inputs, captures, trace
 
     def _with_own_gradient(

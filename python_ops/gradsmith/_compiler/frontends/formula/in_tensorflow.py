@@ -19,7 +19,7 @@ from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Survey
 from gradsmith._compiler.frontends.tracing.traced import Traced, tensors_defer
 from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer, as_input
-from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.graph.axes import known_lengths
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._convert import OWN_TYPE
@@ -46,7 +46,7 @@ class FormulaTracer(Tracer):
             if not is_needed(error):
                 raise
         given = tf.nest.flatten(args)
-        specs = [(x.node.dtype, lengths_of(x.node.shape)) for x in given]
+        specs = [(x.node.dtype, known_lengths(x.node.shape)) for x in given]
         token = ACTIVE_TRACER.set(None)
         try:
             graph, result, captures = trace(
@@ -119,7 +119,7 @@ def trace(
     """The graph, what the function returned, and the tensors that it captured."""
     with contextlib.ExitStack() as stack:
         graph = stack.enter_context(graphs.scratch())
-        for context in (inlining.inlined(), control_flow.converted(), _tensor_indices()):
+        for context in (inlining.inlined(), control_flow.converted(None), _tensor_indices()):
             stack.enter_context(context)
         stack.callback(AS_KERNEL.reset, AS_KERNEL.set(functools.partial(_as_kernel, float_type)))
         inputs = [tf.compat.v1.placeholder(dtype, shape) for dtype, shape in specs]
@@ -127,11 +127,11 @@ def trace(
         outputs = [
             tf.identity(as_input("a result", leaf, float_type)) for leaf in results_in(result)
         ]
-    if len(ops := graph.get_operations()) > MAX_OPS:
+    if len(graph.get_operations()) > MAX_OPS:
         raise ValueError(f"a kernel may have at most {MAX_OPS:,} of TensorFlow's ops")
 
     survey = Survey(graph, weighs_costs=False)
-    importer, live = Importer(survey.folds), survey.live(ops, outputs)
+    importer, live = Importer(survey.folds), survey.live(outputs)
     for tensor in inputs:
         importer.input(tensor)
     for op in live:

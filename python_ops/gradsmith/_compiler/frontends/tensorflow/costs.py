@@ -11,6 +11,12 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import FACTORING
 from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.primitives.control import Loop
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.schedule.costs import COSTLY, formula_cost
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX
 from gradsmith.ops import _einsum
@@ -30,6 +36,10 @@ _FEW_TERMS = 8
 _NARROW_LAYER = 128
 # In a loop, each item totals the gradient of a matrix for itself, which pays up to this size.
 _SMALL_CELL = 256
+# Any formula on so few elements takes about as long as an If.
+_FEW_ELEMENTS = 4096
+# In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
+_COSTLY_IN_LOOPS = 4
 
 
 def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
@@ -79,10 +89,6 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
         return "draws random numbers"
     if any(part in op.type for part in _AT_PEAK):
         return "runs at the machine's peak"
-    if op.type == "Cast" and all(x.dtype.is_floating for x in (*op.inputs, *op.outputs)):
-        given, wanted = op.inputs[0].dtype, op.outputs[0].dtype
-        if wanted.size <= given.size and wanted != given:
-            return "rounds to a narrower type, which a kernel does only for its results"
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
         if op.type == "MatMul" and not in_loop:
@@ -94,6 +100,25 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
         if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > _SMALL_CELL)):
             return "is a large product, which runs at the machine's peak"
     return None
+
+
+def may_run_in_vain(branch: Sequence[Node], in_loop: bool) -> bool:
+    """Whether the nodes of a branch cost less than it would to jump over them."""
+
+    def size(node: Node) -> float:
+        return math.prod(math.inf if x.length is None else max(x.length, 1) for x in node.shape)
+
+    def is_heavy(node: Node) -> bool:
+        return isinstance(node.primitive, MatrixProduct | MatrixFunction) or node.graph.is_product(
+            node.shape
+        )
+
+    if any(isinstance(node.primitive, Loop) for node in branch):
+        return False
+    most = COSTLY * (_COSTLY_IN_LOOPS if in_loop else 1)
+    large = [node for node in branch if size(node) > _FEW_ELEMENTS]
+    formulas = (x.primitive.op_type for x in large if isinstance(x.primitive, Elementwise))
+    return sum(map(formula_cost, formulas)) + COSTLY * sum(map(is_heavy, large)) < most
 
 
 def is_ours(op: tf.Operation) -> bool:

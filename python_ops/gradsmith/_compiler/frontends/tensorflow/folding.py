@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported, tracer
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import TABLE, Unsupported, tracer
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.graph.ir import INTEGERS
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
 from gradsmith._tf import graphs
 
@@ -34,17 +35,29 @@ _MOVED = {
     "ConcatV2": slice(-1),
     "Split": slice(1, 2),
 }
+# Each op on Python's integers, the operand that changes nothing, and whether that may come first.
+_ARITHMETIC: dict[str, tuple[Callable[[int, int], int], int | None, bool]] = {
+    "AddV2": (operator.add, 0, True),
+    "Sub": (operator.sub, 0, False),
+    "Mul": (operator.mul, 1, True),
+    "FloorDiv": (operator.floordiv, 1, False),
+    "FloorMod": (operator.mod, None, False),
+    "Maximum": (max, None, True),
+}
 
 
 @dataclasses.dataclass
 class BroadcastAxes:
-    """The axes along which a shape was stretched, which may be known only at run time."""
+    """The axes along which a shape was stretched, which may be known only at run time.
+
+    `lengths` is that shape, at the rank of the broadcast.
+    """
 
     lengths: list[Any]
 
     def sum(self, x: Traced) -> Traced:
         """As a sum over them that keeps its axes."""
-        lengths = [*[1] * (x.ndim - len(self.lengths)), *self.lengths]
+        lengths = [*self.lengths, *x.shape[len(self.lengths) :]]
         return x.tracer.add(SumLike(), x, frame(x.tracer, lengths))
 
 
@@ -54,6 +67,11 @@ def is_static(value: Any) -> bool:
 
 def is_small(shape: tf.TensorShape) -> bool:
     return shape.is_fully_defined() and shape.num_elements() <= MAX_ELEMENTS
+
+
+def is_small_integer(x: tf.Tensor) -> bool:
+    """Whether it may be a shape, or a bound, that is still to be computed."""
+    return tf.is_symbolic_tensor(x) and x.dtype.is_integer and is_small(x.shape)
 
 
 def _array(entries: Any, dtype: tf.DType) -> np.ndarray:
@@ -72,12 +90,32 @@ def _array(entries: Any, dtype: tf.DType) -> np.ndarray:
     return result.reshape(shape)
 
 
-def _is(length: Any, number: int) -> bool:
+def _is(length: Any, number: int | None) -> bool:
     return not isinstance(length, Length) and length == number
 
 
-def _times(a: Any, b: Any) -> Any:
-    return b if _is(a, 1) else a if _is(b, 1) else a * b
+def _applied(op_type: str, dtype: tf.DType, *operands: Any, **attributes: Any) -> Length:
+    """What the table makes of an op on lengths of this type, so it wraps around as they do."""
+    t = tracer()
+
+    def as_type(wanted: str) -> Traced:
+        lifted = (t.lift(x, dtype.name) for x in operands)
+        return t.cast(TABLE[op_type].function(*lifted, **attributes), wanted)
+
+    return Length(t, None, as_type, is_integer=True)
+
+
+def _combined(op_type: str, dtype: tf.DType, a: Any, b: Any) -> Any:
+    function, neutral, commutes = _ARITHMETIC[op_type]
+    if _is(b, neutral) or (commutes and _is(a, neutral)):
+        return a if _is(b, neutral) else b
+    if isinstance(a, Length) or isinstance(b, Length):
+        return _applied(op_type, dtype, a, b)
+    return (function(a, b) - dtype.min) % (2 * -dtype.min) + dtype.min
+
+
+def _product(lengths: list[Any], dtype: tf.DType) -> Any:
+    return functools.reduce(functools.partial(_combined, "Mul", dtype), lengths, 1)
 
 
 def read_shapes(op: tf.Operation, lift: Callable[[tf.Tensor], Traced]) -> list[np.ndarray]:
@@ -89,7 +127,7 @@ def read_shapes(op: tf.Operation, lift: Callable[[tf.Tensor], Traced]) -> list[n
         if op.type == "Rank":
             return x.shape.rank
         lengths = [Length.of(lift(x), i) if n is None else n for i, n in enumerate(x.shape)]
-        return functools.reduce(_times, lengths, 1) if op.type == "Size" else lengths
+        return _product(lengths, op.outputs[0].dtype) if op.type == "Size" else lengths
 
     return [_array(result(x), y.dtype) for x, y in zip(op.inputs, op.outputs, strict=True)]
 
@@ -117,51 +155,37 @@ def _broadcast(first: np.ndarray, second: np.ndarray) -> list[Any]:
     return [n.known if isinstance(n, Length) and n.known is not None else n for n in lengths]
 
 
-def _each(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
-    def apply(*arrays: np.ndarray) -> np.ndarray:
-        pairs = np.broadcast(*(array.astype(object) for array in arrays))
-        return _array([function(a, b) for a, b in pairs], tf.int64).reshape(pairs.shape)
-
-    return apply
-
-
-def _larger(a: Any, b: Any) -> Any:
-    if not (isinstance(a, Length) or isinstance(b, Length)):
-        return max(a, b)
-    t = tracer()
-    return Length(
-        t, None, lambda dtype: t.call("maximum", t.lift(a, dtype), t.lift(b, dtype)), True
-    )
-
-
-def _product(x: np.ndarray, axes: np.ndarray) -> Any:
-    return functools.reduce(_times, x.tolist(), 1) if x.ndim == axes.size == 1 else None
-
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "AddV2": _each(lambda a, b: b if _is(a, 0) else a if _is(b, 0) else a + b),
-    "Sub": _each(lambda a, b: a if _is(b, 0) else a - b),
-    "Mul": _each(_times),
-    "FloorDiv": _each(lambda a, b: a if _is(b, 1) else a // b),
-    "FloorMod": _each(operator.mod),
-    "Maximum": _each(_larger),
-    "Cast": lambda x: x,
-    "Prod": _product,
-    "BroadcastArgs": _broadcast,
-}
-
-
 def fold_lengths(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[Any] | None:
     """The results of an op on lengths, or None if those take more than folding."""
-    if not all(y.dtype.is_integer for y in op.outputs):
+    if not all(y.dtype.name in INTEGERS for y in op.outputs):
         return None
     if op.type == "BroadcastGradientArgs":
-        return [BroadcastAxes(shape.tolist()) for shape in inputs]
+        rank = max(map(len, inputs))
+        return [BroadcastAxes([1] * (rank - len(shape)) + shape.tolist()) for shape in inputs]
     if op.type == "DynamicStitch":
         return _move(op, list(inputs), slice(len(inputs) // 2, None))
     if op.type in _MOVED:
         return _move(op, list(inputs), _MOVED[op.type])
-    if op.type not in _ARITHMETIC or (op.type == "Prod" and op.get_attr("keep_dims")):
-        return None
-    result = _ARITHMETIC[op.type](*inputs)
+    result = _computed(op, *inputs)
     return None if result is None else [_array(result, op.outputs[0].dtype)]
+
+
+def _computed(op: tf.Operation, x: np.ndarray, *others: np.ndarray) -> Any:
+    given, wanted = op.inputs[0].dtype, op.outputs[0].dtype
+
+    def each(function: Callable[..., Any]) -> np.ndarray:
+        operands = (array.astype(object) for array in (x, *others))
+        return np.frompyfunc(function, 1 + len(others), 1)(*operands)
+
+    def cast(n: Any) -> Any:
+        if not isinstance(n, Length):
+            return np.array(n).astype(wanted.as_numpy_dtype).item()
+        return n if n.source else _applied("Cast", given, n, DstT=wanted)
+
+    if op.type == "BroadcastArgs":
+        return _broadcast(x, *others)
+    if op.type == "Prod" and x.ndim == others[0].size == 1 and not op.get_attr("keep_dims"):
+        return _product(x.tolist(), given)
+    if op.type == "Cast":
+        return each(cast)
+    return each(functools.partial(_combined, op.type, given)) if op.type in _ARITHMETIC else None

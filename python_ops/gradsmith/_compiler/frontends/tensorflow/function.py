@@ -9,7 +9,9 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow import control_flow, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
+from gradsmith._runtime import jit
 from gradsmith._tf import inlining
+from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
 from gradsmith._tf.portable import is_portable
@@ -17,20 +19,22 @@ from gradsmith._tf.splicing import spliced_function
 
 
 class NotSupported(ValueError):
-    """Under `strict`, an op that the compiler lacks."""
+    """Under `strict`, an op that the compiler lacks, or a function of which nothing is compiled."""
 
 
 def label_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
 
 
-def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, list[Any], Plan]:
-    """What it returns, the leaves of that, and the plan for the current graph."""
-    with inlining.inlined(), control_flow.converted():
-        result = function(*args, **kwargs)
-    leaves = inlining.leaves_of(result)
+def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> Any:
+    with inlining.inlined(), control_flow.converted(net):
+        return function(*args, **kwargs)
+
+
+def _plan(result: Any) -> Plan:
+    """That for the current graph."""
     graph = tf.compat.v1.get_default_graph()
-    return result, leaves, Plan(graph, [x for x in leaves if _belongs(x, graph)])
+    return Plan(graph, [x for x in inlining.leaves_of(result) if _belongs(x, graph)])
 
 
 def _belongs(leaf: Any, graph: tf.Graph) -> bool:
@@ -42,9 +46,33 @@ def _converted(function: Callable[..., Any], options: dict[str, Any]) -> Callabl
     return inlining.with_autograph(function) if options.pop("autograph", True) else function
 
 
-def accelerated(
-    function: Callable[..., Any], label: str, verbose: bool, strict: bool, **options: Any
-) -> Any:
+def _can_build(net: Net) -> bool:
+    with net.catching():
+        if not tf.config.get_visible_devices("GPU"):
+            jit.require_a_way_to_build()
+        return True
+    return False
+
+
+def _require_compiled(plan: Plan, label: str) -> None:
+    if lacks := report.left_ops(plan, only_lacks=True):
+        raise NotSupported("\n  ".join([f"{label} has ops that cannot be compiled:", *lacks]))
+    if not plan.compiles_anything:
+        raise NotSupported(f"nothing was compiled. {report.describe(plan, label)}")
+
+
+def _rewritten(result: Any, net: Net, verbose: bool) -> Any:
+    plan = _plan(result)
+    if verbose:
+        print(report.describe(plan, net.label))
+    if net.strict:
+        _require_compiled(plan, net.label)
+    graph, outputs = tf.compat.v1.get_default_graph(), iter(plan.apply(net))
+    leaves = [next(outputs) if _belongs(x, graph) else x for x in inlining.leaves_of(result)]
+    return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
+
+
+def accelerated(function: Callable[..., Any], net: Net, verbose: bool, **options: Any) -> Any:
     """`options` are those of `tf.function`."""
     converted = _converted(function, options)
 
@@ -52,18 +80,12 @@ def accelerated(
     @functools.wraps(function, updated=())
     def rewritten(*args: Any, **kwargs: Any) -> Any:
         # Inside another accelerated function, that one's rewriting takes this along.
-        if tf.executing_eagerly() or is_portable() or inlining.is_inlining():
+        if tf.executing_eagerly() or is_portable() or inlining.is_inlining() or not _can_build(net):
             return converted(*args, **kwargs)
-        result, leaves, plan = _traced(converted, args, kwargs)
-        if verbose:
-            print(report.describe(plan, label))
-        if strict and plan.is_too_large:
-            raise NotSupported(report.describe(plan, label))
-        if strict and (lacks := report.left_ops(plan, only_lacks=True)):
-            raise NotSupported("\n  ".join([f"{label} has ops that cannot be compiled:", *lacks]))
-        graph, outputs = tf.compat.v1.get_default_graph(), iter(plan.apply(label))
-        leaves = [next(outputs) if _belongs(x, graph) else x for x in leaves]
-        return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
+        result = _traced(converted, args, kwargs, net)
+        with net.catching():
+            result = _rewritten(result, net, verbose)
+        return result
 
     return spliced_function(rewritten, autograph=False, **options)
 
@@ -82,7 +104,7 @@ def explanation(
     @functools.partial(tf.function, autograph=False, **options)
     @functools.wraps(function, updated=())
     def planned(*args: Any, **kwargs: Any) -> None:
-        plans.append(_traced(converted, args, kwargs)[2])
+        plans.append(_plan(_traced(converted, args, kwargs, Net(label))))
 
     planned.get_concrete_function(*args, **kwargs)
     return report.describe(plans[-1], label)

@@ -1,7 +1,7 @@
 """Turns some of the ops of a TensorFlow graph into one graph of ours."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,11 @@ from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph import saving
-from gradsmith._compiler.graph.axes import SHORT, lengths_of
+from gradsmith._compiler.graph.axes import SHORT, Shape, known_lengths
 from gradsmith._compiler.graph.ir import DTYPES, Graph
-from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
+from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
-from gradsmith._compiler.graph.primitives.pointwise import StopGradient
+from gradsmith._compiler.graph.primitives.pointwise import StopGradient, rounded
 from gradsmith._tf import graphs
 
 # A constant with more elements than this is an input, unless they are all the same.
@@ -37,11 +37,18 @@ class Folds:
 
 
 class Importer:
-    """Any tensor that it needs, and that none of its ops has given, becomes an input."""
+    """Any tensor that it needs, and that none of its ops has given, becomes an input.
+
+    `shape_of` tells which unknown lengths of such tensors are surely equal.
+    """
 
     def __init__(
-        self, folds: Folds, without_gradient: frozenset[tf.Operation] = frozenset()
+        self,
+        folds: Folds,
+        without_gradient: frozenset[tf.Operation] = frozenset(),
+        shape_of: Callable[[tf.Tensor], Shape] | None = None,
     ) -> None:
+        self._shape_of = shape_of
         self.tracer = Tracer("float32", guessed=False)
         self.inputs: list[tf.Tensor] = []
         self._folds, self._without_gradient = folds, without_gradient
@@ -70,6 +77,11 @@ class Importer:
         self._values.update(zip((y.ref() for y in op.outputs), results, strict=True))
         return results
 
+    def fold(self, op: tf.Operation) -> None:
+        """Runs it, and notes its results in the folds if they are constants."""
+        if all(map(folding.is_static, results := self.run(op))):
+            self._folds.static.update(zip((y.ref() for y in op.outputs), results, strict=True))
+
     def bind(self, tensor: tf.Tensor, value: Traced) -> None:
         self._values[tensor.ref()] = value
 
@@ -78,7 +90,9 @@ class Importer:
 
     def _original(self, tensor: tf.Tensor) -> tf.Tensor:
         tensor = self._captured.get(tensor.ref(), tensor)
-        return self._aliases.get(tensor.ref(), tensor)
+        while tensor.ref() in self._aliases:
+            tensor = self._aliases[tensor.ref()]
+        return tensor
 
     def value(self, tensor: tf.Tensor) -> Any:
         tensor = self._original(tensor)
@@ -117,6 +131,9 @@ class Importer:
             if tensor.shape.rank is None:
                 raise Unsupported("reads a tensor whose rank is not known")
             x = self.tracer.input(tensor.dtype.name, tensor.shape.as_list())
+            if self._shape_of and not tensor.shape.is_fully_defined():
+                for own, other in zip(x.node.shape, self._shape_of(tensor), strict=True):
+                    own.symbol = other.symbol
             # Small matrices at its end are compiled in, as a short last axis is.
             for axis in range(1, x.ndim - 1):
                 item = tensor.shape[axis:]
@@ -143,6 +160,8 @@ class Importer:
             return [_constant(op)]
         if op.type not in TABLE and op.type not in folding.ON_SHAPES:
             raise Unsupported("has no form in Gradsmith")
+        if op.type in TABLE:
+            _require_defaults(op, TABLE[op.type].attributes)
         values = list(map(self.value, op.inputs))
         is_static = all(map(folding.is_static, values))
         if is_static and (
@@ -154,7 +173,7 @@ class Importer:
             return folded
         results = self._decompose(op, values)
         if is_static and all(
-            folding.is_small(tf.TensorShape(lengths_of(y.node.shape))) for y in results
+            folding.is_small(tf.TensorShape(known_lengths(y.node.shape))) for y in results
         ):
             return graphs.evaluate(op, values)
         return results
@@ -182,7 +201,7 @@ class Importer:
         results = tf.nest.flatten(entry.function(*arguments, **attributes))
         if [x.dtype for x in results] != [y.dtype for y in op.outputs]:
             raise Unsupported("changes the type of its inputs")
-        return [Traced(self.tracer, x.node) for x in results]
+        return [Traced(self.tracer, rounded(x.node)) for x in results]
 
     def _in_form(self, tensor: tf.Tensor, form: str) -> Any:
         value = self.value(tensor)
@@ -219,9 +238,8 @@ class Importer:
         ((position, placeholder),) = backward.upstreams.items()
         t, results = self.tracer, list(map(self.lift, op.inputs))
         arguments = [results[i] for i in backward.gradients]
-        upstream = self._values[placeholder.ref()] = t.add(
-            Upstream(), results[position], *arguments
-        )
+        upstream = Traced(t, new_call(*map(t.own, [results[position], *arguments])))
+        self._values[placeholder.ref()] = upstream
         self._captured = {placeholder.ref(): placeholder, **backward.captured}
         try:
             for step in backward.ops:
@@ -235,6 +253,13 @@ class Importer:
         pairs = (one for pair in zip(arguments, gradients, strict=True) for one in pair)
         results[position] = t.add(CustomGradient(), results[position], upstream, *pairs)
         return results
+
+
+def _require_defaults(op: tf.Operation, read: Sequence[str]) -> None:
+    """An attribute that the table does not read may give the op another meaning."""
+    for name, value in graphs.attributes_off_default(op).items():
+        if name not in read:
+            raise Unsupported(f"has {name}={value!r:.40}, and is compiled for the default only")
 
 
 def _check_type(tensor: tf.Tensor) -> None:

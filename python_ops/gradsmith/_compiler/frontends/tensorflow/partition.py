@@ -14,6 +14,7 @@ used. The ops of a stage that hang together are a region.
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -41,6 +42,8 @@ class Left:
     reason: str
     # Whether that is for want of support, and not by choice.
     is_lack: bool = False
+    # Of an If, the plan for each branch.
+    inside: list[Any] = dataclasses.field(default_factory=list)
 
 
 class Survey:
@@ -52,7 +55,8 @@ class Survey:
         # The tensors that a kernel needs for each op that it can hold.
         self.needs: dict[tf.Operation, list[tf.Tensor]] = {}
         self.sources = graphs.sources(graph)
-        for op in graph.get_operations():
+        self.ops = graphs.operations(graph)
+        for op in self.ops:
             if op not in self.sources:
                 self._try(op, weighs_costs)
 
@@ -61,8 +65,7 @@ class Survey:
         if not reason and (left := control_flow.refusal_of(op)):
             self.left[op] = left
             return
-        is_constant = all(x.ref() in self.folds.static for x in op.inputs)
-        if reason and not (is_constant and op.type == "Cast"):
+        if reason:
             self.left[op] = Left(reason)
             return
         importer = Importer(self.folds)
@@ -108,13 +111,18 @@ class Survey:
             bool(op.outputs) and self.static(op.outputs[0]) is not None
         )
 
-    def live(self, ops: Sequence[tf.Operation], outputs: Iterable[tf.Tensor]) -> list[tf.Operation]:
-        """Those that the outputs or an effect depend on."""
+    def leave(self, ops: Iterable[tf.Operation], why: Left) -> None:
+        for op in ops:
+            if self.needs.pop(op, None) is not None:
+                self.left[op] = why
+
+    def live(self, outputs: Iterable[tf.Tensor]) -> list[tf.Operation]:
+        """The ops that the outputs or an effect depend on."""
         found = {x.op for x in outputs if self.static(x) is None}
-        for op in reversed(ops):
+        for op in reversed(self.ops):
             if op in found or graphs.has_effects(op):
                 found.update([op, *(x.op for x in self.reads(op)), *self.waits_for(op)])
-        return [op for op in ops if op in found]
+        return [op for op in self.ops if op in found]
 
 
 class Partition:

@@ -61,11 +61,17 @@ def _spared(region: Region) -> str:
     return f"spares a {largest.dtype.name} tensor of shape {largest.shape}{amount}"
 
 
+def _reported(plan: Plan) -> list[Plan]:
+    """The ops of a branch without a kernel are told of as one If."""
+    return [one for one in plan.with_branches() if one is plan or one.regions]
+
+
 def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
     """A line for each, where those that are alike share one."""
     counts = collections.Counter(
         (op.type, why.reason, _place(op))
-        for op, why in plan.left.items()
+        for one in _reported(plan)
+        for op, why in one.left.items()
         if why.is_lack or not (only_lacks or op.type in _UNREMARKABLE)
     )
     return [
@@ -78,11 +84,10 @@ def describe(plan: Plan, label: str) -> str:
     if plan.is_too_large:
         size = f"it has {len(plan.ops):,} ops, and the limit is {MAX_OPS:,}"
         return f"{label} is left to TensorFlow: {size}."
-    fused = sum(len(region.ops) for region in plan.regions)
-    lines = [
-        f"{label}: {_count(len(plan.regions), 'kernel')} in the place of {_count(fused, 'op')}."
-    ]
-    for number, region in enumerate(plan.regions, 1):
+    regions = [region for one in plan.with_branches() for region in one.regions]
+    fused = sum(len(region.ops) for region in regions)
+    lines = [f"{label}: {_count(len(regions), 'kernel')} in the place of {_count(fused, 'op')}."]
+    for number, region in enumerate(regions, 1):
         lines += [
             "",
             f"Kernel {number} does {_count(len(region.ops), 'op')}, and {_spared(region)}:",

@@ -10,13 +10,17 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.tensorflow import costs, sparsity
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
+from gradsmith._compiler.frontends.tensorflow.lengths import Prover
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Partition, Survey
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._tf import graphs, kernel_op
+from gradsmith._tf.control_flow import usual_case_of
+from gradsmith._tf.fallback import Net
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +35,7 @@ class Plan:
     """What becomes of each op that the outputs of a graph, or its effects, depend on."""
 
     def __init__(self, graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> None:
-        self.ops, self._outputs = graph.get_operations(), outputs
+        self.ops, self._outputs = graph.get_operations(), list(outputs)
         self.regions: list[Region] = []
         self.left: dict[tf.Operation, Left] = {}
         self._region_of: dict[tf.Operation, Region] = {}
@@ -39,9 +43,29 @@ class Plan:
         self._kept: list[tf.Operation] = []
         self.is_too_large = len(self.ops) > MAX_OPS
         if not self.is_too_large:
-            self._survey = Survey(graph)
-            self._make_regions(Partition(self._survey, self._survey.live(self.ops, outputs)))
+            survey = self._survey = Survey(graph)
+            self.ops = survey.ops
+            sparse = sparsity.on_sparse_paths(self.ops, survey.sources, outputs)
+            survey.leave(sparse, Left("has a sparse gradient"))
+            comparisons = list(filter(Prover().may_compare_shapes, survey.needs))
+            survey.leave(
+                comparisons, Left("may meet shapes that differ, and then gives one boolean")
+            )
+            self._make_regions(Partition(survey, survey.live(outputs)))
             self._find_outputs()
+
+    def with_branches(self) -> list["Plan"]:
+        """This, and the plans for the branches of each If that it leaves."""
+        inner = (plan for why in self.left.values() for plan in why.inside)
+        return [self, *(one for plan in inner for one in plan.with_branches())]
+
+    @property
+    def compiles_anything(self) -> bool:
+        plans = self.with_branches()
+        left = (op for plan in plans for op in plan.left)
+        return any(x.regions for x in plans) or any(
+            costs.is_ours(op) or usual_case_of(op) for op in left
+        )
 
     def _make_regions(self, partition: Partition) -> None:
         self.left, constants = partition.left, self._without_gradient()
@@ -67,10 +91,7 @@ class Plan:
         """The ops that no gradient need reach, since they lead to no real input or variable."""
         active: set[tf.Operation] = set()
         for op in self.ops:
-            carries = any(
-                y.dtype.is_floating or y.dtype in (tf.resource, tf.variant) or y.dtype.is_complex
-                for y in op.outputs
-            )
+            carries = any(map(graphs.is_differentiable, op.outputs))
             is_fed = (
                 op in self._survey.sources
                 or graphs.has_effects(op)
@@ -110,8 +131,8 @@ class Plan:
                 found[op] = None
         return [op for op in found if op not in self._region_of]
 
-    def apply(self, label: str) -> list[tf.Tensor]:
-        """Changes the graph, and returns the new outputs."""
+    def apply(self, net: Net) -> list[tf.Tensor]:
+        """Changes the graph, and returns the new outputs. No edge changes until all is built."""
         replacements: dict[object, tf.Tensor] = {}
 
         def replacement(tensor: tf.Tensor) -> tf.Tensor:
@@ -129,7 +150,9 @@ class Plan:
                 tf.device(region.ops[0].device),
                 tf.control_dependencies(self._waits_for(region.ops)),
             ):
-                results = kernel_op.run(GraphKernel.of(graph_of(region)), inputs, label)
+                results = kernel_op.run(
+                    net.cover(GraphKernel.of(graph_of(region))), inputs, net.label
+                )
             for (key, tensor), result in zip(region.outputs.items(), results, strict=True):
                 result.set_shape(tensor.shape)
                 replacements[key] = result

@@ -11,6 +11,7 @@ from gradsmith._compiler.graph import batching
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.linear import Linear
 from gradsmith._compiler.graph.primitives.control import Parts, Scan, Stacked, Total
+from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Index
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
@@ -64,7 +65,18 @@ def _whole_list(rows: Node, first: Linear, end: Linear, write: Write, initial: A
             tail[(index - end).value] = _as_row(value)
         else:
             raise Unsupported("writes over an element of a TensorArray")
-    return Concat(0)(*head, rows, *tail) if head or tail else rows
+    whole = Concat(0)(*head, rows, *tail) if head or tail else rows
+    # TensorFlow has refused a list that is too short for an element that was set.
+    is_long_enough = (not tail or (not head and tail[0] is not zeros)) and zeros not in head[-1:]
+    count = end - first
+    if is_long_enough or (count.constant >= 0 if count.value is None else count.value >= 0):
+        return whole
+    # With fewer than no steps, the two margins overlap.
+    if not (places := size.positions(rows.graph)):
+        raise Unsupported("writes only a part of a TensorArray")
+    overlap = Elementwise("Maximum")((count * -1).node(rows.graph), scalar_like(places, 0))
+    is_head = Elementwise("Less")(places, scalar_like(places, before))
+    return Gather(0, 0)(whole, Where()(is_head, places, Elementwise("Add")(places, overlap)))
 
 
 def _results(loop: Node) -> list[Node]:

@@ -9,7 +9,7 @@ from gradsmith._compiler.frontends.tracing.forms import form, indexed
 from gradsmith._compiler.frontends.tracing.index_forms import fixed, frame, gather_points
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
-from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.graph.axes import known_lengths, lengths_of
 from gradsmith._compiler.graph.primitives.common import replaced
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Reshape
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
@@ -31,7 +31,7 @@ def compiled_in(x: Traced, axis: int) -> Traced:
 @form("broadcast_to")
 def _broadcast_to(t: Tracer, x: Any, shape: Sequence[Any]) -> Traced:
     x, lengths = t.lift(x), list(shape)
-    given = lengths_of(x.node.shape)
+    given = known_lengths(x.node.shape)
     # An axis that already has its length keeps it as a run-time one.
     for axis in range(-min(x.ndim, len(lengths)), 0):
         if isinstance(lengths[axis], int) and lengths[axis] == given[axis] != 1:
@@ -56,7 +56,7 @@ def _tile(t: Tracer, x: Any, multiples: Sequence[Any]) -> Traced:
         copies = frame(t, [count, *[1] * (x.ndim - axis)])
         spaced = indexed(t, x, [*[ALL] * axis, None, *[ALL] * (x.ndim - axis)])
         repeated = t.add(BroadcastLike(), spaced, copies)
-        if x.node.shape[axis].length == 1:
+        if x.node.shape[axis].known == 1:
             x = along(repeated, axis + 1, 0)
         else:
             x = t.add(Reshape(axis, count=2, lengths=(-1,)), repeated)
@@ -72,7 +72,7 @@ def _pad(t: Tracer, x: Any, paddings: Any, mode: Any, value: Any) -> Traced:
     if value.ndim:
         raise ValueError("constant_values must be a scalar")
     for axis, (before, after) in enumerate(widths):
-        length = x.node.shape[axis].length
+        length = x.node.shape[axis].known
         is_too_wide = None not in (overlap, length) and max(before, after) > length - overlap
         if min(before, after) < 0 or (is_too_wide and (before or after)):
             shape = lengths_of(x.node.shape)
@@ -116,4 +116,12 @@ def _gather_nd(t: Tracer, params: Any, indices: Any, batch_dims: Any) -> Traced:
 
 @form("einsum")
 def _contract(t: Tracer, equation: str, inputs: Sequence[Any]) -> Traced:
-    return _einsum.contract(equation, t.lift_all(inputs), _einsum.broadcast_product)
+    operands, lengths = t.lift_all(inputs), dict[str, Any]()
+    terms, _ = _einsum.parse(equation, [x.ndim for x in operands])
+    # Axes with one name must be equal, where a product would broadcast them.
+    for i, (x, labels) in enumerate(zip(operands, terms, strict=True)):
+        named = zip(labels, x.shape, strict=True)
+        shape = [lengths.setdefault(name, n) if isinstance(name, str) else n for name, n in named]
+        if not all(isinstance(n, int) for n in [*shape, *x.shape]):
+            operands[i] = t.add(EnsureShape(), x, frame(t, shape))
+    return _einsum.contract(equation, operands, _einsum.broadcast_product)

@@ -32,6 +32,7 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     Or,
     StopGradient,
     Where,
+    rounded,
 )
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import (
@@ -170,7 +171,7 @@ def _where(t: Tracer, condition: Any, x: Any, y: Any) -> Traced:
 def _cast(t: Tracer, x: Any, dtype: Any) -> Traced:
     dtype = tf.as_dtype(dtype)
     x = t.lift(x, dtype.name if dtype.is_floating else None)
-    return Traced(t, t.cast(x, dtype.name).node)
+    return Traced(t, rounded(t.cast(x, dtype.name).node))
 
 
 @form("stop_gradient")

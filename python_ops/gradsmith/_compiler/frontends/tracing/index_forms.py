@@ -18,8 +18,9 @@ from gradsmith._compiler.frontends.tracing.forms import (
 )
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
-from gradsmith._compiler.graph.axes import lengths_of
+from gradsmith._compiler.graph.axes import known_lengths, lengths_of
 from gradsmith._compiler.graph.ir import FLOATS
+from gradsmith._compiler.graph.primitives.checks import Check
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
@@ -146,12 +147,12 @@ def _reshape(t: Tracer, x: Any, shape: Any) -> Traced:
 
     def stays(end: int) -> bool:
         entry, axis = wanted[end], axes[end]
-        if isinstance(entry, Length) and entry.axis and entry.axis.root is axis.root:
+        if isinstance(entry, Length) and entry.axis and entry.axis.is_surely(axis):
             return True
         if isinstance(entry, Length) or entry != -1:
-            return axis.length is not None and _known(entry) == axis.length
+            return axis.known is not None and _known(entry) == axis.known
         others = slice(1, None) if end == 0 else slice(-1)
-        before = [axis.length for axis in axes[others]]
+        before = [axis.known for axis in axes[others]]
         known = None not in before and not any(isinstance(n, Length) for n in wanted[others])
         return known and math.prod(before) == math.prod(wanted[others])
 
@@ -168,7 +169,7 @@ def _known(length: int | Length) -> Any:
 
 
 def _regrouped(t: Tracer, x: Traced, start: int, count: int, wanted: list[Any]) -> Traced:
-    before: Any = lengths_of(x.node.shape[start : start + count])
+    before: Any = known_lengths(x.node.shape[start : start + count])
     after = tuple(map(_known, wanted))
     open_ = [n for n in wanted if isinstance(n, Length)]
     if -1 not in after and None not in before + after and math.prod(before) != math.prod(after):
@@ -178,7 +179,12 @@ def _regrouped(t: Tracer, x: Traced, start: int, count: int, wanted: list[Any]) 
             like = frame(t, [*x.shape[:start], *wanted, *x.shape[start + count :]])
             return t.add(ReshapeLike(start, count), x, like)
         if len(open_) == 1:
-            wanted = [-1 if isinstance(n, Length) else n for n in wanted]
+            lengths = [-1 if isinstance(n, Length) else n for n in wanted]
+            result = _regrouped(t, x, start, count, lengths)
+            if None not in before + after:
+                return result
+            found, given = result.shape[start + lengths.index(-1)], t.lift(open_[0], "int64")
+            return t.add(Check("misfit"), result, (given == found) | (given == -1))
     if not (count or wanted):
         return x
     return t.add(Reshape(start, count, tuple(fixed(n, "a length") for n in wanted)), x)

@@ -10,11 +10,13 @@ from gradsmith._compiler.frontends.tracing.forms import form, full_like, positio
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph import whiles
+from gradsmith._compiler.graph.guards import in_body
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import At, Final, Scan, Stacked, new_step
 from gradsmith._compiler.graph.primitives.movement import Transpose
+from gradsmith._compiler.graph.primitives.pointwise import Cast
 from gradsmith._compiler.graph.primitives.reductions import Recurrence
-from gradsmith._compiler.graph.primitives.sources import Iota
+from gradsmith._compiler.graph.primitives.sources import Iota, Length
 
 
 def _nodes(t: Tracer, structure: Any) -> list[Node]:
@@ -45,8 +47,11 @@ def _scan_loop(
     step = new_step(t.graph, Iota(0)(tables[0]), bool(reverse))
     states = whiles.new_states(step, _nodes(t, initial))
     rows = _packed(t, elems, [At()(table, step) for table in tables])
+    first, runs = len(t.graph.nodes), None
     result = t.call_back(function, _packed(t, initial, states), rows)
-    nexts = _nexts(t, result, initial, states)
+    if not tables[0].shape[0].known:
+        runs = Cast("bool")(Length(0)(tables[0]))
+    nexts = in_body(step, first, _nexts(t, result, initial, states), runs)
     return Scan(len(states))(step, *states, *nexts, *nexts), range(len(states))
 
 
@@ -97,12 +102,14 @@ def _while_loop(t: Tracer, cond: Any, body: Any, loop_vars: Any, maximum_iterati
     condition = t.lift(t.call_back(cond, *arguments))
     if not condition.dtype.is_bool:
         raise TypeError(f"cond must return booleans, not {condition.node.dtype}")
+    first = len(t.graph.nodes)
     result = t.call_back(body, *arguments)
     if len(loop_vars) == 1 and not (isinstance(result, list | tuple) and len(result) == 1):
         result = [result]
     nexts = dict(zip(states, _nexts(t, result, loop_vars, states), strict=True))
-    draft = whiles.Draft(step, nexts, t.own(condition))
-    return _packed(t, loop_vars, whiles.finals_of(draft, None if most is None else t.own(most)))
+    limit = None if most is None else t.own(most)
+    draft, _ = whiles.Draft.of(step, nexts, t.own(condition), first, most=limit)
+    return _packed(t, loop_vars, whiles.finals_of(draft, limit))
 
 
 def running(
@@ -116,7 +123,7 @@ def running(
     """Running sums if the identity is 0, and products if it is 1."""
     t = x.tracer
     if x.node.is_floating:
-        operands = (x, full_like(x, 0)) if identity else (full_like(x, 1), x)
+        operands = (x, full_like(x, -0.0)) if identity else (full_like(x, 1), x)
         before = t.add(Recurrence(axis, reverse, identity), *operands)
     else:
         to_front = Transpose((axis, *(i for i in range(x.ndim) if i != axis)))

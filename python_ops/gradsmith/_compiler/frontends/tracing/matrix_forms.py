@@ -103,7 +103,7 @@ def diag(t: Tracer, diagonal: Any, padding: Traced | None = None) -> Traced:
 def _diag_part(t: Tracer, x: Any) -> Traced:
     x = _matrix(t, x)
     rows, columns = x.node.shape[-2:]
-    is_square = None in (rows.length, columns.length) or rows.length == columns.length
+    is_square = None in (rows.known, columns.known) or rows.known == columns.known
     if is_square:
         rows.join(columns)
     size = x.shape[-1] if is_square else min(x.shape[-2:])

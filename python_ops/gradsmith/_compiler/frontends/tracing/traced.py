@@ -69,7 +69,7 @@ class Traced(Symbol):
     @property
     def shape(self) -> TracedShape:
         return TracedShape(
-            axis.length if axis.length and is_short(axis) else Length.of(self, position)
+            axis.known if axis.known and is_short(axis) else Length.of(self, position)
             for position, axis in enumerate(self.node.shape)
         )
 
@@ -187,7 +187,7 @@ class Length(Symbol):
         def as_type(dtype: str) -> Traced:
             return x.tracer.cast(x.tracer.add(sources.Length(axis), x), dtype)
 
-        length = Length(x.tracer, x.node.shape[axis].length, as_type, is_integer=True)
+        length = Length(x.tracer, x.node.shape[axis].known, as_type, is_integer=True)
         length.source = x, axis
         return length
 
@@ -196,9 +196,10 @@ class Length(Symbol):
         return self.source[0].node.shape[self.source[1]] if self.source else None
 
     def value(self) -> Any:
-        if self.known is None:
+        """For Python. That of a slice such as `x[:2]` is what a long enough axis gives."""
+        if (value := self.axis.length if self.axis else self.known) is None:
             raise ValueError("this length must be known when the kernel is traced")
-        return self.known
+        return value
 
     def __repr__(self) -> str:
         return str(self.known)
@@ -234,7 +235,7 @@ def _on_lengths(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         return NotImplemented
     if function.__name__ in _COMPARISONS:
         axes = [length.axis, other.axis if isinstance(other, Length) else None]
-        if axes[0] and axes[1] and axes[0].root is axes[1].root:
+        if axes[0] and axes[1] and axes[0].is_surely(axes[1]):
             return function(0, 0)
         return function(*(x.value() if isinstance(x, Length) else x for x in (a, b)))
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.ir import DTYPES, FLOATS, INTEGERS, Graph, Node, Primitive
 from gradsmith._compiler.graph.primitives.control import Step, new_step
+from gradsmith._compiler.graph.primitives.custom import Upstream, new_call
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, StraightThrough
 from gradsmith._compiler.graph.primitives.sources import Constant
@@ -79,14 +80,25 @@ class Tracer:
         finally:
             self._in_op = was_in_op
 
-    def inline(self, source: Graph, inputs: Sequence[Traced]) -> dict[Node, Traced]:
-        """The value here of each node of another graph."""
+    def inline(
+        self, source: Graph, inputs: Sequence[Traced], is_gradient: bool = False
+    ) -> dict[Node, Traced]:
+        """The value here of each node of another graph.
+
+        Its custom gradients are new calls, unless it is a gradient, which only repeats them.
+        """
+        first = len(self.graph.nodes)
         values = dict(zip(source.inputs, inputs, strict=True))
         for node in (node for node in source.needed() if node not in values):
             operands = [values[x] for x in node.operands]
             if isinstance(node.primitive, Step):
                 frame = self.own(*operands) if operands else None
                 values[node] = Traced(self, new_step(self.graph, frame, node.primitive.reverse))
+            elif isinstance(node.primitive, Upstream) and not is_gradient:
+                call = node.primitive(*map(self.own, operands))
+                values[node] = Traced(
+                    self, new_call(*call.operands) if call.number < first else call
+                )
             elif isinstance(node.primitive, StraightThrough) and _is_copy(*map(self.own, operands)):
                 # A gradient has joined its forward pass, and shares all that follows the value.
                 values[node] = operands[0]

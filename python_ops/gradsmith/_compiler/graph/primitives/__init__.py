@@ -4,6 +4,7 @@ Importing a module enters its classes in `ir.PRIMITIVES`, where a stored graph f
 """
 
 from gradsmith._compiler.graph.primitives import (  # noqa: F401
+    checks,
     control,
     custom,
     indexing,

@@ -258,6 +258,8 @@ class Stacked(Result):
 class Total(Result):
     """The sum over all steps."""
 
+    is_inexact = True
+
     def infer(self, loop: Node) -> TensorType:
         source = self.source(loop)
         _axis_of_steps(loop.operands[0])
@@ -301,7 +303,7 @@ class PartialSumLike(Primitive):
     """
 
     since = 2
-    is_linear = True
+    is_linear = is_inexact = True
     reads = slice(1)
 
     def infer(self, x: Node, like: Node) -> TensorType:
@@ -316,9 +318,6 @@ class PartialSumLike(Primitive):
     def batch(self, batch: Batch, node: Node) -> Node:
         x, like = node.operands
         return self(batch.batched(x), batch.padded(batch.batched(like), x.rank + 1))
-
-    def in_stock_ops(self, tf: Any, x: Any, like: Any) -> Any:
-        return x
 
 
 def new_step(graph: Graph, frame: Node | None, reverse: bool = False) -> Node:

@@ -20,12 +20,16 @@ from gradsmith._compiler.graph.ir import (
     TensorType,
 )
 from gradsmith._compiler.graph.primitives.common import common_type, equal_shape
-from gradsmith._compiler.graph.primitives.sources import Source
+from gradsmith._compiler.graph.primitives.sources import Constant, Source
 
 
 @dataclass(frozen=True)
 class Upstream(Source):
-    """Stands for the gradient of its first operand, which is a function of the others."""
+    """Stands for the gradient of its first operand, which is a function of the real ones after it.
+
+    A custom gradient need not be linear, so two calls must never become one. The integers among
+    the operands see to that: a number for the call, and the Step of each loop around it.
+    """
 
     def infer(self, value: Node, *arguments: Node) -> TensorType:
         return common_type([value], FLOATS), value.shape
@@ -36,6 +40,12 @@ class Upstream(Source):
 
     def in_stock_ops(self, tf: Any, value: Any, *arguments: Any) -> Any:
         return tf.zeros_like(value)
+
+
+def new_call(*operands: Node) -> Node:
+    """An Upstream that is like no other."""
+    graph = operands[0].graph
+    return Upstream()(*operands, graph.add(Constant("int64", len(graph.nodes))))
 
 
 def steps_after(upstream: Node, gradients: Iterable[Node]) -> list[Node]:

@@ -109,6 +109,7 @@ class ScatterAdd(Primitive):
     axis: int
     batch_dims: int
     drop: bool
+    is_inexact = True
 
     reads = slice(2)
 
@@ -150,6 +151,9 @@ class SearchSorted(Primitive):
             demand = "may differ in their last axis only"
             equal_shape(sequence.shape[:-1], values.shape[:-1], sequence, values, demand)
         return "int64", values.shape
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands
 
     def batch(self, batch: Batch, node: Node) -> Node:
         sequence, values = node.operands

@@ -5,7 +5,7 @@ between matrices, and know nothing of pivots or iterations.
 """
 
 import functools
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,6 +19,7 @@ from gradsmith._compiler.graph.ir import (
     Scope,
     TensorType,
 )
+from gradsmith._compiler.graph.primitives.checks import FAULTS
 from gradsmith._compiler.graph.primitives.common import (
     Broadcasting,
     checked_flag,
@@ -32,14 +33,19 @@ from gradsmith._compiler.graph.primitives.movement import (
     SumLike,
     Transpose,
 )
-from gradsmith._compiler.graph.primitives.pointwise import Cast, Elementwise, Where
+from gradsmith._compiler.graph.primitives.pointwise import (
+    Cast,
+    Elementwise,
+    StopGradient,
+    StraightThrough,
+    Where,
+)
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
 from gradsmith._compiler.graph.primitives.sources import Iota, scalar_like
 from gradsmith._compiler.graph.scalars import Expr
 
 MAX_SIZE = SHORT
 
-_SINGULAR = 2**63 - 2  # Fault::kSingular
 
 _add, _subtract, _times = map(Elementwise, ["Add", "Subtract", "Multiply"])
 
@@ -137,6 +143,7 @@ def _call(scope: Scope, routine: str, x: Node, batch: Position) -> Generator[Any
 
 class MatrixFunction(Primitive, abstract=True):
     since = 2
+    is_inexact = True
 
     # The routine, and the member of what that returns.
     routine: ClassVar[str]
@@ -281,7 +288,7 @@ class Solve(System):
 
         def fault_if_singular(sign: Expr) -> Expr:
             is_singular = b.compare("Equal", sign, b.constant(0.0))
-            return b.where(is_singular, b.constant(_SINGULAR), b.constant(0))
+            return b.where(is_singular, b.constant(FAULTS["singular"]), b.constant(0))
 
         yield from scope.check(DeterminantSign()(a), b.constant(1), fault_if_singular)
         return (yield from _call(scope, "lu", a, batch))
@@ -315,6 +322,53 @@ def _in_eigenbasis(a: Node, middle: Node) -> Node:
     return _lower_half(_add(whole, _transposed(whole)))
 
 
+def _where_tied(values: Node, slopes: Node, sign: int = -1) -> Node:
+    """The slopes for the pairs of values that `_reciprocal_gaps` leaves out, and 0 for the rest."""
+    zero = scalar_like(values, 0)
+    return Where()(Elementwise("Equal")(_reciprocal_gaps(values, sign), zero), slopes, zero)
+
+
+@dataclass(frozen=True)
+class SpectralGradient(Primitive):
+    """The first operand: a matrix's gradient, from that of its eigenvalues or singular values.
+
+    Its own derivative holds `(upstream[j] - upstream[i]) / (values[j] - values[i])`. For equal
+    values that is 0 / 0, and the limit takes the upstream's derivative by the values.
+    """
+
+    since = 4
+    reads = slice(1)
+
+    def infer(self, gradient: Node, upstream: Node, values: Node) -> TensorType:
+        equal_shape(upstream.shape, values.shape, upstream, values)
+        return common_type([gradient, upstream, values], FLOATS), gradient.shape
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return upstream
+
+    def with_limits(self, node: Node, pull_back: Callable[[Node, Node, Node], Node | None]) -> Node:
+        """The same value, with a term that is 0 and has the derivative which ties would lose."""
+        gradient, upstream, values = node.operands
+        if not isinstance(values.primitive, Eigenvalues | SingularValues):
+            return gradient
+        # Moving the values apart along these steps moves the upstream by `moves`.
+        steps = Cast(values.dtype)(Iota(values.rank - 1)(values))
+        if not (moves := pull_back(values, upstream, BroadcastLike()(steps, values))):
+            return gradient
+        rise, run = (_subtract(_as_row(x), _as_column(x)) for x in (moves, steps))
+        slopes = Elementwise("DivideNoNan")(rise, run)
+        change = _subtract(*values.operands, StopGradient()(*values.operands))
+        return StraightThrough()(
+            _add(gradient, values.primitive.at_ties(values, change, slopes)), gradient
+        )
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return (yield node.operands[0], position)
+
+    def in_stock_ops(self, tf: Any, gradient: Any, *others: Any) -> Any:
+        return gradient
+
+
 class Eigen(MatrixFunction, abstract=True):
     """Of the symmetric matrix that has this lower triangle, from the smallest value."""
 
@@ -330,7 +384,14 @@ class Eigenvalues(Eigen):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         (a,) = node.operands
-        return _in_eigenbasis(a, _only(BroadcastLike()(_as_row(upstream), a), "Equal"))
+        diagonal = _only(BroadcastLike()(_as_row(upstream), a), "Equal")
+        return SpectralGradient()(_in_eigenbasis(a, diagonal), upstream, node)
+
+    def at_ties(self, node: Node, change: Node, slopes: Node) -> Node:
+        (a,), vectors = node.operands, Eigenvectors()(*node.operands)
+        whole = _add(_only(change, "GreaterEqual"), _transposed(_only(change, "Greater")))
+        turn = _product(_transposed(vectors), whole, vectors)
+        return _in_eigenbasis(a, _times(turn, _where_tied(node, slopes)))
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.eigh(a)[0]
@@ -390,7 +451,17 @@ class SingularValues(Singular):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         left, _, right = self.factors(*node.operands)
-        return _product(_times(left, _as_row(upstream)), _transposed(right))
+        plain = _product(_times(left, _as_row(upstream)), _transposed(right))
+        return SpectralGradient()(plain, upstream, node)
+
+    def at_ties(self, node: Node, change: Node, slopes: Node) -> Node:
+        left, _, right = self.factors(*node.operands)
+        turn = _product(_transposed(left), change, right)
+        parts = (
+            _times(combine(turn, _transposed(turn)), _where_tied(node, slopes, sign))
+            for combine, sign in ((_add, -1), (_subtract, 1))
+        )
+        return _product(left, _scaled(_add(*parts), 0.5), _transposed(right))
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.svd(a)[0]

@@ -64,6 +64,7 @@ def zeros_like(x: Node) -> Node:
 class SumLike(Primitive):
     """The adjoint of BroadcastLike: the first operand, summed to the shape of the second."""
 
+    is_inexact = True
     reads = slice(1)
 
     def infer(self, x: Node, like: Node) -> TensorType:
@@ -100,8 +101,9 @@ def _indexed_shape(x: Node, key: Key) -> Shape:
             result.append(slices.sliced(x, next(axes), entry))
         else:
             index = checked_integer(entry, "an index", -MAX_LENGTH, MAX_LENGTH - 1)
-            length = slices.settled(x, next(axes), max(index + 1, -index)).length
-            if length is not None and not -length <= index < length:
+            axis = slices.settled(x, next(axes), least := max(index + 1, -index))
+            x.graph.demands.append((axis, least))
+            if (length := axis.length) is not None and not -length <= index < length:
                 raise ValueError(f"index {index} is out of range for an axis of length {length}")
     return tuple(result)
 

@@ -9,6 +9,7 @@ from gradsmith._compiler.graph.axes import ones
 from gradsmith._compiler.graph.ir import (
     DTYPES,
     FLOATS,
+    HALVES,
     INTEGERS,
     Element,
     Node,
@@ -17,6 +18,7 @@ from gradsmith._compiler.graph.ir import (
     Scope,
     TensorType,
 )
+from gradsmith._compiler.graph.primitives.checks import FAULTS
 from gradsmith._compiler.graph.primitives.common import (
     Broadcasting,
     broadcast_shape,
@@ -31,9 +33,7 @@ from gradsmith._compiler.graph.primitives.common import (
 )
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
 from gradsmith._compiler.graph.primitives.sources import scalar_like
-from gradsmith._compiler.graph.scalars import Expr
-
-_ZERO_DIVISOR = 2**63 - 1  # Fault::kZeroDivisor
+from gradsmith._compiler.graph.scalars import Expr, reachable
 
 
 def _formula_named(op_type: str) -> Formula:
@@ -53,6 +53,7 @@ class Elementwise(Broadcasting, abstract=True):
     """Any op of the table in `elementwise.py`. A stored graph has it under the name of that op."""
 
     op_type: str
+    is_inexact = True
 
     @property
     def formula(self) -> Formula:
@@ -76,6 +77,9 @@ class Elementwise(Broadcasting, abstract=True):
         )
         shape = broadcast_shape(operands, self.formula.arity)
         return "bool" if self.formula.compares else dtype, shape
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands if self.formula.jumps else ()
 
     def differentiable_operands(self, node: Node) -> Iterable[int]:
         return [i for i, derivative in enumerate(self.formula.derivatives) if derivative]
@@ -105,7 +109,7 @@ class Elementwise(Broadcasting, abstract=True):
 
             def fault_if_zero(divisor: Expr) -> Expr:
                 zero = b.constant(0)
-                return b.where(b.equal(divisor, zero), b.constant(_ZERO_DIVISOR), zero)
+                return b.where(b.equal(divisor, zero), b.constant(FAULTS["zero_divisor"]), zero)
 
             yield from scope.check(node.operands[1], b.constant(1), fault_if_zero)
         return b.make("integer", "int", *args, data=self.op_type)
@@ -120,6 +124,7 @@ class ElementwiseGradient(Broadcasting):
 
     op_type: str
     operand: int
+    is_inexact = True
 
     def infer(self, *operands: Node) -> TensorType:
         formula = _formula_named(self.op_type)
@@ -127,6 +132,9 @@ class ElementwiseGradient(Broadcasting):
             raise ValueError(f"{self.op_type} has no gradient formula")
         checked_integer(self.operand, "the input", 0, formula.arity - 1)
         return common_type(operands, FLOATS), broadcast_shape(operands, formula.arity + 1)
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands[1:] if FORMULAS[self.op_type].jumps else ()
 
     def differentiable_operands(self, node: Node) -> Iterable[int]:
         return []
@@ -218,12 +226,17 @@ class SparseWhere(Broadcasting):
 
 @dataclass(frozen=True)
 class Cast(Broadcasting):
+    """To a 16-bit type it keeps the digits of a float32, unless a RoundToType follows."""
+
     dtype: str
 
-    is_linear = True
+    is_linear = is_inexact = True
 
     def infer(self, x: Node) -> TensorType:
         return one_of(self.dtype, "the type", DTYPES), x.shape
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return () if node.is_floating else node.operands
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return Cast(node.operands[0].dtype)(upstream)
@@ -241,6 +254,40 @@ class Cast(Broadcasting):
 
     def in_stock_ops(self, tf: Any, x: Any) -> Any:
         return tf.cast(x, self.dtype)
+
+
+@dataclass(frozen=True)
+class RoundToType(Broadcasting):
+    """Rounds a 16-bit value, which is computed as a float32, to one that its type holds."""
+
+    since = 4
+    is_linear = True
+
+    def infer(self, x: Node) -> TensorType:
+        return common_type([x], HALVES), x.shape
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return rounded(upstream)
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        b, name = scope.builder, "RoundToFloat16" if node.dtype == "float16" else "RoundToBFloat16"
+        return b.each_term((yield node.operands[0], position), lambda term: b.formula(name, term))
+
+
+def rounded(x: Node) -> Node:
+    """`x` under a RoundToType, if it has a 16-bit type and may hold more digits than that."""
+
+    def sources(node: Node) -> Iterable[Node]:
+        is_settled = node.primitive.is_inexact or isinstance(node.primitive, RoundToType)
+        return (
+            () if is_settled else (y for y in node.operands[node.primitive.reads] if y.is_floating)
+        )
+
+    is_inexact = x.dtype in HALVES and any(y.primitive.is_inexact for y in reachable([x], sources))
+    return RoundToType()(x) if is_inexact else x
 
 
 @dataclass(frozen=True)
@@ -277,6 +324,7 @@ class StraightThrough(Primitive):
         return (yield node.operands[1], position)
 
     def in_stock_ops(self, tf: Any, x: Any, copy: Any) -> Any:
+        copy = tf.cast(copy, x.dtype)
         return tf.where(x == copy, x, tf.stop_gradient(copy))
 
 

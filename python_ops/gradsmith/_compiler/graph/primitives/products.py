@@ -33,6 +33,7 @@ class MatrixProduct(Primitive):
     transpose_b: bool
 
     since = 3
+    is_inexact = True
 
     def infer(self, a: Node, b: Node) -> TensorType:
         flips = [checked_flag(flip, "a transposition") for flip in self.attributes.values()]

@@ -1,5 +1,6 @@
 """Primitives that run along an axis. `schedule.reductions` decides where their results are kept."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -71,6 +72,9 @@ class Reduce(Primitive, abstract=True):
             shape = replaced(shape, axis, ones(1))
         return common_type([x], INTEGERS + FLOATS), shape
 
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return () if self.is_inexact else node.operands
+
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return _shared_among_ties(upstream, node, node.operands[0], self.axes)
 
@@ -81,7 +85,7 @@ class Reduce(Primitive, abstract=True):
 
 @dataclass(frozen=True)
 class ReduceSum(Reduce):
-    combiner, is_linear = "Add", True
+    combiner, is_linear, is_inexact = "Add", True, True
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return BroadcastLike()(upstream, *node.operands)
@@ -110,7 +114,7 @@ class ReduceMin(Reduce):
 class ReduceProd(Reduce):
     """Of real numbers, none of which is 0."""
 
-    combiner = "Multiply"
+    combiner, is_inexact = "Multiply", True
 
     def infer(self, x: Node) -> TensorType:
         common_type([x], FLOATS)
@@ -133,6 +137,7 @@ class Recurrence(Primitive):
     axis: int
     reverse: bool
     start: int
+    is_inexact = True
 
     def infer(self, factors: Node, terms: Node) -> TensorType:
         axis_of(terms, self.axis)
@@ -184,14 +189,24 @@ class ArgTopK(Primitive):
         if axis.length is not None and axis.length >= 2**32:
             raise ValueError(f"cannot choose among {axis.length} values; the limit is 2**32 - 1")
         axis.require(least, 2**32 - 1)
+        x.graph.demands.append((axis, least))
         axis.expect_data()
         common_type([x], INTEGERS + FLOATS)
         return "int64", (*x.shape[:-1], Axis(checked_integer(self.k, "k", 1, MAX_K), fixed=True))
 
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands
+
     def in_stock_ops(self, tf: Any, x: Any) -> Any:
         reverse = tf.negative if x.dtype.is_floating else tf.bitwise.invert
-        best = tf.math.top_k(x if self.largest else reverse(x), self.min_length).indices
-        return tf.pad(best, [(0, 0)] * (x.shape.rank - 1) + [(0, self.k - self.min_length)])
+        x = x if self.largest else reverse(x)
+        if x.dtype.is_floating:
+            x = tf.where(x == x, tf.minimum(x, x.dtype.max), tf.constant(math.inf, x.dtype))
+        count = tf.minimum(self.k, tf.shape(x)[-1])
+        margins = [(0, 0)] * (x.shape.rank - 1) + [(0, self.k - count)]
+        return tf.ensure_shape(
+            tf.pad(tf.math.top_k(x, count).indices, margins), [*x.shape[:-1], self.k]
+        )
 
 
 @dataclass(frozen=True)
@@ -206,6 +221,9 @@ class Extremum(Primitive):
         axis_of(x, x.rank - 1).expect_data()
         rows = equal_shape((*x.shape[:-1], Axis(2, fixed=True)), best.shape, x, best)[:-1]
         return common_type([x], FLOATS), rows + ones(1)
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         """Goes straight to the best element, except in the rows where that has an equal."""

@@ -38,6 +38,7 @@ class Constant(Source):
     dtype: str
     # A real number is in Python's hexadecimal form, which tells -0.0 from 0.0.
     value: str | int
+    is_inexact = True
 
     @staticmethod
     def of(value: float, dtype: str) -> "Constant":
@@ -63,7 +64,7 @@ class Constant(Source):
         return number(scope.builder, kind_of(self.dtype), self.number)
 
     def in_stock_ops(self, tf: Any) -> Any:
-        return tf.constant(self.number, self.dtype)
+        return tf.constant(bool(self.number) if self.dtype == "bool" else self.number, self.dtype)
 
     def show(self, operands: Sequence[str]) -> str:
         return f"{self.dtype}({self.number})"

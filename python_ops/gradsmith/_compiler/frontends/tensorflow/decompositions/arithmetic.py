@@ -15,15 +15,17 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decompose_all,
     decomposes,
     gs,
+    same_shape,
+    with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.forms import full_like
+from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._compiler.graph.primitives.pointwise import StraightThrough
 
 _SAME_AS_OURS = """
-    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh digamma equal erf
-    erfc erfinv exp expm1 floor greater greater_equal less less_equal lgamma log log1p not_equal
-    polygamma relu rsqrt sigmoid sin sinh softplus sqrt tan tanh
+    acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh erf
+    erfc erfinv exp expm1 floor greater greater_equal less less_equal log log1p
+    polygamma rsqrt sigmoid sin sinh softplus sqrt tan tanh
 """
 _MAX_INTEGER_POWER = 16
 
@@ -57,13 +59,13 @@ def square(x: Traced) -> Traced:
 
 
 def _choice(name: str, is_first: Callable[..., Traced]) -> Callable[[Traced, Traced], Traced]:
-    """A tie gives its whole gradient to the first."""
+    """A tie gives its whole gradient to the first, and the sign of a zero to the second."""
 
     def choose(x: Traced, y: Traced) -> Traced:
-        value = getattr(gs, name)(x, y)
+        value = getattr(gs, name)(y, x)
         if not x.dtype.is_floating:
             return value
-        return x.tracer.add(StraightThrough(), gs.where(is_first(x, y), x, y), value)
+        return with_gradient_of(gs.where(is_first(x, y), x, y), value)
 
     return choose
 
@@ -84,6 +86,23 @@ def _truncated_remainder(x: Traced, y: Traced) -> Traced:
     return gs.where((rest != 0) & ((x < 0) ^ (y < 0)), rest - y, rest)
 
 
+def _floor_remainder(x: Traced, y: Traced) -> Traced:
+    if not x.dtype.is_floating:
+        return x % y
+    value = gs.where((rest := x % y) == 0, gs.copysign(0, x), rest)
+    return with_gradient_of(x - gs.both(y, gs.floor(x / y)), value)
+
+
+def _unless_zero(x: Traced, value: Traced) -> Traced:
+    """A zero keeps its sign."""
+    return with_gradient_of(value, gs.where(x == 0, x, value))
+
+
+def _equality(name: str) -> Callable[..., Traced]:
+    """See `Prover.may_compare_shapes` for the op that takes shapes which do not broadcast."""
+    return lambda x, y, *, incompatible_shape_error: getattr(gs, name)(x, y)
+
+
 def _only(kind: str, function: Callable[..., Traced]) -> Callable[..., Traced]:
     def checked(*operands: Traced) -> Traced:
         if operands[0].dtype.is_floating != (kind == "real numbers"):
@@ -101,10 +120,12 @@ decompose_all(
     Square=square,
     Maximum=_choice("maximum", operator.ge),
     Minimum=_choice("minimum", operator.le),
-    AddN=lambda terms: functools.reduce(add, terms),
+    AddN=lambda terms: functools.reduce(add, terms[1:], same_shape(*terms)),
+    Equal=_equality("equal"),
+    NotEqual=_equality("not_equal"),
     Neg=lambda x: -x if x.dtype.is_floating else multiply(x, -1),
     Abs=lambda x: wrapped(abs(x)),
-    Sign=lambda x: _with_zero_gradient(gs.sign(x), x),
+    Sign=lambda x: _with_zero_gradient(gs.sign(x) + 0, x),
     Rint=lambda x: gs.round(x),
     Round=lambda x: gs.round(x) if x.dtype.is_floating else x,
     SquaredDifference=lambda x, y: square(subtract(x, y)),
@@ -113,34 +134,50 @@ decompose_all(
     Reciprocal=_only("real numbers", lambda x: 1 / x),
     Inv=_only("real numbers", lambda x: 1 / x),
     FloorDiv=lambda x, y: gs.floor(x / y) if x.dtype.is_floating else wrapped(x // y),
-    FloorMod=lambda x, y: x % y,
+    FloorMod=_floor_remainder,
     TruncateDiv=_truncated_quotient,
     TruncateMod=_only("integers", _truncated_remainder),
     DivNoNan=lambda x, y: gs.divide_no_nan(x, y),
     MulNoNan=lambda x, y: gs.multiply_no_nan(x, y),
-    Xlogy=lambda x, y: gs.up(x, gs.log(y)),
-    Xlog1py=lambda x, y: gs.up(x, gs.log1p(y)),
-    Xdivy=lambda x, y: gs.where(x == 0, 0, x / y),
-    ClipByValue=lambda x, low, high: gs.clip_by_value(x, low, high),
+    Xlogy=lambda x, y: _unless_zero(x, gs.up(x, gs.log(y))),
+    Xlog1py=lambda x, y: _unless_zero(x, gs.up(x, gs.log1p(y))),
+    Xdivy=lambda x, y: _unless_zero(x, gs.where(x == 0, 0, x / y)),
+    Digamma=lambda x: with_gradient_of(gs.digamma(x), gs.where(x == 0, -math.inf, gs.digamma(x))),
+    Lgamma=lambda x: with_gradient_of(gs.where(x == 0, x * -math.inf, gs.lgamma(x)), gs.lgamma(x)),
     LogicalAnd=lambda x, y: x & y,
     LogicalOr=lambda x, y: x | y,
     LogicalNot=lambda x: ~x,
     IsNan=lambda x: x != x,
     IsInf=lambda x: abs(x) == math.inf,
     IsFinite=lambda x: abs(x) < math.inf,
-    ApproximateEqual=lambda x, y, *, tolerance: abs(x - y) < tolerance,
+    ApproximateEqual=lambda x, y, *, tolerance: abs(same_shape(x, y) - y) < tolerance,
     SelectV2=lambda condition, x, y: gs.where(condition, x, y),
-    # A vector of conditions goes along the first axis.
-    Select=lambda condition, x, y: gs.where(
-        condition[(..., *[None] * (x.ndim - condition.ndim))], x, y
-    ),
     Identity=lambda x: x,
     Snapshot=lambda x: x,
     StopGradient=lambda x: gs.stop_gradient(x),
     ZerosLike=lambda x: full_like(x, 0),
     OnesLike=lambda x: full_like(x, 1),
-    Cross=lambda a, b: gs.cross(a, b),
+    Cross=_only("real numbers", lambda a, b: gs.cross(same_shape(a, b), b)),
 )
+
+
+@decomposes("ClipByValue")
+def _clip(x: Traced, low: Traced, high: Traced) -> Traced:
+    """A bound that is NaN does nothing, and each bound that `x` passes gets the whole gradient."""
+    x = same_shape(x, *(bound for bound in (low, high) if bound.ndim))
+    capped = gs.where(x > high, high, x)
+    value = gs.where(capped < low, low, capped)
+    if not x.dtype.is_floating:
+        return value
+    model = gs.where(x < low, low + gs.where(x > high, high, 0), capped)
+    return with_gradient_of(model, value)
+
+
+@decomposes("Select")
+def _select(condition: Traced, x: Traced, y: Traced) -> Traced:
+    """A vector of conditions goes along the first axis."""
+    condition = same_shape(condition, frame(x.tracer, x.shape[: condition.ndim]))
+    return gs.where(condition[(..., *[None] * (x.ndim - condition.ndim))], same_shape(x, y), y)
 
 
 @decomposes("Pow")
@@ -167,7 +204,7 @@ def _cast(x: Traced, *, DstT: tf.DType) -> Traced:
 
 @decomposes("EnsureShape")
 def _ensure_shape(x: Traced, *, shape: Any) -> Traced:
-    if not tf.TensorShape([axis.length for axis in x.node.shape]).is_subtype_of(
+    if not tf.TensorShape([axis.known for axis in x.node.shape]).is_subtype_of(
         tf.TensorShape(shape)
     ):
         raise Unsupported("checks a length that is only known at run time")

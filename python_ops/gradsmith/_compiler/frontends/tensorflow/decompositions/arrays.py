@@ -15,6 +15,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decompose_all,
     decomposes,
     gs,
+    same_shape,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
@@ -27,7 +28,7 @@ from gradsmith._compiler.graph.primitives.sources import Constant
 
 
 def _known_length(x: Traced, axis: int) -> int:
-    if (length := x.node.shape[axis].length) is None:
+    if (length := x.node.shape[axis].known) is None:
         raise Unsupported("needs the length of its axis to be known")
     return length
 
@@ -54,7 +55,7 @@ def _expand_dims(x: Traced, axis: Ints) -> Traced:
 @decomposes("Squeeze")
 def _squeeze(x: Traced, *, squeeze_dims: list[int]) -> Traced:
     axes = [position_of(axis, x) for axis in squeeze_dims]
-    if None in (lengths := [axis.length for axis in x.node.shape]) and not axes:
+    if None in (lengths := [axis.known for axis in x.node.shape]) and not axes:
         raise Unsupported("needs its axes, or a shape that is known")
     axes = axes or [axis for axis, length in enumerate(lengths) if length == 1]
     like = frame(x.tracer, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
@@ -97,6 +98,7 @@ def _split(axis: Ints, x: Traced, *, num_split: int) -> list[Traced]:
 @decomposes("Slice")
 def _slice(x: Traced, begin: Ints, size: Lengths) -> Traced:
     """Unlike Python's slices, it refuses to go past the end."""
+    size = _as_ints(size)
     key = [
         slice(a, None if n == -1 else a + n) if isinstance(n, int) else slice(a, None)
         for a, n in zip(begin, size, strict=True)
@@ -104,12 +106,12 @@ def _slice(x: Traced, begin: Ints, size: Lengths) -> Traced:
     for axis, (start, count) in enumerate(zip(begin, size, strict=True)):
         length = x.node.shape[axis]
         if isinstance(count, Length) and (
-            start or not count.axis or count.axis.root is not length.root
+            start or not count.axis or not count.axis.is_surely(length)
         ):
             raise Unsupported("has a size that is only known at run time")
-        if length.length is None and isinstance(count, int) and (start, count) != (0, -1):
+        if length.known is None and isinstance(count, int) and (start, count) != (0, -1):
             raise Unsupported("needs the length of its axis to be known")
-        if isinstance(count, int) and start == 0 and count in (-1, length.length):
+        if isinstance(count, int) and start == 0 and count in (-1, length.known):
             key[axis] = slice(None)
     return x[tuple(key)]
 
@@ -178,7 +180,7 @@ def _reverse(x: Traced, axes: Ints) -> Traced:
 @decomposes("Roll")
 def _roll(x: Traced, shifts: Folded, axes: Ints) -> Traced:
     for i, axis in enumerate(position_of(axis, x) for axis in tf.nest.flatten(axes)):
-        shift, length = shifts[i] if shifts.ndim else shifts[()], x.node.shape[axis].length
+        shift, length = shifts[i] if shifts.ndim else shifts[()], x.node.shape[axis].known
         if length is None or isinstance(shift, Traced | Length):
             places = gs.range(x.shape[axis], dtype="int64") - gs.cast(x.tracer.lift(shift), "int64")
             x = gs.gather(
@@ -195,7 +197,7 @@ def _roll(x: Traced, shifts: Folded, axes: Ints) -> Traced:
 
 @decomposes("Tile")
 def _tile(x: Traced, multiples: Lengths) -> Traced:
-    lengths = [axis.length for axis in x.node.shape]
+    lengths = [axis.known for axis in x.node.shape]
     pairs = zip(_as_ints(multiples), multiples, lengths, strict=True)
     return gs.tile(x, [given if length == 1 else known for known, given, length in pairs])
 
@@ -219,7 +221,7 @@ def _range(start: Folded, limit: Folded, delta: Folded, *, Tidx: tf.DType) -> Tr
 
 @decomposes("Pad", "PadV2")
 def _pad(x: Traced, paddings: Ints, value: Any = False) -> Traced:
-    return gs.pad(x, paddings, "CONSTANT", value)
+    return gs.pad(x, paddings, "CONSTANT", value is not False and gs.stop_gradient(value))
 
 
 @decomposes("MirrorPad")
@@ -243,6 +245,7 @@ def _one_hot(indices: Traced, depth: Lengths, on: Traced, off: Traced, *, axis: 
 @decomposes("UnsortedSegmentSum")
 def _segment_sum(data: Traced, ids: Traced, count: Lengths) -> Traced:
     """A negative id is dropped, and one that is too large is an error."""
+    ids = same_shape(ids, frame(data.tracer, data.shape[: ids.ndim]))
     is_kept = (ids >= 0)[(..., *[None] * (data.ndim - ids.ndim))]
     if isinstance(count, int) and count == 0:
         raise Unsupported("has no segment")

@@ -1,16 +1,23 @@
 """`tf.linalg`, for small matrices."""
 
+import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     Folded,
     Ints,
     Unsupported,
+    at_least,
+    checked,
     decompose_all,
     decomposes,
     gs,
+    same_batch,
+    same_shape,
+    with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing import matrix_forms
 from gradsmith._compiler.frontends.tracing.traced import Traced
@@ -22,7 +29,7 @@ FACTORING |= {"Cholesky", "MatrixTriangularSolve", "SelfAdjointEigV2", "Svd"}
 
 
 def _small(a: Traced) -> Traced:
-    if any(axis.length not in range(1, MAX_SIZE + 1) for axis in a.node.shape[-2:]):
+    if any(axis.known not in range(1, MAX_SIZE + 1) for axis in a.node.shape[-2:]):
         raise Unsupported(f"is compiled for matrices known to be at most {MAX_SIZE} by {MAX_SIZE}")
     return a
 
@@ -34,7 +41,11 @@ def _unused(x: Traced) -> Traced:
 
 @decomposes("SelfAdjointEigV2")
 def _eigh(a: Traced, *, compute_v: bool) -> list[Traced]:
-    values, vectors = gs.eigh(_small(a))
+    is_read = matrix_forms.offsets(_small(a)) <= 0
+    # TensorFlow's iteration fails where it has something to turn, and meets a NaN.
+    if a.shape[-1] > 1:
+        a = checked(a, ~is_read | (abs(a) < math.inf), "not_finite")
+    values, vectors = gs.eigh(a)
     return [values, vectors if compute_v else _unused(a)]
 
 
@@ -44,20 +55,36 @@ def _svd(a: Traced, *, compute_uv: bool, full_matrices: bool) -> list[Traced]:
     return list(found) if compute_uv else [found, _unused(a), _unused(a)]
 
 
+@decomposes("LogMatrixDeterminant")
+def _slogdet(a: Traced) -> list[Traced]:
+    """At a singular matrix, TensorFlow's gradient is the transposed pseudoinverse."""
+    sign, value = gs.slogdet(_small(a))
+    size, identity = a.shape[-1], gs.cast(matrix_forms.offsets(a) == 0, a.dtype)
+    cutoff = size * float(np.finfo("float64" if a.dtype == tf.float64 else "float32").eps)
+    # This shows most matrices to be regular. Only the others need their singular values.
+    is_regular = value > math.log(cutoff) + size * gs.log(gs.norm(a, axis=(-2, -1)))
+    regular = gs.slogdet(gs.where(is_regular[..., None, None], a, identity))[1]
+    values = gs.svd(gs.where(is_regular[..., None, None], identity, a), False, False)
+    kept = gs.where(values <= cutoff * values[..., :1], 1, values)
+    model = gs.where(is_regular, regular, gs.reduce_sum(gs.log(kept), -1))
+    return [sign, with_gradient_of(model, value)]
+
+
 def _require_main_diagonal(k: Any) -> None:
     if set(tf.nest.flatten(k)) != {0}:
         raise Unsupported("is compiled for the main diagonal only")
 
 
 def _require_square(x: Traced) -> None:
-    rows, columns = (axis.length for axis in x.node.shape[-2:])
+    rows, columns = (axis.known for axis in x.node.shape[-2:])
     if rows is None or rows != columns:
         raise Unsupported("is compiled for matrices that are known to be square")
 
 
 @decomposes("MatrixBandPart")
 def _band_part(x: Traced, below: Ints, above: Ints) -> Traced:
-    return gs.band_part(x, below, above)
+    x = at_least(x, -2, below) if below > 0 else x
+    return gs.band_part(at_least(x, -1, above) if above > 0 else x, below, above)
 
 
 @decomposes("MatrixDiagPartV3")
@@ -79,14 +106,13 @@ def _diag(diagonal: Traced, k: Ints, rows: Ints, columns: Ints, padding: Traced)
 def _set_diag(x: Traced, diagonal: Traced, k: Ints) -> Traced:
     _require_main_diagonal(k)
     _require_square(x)
-    return gs.where(matrix_forms.offsets(x) == 0, diagonal[..., None], x)
+    return gs.where(matrix_forms.offsets(x) == 0, same_shape(diagonal, x[..., 0])[..., None], x)
 
 
 decompose_all(
-    MatrixSolve=lambda a, b, *, adjoint: gs.solve(_small(a), b, adjoint),
+    MatrixSolve=lambda a, b, *, adjoint: gs.solve(same_batch(_small(a), b), b, adjoint),
     MatrixInverse=lambda a, *, adjoint: gs.inv(_small(a), adjoint),
     MatrixDeterminant=lambda a: gs.det(_small(a)),
-    LogMatrixDeterminant=lambda a: list(gs.slogdet(_small(a))),
     Cholesky=lambda a: gs.cholesky(_small(a)),
     MatrixTriangularSolve=lambda a, b, *, lower, adjoint: gs.triangular_solve(
         _small(a), b, lower, adjoint

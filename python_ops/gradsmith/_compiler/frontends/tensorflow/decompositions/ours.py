@@ -10,6 +10,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decompose_all,
     decomposes,
     gs,
+    same_shape,
     tracer,
 )
 from gradsmith._compiler.frontends.tracing.forms import elementwise
@@ -17,7 +18,15 @@ from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
 from gradsmith._compiler.kernels import load
+from gradsmith._tf.kernel_op import GRADIENT_LABEL
 from gradsmith._tf.library import PREFIX
+
+
+def _like_result(upstream: Traced, *operands: Traced) -> Traced:
+    """An upstream gradient has the whole shape of the result, and is not broadcast."""
+    return same_shape(
+        upstream, functools.reduce(functools.partial(tracer().add, BroadcastLike()), operands)
+    )
 
 
 def _enter_formula(formula: Formula) -> None:
@@ -27,7 +36,8 @@ def _enter_formula(formula: Formula) -> None:
             return gs.where(*operands)
         return elementwise(formula.op_type, tracer(), *operands)
 
-    def gradients(upstream: Traced, *operands: Traced) -> list[Traced]:
+    def gradients(upstream: Traced, *operands: Traced, skip: list[int]) -> list[Traced]:
+        upstream = _like_result(upstream, *operands)
         t, slopes = (
             tracer(),
             map(functools.partial(ElementwiseGradient, formula.op_type), range(formula.arity)),
@@ -62,10 +72,6 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "Norm": _reduction("norm"),
     "Softmax": lambda x, *, axis: gs.softmax(x, axis),
     "LogSoftmax": lambda x, *, axis: gs.log_softmax(x, axis),
-    "WhereGrad": lambda d, mask, x, y: [
-        tracer().add(SumLike(), gs.where(mask, d, 0), x),
-        tracer().add(SumLike(), gs.where(mask, 0, d), y),
-    ],
     "Dot": lambda a, b: gs.dot(a, b),
     "Outer": lambda a, b: gs.outer(a, b),
     "BroadcastLike": lambda x, like: tracer().add(BroadcastLike(), x, like),
@@ -74,13 +80,21 @@ _OTHERS: dict[str, Callable[..., Any]] = {
 decompose_all(**{PREFIX + op_type: function for op_type, function in _OTHERS.items()})
 
 
+@decomposes(PREFIX + "WhereGrad")
+def _where_gradients(
+    d: Traced, mask: Traced, x: Traced, y: Traced, *, skip: list[int]
+) -> list[Traced]:
+    t, d = tracer(), _like_result(d, mask, x, y)
+    return [t.add(SumLike(), gs.where(mask, d, 0), x), t.add(SumLike(), gs.where(mask, 0, d), y)]
+
+
 @decomposes(PREFIX + "Kernel")
-def _kernel(inputs: list[Traced], *, graph: str) -> list[Traced]:
+def _kernel(inputs: list[Traced], *, graph: str, label: str) -> list[Traced]:
     t, kernel = tracer(), load(graph.encode())
     try:
         source = kernel.graph()
     except NotImplementedError as reason:
         raise Unsupported(str(reason)) from None
-    values = t.inline(source, inputs)
+    values = t.inline(source, inputs, is_gradient=label.startswith(GRADIENT_LABEL))
     saved = [gs.stop_gradient(t.cast(values[x], source.saved_type(x))) for x in source.saved]
     return [*(values[node] for node in source.outputs), *saved]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decompose_all,
     decomposes,
     gs,
+    same_batch,
+    with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import full_like, position_of
@@ -66,14 +69,19 @@ def _any(x: Traced, axes: list[int]) -> Traced:
 _reduction("Max")(functools.partial(_extremum, "reduce_max"))
 _reduction("Min")(functools.partial(_extremum, "reduce_min"))
 _reduction("Mean")(lambda x, axes: gs.reduce_mean(x, axes, True))
-_reduction("EuclideanNorm")(lambda x, axes: gs.sqrt(gs.reduce_sum(gs.square(x), axes, True)))
 _reduction("Any")(_any)
 _reduction("All")(lambda x, axes: ~_any(~x, axes))
 
 
+@_reduction("EuclideanNorm")
+def _euclidean_norm(x: Traced, axes: list[int]) -> Traced:
+    squares = gs.reduce_sum(gs.square(*_real(x)), axes, True)
+    return gs.where(squares == 0, 0, gs.sqrt(squares))
+
+
 def _unrolled(x: Traced, axis: int) -> list[Traced] | None:
     """Its slices of length 1, if the axis is short."""
-    length = x.node.shape[axis].length
+    length = x.node.shape[axis].known
     if length is None or not 0 < length <= SHORT:
         return None
     x = compiled_in(x, axis)
@@ -89,18 +97,13 @@ def _prod(x: Traced, axes: list[int]) -> Traced:
 
 
 def _long_product(x: Traced, axis: int) -> Traced:
-    """The zeros are set apart. Newton's identities give the product of up to three of them, so that
-    as many orders of gradient are right."""
+    """Its gradient is that of a running product, which never divides."""
     if not x.dtype.is_floating:
         raise Unsupported(f"of integers needs an axis of at most {SHORT}")
-    is_zero = x == 0
-    zeros = gs.where(is_zero, x, 0)
-    terms = gs.cast(is_zero, x.dtype), zeros, zeros**2, zeros**3
-    count, p1, p2, p3 = (gs.reduce_sum(term, axis, True) for term in terms)
-    product = full_like(p1, 0)
-    for how_many, value in enumerate([1, p1, (p1**2 - p2) / 2, (p1**3 - 3 * p1 * p2 + 2 * p3) / 6]):
-        product = gs.where(count == how_many, value, product)
-    return product * x.tracer.add(ReduceProd((axis,)), gs.where(is_zero, 1, x))
+    value = x.tracer.add(ReduceProd((axis,)), x)
+    ended = gs.concat([x, full_like(value, 1)], axis)
+    totals = running(multiply, 1, ended, axis, exclusive=True, reverse=False)
+    return with_gradient_of(along(totals, axis, -1)[(*[slice(None)] * axis, None)], value)
 
 
 def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Callable[..., Traced]:
@@ -113,7 +116,7 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
                 totals = [full_like(totals[0], identity), *totals[:-1]]
             return gs.concat(totals[order], axis)
 
-        most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].length
+        most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].known
         if not length or length > most:
             raise Unsupported(f"needs an axis whose length is known, and at most {most}")
         return running(combine, identity, x, axis, exclusive, reverse)
@@ -124,21 +127,27 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
 decompose_all(Cumsum=_running(add, 0), Cumprod=_running(multiply, 1))
 
 
+def _with_nan_as(x: Traced, worst: float) -> Traced:
+    """TensorFlow's searches pass over a NaN."""
+    return gs.where(x == x, x, worst) if x.dtype.is_floating else x
+
+
 @decomposes("ArgMax")
 def _argmax(x: Traced, axis: Ints, *, output_type: tf.DType) -> Traced:
-    return gs.argmax(x, axis, output_type)
+    return gs.argmax(_with_nan_as(x, -math.inf), axis, output_type)
 
 
 @decomposes("ArgMin")
 def _argmin(x: Traced, axis: Ints, *, output_type: tf.DType) -> Traced:
-    return gs.argmin(x, axis, output_type)
+    return gs.argmin(_with_nan_as(x, math.inf), axis, output_type)
 
 
 @decomposes("TopKV2")
 def _top_k(x: Traced, k: Ints, *, sorted: bool, index_type: tf.DType) -> list[Traced]:
     if not sorted:
         raise Unsupported("has an order of its own unless it is sorted")
-    return list(gs.top_k(x, k, True, index_type))
+    indices = gs.top_k(_with_nan_as(x, -math.inf), k, True, index_type).indices
+    return [gs.gather(x, indices, axis=x.ndim - 1, batch_dims=x.ndim - 1, fill_value=0), indices]
 
 
 def _real(*operands: Traced) -> tuple[Traced, ...]:
@@ -147,18 +156,29 @@ def _real(*operands: Traced) -> tuple[Traced, ...]:
     return operands
 
 
-def _batch_matmul(a: Traced, b: Traced, *, adj_x: bool, adj_y: bool) -> Traced:
+# `grad_a` and its like only tell XLA that a product is part of a gradient.
+@decomposes("MatMul")
+def _matmul(
+    a: Traced, b: Traced, *, transpose_a: bool, transpose_b: bool, grad_a: bool, grad_b: bool
+) -> Traced:
+    return gs.matmul(*_real(a, b), transpose_a, transpose_b)
+
+
+@decomposes("BatchMatMulV2", "BatchMatMulV3")
+def _batch_matmul(
+    a: Traced, b: Traced, *, adj_x: bool, adj_y: bool, grad_x: bool, grad_y: bool
+) -> Traced:
     return gs.matmul(*_real(a, b), adj_x, adj_y)
+
+
+@decomposes("BatchMatMul")
+@functools.wraps(_batch_matmul)
+def _batch_matmul_of_equal_batches(a: Traced, b: Traced, **attributes: bool) -> Traced:
+    return _batch_matmul(same_batch(a, b), b, **attributes)
 
 
 decompose_all(
     LowerBound=lambda x, values, *, out_type: gs.searchsorted(x, values, "left", out_type),
     UpperBound=lambda x, values, *, out_type: gs.searchsorted(x, values, "right", out_type),
-    MatMul=lambda a, b, *, transpose_a, transpose_b: gs.matmul(
-        *_real(a, b), transpose_a, transpose_b
-    ),
-    BatchMatMul=_batch_matmul,
-    BatchMatMulV2=_batch_matmul,
-    BatchMatMulV3=_batch_matmul,
     Einsum=lambda operands, *, equation: gs.einsum(equation, *_real(*operands)),
 )

@@ -5,16 +5,21 @@
 
 It takes the op's inputs in order, and those of its attributes that it names after a `*`. The
 annotation of an input says in what form it wants that. An entry raises Unsupported, or any error
-of ours, for a case that it does not cover, and the op then stays TensorFlow's.
+of ours, for a case that it does not cover, and the op then stays TensorFlow's. So does an op with
+any other attribute off its default.
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
+from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
+from gradsmith._compiler.graph.primitives.checks import Check
+from gradsmith._compiler.graph.primitives.pointwise import EnsureShape, StraightThrough
 from gradsmith._public import ACTIVE_TRACER, PUBLIC_OPS
 
 # An int or a nested list of them, which must be known when the function is traced.
@@ -75,3 +80,31 @@ class _Ops:
 
 
 gs: Any = _Ops()
+
+
+def same_shape(first: Traced, *others: Traced) -> Traced:
+    """The first, for an op that does not broadcast."""
+    return functools.reduce(functools.partial(first.tracer.add, EnsureShape()), others, first)
+
+
+def same_batch(a: Traced, b: Traced) -> Traced:
+    """The first of two batches of matrices, for an op that does not broadcast those."""
+    return same_shape(a, frame(a.tracer, [*b.shape[:-2], *a.shape[-2:]]))
+
+
+def with_gradient_of(model: Traced, value: Traced) -> Traced:
+    """The value, with the gradient of a formula that TensorFlow's rule follows."""
+    return value.tracer.add(StraightThrough(), model, value)
+
+
+def checked(x: Traced, holds: Traced, fault: str) -> Traced:
+    return x.tracer.add(Check(fault), x, holds)
+
+
+def at_least(x: Traced, axis: int, least: int) -> Traced:
+    """For an op that raises an error unless this axis is so long."""
+    if (length := x.node.shape[axis].known) is None:
+        return checked(x, x.tracer.lift(x.shape[axis], "int64") >= least, "misfit")
+    if length < least:
+        raise Unsupported(f"needs a length of at least {least}")
+    return x

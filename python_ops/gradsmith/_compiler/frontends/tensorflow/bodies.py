@@ -1,0 +1,144 @@
+"""Reads the graphs that a While or an If calls into one graph of ours."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow import costs, folding
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
+from gradsmith._compiler.frontends.tensorflow.lengths import Prover
+from gradsmith._compiler.frontends.tensorflow.partition import MAX_BODY_OPS, Left
+from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write
+from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.primitives.indexing import Gather
+from gradsmith._tf import control_flow, graphs
+from gradsmith._tf.control_flow import Function, Refusal, producer
+
+
+def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
+    inputs = (control_flow.usual_case_of(op) or op).inputs
+    return (x.op for x in inputs if tf.is_symbolic_tensor(x) and x.graph is op.graph)
+
+
+class Inliner:
+    def __init__(self, prover: Prover, in_loop: bool) -> None:
+        self._folds, self._in_loop = Folds(), in_loop
+        self.importer = Importer(self._folds, shape_of=prover.shape_of)
+        self.graph = self.importer.tracer.graph
+        # The graphs that have been read, and the ops outside them that have been tried.
+        self._graphs: list[tf.Graph] = []
+        self._tried: set[tf.Operation] = set()
+        # For each list that a graph is given, the tensor that it was made of, if any.
+        self._lists: dict[Any, tf.Tensor | None] = {}
+        # Each list that is written, by the `ref()` of the list before that.
+        self.writes: dict[Any, Write] = {}
+
+    def outer(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The same, with the arithmetic on shapes and bounds that has led to it taken in."""
+        if not folding.is_small_integer(tensor):
+            return tensor
+        tensor = producer(tensor)
+
+        def sources(op: tf.Operation) -> Iterator[tf.Operation]:
+            inputs = (
+                ()
+                if op.type in folding.READ_SHAPES
+                else filter(folding.is_small_integer, op.inputs)
+            )
+            return (x.op for x in inputs if x.op not in self._tried)
+
+        for op in graphs.in_order([tensor.op], sources):
+            is_plain = op.type in folding.READ_SHAPES or all(
+                map(folding.is_small_integer, op.inputs)
+            )
+            if is_plain and op not in self._tried and not graphs.has_effects(op):
+                self._tried.add(op)
+                with contextlib.suppress(Unsupported):
+                    self.importer.fold(op)
+        return tensor
+
+    def node(self, tensor: tf.Tensor) -> Node:
+        return self.importer.lift(tensor).node
+
+    def inline(
+        self, function: Function, given: dict[int, Node], results: Sequence[tf.Tensor]
+    ) -> None:
+        """Its inputs are its arguments, but for those that are `given` by their numbers."""
+        graph, importer = function.graph, self.importer
+        self._graphs.append(graph)
+        ops = graph.get_operations()
+        if len(ops) > MAX_BODY_OPS:
+            raise Refusal(Left(f"has {len(ops):,} ops, and the limit is {MAX_BODY_OPS:,}", True))
+        for i, (inner, outer) in enumerate(zip(graph.inputs, function.arguments, strict=True)):
+            if i in given:
+                importer.bind(inner, Traced(importer.tracer, given[i]))
+            elif inner.dtype == tf.variant:
+                self._lists[inner.ref()] = control_flow.rows_of(outer)
+            else:
+                importer.alias(inner, self.outer(outer))
+
+        roots = [x.op for x in results] + [op for op in ops if graphs.has_effects(op)]
+        inputs = {x.op for x in graph.inputs}
+        for op in graphs.in_order(roots, _sources):
+            if op not in inputs and op.type not in ("ReadVariableOp", "NoOp"):
+                self._take(op)
+
+    def _take(self, op: tf.Operation) -> None:
+        # The test of its lengths becomes part of that for the whole.
+        if usual := control_flow.usual_case_of(op):
+            lift, source = self.importer.lift, usual.kernel.graph()
+            values = self.importer.tracer.inline(source, list(map(lift, usual.inputs)))
+            for y, node in zip(op.outputs, source.outputs, strict=False):
+                self.importer.bind(y, values[node])
+            return
+        if left := control_flow.refusal_of(op):
+            raise Refusal(dataclasses.replace(left, reason=f"holds a {op.type} that {left.reason}"))
+        if reason := costs.reason_to_leave(op, self._in_loop):
+            raise Refusal(Left(f"holds a {op.type} that {reason}"))
+        try:
+            if any(x.dtype == tf.variant for x in op.inputs):
+                self._on_list(op)
+            elif op.type != "Const" or folding.is_small(op.outputs[0].shape):
+                self.importer.fold(op)
+        except Unsupported as lack:
+            raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
+
+    def _on_list(self, op: tf.Operation) -> None:
+        source = graphs.before_identities(op.inputs[0])
+        rows = self._lists.get(source.ref())
+        if op.type == "TensorListGetItem" and rows is not None:
+            item = Gather(axis=0, batch_dims=0)(self.node(rows), self.node(op.inputs[1]))
+            self.importer.bind(op.outputs[0], Traced(self.importer.tracer, item))
+        elif op.type == "TensorListSetItem" and self._lists.get(source.ref(), op) is None:
+            self.writes[source.ref()] = Write(op, *map(self.node, op.inputs[1:]))
+        elif op.type != "Identity":
+            raise Unsupported(
+                "is compiled for a TensorArray that a step only reads, or writes once"
+            )
+
+    def inputs(self) -> list[tf.Tensor]:
+        """What the graph of ours takes, as tensors of the graph around the op."""
+        return [
+            graphs.outer_value(x, self._folds.static.get(x.ref()))
+            if tf.is_symbolic_tensor(x) and x.graph in self._graphs
+            else x
+            for x in self.importer.inputs
+        ]
+
+
+@contextlib.contextmanager
+def inlining(prover: Prover, in_loop: bool) -> Iterator[Inliner]:
+    """What cannot be compiled inside it is a Refusal."""
+    inliner = Inliner(prover, in_loop)
+    try:
+        with inliner.importer.tracer.active():
+            yield inliner
+    except Unsupported as lack:
+        raise Refusal(Left(str(lack), is_lack=True)) from None
+    except (TypeError, ValueError) as error:
+        raise Refusal(Left(f"cannot be compiled here ({error})", is_lack=True)) from None
