@@ -170,7 +170,7 @@ def _through(dtype):
 
 def _hashing(x, y):
     step = lambda i, h, x: (i + 1, h + 0x61C88647, x + tf.cast(h % 3, x.dtype) / 2)  # noqa: E731
-    return tf.while_loop(lambda i, *_: i < 3, step, (0, 5, x))[2]
+    return tf.while_loop(lambda i, *_: i < 3, step, (0, tf.constant(5), x))[2]
 
 
 MIXED_TYPES = [*map(_through, ["float32", "float16", "bfloat16"]), _hashing]
