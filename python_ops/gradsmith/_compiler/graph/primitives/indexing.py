@@ -185,6 +185,10 @@ class SearchSorted(Primitive):
     def in_stock_ops(self, tf: Any, sequence: Any, values: Any) -> Any:
         side = "right" if self.right else "left"
         if sequence.shape.rank > 1:
-            return tf.searchsorted(sequence, values, side)
+            # `tf.searchsorted` cannot count the rows of an empty sequence.
+            count = tf.reduce_prod(tf.shape(sequence)[:-1])
+            rows, wanted = (tf.reshape(x, [count, tf.shape(x)[-1]]) for x in (sequence, values))
+            search = tf.raw_ops.LowerBound if side == "left" else tf.raw_ops.UpperBound
+            return tf.reshape(search(sorted_inputs=rows, values=wanted), tf.shape(values))
         found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side)
         return tf.reshape(found, tf.shape(values))

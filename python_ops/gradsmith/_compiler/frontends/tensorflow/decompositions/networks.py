@@ -4,7 +4,6 @@ import math
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import add
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
-    at_least,
     decompose_all,
     decomposes,
     gs,
@@ -46,9 +45,10 @@ def _cross_entropy(logits: Traced, labels: Traced) -> list[Traced]:
 
 @decomposes("SparseSoftmaxCrossEntropyWithLogits")
 def _sparse_cross_entropy(logits: Traced, labels: Traced) -> list[Traced]:
-    classes = gs.range(at_least(logits, 1, 1).shape[-1], dtype=labels.dtype)
+    classes = gs.range(logits.shape[-1], dtype=labels.dtype)
+    # There must be a class, even in an empty batch.
+    labels = same_shape(labels, logits[:, 0])
     # Looking a label up has it checked, even if only the slope is used.
-    labels = same_shape(labels, frame(logits.tracer, logits.shape[:1]))
     is_label = classes == gs.gather(classes, labels)[:, None]
     slope = gs.softmax(logits) - gs.cast(is_label, logits.dtype)
     return [gs.softmax_cross_entropy(labels, logits), slope]
