@@ -61,6 +61,11 @@ class Kernel(abc.ABC):
         """The numbers of those that its gradient takes."""
         return range(self.result_count, len(self.output_types))
 
+    @property
+    def differentiable_outputs(self) -> Sequence[int]:
+        """Its results. A saved value is a copy, which is differentiated through its original."""
+        return range(self.result_count)
+
     def backward(self, inputs: Numbers, given: Backward) -> dict[int, Any]:
         """Runs whatever gives the gradients of these inputs."""
         gradient = self.gradient(inputs, tuple(given.upstreams))
@@ -125,6 +130,11 @@ class GraphKernel(Kernel):
     @functools.cached_property
     def kept_outputs(self) -> Sequence[int]:
         return [*super().kept_outputs, *saving.reused_outputs(self.graph())]
+
+    @functools.cached_property
+    def differentiable_outputs(self) -> Sequence[int]:
+        saved = enumerate(self.graph().saved, self.result_count)
+        return [*super().differentiable_outputs, *(i for i, x in saved if saving.is_cut(x))]
 
     @_cached
     def _connected(self, inputs: Numbers, outputs: Numbers) -> Numbers:

@@ -64,10 +64,9 @@ def _expect(kernel: Kernel, inputs: Sequence[tf.Tensor], with_saved: bool) -> No
 def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
     kernel, label = load(op.get_attr("graph")), op.get_attr("label").decode()
     inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))
-    # A saved value is only a copy. What depends on it is differentiated through its original.
     outputs = [
         i
-        for i in range(kernel.result_count)
+        for i in kernel.differentiable_outputs
         if upstreams[i] is not None and op.outputs[i].dtype.is_floating
     ]
     if not (inputs and outputs):
@@ -83,14 +82,19 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
         return run_with_saved(net.cover(derived) if net else derived, tensors, label)
 
     seeds = {i: tf.convert_to_tensor(upstreams[i]) for i in outputs}
+    cuts = kernel.differentiable_outputs[kernel.result_count :]
     try:
-        saved = [tf.stop_gradient(op.outputs[i]) for i in kernel.kept_outputs]
+        saved = [
+            op.outputs[i] if i in cuts else tf.stop_gradient(op.outputs[i])
+            for i in kernel.kept_outputs
+        ]
         given = Backward(list(op.inputs), saved, seeds, run_derived, tf.zeros_like)
         gradients = kernel.backward(inputs, given)
     except Exception as error:
         if not net or isinstance(error, tf.errors.OpError):
             raise
         net.catch(error)
+        seeds = {i: seed for i, seed in seeds.items() if i not in cuts}
         gradients = _stock_gradients(kernel, op.inputs, inputs, seeds)
     return [gradients.get(i) for i in range(len(op.inputs))]
 

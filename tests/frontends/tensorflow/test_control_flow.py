@@ -82,12 +82,12 @@ def test_a_body_keeps_its_custom_gradients_and_those_of_what_it_captures(rows):
     captured, count = normal(rows, 3), tf.constant(4)
 
     @tf.custom_gradient
-    def clipped(x):
-        return 2 * x, lambda upstream: tf.clip_by_value(upstream * x, -0.3, 0.3)
+    def scaled(x):
+        return 2 * x, lambda upstream: tf.where(x > 0, upstream * x, 0) - upstream / 3
 
     def run(x):
         def step(i, h):
-            return i + 1, tf.cond(i < 2, lambda: tf.sin(h), lambda: h * captured) + clipped(h)
+            return i + 1, tf.cond(i < 2, lambda: tf.sin(h), lambda: h * captured) + scaled(h)
 
         return tf.while_loop(lambda i, _: i < count, step, (0, x))[1]
 

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_as_tensorflow, gradients, ops_that_run
+from support import assert_as_tensorflow, gradients, ops_that_run, orders
 
 import gradsmith as gs
 from gradsmith import _native
@@ -215,30 +215,26 @@ for name, body in {
     "quotient": lambda s, x, n: s + x * tf.cast(100 // n, x.dtype),
     "index": lambda s, x, n: s + tf.gather(x, n + 9),
     "product": lambda s, x, n: s + (tf.math.log(-x)[:, None] @ x[None])[0],
-    "custom_gradient": lambda s, x, n: s + plus1(x),
+    "custom_gradient": lambda s, x, n: s + root(x),
 }.items():
     case(f"no_steps_{name}", lambda x, n, f=body: loop(lambda s: f(s, x, n), x, n), *ones(3), c(0))
 
 # A custom gradient is a call.
 case("custom_gradient_merged", lambda x: clip(x) * 3 + clip(x) * 3, PAIR, compiles={"IdentityN"})
-case(
-    "custom_gradient_hoisted",
-    lambda v: tf.foldl(lambda s, r: s + clip(v) * r, tf.ones([6, 2])),
-    PAIR,
-)
+CLIPPING_LOOPS = {
+    "custom_gradient_hoisted": lambda v: tf.foldl(lambda s, r: s + clip(v) * r, tf.ones([6, 2])),
+    "custom_gradient_nested": lambda v: loop(lambda s: loop(lambda t: t + clip(v), s, 2), v, 3),
+    "equal_loops": lambda v: sum(loop(lambda s: clip(s) * 3, v, 2) for _ in "ab"),
+}
+for name, function in CLIPPING_LOOPS.items():
+    case(name, function, PAIR, compiles=None)
 case("custom_gradient_mapped", lambda v: tf.map_fn(lambda r: clip(v) * r, tf.ones([6, 2])), PAIR)
-case(
-    "custom_gradient_nested",
-    lambda v: loop(lambda s: loop(lambda t: t + clip(v), s, 2), v, 3),
-    PAIR,
-)
 case(
     "equal_choices",
     lambda p, v: sum(tf.cond(p, lambda: clip(v) * 3, lambda: v) for _ in "ab"),
     YES,
     PAIR,
 )
-case("equal_loops", lambda v: sum(loop(lambda s: clip(s) * 3, v, 2) for _ in "ab"), PAIR)
 
 # TensorFlow's edges and errors.
 case("euclidean_norm_at_0", lambda x: tf.math.reduce_euclidean_norm(x * 2), tf.zeros(2))
@@ -360,6 +356,35 @@ def test_a_costly_branch_runs_only_if_it_is_taken():
     before, _, after = kernel.source("loops").partition("repeat")
     assert "Lgamma" not in before and "Lgamma" not in after.partition("\n\n")[2]
     assert "Lgamma" in after
+
+
+@pytest.mark.parametrize("name", CLIPPING_LOOPS)
+def test_a_kernel_calls_a_custom_gradient_in_each_step(name, without_compiler):
+    function = CLIPPING_LOOPS[name]
+    found, expected = (orders(f, [PAIR], count=1) for f in (gs.kernel(function), function))
+    assert_as_tensorflow(found, expected, 1e-6)
+
+
+@pytest.mark.parametrize("rule", [clip, plus1])
+@pytest.mark.parametrize("compiled", [gs.accelerate, gs.kernel])
+def test_a_custom_gradient_meets_the_sum_of_all_orders(rule, compiled, without_compiler):
+    def penalised(function):
+        def loss(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = function(x)
+            return y + tf.square(tape.gradient(y, x))
+
+        return loss
+
+    def function(x):
+        return 3 * tf.sin(rule(tf.sin(rule(x)) * 2))
+
+    x = noise(50, dtype="float64")
+    expected = orders(penalised(function), [x])
+    assert_as_tensorflow(orders(penalised(compiled(function)), [x]), expected, 1e-12)
+    whole = gs.accelerate(penalised(compiled(function)), strict=True)
+    assert_as_tensorflow(orders(whole, [x]), expected, 1e-12)
 
 
 def test_a_captured_complex_tensor_keeps_its_gradient():

@@ -32,19 +32,22 @@ from gradsmith._compiler.graph.primitives.control import (
     Total,
     body_of,
     copy_body,
+    copy_nodes,
     new_step,
 )
+from gradsmith._compiler.graph.primitives.custom import steps_after
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction, SpectralGradient
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
+    Cast,
     Elementwise,
     ElementwiseGradient,
     EnsureShape,
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
-from gradsmith._compiler.graph.saving import reused_outputs
+from gradsmith._compiler.graph.saving import is_cut, reused_outputs
 from gradsmith._compiler.graph.scalars import reachable
 
 _Edges: TypeAlias = dict[Node, list[Node]]
@@ -65,7 +68,9 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     values = {node: input_like(node) for node in source.inputs}
     kept = [*source.saved, *(source.outputs[i] for i in reused_outputs(source))]
     copies = {node: input_like(node, source.saved_type(node)) for node in kept}
-    upstreams = [input_like(source.outputs[i]) for i in outputs]
+    seeded = [(source.outputs + source.saved)[i] for i in outputs]
+    types = [x.dtype for x in source.outputs] + list(map(source.saved_type, source.saved))
+    upstreams = [input_like(y, types[i]) for i, y in zip(outputs, seeded, strict=True)]
     for node in source.needed():
         if node not in values:
             again = graph.add(node.primitive, *(values[x] for x in node.operands))
@@ -78,20 +83,29 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
                 graph.stand_in(again, values[node])
 
     variables = [values[source.inputs[i]] for i in inputs]
-    results = [values[source.outputs[i]] for i in outputs]
-    seeds = [(y, EnsureShape()(d, y)) for y, d in zip(results, upstreams, strict=True)]
+    results = [values[y] for y in seeded]
+    seeds = [(y, _like(y, d)) for y, d in zip(results, upstreams, strict=True)]
     found = _backpropagate(graph.needed(results), seeds, set(variables))
     graph.outputs = [found[x] if x in found else zeros_like(x) for x in variables]
+    # From the last on, since a cut copies all that lies behind it.
+    for node in sorted(filter(is_cut, source.saved), key=lambda x: -x.number):
+        given = {values[node]: _like(values[node].operands[0].operands[0], copies[node])}
+        cut = copy_nodes(steps_after(values[node], graph.outputs), given)
+        graph.outputs = [cut.get(x, x) for x in graph.outputs]
     return graph
+
+
+def _like(y: Node, given: Node) -> Node:
+    return EnsureShape()(given if given.dtype == y.dtype else Cast(y.dtype)(given), y)
 
 
 def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
     """Those that a gradient of these outputs can reach."""
-    sources = sources_of(graph.nodes)
+    sources, results = sources_of(graph.nodes), graph.outputs + graph.saved
     # The gradient formula stands for a derivative, which `gradient` puts in its place.
     for node in (x for x in graph.nodes if isinstance(x.primitive, ElementwiseGradient)):
         sources[node] = list(node.operands)
-    reached = set(reachable((graph.outputs[i] for i in outputs), sources.__getitem__))
+    reached = set(reachable((results[i] for i in outputs), sources.__getitem__))
     return {i for i, node in enumerate(graph.inputs) if node in reached}
 
 

@@ -5,7 +5,11 @@ import math
 from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import Parts, Result, Stacked
-from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
+from gradsmith._compiler.graph.primitives.custom import (
+    CustomGradient,
+    Upstream,
+    needs_whole_upstream,
+)
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
@@ -30,6 +34,14 @@ def _helps_the_gradient(node: Node) -> bool:
     if isinstance(node.primitive, Stacked):
         return node.primitive.source(*node.operands) in Parts.of(*node.operands).nexts
     return isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
+
+
+def is_cut(saved: Node) -> bool:
+    """Whether a higher order goes back through this saved value, and not through its original.
+
+    So all orders add their upstream gradients in one tensor, before a custom gradient meets them.
+    """
+    return isinstance(saved.primitive, CustomGradient)
 
 
 def reused_outputs(graph: Graph) -> list[int]:
@@ -106,5 +118,6 @@ def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
     for node in (node for node in nodes if node in computed):
         if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
             saved += node.primitive.factors(node.operands[0])
+    saved += filter(needs_whole_upstream, (node for node in nodes if node not in pending))
     reused = [graph.outputs[i] for i in reused_outputs(graph)]
     return [node for node in dict.fromkeys(saved) if graph.can_return(node) and node not in reused]

@@ -23,6 +23,7 @@ from gradsmith._compiler.frontends.tensorflow import costs, folding
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.primitives.custom import needs_whole_upstream
 from gradsmith._tf import control_flow, graphs
 
 # A larger graph is left to TensorFlow as a whole.
@@ -46,6 +47,10 @@ class Left:
     inside: list[Any] = dataclasses.field(default_factory=list)
 
 
+def _may_have_a_closure(op: tf.Operation) -> bool:
+    return graphs.has_custom_gradient(op) or graphs.calls_functions(op)
+
+
 class Survey:
     """Tries each op by itself: it is folded, or can be compiled, or is left."""
 
@@ -54,11 +59,16 @@ class Survey:
         self.left: dict[tf.Operation, Left] = {}
         # The tensors that a kernel needs for each op that it can hold.
         self.needs: dict[tf.Operation, list[tf.Tensor]] = {}
+        self._nonlinear: list[tf.Operation] = []
         self.sources = graphs.sources(graph)
         self.ops = graphs.operations(graph)
         for op in self.ops:
             if op not in self.sources:
                 self._try(op, weighs_costs)
+        # A gradient that stays in Python may read any tensor of the original graph, and a higher
+        # order then goes back through the original ops. Such a rule must not stand in both.
+        if weighs_costs and any(map(_may_have_a_closure, self.left)):
+            self.leave(self._nonlinear, Left("is a custom gradient that may not be linear"))
 
     def _try(self, op: tf.Operation, weighs_costs: bool) -> None:
         reason = costs.reason_to_leave(op) if weighs_costs else None
@@ -80,6 +90,7 @@ class Survey:
             return
         if any(isinstance(result, Traced) for result in results):
             self.needs[op] = importer.inputs
+            self._nonlinear += [op] * any(map(needs_whole_upstream, importer.tracer.graph.nodes))
         elif all(map(folding.is_static, results)):
             self.folds.static.update(zip((y.ref() for y in op.outputs), results, strict=True))
         else:

@@ -20,7 +20,17 @@ from gradsmith._compiler.graph.ir import (
     TensorType,
 )
 from gradsmith._compiler.graph.primitives.common import common_type, equal_shape
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Join
+from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient, Where
 from gradsmith._compiler.graph.primitives.sources import Constant, Source
+
+# The primitives that are linear in any one of their operands, while the others stand still.
+_PRODUCTS = ("Multiply", "Up", "Both", "MatrixProduct")
+_LINEAR_IN_FIRST = (
+    *("Divide", "Negative", "Cast", "RoundToType", "Check", "EnsureShape", "StopGradient"),
+    *("BroadcastLike", "SumLike", "ReduceSum", "Index", "IndexAdjoint", "Transpose", "Reshape"),
+    *("ReshapeLike", "ConcatAdjoint", "Gather", "ScatterAdd"),
+)
 
 
 @dataclass(frozen=True)
@@ -84,3 +94,37 @@ class CustomGradient(Primitive):
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         return (yield node.operands[0], position)
+
+
+def _is_zero(node: Node) -> bool:
+    while isinstance(node.primitive, BroadcastLike):
+        node = node.operands[0]
+    return isinstance(node.primitive, Constant) and node.primitive.number == 0
+
+
+def _keeps_linear(node: Node, linear: set[Node]) -> bool:
+    primitive, operands = node.primitive, node.operands[node.primitive.reads]
+    places = [i for i, x in enumerate(operands) if x in linear]
+    if isinstance(primitive, Where | Join) or primitive.name in ("Add", "Subtract"):
+        return all(x in linear or _is_zero(x) for x in operands if x.is_floating)
+    if primitive.name in _PRODUCTS:
+        return len(places) == 1
+    takes_first = primitive.name in _LINEAR_IN_FIRST or isinstance(primitive, ElementwiseGradient)
+    return takes_first and places == [0] and node.is_floating
+
+
+def needs_whole_upstream(node: Node) -> bool:
+    """Whether this is a custom gradient that may not be linear, as one that clips is not.
+
+    Its rule must then meet the sum of all upstream gradients, and not each of them apart.
+    """
+    if not isinstance(node.primitive, CustomGradient):
+        return False
+    upstream, gradients = node.operands[1], node.operands[3::2]
+    linear = {upstream}
+    for step in steps_after(upstream, gradients):
+        if not linear.isdisjoint(step.operands[step.primitive.reads]):
+            if not _keeps_linear(step, linear):
+                return True
+            linear.add(step)
+    return not all(x in linear or _is_zero(x) for x in gradients)

@@ -17,6 +17,7 @@ from gradsmith._compiler.frontends.tracing.forms import elementwise
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
+from gradsmith._compiler.graph.saving import is_cut
 from gradsmith._compiler.kernels import load
 from gradsmith._tf.kernel_op import GRADIENT_LABEL
 from gradsmith._tf.library import PREFIX
@@ -96,5 +97,6 @@ def _kernel(inputs: list[Traced], *, graph: str, label: str) -> list[Traced]:
     except NotImplementedError as reason:
         raise Unsupported(str(reason)) from None
     values = t.inline(source, inputs, is_gradient=label.startswith(GRADIENT_LABEL))
-    saved = [gs.stop_gradient(t.cast(values[x], source.saved_type(x))) for x in source.saved]
-    return [*(values[node] for node in source.outputs), *saved]
+    saved = {x: t.cast(values[x], source.saved_type(x)) for x in source.saved}
+    copies = (y if is_cut(x) else gs.stop_gradient(y) for x, y in saved.items())
+    return [*(values[node] for node in source.outputs), *copies]
