@@ -70,9 +70,18 @@ class Timing:
         return f"{self.speedup:.2f}x ({times})"
 
 
-def with_gradients(function: Function, inputs: list[tf.Tensor], jit_compile: bool) -> Call:
-    """A call of one `tf.function` for the results, and the gradients of the first of them."""
+def with_gradients(
+    function: Function,
+    inputs: list[tf.Tensor],
+    jit_compile: bool = False,
+    around: Callable[[Function], Any] = lambda step: step,
+) -> Call:
+    """A call of one `tf.function` for the results, and the gradients of the first of them.
 
+    `around` is applied to that function, with the tape inside.
+    """
+
+    @around
     @tf.function(jit_compile=jit_compile, autograph=False)
     def step(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         sources = [tensor for tensor in inputs if tensor.dtype.is_floating]

@@ -43,7 +43,7 @@ _REQUIRED = {
     **dict.fromkeys(["units", "filters", "output_dim", "key_dim", "head_dim", "num_bins"], 4),
     **dict.fromkeys(["kernel_size", "pool_size", "num_heads", "n", "output_size"], 2),
     **dict.fromkeys(["rate", "stddev", "factor", "scale", "height_factor", "width_factor"], 0.25),
-    **dict.fromkeys(["precision", "recall", "sensitivity", "specificity"], 0.5),
+    **dict.fromkeys(["precision", "recall", "sensitivity", "specificity", "q"], 0.5),
     **dict.fromkeys(["height", "width", "num_query_heads"], 4),
     **{"num_key_value_heads": 2, "input_dim": 6, "num_classes": 6, "target_class_ids": [0, 1]},
     **{"activation": "gelu", "target_shape": (-1, 2), "dims": (2, 1), "value_range": (0, 1)},

@@ -108,9 +108,9 @@ def before_identities(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-def arguments(op: tf.Operation) -> list[Any]:
-    """Its inputs, with a list for each argument that takes several."""
-    inputs, grouped = list(op.inputs), []
+def input_positions(op: tf.Operation) -> list[Any]:
+    """The position of each input, with a list for each argument that takes several."""
+    inputs, grouped = list(range(len(op.inputs))), list[Any]()
     for argument in op.op_def.input_arg:
         if argument.number_attr or argument.type_list_attr:
             count = op.get_attr(argument.number_attr or argument.type_list_attr)

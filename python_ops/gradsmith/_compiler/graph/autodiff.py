@@ -15,7 +15,7 @@ The gradient of a loop is another loop, so every order follows.
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.guards import choose
@@ -148,6 +148,21 @@ def pull_back_to(x: Node, y: Node, upstream: Node) -> Node | None:
     """The gradient of x, if it has one, for this one of y."""
     later = reachable([y], lambda node: node.operands if node.number > x.number else ())
     return _backpropagate(later, [(y, upstream)], {x}).get(x)
+
+
+def partial_gradient(
+    function: Callable[[Node], Sequence[Node]], x: Node, upstreams: Mapping[int, Node]
+) -> Node:
+    """The gradient of what a function makes of x, through its argument alone.
+
+    `upstreams` are by the numbers of its results. The nodes are those that `function(x)` has.
+    """
+    argument = x.graph.placeholder(x)
+    results = function(argument)
+    seeds = [(results[i], _like(results[i], d)) for i, d in upstreams.items()]
+    nodes = steps_after(argument, results)
+    found = _backpropagate([argument, *nodes], seeds, {argument}).get(argument) or zeros_like(x)
+    return copy_nodes(steps_after(argument, [found]), {argument: x}).get(found, found)
 
 
 def _sum(terms: list[Node]) -> Node:

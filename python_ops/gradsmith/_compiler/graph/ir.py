@@ -213,6 +213,10 @@ class Graph:
         self.inputs.append(self._append(Input(), (), dtype, shape))
         return self.inputs[-1]
 
+    def placeholder(self, like: Node) -> Node:
+        """A node like no other, which must be replaced before anything computes it."""
+        return self._append(Input(), (), like.dtype, like.shape)
+
     def add(self, primitive: Primitive, *operands: Node) -> Node:
         key = (primitive, operands)
         if key not in self._known:

@@ -125,6 +125,11 @@ def is_ours(op: tf.Operation) -> bool:
     return op.type.startswith(PREFIX)
 
 
+def has_own_gradient(op: tf.Operation) -> bool:
+    """Whether a tape gets a gradient of ours for it as it is."""
+    return is_ours(op) and op.type.endswith(("Kernel", "Grad"))
+
+
 def reason_to_leave_region(ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor]) -> str | None:
     def is_work(op: tf.Operation) -> bool:
         return op.type not in VIEWS and any(x.shape.rank != 0 for x in (*op.inputs, *op.outputs))

@@ -10,7 +10,7 @@ from gradsmith._compiler.frontends.tensorflow import control_flow, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._runtime import jit
-from gradsmith._tf import inlining
+from gradsmith._tf import inlining, pullbacks
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
@@ -27,7 +27,7 @@ def label_of(function: Any) -> str:
 
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> Any:
-    with inlining.inlined(), control_flow.converted(net):
+    with inlining.inlined(), control_flow.converted(net), pullbacks.marked():
         return function(*args, **kwargs)
 
 

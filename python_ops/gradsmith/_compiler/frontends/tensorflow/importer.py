@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
-from gradsmith._compiler.graph import saving
+from gradsmith._compiler.graph import autodiff, saving
 from gradsmith._compiler.graph.axes import SHORT, Shape, known_lengths
-from gradsmith._compiler.graph.ir import DTYPES, Graph
+from gradsmith._compiler.graph.ir import DTYPES, Graph, Node
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
 from gradsmith._compiler.graph.primitives.pointwise import StopGradient, rounded
 from gradsmith._tf import graphs
+from gradsmith._tf.pullbacks import Pullback
 
 # A constant with more elements than this is an input, unless they are all the same.
 _MAX_LITERAL = 16
@@ -34,6 +36,8 @@ class Folds:
     static: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
     # Those whose results hold run-time lengths. Each importer folds them anew, in its own terms.
     on_lengths: set[tf.Operation] = dataclasses.field(default_factory=set)
+    # The gradients that we derive ourselves, by the op that hands on TensorFlow's.
+    pullbacks: dict[tf.Operation, Pullback] = dataclasses.field(default_factory=dict)
 
 
 class Importer:
@@ -154,6 +158,8 @@ class Importer:
     def _results(self, op: tf.Operation) -> list[Any]:
         if graphs.has_custom_gradient(op):
             return self._with_custom_gradient(op)
+        if pullback := self._folds.pullbacks.get(op):
+            return [self._pulled_back(pullback)]
         if op.type in folding.READ_SHAPES:
             return folding.read_shapes(op, self.lift)
         if op.type == "Const":
@@ -178,7 +184,26 @@ class Importer:
             return graphs.evaluate(op, values)
         return results
 
-    def _decompose(self, op: tf.Operation, values: Sequence[Any]) -> list[Traced]:
+    def _pulled_back(self, pullback: Pullback) -> Traced:
+        op, t = pullback.op, self.tracer
+        values = list(map(self.value, op.inputs))
+
+        def results(x: Node) -> list[Node]:
+            given = {pullback.position: Traced(t, x)}
+            return [y.node for y in self._decompose(op, values, given)]
+
+        upstreams = {i: self.lift(d).node for i, d in pullback.upstreams.items()}
+        x = self.lift(op.inputs[pullback.position]).node
+        return Traced(t, rounded(autodiff.partial_gradient(results, x, upstreams)))
+
+    def _decompose(
+        self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced] | None = None
+    ) -> list[Traced]:
+        """The values that are `given` by their positions take the place of the op's inputs."""
+
+        def argument(i: int, form: str) -> Any:
+            return given[i] if given and i in given else self._in_form(op.inputs[i], form)
+
         if op.type not in TABLE:
             raise Unsupported("depends on values that are only known at run time")
         # A reshape does not mind whether the sum before it has kept its axes.
@@ -187,15 +212,13 @@ class Importer:
             and isinstance(values[1], folding.BroadcastAxes)
             and all(user.type == "Reshape" for user in op.outputs[0].consumers())
         ):
-            return [values[1].sum(self.lift(op.inputs[0]))]
+            return [values[1].sum(argument(0, "traced"))]
         for y in op.outputs:
             _check_type(y)
         entry, arguments = TABLE[op.type], []
-        for i, given in enumerate(graphs.arguments(op)):
+        for i, positions in enumerate(graphs.input_positions(op)):
             form = entry.forms[i] if i < len(entry.forms) else "traced"
-            arguments.append(
-                tf.nest.map_structure(lambda x, form=form: self._in_form(x, form), given)
-            )
+            arguments.append(tf.nest.map_structure(partial(argument, form=form), positions))
         attributes = {name: op.get_attr(name) for name in entry.attributes}
         attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
         results = tf.nest.flatten(entry.function(*arguments, **attributes))

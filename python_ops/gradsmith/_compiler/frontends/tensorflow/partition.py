@@ -25,6 +25,7 @@ from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.custom import needs_whole_upstream
 from gradsmith._tf import control_flow, graphs
+from gradsmith._tf.pullbacks import Pullback, pullback_of
 
 # A larger graph is left to TensorFlow as a whole.
 MAX_OPS = 20_000
@@ -78,6 +79,8 @@ class Survey:
         if reason:
             self.left[op] = Left(reason)
             return
+        if (pullback := pullback_of(op)) and self._try_pullback(op, pullback):
+            return
         importer = Importer(self.folds)
         try:
             results = importer.run(op)
@@ -95,6 +98,22 @@ class Survey:
             self.folds.static.update(zip((y.ref() for y in op.outputs), results, strict=True))
         else:
             self.folds.on_lengths.add(op)
+
+    def _try_pullback(self, op: tf.Operation, pullback: Pullback) -> bool:
+        if pullback.op not in self.needs or costs.has_own_gradient(pullback.op):
+            return False
+        importer, self.folds.pullbacks[op] = Importer(self.folds), pullback
+        try:
+            importer.run(op)
+        except Unsupported:
+            del self.folds.pullbacks[op]
+            return False
+        self.needs[op] = importer.inputs
+        return True
+
+    def subject(self, op: tf.Operation) -> tf.Operation:
+        """The op whose work it stands for: itself, or the one that it is our gradient of."""
+        return self.folds.pullbacks[op].op if op in self.folds.pullbacks else op
 
     def static(self, tensor: tf.Tensor) -> np.ndarray | None:
         return self.folds.static.get(tensor.ref())
@@ -161,7 +180,8 @@ class Partition:
         self.left = {op: survey.left[op] for op in ops if op in survey.left}
         for region in (chunk for one in self._components() for chunk in self._chunks(one)):
             region = self._without_outer_views(region)
-            if reason := costs.reason_to_leave_region(region, self.inputs(region)):
+            work = list(map(survey.subject, region))
+            if reason := costs.reason_to_leave_region(work, self.inputs(region)):
                 self.left.update(dict.fromkeys(region, Left(reason)))
             else:
                 self.regions.append(region)
@@ -203,7 +223,7 @@ class Partition:
 
     def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
         """Of about equal sizes."""
-        products = sum(op.type == "MatMul" for op in component)
+        products = sum(self._survey.subject(op).type == "MatMul" for op in component)
         growth = min(1 + products // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
         size = len(component) / -(-len(component) // (growth * MAX_REGION_OPS))
         max_inputs = min(growth, 4) * MAX_REGION_INPUTS
@@ -219,12 +239,12 @@ class Partition:
 
     def _without_outer_views(self, region: list[tf.Operation]) -> list[tf.Operation]:
         """At its edge a view is free in TensorFlow, and a copy or a division in a kernel."""
-        members = set(region)
+        members, subject = set(region), self._survey.subject
         for op in reversed(region):
-            is_view = op.type in costs.VIEWS and not graphs.has_custom_gradient(op)
+            is_view = subject(op).type in costs.VIEWS and not graphs.has_custom_gradient(op)
             if is_view and members.isdisjoint(self._after[op]):
                 members.remove(op)
         for op in region:
-            if op.type == "Reshape" and members.isdisjoint(self._before[op]):
+            if subject(op).type == "Reshape" and members.isdisjoint(self._before[op]):
                 members.discard(op)
         return [op for op in region if op in members]

@@ -23,6 +23,7 @@ from gradsmith._compiler.graph.primitives.common import common_type, equal_shape
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Join
 from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient, Where
 from gradsmith._compiler.graph.primitives.sources import Constant, Source
+from gradsmith._compiler.graph.scalars import reachable
 
 # The primitives that are linear in any one of their operands, while the others stand still.
 _PRODUCTS = ("Multiply", "Up", "Both", "MatrixProduct")
@@ -59,9 +60,9 @@ def new_call(*operands: Node) -> Node:
 
 
 def steps_after(upstream: Node, gradients: Iterable[Node]) -> list[Node]:
-    """The nodes on the ways from an Upstream to these, in order."""
+    """The nodes on the ways from one, such as an Upstream, to these, in order."""
     found = {upstream: None}
-    for node in upstream.graph.needed(gradients):
+    for node in reachable(gradients, lambda x: x.operands if x.number > upstream.number else ()):
         if any(x in found for x in node.operands):
             found[node] = None
     return list(found)[1:]
