@@ -14,6 +14,7 @@ from gradsmith._tf import fallback
 toolchains.EXTRA["emulator"] = toolchains.host(
     ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
+os.environ.setdefault("GRADSMITH_VERIFY", "1")
 os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
 
 hypothesis.settings.register_profile(

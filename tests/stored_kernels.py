@@ -6,6 +6,7 @@ python tests/stored_kernels.py unchanged FOLDER    special functions, and what `
 python tests/stored_kernels.py running FOLDER      running sums and products
 python tests/stored_kernels.py loops FOLDER        loops and small matrices
 python tests/stored_kernels.py networks FOLDER     the fused network, and products in a kernel
+python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and an open last axis
 """
 
 import pathlib
@@ -172,6 +173,20 @@ def networks(x):
     return tf.stack([tf.reduce_mean(tf.sin(y)) for y in [*values, tape.gradient(waves, x)]])
 
 
+def updates(x):
+    def step(x):
+        places = tf.cast(x[:, :2] * 3, tf.int32)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.sin(tf.tensor_scatter_nd_add(x, places, x[:, 2]))
+        return y + tape.gradient(y, x)
+
+    rows = gs.accelerate(
+        tf.function(lambda x: tf.reduce_sum(tf.sin(x) * x, -1), [tf.TensorSpec([None, None])])
+    )
+    return rows(gs.accelerate(step)(x))
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -192,6 +207,7 @@ def write(part, folder):
         "running": running_totals,
         "loops": loops_and_matrices,
         "networks": networks,
+        "updates": updates,
     }
     if function := functions.get(part):
         module = tf.Module()

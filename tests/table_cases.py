@@ -242,6 +242,7 @@ add("MatrixSetDiagV3", left=_ALIGNED, input=SQUARES, diagonal=ROWS, k=0)
 _OUR_REDUCTIONS = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceLogsumexp Norm"
 for _op in _OUR_REDUCTIONS.split():
     add(f"Gradsmith{_op}", {"axes": [], "all_axes": True}, *flags("keepdims"), x=ROWS, axes=[0])
+add("GradsmithMatmul", *flags("transpose_a transpose_b"), a=In((3, 3)), b=In((3, 3)))
 add("GradsmithSoftmax GradsmithLogSoftmax", {"axis": 0}, logits=ROWS)
 
 # The rest are elementwise. A kernel is whatever its graph says, and has tests of its own.

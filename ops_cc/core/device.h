@@ -229,7 +229,8 @@ struct StripsJob {
   struct Buffer {
     Role role;
     void* data;
-    int64_t bytes;  // Of one row, or of one copy.
+    int64_t bytes;      // Of one row, or of one copy.
+    int64_t start = 0;  // Where a private one lies, in bytes for each row.
   };
 
   struct Size {
@@ -250,7 +251,7 @@ struct StripsJob {
   };
 
   DType dtype = DType::kFloat32;
-  int64_t rows, segments, segment_rows;
+  int64_t rows, segments, segment_rows, private_row_bytes;
   int64_t counter;  // The number of the length that tells nests the rows of a strip.
   std::vector<Buffer> buffers;
   std::vector<Step> steps;

@@ -2,9 +2,13 @@
 
 #include "core/error.h"
 #include "core/ops/indexing.h"
+#include "core/rounding.h"
 
 namespace gs {
 namespace {
+
+// A multiple of every vector, and of what a GPU reads at once.
+constexpr int64_t kArenaAlignment = 256;
 
 // Code for the CPU never meets the 16-bit types: they are converted on the way in and out.
 bool suits(DType given, DType buffer) {
@@ -32,6 +36,10 @@ Nests::Nests(const Plan& plan)
       buffers_.push_back({buffer["type"].dtype(), rules_.read_dimensions(buffer["shape"])});
     }
   }
+  const auto temporaries = plan.all("temporary");
+  for (size_t i = 0, first = buffers_.size() - temporaries.size(); i < temporaries.size(); ++i) {
+    buffers_[first + i].arena_slot = temporaries[i]["slot"].index(temporaries.size());
+  }
   input_count_ = plan.all("input").size();
   for (const auto& output : plan.all("output")) {
     outputs_.push_back({output["type"].dtype(), output["wanted"].flag()});
@@ -50,7 +58,10 @@ void Nests::read_commands(const Plan& plan) {
     } else if (record.name() == "nest") {
       Nest nest = read_nest(record);
       nest.is_step = !open.empty();
-      for (const Slot& slot : nest.slots) scatters_ |= slot.use == Use::kScatter;
+      for (Slot& slot : nest.slots) {
+        scatters_ |= slot.use == Use::kScatter || slot.use == Use::kUpdate;
+        if (slot.use == Use::kUpdate) slot.use = Use::kPlain;  // It needs no copies.
+      }
       commands_.push_back(nest);
     } else if (is_in_strips) {
       if (record.name() != "end")
@@ -66,8 +77,8 @@ void Nests::read_commands(const Plan& plan) {
       commands_.push_back(strips);
     } else if (record.name() == "measure") {
       const int64_t buffer = record["buffer"].index(buffers_.size());
-      const auto& [dtype, dimensions] = buffers_[buffer];
-      if (dtype != DType::kInt64 || !dimensions.empty()) record["buffer"].refuse();
+      const Buffer& count = buffers_[buffer];
+      if (count.dtype != DType::kInt64 || !count.dimensions.empty()) record["buffer"].refuse();
       commands_.push_back(Measure{rules_.read_counter(record["length"]), buffer});
     } else if (record.name() == "repeat") {
       if (record["is_while"].flag() && !checks_indices_) record["is_while"].refuse();
@@ -93,7 +104,7 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
   std::vector<Slot> slots;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Slot slot{buffers[i].index(buffers_.size()),
-                    uses[i].choice<Use>({"sum", "max", "min", "scatter", "plain"})};
+                    uses[i].choice<Use>({"sum", "max", "min", "scatter", "plain", "update"})};
     const bool is_input = static_cast<size_t>(slot.buffer) < input_count_;
     const bool is_real = buffers_[slot.buffer].dtype >= DType::kFloat32;
     if (slot.use != Use::kPlain && (is_input || !is_real)) uses[i].refuse();
@@ -156,6 +167,21 @@ std::optional<OpenShapes> Nests::output_shapes(const OpenShapes& inputs) const {
   return shapes;
 }
 
+std::vector<int64_t> Nests::lay_out(const std::vector<int64_t>& sizes) const {
+  const Buffer* const temporaries = buffers_.data() + buffers_.size() - sizes.size();
+  std::vector<int64_t> slots(sizes.size() + 1), starts;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    int64_t& size = slots[temporaries[i].arena_slot + 1];
+    size = std::max(size, sizes[i]);
+  }
+  for (size_t i = 1; i < slots.size(); ++i) {
+    if ((slots[i] += slots[i - 1]) > kMaxElements) throw std::bad_alloc();
+  }
+  for (size_t i = 0; i < sizes.size(); ++i) starts.push_back(slots[temporaries[i].arena_slot]);
+  starts.push_back(slots.back());
+  return starts;
+}
+
 // The state of one run.
 class Nests::Call {
  public:
@@ -174,7 +200,7 @@ class Nests::Call {
   // Takes the inputs and the outputs.
   void run(Tensors buffers) {
     buffers_ = std::move(buffers);
-    allocate_temporaries();
+    allocate_arena();
     run(0, code_.commands_.size());
   }
 
@@ -195,13 +221,28 @@ class Nests::Call {
     std::copy_n(lengths_.begin(), count, frame_.lengths);
   }
 
-  // Those that are there stay, unless a measured length has changed their shape.
-  void allocate_temporaries() {
-    for (size_t i = code_.input_count_ + code_.outputs_.size(); i < code_.buffers_.size(); ++i) {
-      const auto& [dtype, dimensions] = code_.buffers_[i];
-      const Shape shape = shape_of(dimensions, lengths_);
-      if (i == buffers_.size()) buffers_.push_back(allocate(device_, dtype, shape));
-      if (buffers_[i].shape != shape) buffers_[i] = allocate(device_, dtype, shape);
+  void allocate_arena() {
+    const size_t first = buffers_.size();
+    std::vector<int64_t> sizes;
+    for (size_t i = first; i < code_.buffers_.size(); ++i) {
+      const auto& [dtype, dimensions, _] = code_.buffers_[i];
+      buffers_.push_back({nullptr, dtype, shape_of(dimensions, lengths_)});
+      if (buffers_[i].size() > kMaxElements) throw std::bad_alloc();
+      sizes.push_back(round_up(buffers_[i].bytes(), kArenaAlignment));
+    }
+    if (sizes.empty()) return;
+    const std::vector<int64_t> starts = code_.lay_out(sizes);
+    arena_ = allocate(device_, DType::kBool, {starts.back()});
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      buffers_[first + i].data = static_cast<char*>(arena_.data) + starts[i];
+    }
+  }
+
+  // A temporary whose shape a measured length has changed moves out of the arena.
+  void resize_temporaries() {
+    for (size_t i = code_.input_count_ + code_.outputs_.size(); i < buffers_.size(); ++i) {
+      const Shape shape = shape_of(code_.buffers_[i].dimensions, lengths_);
+      if (buffers_[i].shape != shape) buffers_[i] = allocate(device_, buffers_[i].dtype, shape);
     }
   }
 
@@ -230,7 +271,7 @@ class Nests::Call {
     device_.read(buffers_[measure.buffer].data, sizeof(length), &length);
     given_[measure.counter] = std::max<int64_t>(length, 0);
     derive_lengths();
-    allocate_temporaries();
+    resize_temporaries();
   }
 
   void run_repeat(const Repeat& repeat, size_t body) {
@@ -252,7 +293,7 @@ class Nests::Call {
   Device& device_;
   Lengths given_, lengths_;
   Tensors buffers_;
-  Tensor fault_;
+  Tensor arena_, fault_;
   Frame frame_;
 };
 
@@ -264,7 +305,7 @@ void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
                                                                     : promoted(device, input));
   }
   while (outputs.size() < outputs_.size()) {
-    const auto& [dtype, dimensions] = buffers_[buffers.size()];
+    const auto& [dtype, dimensions, _] = buffers_[buffers.size()];
     const Tensor out =
         results.allocate(outputs.size(), shape_of(dimensions, call.lengths()), Outputs::kNoInput);
     if (!suits(out.dtype, dtype)) reject("output ", outputs.size(), " has the wrong type");

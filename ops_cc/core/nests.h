@@ -25,10 +25,12 @@ class Nests final : public Executable {
   struct Buffer {
     DType dtype;
     Dimensions dimensions;
+    // A temporary's place in the arena.
+    int64_t arena_slot = 0;
   };
 
   // What a nest does with a buffer. The first three are those of Fold.
-  enum class Use { kSum, kMax, kMin, kScatter, kPlain };
+  enum class Use { kSum, kMax, kMin, kScatter, kPlain, kUpdate };
 
   struct Slot {
     int64_t buffer;
@@ -84,6 +86,8 @@ class Nests final : public Executable {
 
   // The lengths that the inputs have, before any is derived from them.
   std::optional<Lengths> given_lengths(const Tensors& inputs) const;
+  // Where each temporary starts, if they have these sizes, and then where the last slot ends.
+  std::vector<int64_t> lay_out(const std::vector<int64_t>& sizes) const;
   static void run_nest(Device& device, const Nest& nest, const Lengths& lengths,
                        const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,

@@ -60,11 +60,26 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
     lengths[job.counter] = 1;
     return {fixed, shape_of(dimensions, lengths).size() - fixed};
   };
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    const int64_t bytes =
-        size_of_strip(buffers_[i].dimensions).each_row * size_of(buffers[i].dtype);
-    job.buffers.push_back({bytes > 0 ? Role::kPrivate : Role::kWhole, buffers[i].data, bytes});
+  for (const Tensor& buffer : buffers) job.buffers.push_back({Role::kWhole, buffer.data, 0});
+  const auto note_private = [&](int64_t i) {
+    const int64_t elements = size_of_strip(buffers_[i].dimensions).each_row;
+    if (elements > 0)
+      job.buffers[i] = {Role::kPrivate, nullptr, elements * size_of(buffers[i].dtype)};
+  };
+  for (size_t i = command + 1; i < strips.end; ++i) {
+    if (const auto* nest = std::get_if<Nest>(&commands_[i])) {
+      for (const Slot& slot : nest->slots) note_private(slot.buffer);
+    } else {
+      for (const int64_t buffer : std::get<Product>(commands_[i]).buffers) note_private(buffer);
+    }
   }
+  const size_t first_temporary = input_count_ + outputs_.size();
+  std::vector<int64_t> row_bytes;
+  for (size_t i = first_temporary; i < buffers.size(); ++i)
+    row_bytes.push_back(job.buffers[i].bytes);
+  const std::vector<int64_t> starts = lay_out(row_bytes);
+  for (size_t i = 0; i < row_bytes.size(); ++i) job.buffers[first_temporary + i].start = starts[i];
+  job.private_row_bytes = starts.back();
   for (const int64_t i : strips.cut) {
     const int64_t bytes = buffers[i].size() * size_of(buffers[i].dtype);
     job.buffers[i] = {Role::kCut, buffers[i].data, bytes / std::max<int64_t>(job.rows, 1)};

@@ -12,41 +12,12 @@ using Role = StripsJob::Role;
 // What the private buffers of a strip should stay within.
 constexpr int64_t kCacheBytes = 128 << 10;
 
-// Where each private buffer lies, in bytes for each row. One that is done with makes room for the
-// next of its size.
-struct Layout {
-  explicit Layout(const StripsJob& job) : starts(job.buffers.size(), -1) {
-    std::vector<const StripsJob::Step*> last_use(job.buffers.size());
-    for (const auto& step : job.steps) {
-      for (int64_t i : step.buffers) last_use[i] = &step;
-    }
-    std::map<int64_t, std::vector<int64_t>> vacant;
-    for (const auto& step : job.steps) {
-      for (int64_t i : step.buffers) {
-        if (job.buffers[i].role != Role::kPrivate || starts[i] >= 0) continue;
-        auto& fitting = vacant[job.buffers[i].bytes];
-        if (fitting.empty()) fitting.push_back(std::exchange(size, size + job.buffers[i].bytes));
-        starts[i] = fitting.back();
-        fitting.pop_back();
-      }
-      for (int64_t i : step.buffers) {
-        if (starts[i] < 0 || last_use[i] != &step) continue;
-        vacant[job.buffers[i].bytes].push_back(starts[i]);
-        last_use[i] = nullptr;
-      }
-    }
-  }
-
-  std::vector<int64_t> starts;
-  int64_t size = 0;
-};
-
 template <class T>
 class Strips {
  public:
   Strips(const Kernels<T>& kernels, const StripsJob& job)
-      : kernels_(kernels), job_(job), layout_(job), packer_(kernels) {
-    const int64_t fitting = kCacheBytes / std::max<int64_t>(layout_.size, 1);
+      : kernels_(kernels), job_(job), packer_(kernels) {
+    const int64_t fitting = kCacheBytes / std::max<int64_t>(job.private_row_bytes, 1);
     strip_rows_ = std::clamp(fitting - fitting % kStripRows, 2 * kStripRows, kMaxStripRows);
     std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
     for (const auto& step : job.steps) {
@@ -62,7 +33,7 @@ class Strips {
   }
 
   void run(int64_t segment, Frame frame) const {
-    const int64_t private_bytes = layout_.size * strip_rows_;
+    const int64_t private_bytes = job_.private_row_bytes * strip_rows_;
     const auto memory = allocate_aligned(private_bytes + total_bytes_);
     char* const start = static_cast<char*>(memory.get());
     std::vector<char*> places(job_.buffers.size());
@@ -71,9 +42,9 @@ class Strips {
     for (int64_t first = begin; first < end; first += strip_rows_) {
       const int64_t rows = frame.lengths[job_.counter] = std::min(strip_rows_, end - first);
       for (size_t i = 0; i < places.size(); ++i) {
-        const auto [role, data, bytes] = job_.buffers[i];
+        const auto [role, data, bytes, offset] = job_.buffers[i];
         const int64_t before = role == Role::kCut ? first : role == Role::kTotal ? segment : 0;
-        places[i] = role == Role::kPrivate ? start + layout_.starts[i] * strip_rows_
+        places[i] = role == Role::kPrivate ? start + offset * strip_rows_
                                            : static_cast<char*>(data) + before * bytes;
       }
       for (size_t i = 0; i < job_.steps.size(); ++i) {
@@ -142,7 +113,6 @@ class Strips {
 
   const Kernels<T>& kernels_;
   const StripsJob& job_;
-  const Layout layout_;
   Packer<T> packer_;
   // For each step.
   std::vector<RightFactor<T>> weights_;

@@ -156,36 +156,36 @@ struct Interior {
 
 // An offset that may lie outside a buffer of this size, in lanes whose values are thrown away.
 template <class At>
-struct Loose {
+struct Speculative {
   At at;
   int64_t shift, size;
 };
 
 template <class At>
-Loose(At, int64_t, int64_t) -> Loose<At>;
+Speculative(At, int64_t, int64_t) -> Speculative<At>;
 
 template <class Out, class Stored>
-GS_INLINE Out load(const Stored* from, Loose<int64_t> loose) {
-  return load<Out>(from, Confine::value(loose.at + loose.shift, loose.size));
+GS_INLINE Out load(const Stored* from, Speculative<int64_t> offset) {
+  return load<Out>(from, Clamp::value(offset.at + offset.shift, offset.size));
 }
 
 template <class Out, class Stored, class T>
-GS_SHARED_CODE Out load(const Stored* from, Loose<Integers<T>> loose) {
+GS_SHARED_CODE Out load(const Stored* from, Speculative<Integers<T>> offset) {
   return load<Out>(from,
-                   int_lanes<Confine, T>(int_lanes<Plus, T>(loose.at, loose.shift), loose.size));
+                   int_lanes<Clamp, T>(int_lanes<Plus, T>(offset.at, offset.shift), offset.size));
 }
 
 template <class Out, class Stored, class T>
-GS_INLINE Out load(const Stored* from, Loose<Run<T>> loose) {
-  const int64_t first = loose.at.first + loose.shift, stride = loose.at.stride;
+GS_INLINE Out load(const Stored* from, Speculative<Run<T>> offset) {
+  const int64_t first = offset.at.first + offset.shift, stride = offset.at.stride;
   const int64_t last = first + stride * (kLanes<T> - 1);
-  const bool is_inside = lesser(first, last) >= 0 && first < loose.size && last < loose.size;
+  const bool is_inside = lesser(first, last) >= 0 && first < offset.size && last < offset.size;
   if constexpr (kSame<Out, Vec<Stored>>) {
     if (stride == 1 && __builtin_expect(is_inside, 1)) return Out::load(from + first);
-    if (stride == 1) return Out::load(from + first, lanes_inside<T>(first, loose.size));
+    if (stride == 1) return Out::load(from + first, lanes_inside<T>(first, offset.size));
   }
   if (is_inside) return load<Out>(from, Run<T>{first, stride, kLanes<T>});
-  return load<Out>(from, Loose{integers(loose.at), loose.shift, loose.size});
+  return load<Out>(from, Speculative{integers(offset.at), offset.shift, offset.size});
 }
 
 // How many lanes of the i-th vector lie among so many elements.
@@ -215,14 +215,14 @@ GS_INLINE void load_records(const T* from, Run<T> at, Vec<T> (&fields)[kFields])
 }
 
 template <int kFields, class T>
-GS_INLINE void load_records(const T* from, Loose<Run<T>> loose, Vec<T> (&fields)[kFields]) {
-  const int64_t first = loose.at.first + loose.shift;
-  if (__builtin_expect(first >= 0 && first + kFields * kLanes<T> <= loose.size, 1)) {
+GS_INLINE void load_records(const T* from, Speculative<Run<T>> offset, Vec<T> (&fields)[kFields]) {
+  const int64_t first = offset.at.first + offset.shift;
+  if (__builtin_expect(first >= 0 && first + kFields * kLanes<T> <= offset.size, 1)) {
     return load_records(from, Run<T>{first, kFields, kLanes<T>}, fields);
   }
 #pragma GCC unroll 16
   for (int i = 0; i < kFields; ++i) {
-    fields[i] = load<Vec<T>>(from, Loose{integers(loose.at), loose.shift + i, loose.size});
+    fields[i] = load<Vec<T>>(from, Speculative{integers(offset.at), offset.shift + i, offset.size});
   }
 }
 
@@ -309,6 +309,10 @@ GS_SHARED_CODE void accumulate_ragged(double* to, Vec<T> values, int count) {
 
 template <class T, class At>
 GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
+  if constexpr (kSame<At, int64_t>) {  // All lanes meet at one element.
+    if (any(values != 0)) to[at] += across_lanes<Add>(live(values, count, Vec<T>(0))).lanes[0];
+    return;
+  }
   if constexpr (kSame<At, Run<T>>) {
     if (at.stride == 1 && count == kLanes<T>) {
       return as_doubles(values, [&](int first, Vec<double> part) {
@@ -318,6 +322,15 @@ GS_INLINE void accumulate(double* to, const At& at, Vec<T> values, int count) {
     if (at.stride == 1) return accumulate_ragged(to + at.first, values, count);
   }
   accumulate_records(to, at, count, values);
+}
+
+// Adds in the buffer's own type. Lanes may meet at one element, so they go one by one.
+template <class T, class At>
+GS_INLINE void update(T* to, const At& at, Vec<T> values, int count) {
+  if constexpr (kSame<At, Run<T>>) {
+    if (at.stride == 1) return store(to, at, load<Vec<T>>(to, at) + values);
+  }
+  for (int i = 0; i < count; ++i) to[lane_of(at, i)] += values.lanes[i];
 }
 
 template <class T>

@@ -87,6 +87,11 @@ __device__ void accumulate(T* to, int64_t at, T value) {
 }
 
 template <class T>
+__device__ void update(T* to, int64_t at, T value) {
+  atomicAdd(to + at, value);
+}
+
+template <class T>
 __device__ T to_real(int64_t value) {
   return static_cast<T>(value);
 }

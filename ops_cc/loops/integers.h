@@ -108,7 +108,7 @@ GS_INTEGER(Quotient, true, (I a, I b), a / b);
 GS_INTEGER(Remainder, true, (I a, I b), a % b);
 GS_INTEGER(IsIndex, false, (I index, I size), (index >= 0) & (index < size));
 // An index that is safe to use on an axis that is not empty.
-GS_INTEGER(Confine, false, (I index, I size), IsIndex::value(index, size) != 0 ? index : I{});
+GS_INTEGER(Clamp, false, (I index, I size), IsIndex::value(index, size) != 0 ? index : I{});
 
 GS_INLINE int64_t lesser(int64_t a, int64_t b) { return integer::Minimum::value(a, b); }
 

@@ -1,8 +1,8 @@
-// The loops around the tiles of a nest over pairs (see _compiler/codegen/nests/tile_program.py).
+// The loops around the tiles of a nest over pairs (see _compiler/schedule/tiling.py).
 //
 // A block of rows is packed, and then meets the columns, a block at a time. Inside those, a few
-// columns go down all the rows. Every result is tallied in whole vectors: a row's in its own lane,
-// and a column's in all lanes, which are folded at the foot of the block.
+// columns go down all the rows. Every result is accumulated in whole vectors: a row's in its own
+// lane, and a column's in all lanes, which are folded at the foot of the block.
 #pragma once
 
 #include <new>
@@ -183,8 +183,8 @@ struct PairTile : Tile<T, kColumns> {
 
   int64_t first_row, row_end;
   const Mask<T>* live_rows;
-  Row* row_tallies;
-  V* column_tallies;
+  Row* row_accumulators;
+  V* column_accumulators;
   // The sums of all that `watched` has seen, which are NaN if any of it was.
   V probes[kTileVectors];
   // The tile's corner in a KeptBlock.
@@ -196,8 +196,12 @@ struct PairTile : Tile<T, kColumns> {
     return {first, static_cast<int>(lesser(kLanes<T>, row_end - first))};
   }
 
-  GS_INLINE Row& rows(int v, int64_t slot) const { return row_tallies[slot * kTileVectors + v]; }
-  GS_INLINE V& columns(int c, int64_t slot) const { return column_tallies[slot * kColumns + c]; }
+  GS_INLINE Row& rows(int v, int64_t slot) const {
+    return row_accumulators[slot * kTileVectors + v];
+  }
+  GS_INLINE V& columns(int c, int64_t slot) const {
+    return column_accumulators[slot * kColumns + c];
+  }
 
   // The value, or the identity for a dead pair. An extreme does not mind a repeated column.
   GS_INLINE V live(int c, int v, V value) const {
@@ -227,7 +231,7 @@ struct PairTile : Tile<T, kColumns> {
   }
 };
 
-// Tallies are combined by F. A row may hold a Selection in place of those.
+// Accumulators are combined by F. A row may hold a Selection in place of those.
 template <class T, class F, int kColumns, class Row = Vec<T>>
 class Pairs {
   using V = Vec<T>;
@@ -274,14 +278,15 @@ class Pairs {
         if (left > columns.begin) set_rows_aside(vectors, left == columns.begin + kWidth);
         bool is_done = false;
         if constexpr (kHasQuick) {
-          is_done = (kSums || size % kTileRows == 0) && tally<Quick<F>>(block, some, poll, quick) &&
+          is_done = (kSums || size % kTileRows == 0) &&
+                    accumulate_tiles<Quick<F>>(block, some, poll, quick) &&
                     !has_nan(rows_, vectors * per_row_);
           if (!is_done) clear_rows(vectors);
         }
-        if (!is_done) tally<F>(block, some, poll, exact);
+        if (!is_done) accumulate_tiles<F>(block, some, poll, exact);
         for (int64_t c = 0; per_column_ > 0 && c < some.end - left; ++c) {
-          const T* tallies = columns_ + c / kColumns * group_size_ + c % kColumns;
-          finish_column(left + c, top > rows.begin, Spaced<const T, kColumns>{tallies});
+          const T* accumulators = columns_ + c / kColumns * group_size_ + c % kColumns;
+          finish_column(left + c, top > rows.begin, Spaced<const T, kColumns>{accumulators});
         }
         (wide.take({block, some, kept_}, top > rows.begin, poll), ...);
       }
@@ -295,7 +300,7 @@ class Pairs {
   }
 
  private:
-  // A block stays in the first cache. If columns have tallies, the cost of folding those would
+  // A block stays in the first cache. If columns have accumulators, the cost of folding those would
   // outweigh that, and the second will do.
   int64_t block_vectors() const {
     if (per_pair_ > 0) return KeptBlock<T>::kRows / kLanes<T>;
@@ -354,10 +359,10 @@ class Pairs {
     return any(found);
   }
 
-  // Whether it has seen no NaN, outside the tallies of the rows.
+  // Whether it has seen no NaN, outside the accumulators of the rows.
   template <class Combine, class Step>
-  __attribute__((noinline)) bool tally(Span rows, Span columns, InterruptPoll& poll,
-                                       const Step step) {
+  __attribute__((noinline)) bool accumulate_tiles(Span rows, Span columns, InterruptPoll& poll,
+                                                  const Step step) {
     const int64_t panel_size = packed_ * kTileVectors, rows_size = per_row_ * kTileVectors;
     PairTile<T, F, kColumns, Row> tile{{0, columns.end}, 0, rows.end, nullptr, nullptr, group_, {}};
     T* folded = columns_;
@@ -365,12 +370,13 @@ class Pairs {
          tile.first_column += kColumns) {
       poll.tick();
       for (int64_t i = 0; i < group_size_; ++i) group_[i] = identity<T, F>();
-      tile.panel = panel_, tile.live_rows = live_rows_, tile.row_tallies = rows_;
+      tile.panel = panel_, tile.live_rows = live_rows_, tile.row_accumulators = rows_;
       tile.kept_values =
           KeptBlock<T>{rows, columns, kept_}.at(0, tile.first_column - columns.begin);
       for (tile.first_row = rows.begin; tile.first_row < rows.end; tile.first_row += kTileRows) {
         step(tile);
-        tile.panel += panel_size, tile.live_rows += kTileVectors, tile.row_tallies += rows_size;
+        tile.panel += panel_size, tile.live_rows += kTileVectors,
+            tile.row_accumulators += rows_size;
         tile.kept_values += kTileRows;
       }
       for (int64_t i = 0; i < group_size_; i += kLanes<T>, folded += kLanes<T>) {
@@ -388,7 +394,7 @@ class Pairs {
   // Over the block of columns at hand, and over those before it.
   Array<Row> rows_;
   Array<LongSum<V>> earlier_rows_;
-  // The tallies of a tile's columns, and their folds for a block of columns.
+  // The accumulators of a tile's columns, and their folds for a block of columns.
   Array<V> group_;
   Array<T> columns_, kept_;
 };

@@ -37,8 +37,8 @@ struct GatheredTile : Tile<T, kColumns> {
   GS_INLINE Rows vector(int v) const { return {rows[v], kLanes<T>}; }
 };
 
-// The first pass. Each lane goes down a chunk of rows of its own, so the lanes of a column's tally
-// are its extremes over several chunks, and need no fold.
+// The first pass. Each lane goes down a chunk of rows of its own, so the lanes of a column's
+// accumulator are its extremes over several chunks, and need no fold.
 template <class T, class F, int kColumns>
 class ChunkExtremes {
   using V = Vec<T>;
@@ -68,8 +68,9 @@ class ChunkExtremes {
         }
         for (int64_t chunk = first; chunk < last; ++chunk) {
           T* const of_columns = extremes + first_lane * stride + rows.size;
-          tally(vectors, columns[chunk], of_columns, stride, /*merges=*/top > 0, poll, step);
-          write_lanes(tallies_, vectors, [&](int lane, int v, V values, int count) {
+          accumulate_tiles(vectors, columns[chunk], of_columns, stride, /*merges=*/top > 0, poll,
+                           step);
+          write_lanes(accumulators_, vectors, [&](int lane, int v, V values, int count) {
             const int64_t at = row + lane * rows.length + v, present = rows.size - at;
             if (present > 0) values.store(extremes + chunk * stride + at, lesser(count, present));
           });
@@ -82,7 +83,7 @@ class ChunkExtremes {
  private:
   static constexpr int kMostVectors = 64;
 
-  struct Tallies : GatheredTile<T, kColumns> {
+  struct Accumulators : GatheredTile<T, kColumns> {
     V of_rows[kTileVectors], of_columns[kColumns];
     // The sum of all values, which tells of a NaN for less than it takes an extreme to keep one.
     V probe, term;
@@ -107,13 +108,14 @@ class ChunkExtremes {
     }
   }
 
-  // Leaves the rows' extremes in `tallies_`, and writes those of the columns.
+  // Leaves the rows' extremes in `accumulators_`, and writes those of the columns.
   template <class Step>
-  __attribute__((noinline)) void tally(int vectors, Span columns, T* extremes, int64_t stride,
-                                       bool merges, InterruptPoll& poll, const Step step) {
+  __attribute__((noinline)) void accumulate_tiles(int vectors, Span columns, T* extremes,
+                                                  int64_t stride, bool merges, InterruptPoll& poll,
+                                                  const Step step) {
     const int64_t panel_size = packed_ * kTileVectors;
-    for (int v = 0; v < vectors; ++v) tallies_[v] = identity<T, F>();
-    Tallies tile{};
+    for (int v = 0; v < vectors; ++v) accumulators_[v] = identity<T, F>();
+    Accumulators tile{};
     tile.column_end = columns.end;
     // A lane that has met a NaN knows no extreme.
     const auto known = [&](V extremes) __attribute__((always_inline)) {
@@ -126,7 +128,7 @@ class ChunkExtremes {
         poll.tick();
         tile.first_column = left + i, tile.panel = panel_, tile.rows = rows_;
         GS_EACH(c, kColumns) tile.of_columns[c] = identity<T, F>();
-        for (V* held = tallies_; held < tallies_ + vectors; held += kTileVectors) {
+        for (V* held = accumulators_; held < accumulators_ + vectors; held += kTileVectors) {
           GS_EACH(v, kTileVectors) tile.of_rows[v] = held[v];
           step(tile);
           GS_EACH(v, kTileVectors) held[v] = tile.of_rows[v];
@@ -139,13 +141,13 @@ class ChunkExtremes {
         (merges ? F::value(values, V::load(to, count)) : values).store(to, count);
       });
     }
-    for (int v = 0; v < vectors; ++v) tallies_[v] = known(tallies_[v]);
+    for (int v = 0; v < vectors; ++v) accumulators_[v] = known(accumulators_[v]);
   }
 
   const int64_t packed_, block_vectors_;
   Array<V> panel_;
   Integers<T> rows_[kMostVectors];
-  V tallies_[kMostVectors];
+  V accumulators_[kMostVectors];
 };
 
 // The second pass. Each chunk of columns meets just the rows that may have one of their best there.

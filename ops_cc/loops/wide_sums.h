@@ -1,5 +1,5 @@
 // The sums over pairs that have a long axis of their own (see
-// _compiler/codegen/nests/wide_sums.py).
+// _compiler/schedule/wide_sums.py).
 //
 // The tiles of pairs.h leave a few values for each pair of a block. These loops multiply them out
 // as a matrix product does, with the lanes along that third axis. The sums of a few rows stay in

@@ -33,7 +33,7 @@ def is_time(text: str) -> bool:
 
 
 def order_of(texts: Sequence[str]) -> str | None:
-    """That of the first date that can be read in just one way, or None if that leaves a doubt."""
+    """The order in the first date that reads in just one way, or None if that leaves a doubt."""
     is_in_doubt = False
     for match in filter(None, map(_TWO_NUMBERS.match, texts)):
         first, mark, second = int(match[1]), match[2], int(match[3])

@@ -27,7 +27,7 @@ class Curve:
     y_unit: str = ""
     # Then it counts days since 1970, as Matplotlib does.
     x_is_date: bool = False
-    # Those of the rows that lack x or y.
+    # The line numbers of the rows that lack x or y.
     skipped_lines: Sequence[int] = field(default_factory=list)
 
 
@@ -106,7 +106,7 @@ def _read_text(path: pathlib.Path) -> str:
 
 
 def _columns_with(table: Table, is_of_kind: Callable[[str], object]) -> list[int]:
-    """Those in which most cells, gaps aside, are of a kind."""
+    """The columns in which most cells, gaps aside, are of a kind."""
     votes: Counter[int] = Counter()
     for row in table.sample:
         for column, cell in enumerate(row.cells):

@@ -40,7 +40,7 @@ class Row(NamedTuple):
     cells: list[str]
 
     def value_columns(self) -> list[int]:
-        """Those with a number or a date."""
+        """The columns with a number or a date."""
         cells = enumerate(self.cells)
         return [i for i, cell in cells if numerals.marks_that_fit(cell) or dates.is_date(cell)]
 

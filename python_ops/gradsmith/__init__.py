@@ -2,7 +2,6 @@
 
 import typing as _typing
 
-from gradsmith import gradients as gradients
 from gradsmith import layers, linalg, losses
 from gradsmith._accelerate import accelerate, explain
 from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel

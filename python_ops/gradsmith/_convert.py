@@ -92,7 +92,7 @@ def _constant(op: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
 
 
 def as_array(what: str, value: TensorLike) -> np.ndarray:
-    """Of booleans, integers or real numbers."""
+    """An array of booleans, integers or real numbers."""
     try:
         array = np.asarray(value)
     except ValueError:

@@ -24,7 +24,7 @@ from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.kernel_op import run
 
 MAX_ORDER = 4
-# Of the derivatives in the result, for each output.
+# The most derivatives in the result, for each output.
 MAX_ENTRIES = 4096
 # One kernel carries so many derivatives through the function. Any more take further calls of it.
 _MAX_PARTS = 16

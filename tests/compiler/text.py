@@ -1,6 +1,7 @@
 """Reads the compiler's forms from text, and compares what a pass prints with what it should."""
 
 import ast
+import difflib
 import functools
 import textwrap
 
@@ -18,7 +19,9 @@ from gradsmith._compiler.loops.statements import Assign, Program
 
 
 def assert_text(found, expected):
-    assert found.strip() == textwrap.dedent(expected).strip()
+    lines = (text.strip().splitlines() for text in (textwrap.dedent(expected), found))
+    difference = "\n".join(difflib.unified_diff(*lines, "expected", "found", lineterm=""))
+    assert not difference, difference
 
 
 def graph(text):

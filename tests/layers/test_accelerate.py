@@ -83,7 +83,7 @@ SEQUENCES = {
     "Network Softmax": lambda: [
         layers.Dense(n, name) for n, name in [(5, "gelu"), (5, "tanh"), (5, "silu"), (3, "softmax")]
     ],
-    "Relu Dense LeakyRelu Network": lambda: [
+    "Relu Matmul Add LeakyRelu Network": lambda: [
         layers.Activation("relu"),
         layers.Dense(5, use_bias=False),
         layers.LeakyReLU(),
@@ -92,7 +92,7 @@ SEQUENCES = {
         layers.Dense(2, trainable=False),
     ],
     "Dense Dense": lambda: [layers.Dense(200, "relu"), layers.Dense(2, "tanh")],
-    "Dense Tanh Dense": lambda: [
+    "Matmul Add Relu Tanh Matmul Add": lambda: [
         layers.Dense(5, "relu"),
         layers.Activation("tanh"),
         layers.Dropout(0.5),
@@ -220,7 +220,7 @@ def test_logits_and_masks_survive():
 def test_each_layer_keeps_its_policy():
     policies = ["mixed_bfloat16", "mixed_bfloat16", "float32"]
     model = keras.Sequential([keras.Input((4,)), *(layers.Dense(5, dtype=p) for p in policies)])
-    assert our_ops(gs.accelerate(model)) == ["Network", "Dense"]
+    assert our_ops(gs.accelerate(model)) == ["Network", "Matmul", "Add"]
     assert_alike(model, gs.accelerate(model), tolerance=3e-2)
 
 
@@ -233,7 +233,7 @@ def test_quantised_later_it_takes_the_path_of_keras():
 
 
 @pytest.mark.parametrize(
-    "activation, ops", [(gs.gelu, ["Network", "Softmax"]), ("elu", ["Dense"] * 3)]
+    "activation, ops", [(gs.gelu, ["Network", "Softmax"]), ("elu", ["Matmul", "Add"] * 3)]
 )
 def test_the_mlp_layer(activation, ops, tmp_path):
     options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}

@@ -1,8 +1,8 @@
 """The table of elementwise ops. Their values and gradient kernels are in ops_cc/math.
 
-Each derivative is written once, here, in terms of other ops of this table. It is evaluated on
-tensors, on the nodes of a graph and on the expressions of a CUDA kernel alike, and differentiating
-it again gives every higher order.
+Each derivative stands twice. In ops_cc/math it is written for accuracy, and gives the first order.
+Here it is written in other ops of this table, so that differentiating it again gives every higher
+order: on tensors, on the nodes of a graph and on the expressions of a CUDA kernel alike.
 """
 
 import functools
@@ -34,6 +34,14 @@ class Operand:
 
     def __or__(self, other: Any) -> Any:
         return self.apply("or", self, other)
+
+
+class _Inputs(Operand):
+    def __init__(self, positions: frozenset[int]) -> None:
+        self.positions = positions
+
+    def apply(self, function: str, *operands: Any) -> "_Inputs":
+        return _Inputs(frozenset().union(*(getattr(x, "positions", ()) for x in operands)))
 
 
 class Function:
@@ -92,6 +100,13 @@ class Formula(Function):
     @property
     def arity(self) -> int:
         return len(self.derivatives) or 2
+
+    @functools.cache  # noqa: B019 (the table lives as long as the process)
+    def inputs_of_derivative(self, operand: int) -> frozenset[int]:
+        """The positions of the inputs that the derivative by this one depends on."""
+        derivative = self.derivatives[operand]
+        inputs = (_Inputs(frozenset([i])) for i in range(self.arity))
+        return derivative(_Inputs(frozenset()), *inputs).positions if derivative else frozenset()
 
     def stock(self, tf: Any) -> Callable[..., Any]:
         if isinstance(self._stock, str):

@@ -14,7 +14,7 @@ from gradsmith._compiler.graph.axes import Lengths, known_lengths, lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.loops.call import Call
 
-# Of each input. None stands for a length, or a whole shape, that is not known.
+# The shape of each input. None stands for a length, or a whole shape, that is not known.
 Shapes: TypeAlias = Sequence[Lengths | None]
 Numbers: TypeAlias = tuple[int, ...]
 
@@ -37,7 +37,7 @@ class Backward:
 class Kernel(abc.ABC):
     text: bytes
     input_types: tuple[str, ...]
-    # Those of its results, and then of the values that it saves for its gradient.
+    # The types of its results, and then of the values that it saves for its gradient.
     output_types: tuple[str, ...]
     result_count: int
 

@@ -27,7 +27,7 @@ class FallbackWarning(UserWarning):
 
 @dataclasses.dataclass(eq=False)
 class Net:
-    """That of one accelerated function, with all its kernels and their gradients."""
+    """The net under one accelerated function, with all its kernels and their gradients."""
 
     label: str
     # Whether a failure is an error after all.

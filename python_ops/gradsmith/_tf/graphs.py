@@ -52,7 +52,7 @@ def is_differentiable(x: tf.Tensor) -> bool:
 
 
 def attributes_off_default(op: tf.Operation) -> dict[str, Any]:
-    """Those without a default too, but none that only tells the types or the number of tensors."""
+    """Attributes without a default count too, unless they tell types or numbers of tensors."""
     tensors = [*op.op_def.input_arg, *op.op_def.output_arg]
     implied = {name for x in tensors for name in (x.type_attr, x.type_list_attr, x.number_attr)}
     others = [x for x in op.op_def.attr if x.name not in implied]

@@ -71,12 +71,13 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
     ]
     if not (inputs and outputs):
         return [None] * len(op.inputs)
+    net = fallback.net_under(kernel.text)
     if kernel.is_region:
         _expect(kernel, op.inputs, with_saved=True)
+    if net:
         # TensorFlow would not have called a custom gradient that leads only to an unused output.
         outputs = [i for i in outputs if not is_filler(upstreams[i])] or outputs
     label = label if label.startswith(GRADIENT_LABEL) else GRADIENT_LABEL + label
-    net = fallback.net_under(kernel.text)
 
     def run_derived(derived: Kernel, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return run_with_saved(net.cover(derived) if net else derived, tensors, label)

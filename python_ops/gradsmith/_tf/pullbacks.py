@@ -7,7 +7,8 @@ a `Pullback`. A kernel derives its own gradient from that. Anywhere else the Ide
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -51,8 +52,8 @@ def _recorded_op(given: Any) -> tf.Operation | None:
     return readers.pop() if len(readers) == 1 else None
 
 
-def _marked(given: Any, upstreams: Sequence[Any], gradients: Any) -> Any:
-    op = _recorded_op(given)
+def _marked(function: Callable[..., Any], given: Any, *upstreams: Any) -> Any:
+    op, gradients = _recorded_op(given), function(given, *upstreams)
     if not op or op.type != given.type or op.graph is not _GRAPH.get():
         return gradients
     if graphs.calls_functions(op) or graphs.has_custom_gradient(op) or len(op.inputs) > _MAX_INPUTS:
@@ -79,7 +80,7 @@ def _marking(lookup: Callable[..., Any]) -> Callable[..., Any]:
         is_gradient = function and registry is ops._gradient_registry
         if not is_gradient or tf.compat.v1.get_default_graph() is not _GRAPH.get():
             return function
-        return lambda op, *upstreams: _marked(op, upstreams, function(op, *upstreams))
+        return functools.partial(_marked, function)
 
     return look_up
 

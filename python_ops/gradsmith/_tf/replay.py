@@ -41,7 +41,7 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor], as_the_op: bool = False) -
     read = graph.readers(x for x, _ in results)
 
     def run(nodes: Sequence[Node], values: dict[Node, Any]) -> None:
-        """Those in the body of a loop are left to that loop."""
+        """The nodes in the body of a loop are left to that loop."""
         for node in (x for x in nodes if x not in values and all(s in values for s in x.steps)):
             primitive: Any = node.primitive
             if "dtype" in primitive.attributes:

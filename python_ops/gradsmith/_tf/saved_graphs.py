@@ -16,7 +16,7 @@ Shape: TypeAlias = tuple[int | None, ...] | None
 class KernelUse(NamedTuple):
     text: bytes
     label: str
-    # Of each input, as far as the graph knows.
+    # The shape of each input, as far as the graph knows.
     shapes: tuple[Shape, ...]
     # For each output, whether anything reads it.
     read: tuple[bool, ...]

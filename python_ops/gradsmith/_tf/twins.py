@@ -89,7 +89,7 @@ def _kept_tensors(owner: Any) -> Iterator[tuple[Place, tf.Tensor]]:
 
 
 def take_kept_tensors(owner: Any) -> dict[Place, tf.Tensor]:
-    """Those of the current graph that layers have kept, as `add_loss` does. Lists give them up."""
+    """This graph's tensors that layers have kept, as `add_loss` does. Lists give them up."""
     kept, layers = dict(_kept_tensors(owner)), _layers(owner)
     for number, name, position in reversed(kept):
         if position is not None:

@@ -30,7 +30,7 @@ for _formula in FORMULAS.values():
     if _formula.native:
         _formula.on_tensors = _function_of(_formula)
 
-# Those that the table makes public. The others have arguments of their own, and follow.
+# The ops that the table makes public. The others have arguments of their own, and follow.
 PLAIN_OPS = {formula.name: PUBLIC_OPS[formula.name] for formula in FORMULAS.values() if formula.doc}
 
 

@@ -7,8 +7,10 @@ import keras
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import add, multiply, op_type_of, subtract, up
+from gradsmith._compiler.schedule.costs import NARROW_LAYER
 from gradsmith._convert import TensorLike, floats
 from gradsmith._public import PUBLIC_OPS, public
+from gradsmith._tf.inlining import is_inlining
 from gradsmith._tf.records import RECORDS, Record
 from gradsmith.ops._activations import DEFAULT_LEAK
 from gradsmith.ops._reductions import reduce_sum
@@ -192,6 +194,17 @@ _DENSE = Record(
 )
 
 
+def _is_narrow_layer(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor) -> bool:
+    is_layer = (x.shape.rank, b.shape.rank) == (2, 1) and w.shape.is_fully_defined()
+    # In steps, a 16-bit layer would be rounded three times.
+    return (
+        x.dtype.size > 2
+        and is_layer
+        and w.shape == [x.shape[1], *b.shape]
+        and max(w.shape) <= NARROW_LAYER
+    )
+
+
 @public
 def dense(
     x: TensorLike,
@@ -212,4 +225,8 @@ def dense(
     if b is None:
         x, w = floats("dense", x, w)
         b = no_bias(w)
-    return _DENSE.kernel(*floats("dense", x, w, b), activation, name)[0]
+    x, w, b = floats("dense", x, w, b)
+    if is_inlining() and _is_narrow_layer(x, w, b):
+        # Under `accelerate`, these steps are fused with their neighbours.
+        return activate(add(matmul(x, w), b), activation)
+    return _DENSE.kernel(x, w, b, activation, name)[0]

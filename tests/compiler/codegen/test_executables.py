@@ -79,7 +79,7 @@ def test_the_plan_of_nests():
         input type=float32 shape=n0,3
         output type=float32 shape=n0,3 wanted=true
         output type=float32 shape=0 wanted=false
-        temporary type=float32 shape=1,3
+        temporary type=float32 shape=1,3 slot=0
         nest grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
         nest grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
     """

@@ -8,7 +8,7 @@ from gradsmith._compiler.graph.autodiff import gradient, reused_outputs
 from gradsmith._compiler.graph.batching import batched
 from gradsmith._compiler.graph.ir import PRIMITIVES
 from gradsmith._compiler.graph.printing import show
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 
 INPUTS = "x: float32[n, 4], row: float32[1, 4], i: int32[k]"
 SHAPES = [(50, 4), (1, 4), (70,)]
@@ -56,6 +56,8 @@ CASES = {
     "EnsureShape(x, row, last_only=True)": "float32[n0, 4]",
     "Gather(x, i, float32(0.0), axis=0, batch_dims=0)": "float32[n2, 4]",
     "ScatterAdd(Cast(i, dtype='float32'), i, x, axis=0, batch_dims=0, drop=False)": "float32[n0]",
+    "ScatterInto(x, Exp(x), Iota(x, axis=0))": "float32[n0, 4]",
+    "ScatterInto(x, x[:, 1], Iota(x, axis=0), Iota(x, axis=0))": "float32[n0, 4]",
     "SearchSorted(x[:, 0], row, right=True)": "int64[n1, 4]",
     "ReduceSum(x, axes=(0,))": "float32[1, 4]",
     "ReduceMax(x, axes=(0, 1))": "float32[1, 1]",

@@ -5,7 +5,7 @@ from text import assert_text, graph
 
 from gradsmith._compiler import formats
 from gradsmith._compiler.graph.autodiff import gradient
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._compiler.schedule.printing import show
 
 
@@ -51,12 +51,10 @@ def test_a_gradient_takes_each_chunk_again():
     assert_text(outline(gradient(loop("Sin(state)"), [1], [0])), expected)
 
 
-def test_only_a_graph_with_a_loop_is_written_as_version_2():
+def test_an_old_version_has_no_loops():
     text = formats.write_graph(loop("state"))
-    assert b'"version":2' in text
-    assert b'"version":1' in formats.write_graph(graph("def kernel(x: float32): return Sin(x)"))
     with pytest.raises(ValueError, match="its version has no Step"):
-        formats.read(text.replace(b'"version":2', b'"version":1'))
+        formats.read(text.replace(b'"version":5', b'"version":1'))
 
 
 def test_a_measured_length_may_not_leave_the_kernel():

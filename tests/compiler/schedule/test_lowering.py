@@ -11,8 +11,8 @@ def lowered(source, wanted=None):
     printer, lines = Printer(result.buffer_names()), []
     for s in result.statements:
         lines.append(f"{s.action} for {', '.join(map(printer.span, s.loops))}:")
-        for offset, value, condition in s.entries:
-            target = printer.element(s.buffer, offset) if s.buffer else printer.text(offset)
+        for index, value, condition in s.entries:
+            target = printer.element(s.buffer, index) if s.buffer else printer.text(index)
             guard = "" if condition.op == "constant" else f" if {printer.text(condition)}"
             lines.append(f"    {target}, {printer.text(value)}{guard}")
     return "\n".join(lines)
@@ -25,7 +25,7 @@ def test_a_product_is_never_stored():
     """)
     expected = """
         fold for i0 in n0, i1 in n1:
-            out0[i0], Multiply(in0[i0], in1[i1])
+            out0[i0, 0], Multiply(in0[i0], in1[i1])
     """
     assert_text(found, expected)
 
@@ -34,9 +34,9 @@ def test_a_short_axis_is_unrolled_and_an_elementwise_loop_is_flat():
     found = lowered("def kernel(x: float32[n, 3]): return ReduceMax(x, axes=(1,)), Exp(x)")
     expected = """
         store for i0 in n0:
-            out0[i0], Maximum(Maximum(in0[i0 * 3], in0[i0 * 3 + 1]), in0[i0 * 3 + 2])
+            out0[i0, 0], Maximum(Maximum(in0[i0, 0], in0[i0, 1]), in0[i0, 2])
         store for i1 in n0 * 3:
-            out1[i1], Exp(in0[i1])
+            out1[i1 // 3, i1 % 3], Exp(in0[i1 // 3, i1 % 3])
     """
     assert_text(found, expected)
 
@@ -58,6 +58,6 @@ def test_an_index_is_checked_and_its_gradient_scatters():
         check for i0 in n1:
             in1[i0], n0
         scatter for i0 in n1:
-            out0[confine(in1[i0], n0)], in2[i0]
+            out0[clamp(in1[i0], n0)], in2[i0]
     """
     assert_text(lowered(gradient(source, [0], [0])), expected)

@@ -1,6 +1,6 @@
 from text import assert_text, graph
 
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._compiler.schedule.printing import show
 
 
@@ -52,7 +52,7 @@ def test_the_lanes_follow_memory():
     """)
     expected = """
         parallel for i0 in n1, segment:  # i0 along the lanes
-            for i1 in n0[segment]:
+            for i1 in n0[segment of at most 64]:
                 v0 = sum(v0, in0[i1 * n1 + i0])
             out0[segment * n1 + i0] = v0
 
@@ -73,7 +73,7 @@ def test_a_reduction_is_stored_where_it_would_be_repeated():
     expected = """
         parallel for segment:
             for i0 in n0[segment]:
-                for i1 in n2:  # along the lanes, in tiles
+                for i1 in n2:  # along the lanes, in unrolled tiles of 4 columns, n1 packed
                     for i2 in n1:
                         v0 = in0[i0 * n1 + i2]
                         v1 = in1[i1 * n1 + i2]
@@ -115,7 +115,7 @@ def test_sums_along_either_axis_of_a_pair_share_a_pass():
     """)
     expected = """
         parallel for segment:
-            for i0 in n0[segment]:  # along the lanes, in tiles
+            for i0 in n0[segment]:  # along the lanes, in unrolled tiles of 2 columns, 1 packed, ungated first
                 v0 = in0[i0]
                 for i1 in n1:
                     v1 = in1[i1]
@@ -134,8 +134,8 @@ def test_layers_run_in_strips_whose_temporaries_have_few_rows():
     """)
     found = show(*schedule(source, [True], gpu=False))
     expected = """
-        tmp0: float32[n4, n2]
-        tmp1: float32[n4, n2]
+        tmp0: float32[n4, n2]  # slot 0
+        tmp1: float32[n4, n2]  # slot 1
 
         parallel for n4 rows at a time of n0:
             tmp0 = in0 @ in1 + in2

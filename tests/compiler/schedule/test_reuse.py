@@ -2,7 +2,7 @@ import re
 
 from text import graph
 
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._compiler.schedule.printing import show
 
 
@@ -17,14 +17,14 @@ def temporaries(text):
 
 def test_a_costly_value_that_is_broadcast_is_stored():
     pairs = "x: float32[n], y: float32[m]", "return Multiply(x[:, None], {}(y))"
-    assert temporaries(loops_of(pairs[0], pairs[1].format("Exp"))) == ["float32[n1]"]
+    assert temporaries(loops_of(pairs[0], pairs[1].format("Exp"))) == ["float32[n1]  # slot 0"]
     assert temporaries(loops_of(pairs[0], pairs[1].format("Square"))) == []
 
 
 def test_a_costly_value_under_a_stencil_is_stored():
     costly = "y = Exp(Sin(Log(x)))"
     assert temporaries(loops_of("x: float32[n]", costly, "return Add(y[1:], y[:-1])")) == [
-        "float32[n0]"
+        "float32[n0]  # slot 0"
     ]
     assert temporaries(loops_of("x: float32[n]", costly, "return Add(y[::2], y[1::2])")) == []
 

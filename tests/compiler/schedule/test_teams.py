@@ -1,11 +1,11 @@
 from text import assert_text, graph
 
-from gradsmith._compiler.schedule import printing, teams
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule import printing
+from gradsmith._compiler.schedule.pipeline import schedule
 
 
 def loops_of(source):
-    text = printing.show(*schedule(graph(source), [True], gpu=True), choose=teams.choose)
+    text = printing.show(*schedule(graph(source), [True], gpu=True))
     return text.partition("\n\n")[2]
 
 

@@ -187,3 +187,37 @@ def test_other_functions_keep_tensorflows_loops():
     function = tf.function(lambda x: tf.scan(tf.add, x))
     gs.accelerate(function)(tf.ones(20))
     assert op_types(function.get_concrete_function(tf.ones(20))) & CONTROL
+
+
+def test_states_that_are_updated_in_place_are_read_as_they_were(device):
+    def run(x, y, places):
+        def step(i, x, y):
+            at = places[i]
+            from_x, from_y = tf.gather_nd(x, at[:, ::-1]), tf.gather(y, at[:, 0])
+            x = tf.tensor_scatter_nd_add(x, at, tf.sin(from_x) + from_y[:, 0])
+            return i + 1, x, tf.tensor_scatter_nd_add(y, at[:, 1:], from_x[:, None] * from_y / 4)
+
+        return tf.while_loop(lambda i, *_: i < 30, step, (0, x, y))[1:]
+
+    places = tf.constant(np.random.default_rng(0).integers(20, size=(30, 5, 2)))
+    inputs, fast = [normal(20, 20), normal(20, 21), places], gs.accelerate(run, strict=True)
+    assert_as_tensorflow(orders(fast, inputs, count=1), orders(run, inputs, count=1), 1e-11)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="20 is out of range"):
+        fast(*inputs[:2], places + 1)
+
+
+def test_a_loop_of_a_kernel_gives_a_large_product_to_the_engine(device):
+    def rnn(ops):
+        return lambda xs, w, h: ops.scan(lambda h, x: ops.tanh(h @ w / 4 + x), xs, h)
+
+    kernel, inputs = gs.kernel(rnn(gs)), [normal(9, 5, 24), normal(24, 24), normal(5, 24)]
+    assert_as_tensorflow(orders(kernel, inputs, count=1), orders(rnn(tf), inputs, count=1), 1e-11)
+    assert "@ in1" in kernel.source("loops")
+
+
+def test_a_recurrent_layer_takes_its_steps_once():
+    layer, x = keras.layers.SimpleRNN(3, return_state=True, dtype="float64"), normal(5, 20, 2)
+    layer(x)
+    graph = gs.accelerate(lambda x: layer(x)).get_concrete_function(x).graph
+    texts = [op.get_attr("graph") for op in graph.get_operations() if op.type == "GradsmithKernel"]
+    assert {text.count(b'"Scan"') for text in texts} == {1}

@@ -10,7 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: temporary type=int64 shape=n0,2
+// plan: temporary type=int64 shape=n0,2 slot=0
 // plan: nest grid="" sweep=n0 inner=n1 cost=157 lanes=sweep max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain
 // plan: nest grid="" sweep=n0 inner="" cost=12 lanes=sweep max_segment_length=0 buffers=6,4 uses=plain,plain
 #include "loops/nests.h"
@@ -38,13 +38,13 @@ GS_NEST(nest0) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
       poll.tick();
       const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-      const int64_t v2 = i0 * 2;
+      const int64_t v1 = i0 * 2;
+      const Real v2 = load<Real>(in0, Run<T>{i0, 1, count});
       Selection<Real, 2, false> v3;
       for (int64_t i4 = 0; i4 < n1; i4 += 1) {
         poll.tick();
         const Real v5 = load<Real>(in1, i4);
-        const Real v6 = Subtract::value(v1, v5);
+        const Real v6 = Subtract::value(v2, v5);
         const Real v7 = Abs::value(v6);
         v3.offer(v7, i4);
       }
@@ -52,26 +52,26 @@ GS_NEST(nest0) {
       for (int64_t step = first_step(n1); step > 0; step /= 2) {
         const Int i9 = int_lanes<Probe, T>(v8, step, n1);
         const Real v10 = load<Real>(in1, i9);
-        const Bool v11 = v10 < v1;
+        const Bool v11 = v10 < v2;
         v8 = int_lanes<Advance, T>(v11, i9, v8);
       }
       const Int v12 = index_of(v3.places[0]);
       const Int v13 = index_of(v3.places[1]);
       const Int v14 = int_lanes<integer::FloorModulo, T>(v8, 7);
       const Bool v15 = bool_lanes<integer::Greater, T>(v14, 3);
-      store(tmp0, Run<T>{v2, 2, count}, v12);
-      store(tmp0 + 1, Run<T>{v2, 2, count}, v13);
+      store(tmp0, Run<T>{v1, 2, count}, v12);
+      store(tmp0 + 1, Run<T>{v1, 2, count}, v13);
       store(out2, Run<T>{i0, 1, count}, v15);
     }
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
       const int count = lesser(kLanes<T>, last - i0);
+      const Real v2 = load<Real>(in0, Run<T>{i0, 1, count});
       const Int v17 = load<Int>(in2, Run<T>{i0, 1, count});
       const Int v18 = int_lanes<integer::Multiply, T>(v17, 2);
       const Int v19 = int_lanes<integer::Add, T>(v18, 1);
-      const Int v20 = int_lanes<Confine, T>(v19, n1);
+      const Int v20 = int_lanes<Clamp, T>(v19, n1);
       const Real v21 = load<Real>(in1, v20);
-      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-      const Real v22 = Multiply::value(v21, v1);
+      const Real v22 = Multiply::value(v21, v2);
       check<T>(frame.fault, v19, n1, count);
       store(out0, Run<T>{i0, 1, count}, v22);
     }

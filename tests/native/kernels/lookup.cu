@@ -10,7 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: temporary type=int64 shape=n0,2
+// plan: temporary type=int64 shape=n0,2 slot=0
 // plan: nest grid=n0 sweep="" inner=n1 cost=116 lanes=grid max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
 // plan: nest grid=n0 sweep="" inner="" cost=4 lanes=grid max_segment_length=0 buffers=6,4 uses=plain,plain
 #include "loops/cuda.h"
@@ -37,16 +37,16 @@ GS_NEST(nest0) {
     [[maybe_unused]] const int64_t item = work.item, segment = work.segment;
     [[maybe_unused]] const bool leads = work.is_live && team.lane == 0;
     const int64_t i0 = item;
-    const int64_t v1 = load<int64_t>(in2, i0);
-    const int64_t v2 = integer::Multiply::value<int64_t>(v1, 2);
-    const int64_t v3 = integer::Add::value<int64_t>(v2, 1);
-    const int64_t v4 = Confine::value<int64_t>(v3, n1);
-    const Real v5 = load<Real>(in1, v4);
-    const Real v6 = load<Real>(in0, i0);
-    const Real v7 = Multiply::value(v5, v6);
-    const int64_t v8 = i0 * 2;
-    if (leads) check<T>(frame.fault, v3, n1);
-    if (leads) store(out0, i0, v7);
+    const int64_t v1 = i0 * 2;
+    const Real v2 = load<Real>(in0, i0);
+    const int64_t v3 = load<int64_t>(in2, i0);
+    const int64_t v4 = integer::Multiply::value<int64_t>(v3, 2);
+    const int64_t v5 = integer::Add::value<int64_t>(v4, 1);
+    const int64_t v6 = Clamp::value<int64_t>(v5, n1);
+    const Real v7 = load<Real>(in1, v6);
+    const Real v8 = Multiply::value(v7, v2);
+    if (leads) check<T>(frame.fault, v5, n1);
+    if (leads) store(out0, i0, v8);
     Selection<Real, 2, false> v9;
     for (int64_t i10_tile = 0; i10_tile < n1; i10_tile += kTileSteps) {
       const int i10_end = lesser(n1 - i10_tile, kTileSteps);
@@ -60,7 +60,7 @@ GS_NEST(nest0) {
       for (int step = team.lane; step < i10_end; step += team.size) {
         [[maybe_unused]] const int64_t i10 = i10_tile + step;
         const Real v11 = tile[0][step];
-        const Real v12 = Subtract::value(v6, v11);
+        const Real v12 = Subtract::value(v2, v11);
         const Real v13 = Abs::value(v12);
         v9.offer(v13, i10);
       }
@@ -70,15 +70,15 @@ GS_NEST(nest0) {
     for (int64_t step = first_step(n1); step > 0; step /= 2) {
       const Int i15 = Probe::value<int64_t>(v14, step, n1);
       const Real v16 = load<Real>(in1, i15);
-      const Bool v17 = v16 < v6;
+      const Bool v17 = v16 < v2;
       v14 = Advance::value<int64_t>(v17, i15, v14);
     }
     const int64_t v18 = index_of(v9.places[0]);
     const int64_t v19 = index_of(v9.places[1]);
     const int64_t v20 = integer::FloorModulo::value<int64_t>(v14, 7);
     const Bool v21 = integer::Greater::value<int64_t>(v20, 3);
-    if (leads) store(tmp0, v8, v18);
-    if (leads) store(tmp0 + 1, v8, v19);
+    if (leads) store(tmp0, v1, v18);
+    if (leads) store(tmp0 + 1, v1, v19);
     if (leads) store(out2, i0, v21);
   });
 }

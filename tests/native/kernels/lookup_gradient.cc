@@ -40,15 +40,15 @@ GS_NEST(nest0) {
       const Int v3 = load<Int>(in2, Run<T>{i1, 1, count});
       const Int v4 = int_lanes<integer::Multiply, T>(v3, 2);
       const Int v5 = int_lanes<integer::Add, T>(v4, 1);
-      const Int v6 = int_lanes<Confine, T>(v5, n1);
-      const Real v7 = load<Real>(in1, v6);
+      const Int v6 = int_lanes<Clamp, T>(v5, n1);
+      const Real v7 = load<Real>(in0, Run<T>{i1, 1, count});
       const Real v8 = Up::value(v2, v7);
-      const Real v9 = load<Real>(in0, Run<T>{i1, 1, count});
+      const Real v9 = load<Real>(in1, v6);
       const Real v10 = Up::value(v2, v9);
       const Int v11 = int_lanes<Plus, T>(v0, v6);
-      accumulate_records(out1, v11, count, v10);
+      accumulate_records(out1, v11, count, v8);
       check<T>(frame.fault, v5, n1, count);
-      store(out0, Run<T>{i1, 1, count}, v8);
+      store(out0, Run<T>{i1, 1, count}, v10);
     }
   }
 }

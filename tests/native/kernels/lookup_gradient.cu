@@ -37,14 +37,14 @@ GS_NEST(nest0) {
     const int64_t v2 = load<int64_t>(in2, i0);
     const int64_t v3 = integer::Multiply::value<int64_t>(v2, 2);
     const int64_t v4 = integer::Add::value<int64_t>(v3, 1);
-    const int64_t v5 = Confine::value<int64_t>(v4, n1);
-    const Real v6 = load<Real>(in1, v5);
+    const int64_t v5 = Clamp::value<int64_t>(v4, n1);
+    const Real v6 = load<Real>(in0, i0);
     const Real v7 = Up::value(v1, v6);
-    const Real v8 = load<Real>(in0, i0);
+    const Real v8 = load<Real>(in1, v5);
     const Real v9 = Up::value(v1, v8);
-    accumulate(out1, v5, v9);
+    accumulate(out1, v5, v7);
     check<T>(frame.fault, v4, n1);
-    store(out0, i0, v7);
+    store(out0, i0, v9);
   });
 }
 

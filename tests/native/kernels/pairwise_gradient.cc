@@ -11,8 +11,8 @@
 // plan: input type=float64 shape=n0
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=float64 shape=n1 wanted=true
-// plan: temporary type=float64 shape=n0,1
-// plan: temporary type=float64 shape=n0,1
+// plan: temporary type=float64 shape=n0,1 slot=0
+// plan: temporary type=float64 shape=n0,1 slot=1
 // plan: nest grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
 // plan: nest grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,1,8,5,6 uses=plain,plain,plain,plain,plain,sum
 #include "loops/nests.h"
@@ -77,13 +77,13 @@ GS_NEST(nest1) {
       pack_into(panel, 1, v5);
       pack_into(panel, 2, v6);
     };
-    const auto finish_rows = GS_STEP(int64_t i1, int count, auto tallies) {
-      const Real v7 = tallies[0];
+    const auto finish_rows = GS_STEP(int64_t i1, int count, auto accumulators) {
+      const Real v7 = accumulators[0];
       store(out0, Run<T>{i1, 1, count}, v7);
     };
-    const auto finish_column = GS_STEP(int64_t i2, bool adds, auto tallies) {
+    const auto finish_column = GS_STEP(int64_t i2, bool adds, auto accumulators) {
       const int64_t v8 = v0 + i2;
-      const Real v9 = tallies[0];
+      const Real v9 = accumulators[0];
       fold_into<Add>(out1, v8, v9, adds);
     };
     const auto exact = GS_STEP(auto& tile) {
@@ -94,11 +94,11 @@ GS_NEST(nest1) {
         GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
         Real v12[kTileVectors];
         GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
-        Real tally0[kTileVectors];
-        GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
+        Real sum0[kTileVectors];
+        GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
         GS_EACH_ROLLED(c, tile.kColumns) {
           const int64_t i2 = tile.column(c);
-          Real tally1 = tile.columns(c, 0);
+          Real sum1 = tile.columns(c, 0);
           GS_EACH_ROLLED(v, kTileVectors) {
             [[maybe_unused]] const auto [i1, count] = tile.vector(v);
             const Real v13 = load<Real>(in1, i2);
@@ -111,15 +111,15 @@ GS_NEST(nest1) {
             const Real v20 = Add::value(v19, v19);
             const Real v21 = Up::value(v20, v14);
             const Real v22 = tile.live(c, v, v21);
-            tally0[v] = Add::value(tally0[v], v22);
+            sum0[v] = Add::value(sum0[v], v22);
             const Real v23 = Negative::value(v20);
             const Real v24 = Up::value(v23, v14);
             const Real v25 = tile.live(c, v, v24);
-            tally1 = Add::value(tally1, v25);
+            sum1 = Add::value(sum1, v25);
           }
-          tile.columns(c, 0) = tally1;
+          tile.columns(c, 0) = sum1;
         }
-        GS_EACH(v, kTileVectors) tile.rows(v, 0) = tally0[v];
+        GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
       }
     };
     const auto quick = GS_STEP(auto& tile) {
@@ -130,11 +130,11 @@ GS_NEST(nest1) {
         GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
         Real v12[kTileVectors];
         GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
-        Real tally0[kTileVectors];
-        GS_EACH(v, kTileVectors) tally0[v] = tile.rows(v, 0);
+        Real sum0[kTileVectors];
+        GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
         GS_EACH(c, tile.kColumns) {
           const int64_t i2 = tile.column(c);
-          Real tally1 = tile.columns(c, 0);
+          Real sum1 = tile.columns(c, 0);
           GS_EACH(v, kTileVectors) {
             [[maybe_unused]] const auto [i1, count] = tile.vector(v);
             const Real v13 = load<Real>(in1, i2);
@@ -146,12 +146,12 @@ GS_NEST(nest1) {
             const Real v19 = Multiply::value(v12[v], v18);
             const Real v20 = MultiplyAdd::value(v12[v], v18, v19);
             const Real v21 = tile.watched(c, v, v20);
-            tally0[v] = fma(v21, v14, tally0[v]);
-            tally1 = fma(v21, -v14, tally1);
+            sum0[v] = fma(v21, v14, sum0[v]);
+            sum1 = fma(v21, -v14, sum1);
           }
-          tile.columns(c, 0) = tally1;
+          tile.columns(c, 0) = sum1;
         }
-        GS_EACH(v, kTileVectors) tile.rows(v, 0) = tally0[v];
+        GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
       }
     };
     pairs.run({first, last}, {0, n1}, poll, pack, quick, exact, finish_rows, finish_column);

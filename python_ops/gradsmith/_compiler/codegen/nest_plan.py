@@ -13,10 +13,9 @@ from gradsmith._compiler.codegen.nests.tiles import InTiles
 from gradsmith._compiler.codegen.nests.writer import Writer, emit
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule import teams as on_gpu
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
-from gradsmith._compiler.schedule.lanes import Lanes, cost_of
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._compiler.schedule.program import Nest, Program, nests_in
 from gradsmith._compiler.schedule.statements import (
     Buffer,
@@ -26,45 +25,40 @@ from gradsmith._compiler.schedule.statements import (
     Strips,
     flattened,
 )
+from gradsmith._compiler.schedule.teams import Teams
 
-# A sweep down the rows of a matrix takes this many at a time, which stay in cache.
-_ROWS_IN_CACHE = 64
-# A nest over pairs spends some work on each column, for each block of rows.
-_ROWS_IN_BLOCK = 256
-# Of a While.
-_GUESSED_STEPS = 16
 _FOLDS = {"Add": "sum", "Maximum": "max", "Minimum": "min"}
 
 
 def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     lowered, program = schedule(graph, wanted, gpu=cuda)
     writer, names = OnGpu if cuda else OnCpu, lowered.buffer_names()
-    writers = {
-        nest: (_writer_of_tiles(nest) if nest.tile_rows else writer)(lowered, nest, names)
+    writers = [
+        (_writer_of_tiles(nest) if nest.tiling else writer)(lowered, nest, names)
         for nest in nests_in(program)
-    }
+    ]
 
     has_while = any(isinstance(x, Repeat) and x.is_while for x in flattened(lowered.body))
     checks = any(statement.action == "check" for statement in lowered.statements)
     plan = Plan("nests", checks_indices=checks or has_while)
-    for least, most in lowered.bounds:
+    for least, most in lowered.space.bounds:
         plan.add("length", least=least, most=most)
-    for counter in lowered.counters:
+    for counter in lowered.space.counters:
         plan.add("counter", length=counter)
-    for rule in lowered.rules:
+    for rule in lowered.space.rules:
         plan.add("relation", **{field: getattr(rule, field) for field in rule._fields})
     for buffer in lowered.inputs:
         plan.add("input", type=buffer.dtype, shape=buffer.extents)
     for buffer, is_wanted in zip(lowered.outputs, wanted, strict=True):
         plan.add("output", type=buffer.dtype, shape=buffer.extents, wanted=is_wanted)
     for buffer in lowered.temporaries:
-        plan.add("temporary", type=buffer.dtype, shape=buffer.extents)
+        plan.add("temporary", type=buffer.dtype, shape=buffer.extents, slot=buffer.slot)
     numbers = {buffer: number for number, buffer in enumerate(names)}
 
     def add(body: Program) -> None:
         for item in body:
             if isinstance(item, Nest):
-                plan.add("nest", **_describe(item, writers[item].choices, numbers))
+                plan.add("nest", **_describe(item, numbers))
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
             elif isinstance(item, Strips):
@@ -89,7 +83,7 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 plan.add("end")
 
     add(program)
-    return Executable(plan.text, emit(lowered, list(writers.values()), writer.header))
+    return Executable(plan.text, emit(lowered, writers, writer.header))
 
 
 def _writer_of_tiles(nest: Nest) -> type[Writer]:
@@ -113,7 +107,7 @@ def _describe_product(product: Product, numbers: dict[Buffer, int]) -> dict[str,
     }
 
 
-def _describe_teams(teams: on_gpu.Teams) -> dict[str, Any]:
+def _describe_teams(teams: Teams) -> dict[str, Any]:
     def guessed_steps(variable: Expr) -> float:
         return math.prod(n if isinstance(n, int) else 2**32 for n in variable.extents)
 
@@ -135,11 +129,9 @@ def _is_rare(guard: Expr) -> bool:
     )
 
 
-def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]) -> dict[str, Any]:
+def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
-    lanes, steps = choices[nest], (step for part in nest.parts for step in choices[part].steps())
-    if nest.tile_rows:  # What belongs to one row or column is next to nothing for each pair.
-        steps = (step for step in steps if step[0].free.issuperset(nest.loops[-2:]))
+    lanes, statements = nest.lanes, [x for part in nest.parts for x in part.statements]
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
     if any(statement.action == "scatter" for statement in nest.statements):
@@ -147,25 +139,25 @@ def _describe(nest: Nest, choices: dict[Nest, Lanes], numbers: dict[Buffer, int]
         deepest = tuple(itertools.takewhile(lambda x: x not in rare, deepest))
     inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
     uses = {
-        s.buffer.actual: s.action if s.action == "scatter" else _FOLDS[s.formula]
-        for s in nest.statements
-        if s.buffer and nest.is_merged(s)
+        s.buffer.actual: s.action if s.scatters else _FOLDS[s.formula]
+        for s in statements
+        if s.buffer and (s.scatters or nest.is_merged(s))
     }
     return {
         "grid": _extents(nest.grid),
         "sweep": _extents([nest.sweep] if nest.sweep else []),
         "inner": _extents(inner),
-        "cost": max(1, sum(cost_of(expr, stride) for expr, stride, _ in steps)),
+        "cost": nest.cost,
         "steps": nest.repeat
-        and [_GUESSED_STEPS if nest.repeat.is_while else nest.repeat.span.length],
+        and [costs.STEPS_OF_A_WHILE if nest.repeat.is_while else nest.repeat.span.length],
         "lanes": "grid"
         if lanes.outermost() or nest.repeat
         else "sweep"
         if lanes.variable or not inner
         else "inner",
-        "max_segment_length": _ROWS_IN_CACHE if lanes.walks_columns() else 0,
-        "min_segment_length": _ROWS_IN_BLOCK if nest.tile_rows else None,
+        "max_segment_length": nest.max_segment,
+        "min_segment_length": nest.min_segment,
         "buffers": [numbers[buffer] for buffer in nest.buffers],
         "uses": [uses.get(buffer, "plain") for buffer in nest.buffers],
-        **(_describe_teams(lanes) if isinstance(lanes, on_gpu.Teams) else {}),
+        **(_describe_teams(lanes) if isinstance(lanes, Teams) else {}),
     }

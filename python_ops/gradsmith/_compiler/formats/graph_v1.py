@@ -1,11 +1,10 @@
-"""Versions 1 to 4 of the stored graph.
+"""Versions 1 to 5 of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
-     "outputs": [...], "saved": [...], "is_region": true}
+     "outputs": [...], "saved": [...], "open": [...], "is_region": true}
 
-Values are numbered from 0, the inputs first. The last field is left out unless it is true.
-Each later version adds primitives, which name it in `since`. A graph is written in the lowest
-version that holds it, so that older releases read it too.
+Values are numbered from 0, the inputs first. The last two fields may be left out.
+Each later version adds primitives, which name it in `since`.
 """
 
 import json
@@ -17,7 +16,7 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSIONS = (1, 2, 3, 4)
+VERSIONS = (1, 2, 3, 4, 5)
 
 # From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {
@@ -47,12 +46,14 @@ def write(graph: Graph) -> bytes:
         return [_STORED_NAMES.get(name, name), [numbers[x] for x in node.operands], stored]
 
     document = {
-        "version": max((node.primitive.since for node in nodes), default=1),
+        "version": VERSIONS[-1],
         "inputs": [[node.dtype, node.rank] for node in graph.inputs],
         "nodes": list(map(entry, nodes)),
         "outputs": [numbers[node] for node in graph.outputs],
         "saved": [numbers[node] for node in graph.saved],
     }
+    if graph.open_inputs:
+        document["open"] = [numbers[node] for node in graph.open_inputs]
     if graph.is_region:
         document["is_region"] = True
     return json.dumps(document, separators=(",", ":"), sort_keys=True).encode()
@@ -63,12 +64,12 @@ def read(document: Any, shapes: Sequence[Lengths | None] | None) -> Graph:
     shapes = [None] * len(inputs) if shapes is None else shapes
     if len(shapes) != len(inputs):
         raise ValueError(f"the graph takes {len(inputs)} inputs, not {len(shapes)}")
-    for (dtype, rank), shape in zip(inputs, shapes, strict=True):
+    for i, ((dtype, rank), shape) in enumerate(zip(inputs, shapes, strict=True)):
         if dtype not in DTYPES or rank not in range(MAX_RANK + 1):
             raise ValueError("the graph is damaged (an input has no valid type and rank)")
         if shape is not None and len(shape) != rank:
             raise ValueError(f"an input of shape {tuple(shape)} must have rank {rank}")
-        graph.input(dtype, [None] * rank if shape is None else shape)
+        graph.input(dtype, [None] * rank if shape is None else shape, i in document.get("open", ()))
 
     values = dict(enumerate(graph.inputs))
 

@@ -63,7 +63,7 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
     graph.is_region = source.is_region
 
     def input_like(node: Node, dtype: str | None = None) -> Node:
-        return graph.input(dtype or node.dtype, [None] * node.rank)
+        return graph.input(dtype or node.dtype, [None] * node.rank, source.is_open(node))
 
     values = {node: input_like(node) for node in source.inputs}
     kept = [*source.saved, *(source.outputs[i] for i in reused_outputs(source))]
@@ -100,7 +100,7 @@ def _like(y: Node, given: Node) -> Node:
 
 
 def connected_inputs(graph: Graph, outputs: Sequence[int]) -> set[int]:
-    """Those that a gradient of these outputs can reach."""
+    """The inputs that a gradient of these outputs can reach."""
     sources, results = sources_of(graph.nodes), graph.outputs + graph.saved
     # The gradient formula stands for a derivative, which `gradient` puts in its place.
     for node in (x for x in graph.nodes if isinstance(x.primitive, ElementwiseGradient)):
@@ -141,7 +141,7 @@ def _backpropagate(
     # The nodes of a loop that lies within are left to that loop's gradient.
     level = frozenset().union(*(root.steps for root in roots))
     terms = _pull_back([node for node in nodes if node.steps <= level], seeds, active)
-    return {node: _sum(terms[node]) for node in variables if node in terms}
+    return {node: sum_of(terms[node]) for node in variables if node in terms}
 
 
 def pull_back_to(x: Node, y: Node, upstream: Node) -> Node | None:
@@ -165,7 +165,7 @@ def partial_gradient(
     return copy_nodes(steps_after(argument, [found]), {argument: x}).get(found, found)
 
 
-def _sum(terms: list[Node]) -> Node:
+def sum_of(terms: Sequence[Node]) -> Node:
     # Scatters go first, so that they can share a buffer.
     ordered = sorted(terms, key=lambda term: not isinstance(term.primitive, ScatterAdd))
     return functools.reduce(Elementwise("Add"), ordered)
@@ -187,9 +187,9 @@ def _pull_back(nodes: list[Node], seeds: Iterable[tuple[Node, Node]], active: se
         if node in upstreams:
             add(_loop_gradient(node, upstreams[node], active))
         elif node in terms and isinstance(node.primitive, Result):
-            upstreams[node.operands[0]][node] = _sum(terms[node])
+            upstreams[node.operands[0]][node] = sum_of(terms[node])
         elif node in terms:
-            upstream, primitive = _sum(terms[node]), node.primitive
+            upstream, primitive = sum_of(terms[node]), node.primitive
             numbers = [
                 i for i in primitive.differentiable_operands(node) if node.operands[i] in active
             ]
@@ -247,8 +247,8 @@ def _loop_gradient(
     rows = {x for x in body if isinstance(x.primitive, At) and x.operands[1] is back}
     terms = _pull_back([x for x in body if x not in rows], seeds, active)
 
-    nexts = [_sum(terms.pop(again[x], [zeros_like(y)])) for x, y in adjoints.items()]
-    stacked = [(x.operands[0], _sum(found)) for x, found in terms.items() if x in rows]
+    nexts = [sum_of(terms.pop(again[x], [zeros_like(y)])) for x, y in adjoints.items()]
+    stacked = [(x.operands[0], sum_of(found)) for x, found in terms.items() if x in rows]
     totals = [(x, term) for x, found in terms.items() if back not in x.steps for term in found]
     shares = [
         PartialSumLike()(*term.operands) if isinstance(term.primitive, SumLike) else term

@@ -20,7 +20,7 @@ def batched(source: Graph, inputs: Sequence[bool]) -> tuple[Graph, list[bool]]:
     """The graph for inputs that are batched or not, and the same of its outputs."""
     graph = Graph()
     values = {
-        node: graph.input(node.dtype, [None] * (node.rank + is_batched))
+        node: graph.input(node.dtype, [None] * (node.rank + is_batched), source.is_open(node))
         for node, is_batched in zip(source.inputs, inputs, strict=True)
     }
     batch = _Batch(Iota(0)(graph.inputs[inputs.index(True)]), values)

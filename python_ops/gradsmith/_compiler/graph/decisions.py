@@ -18,7 +18,7 @@ from gradsmith._compiler.graph.scalars import reachable
 
 def is_summed_once(node: Node) -> bool:
     """Whether it is a sum that gets a buffer, which all uses read and the gradient is handed."""
-    if not isinstance(node.primitive, ReduceSum) or node.graph.is_product(node.shape):
+    if not isinstance(node.primitive, ReduceSum) or node.graph.is_broadcast(node.shape):
         return False
     return not all(is_short(node.operands[0].shape[axis]) for axis in node.primitive.axes)
 

@@ -13,7 +13,7 @@ from gradsmith._compiler.graph.ir import Node, Primitive
 from gradsmith._compiler.graph.primitives.checks import Check
 from gradsmith._compiler.graph.primitives.control import While, copy_nodes
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, Upstream
-from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
+from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, ScatterInto
 from gradsmith._compiler.graph.primitives.matrices import (
     Cholesky,
     LogAbsDeterminant,
@@ -79,6 +79,9 @@ def _risks(primitive: Primitive, operands: list[Node]) -> Iterator[tuple[int, No
         yield 1, _is_index(y, Length(primitive.axis)(x)), scalar_like(y, 0)
     elif isinstance(primitive, ScatterAdd) and not primitive.drop:
         yield 1, _is_index(y, Length(0)(operands[2])), scalar_like(y, 0)
+    elif isinstance(primitive, ScatterInto):
+        for axis, index in enumerate(operands[2:]):
+            yield axis + 2, _is_index(index, Length(axis)(x)), scalar_like(index, 0)
     elif primitive.name in ("FloorDivide", "FloorModulo") and not y.is_floating:
         if not (isinstance(y.primitive, Constant) and y.primitive.number):
             yield 1, Elementwise("NotEqual")(y, scalar_like(y, 0)), scalar_like(y, 1)

@@ -126,7 +126,7 @@ class Primitive:
         return [0]
 
     def gradient(self, node: "Node", upstream: "Node", operand: int) -> "Node":
-        """That of the operand with this number."""
+        """The gradient of the operand with this number."""
         raise NotImplementedError
 
     def for_differentiation(self, node: "Node") -> "Node":
@@ -189,6 +189,8 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.inputs: list[Node] = []
+        # The inputs whose last axis is expected to change, and so is never compiled in.
+        self.open_inputs: list[Node] = []
         self.outputs: list[Node] = []
         # Results of reductions, which are further outputs so that the gradient need not redo them.
         self.saved: list[Node] = []
@@ -207,11 +209,20 @@ class Graph:
         self._has_loops = False
         self._known: dict[tuple[Any, ...], Node] = {}
 
-    def input(self, dtype: str, lengths: Lengths) -> Node:
-        shape = tuple(Axis(length) for length in lengths)
-        settle_last_axis(shape)
-        self.inputs.append(self._append(Input(), (), dtype, shape))
-        return self.inputs[-1]
+    def input(self, dtype: str, lengths: Lengths, is_open: bool = False) -> Node:
+        node = self._append(Input(), (), dtype, tuple(Axis(length) for length in lengths))
+        self.inputs.append(node)
+        if is_open and node.rank > 1:
+            self.open_inputs.append(node)
+        else:
+            settle_last_axis(node.shape)
+        return node
+
+    def is_open(self, node: Node) -> bool:
+        """Whether its last axis is that of an open input."""
+        return bool(node.rank) and any(
+            x.shape[-1].root is node.shape[-1].root for x in self.open_inputs
+        )
 
     def placeholder(self, like: Node) -> Node:
         """A node like no other, which must be replaced before anything computes it."""
@@ -275,7 +286,7 @@ class Graph:
         return [node for node in self.nodes if node in found]
 
     def readers(self, roots: Iterable[Node]) -> dict[Node, list[Node]]:
-        """Of each node whose elements go into these."""
+        """The readers of each node whose elements go into these."""
         found: dict[Node, list[Node]] = {root: [] for root in roots}
         for node in reversed(self.nodes):
             for x in node.operands[node.primitive.reads] if node in found else ():
@@ -287,7 +298,7 @@ class Graph:
         measured = {axis.root for axis in self.measured}
         return not node.steps and measured.isdisjoint(axis.root for axis in node.shape)
 
-    def is_product(self, shape: Shape) -> bool:
+    def is_broadcast(self, shape: Shape) -> bool:
         """Whether a tensor of this shape could be far larger than any that must be stored."""
         # A copy may be a product itself. The results of a loop are stored in any case.
         inputs = (x for x in self.inputs if self._has_loops or x not in self.copies)

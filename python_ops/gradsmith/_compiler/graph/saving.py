@@ -55,7 +55,7 @@ def reused_outputs(graph: Graph) -> list[int]:
 
 
 def _is_wide_contraction(node: Node) -> bool:
-    """Of not too many pairs. Its lengths must be known."""
+    """Whether it sums many terms for each of not too many pairs. Its lengths must be known."""
     if not isinstance(node.primitive, ReduceSum) or not node.is_floating:
         return False
     pairs, terms = (math.prod(n or 0 for n in lengths_of(x.shape)) for x in (node, *node.operands))
@@ -84,7 +84,7 @@ def _is_costly(node: Node) -> bool:
     else:
         return False
     is_long = not all(is_short(node.operands[0].shape[axis]) for axis in axes)
-    return is_long and not node.graph.is_product(kept)
+    return is_long and not node.graph.is_broadcast(kept)
 
 
 def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
@@ -116,7 +116,7 @@ def worth_saving(graph: Graph, *, with_pairs: bool = False) -> list[Node]:
 
     saved = [node for node in nodes if node in used and is_costly(node)]
     for node in (node for node in nodes if node in computed):
-        if isinstance(node.primitive, MatrixFunction) and not graph.is_product(node.shape):
+        if isinstance(node.primitive, MatrixFunction) and not graph.is_broadcast(node.shape):
             saved += node.primitive.factors(node.operands[0])
     saved += filter(needs_whole_upstream, (node for node in nodes if node not in pending))
     reused = [graph.outputs[i] for i in reused_outputs(graph)]

@@ -13,7 +13,8 @@ from gradsmith._compiler.graph.axes import SHORT
 
 MAX_EXPRESSIONS = 1_000_000
 
-Kind: TypeAlias = Literal["real", "int", "bool", "other"]
+# An index is a position in a buffer. Effects, matrices and selections are of the kind "other".
+Kind: TypeAlias = Literal["real", "int", "bool", "index", "other"]
 
 
 class Dynamic(NamedTuple):
@@ -41,29 +42,31 @@ class VariableInfo(NamedTuple):
 
 
 class LoopInfo(NamedTuple):
-    # Of a fold: the formula that combines two values.
+    # The formula by which a fold combines two values.
     combiner: str = ""
-    # Of a selection: how many it keeps, and whether those are the largest.
+    # How many values a selection keeps, and whether those are the largest.
     top_k: tuple[int, bool] = (0, False)
     # The number of the graph's node, if that could get a buffer in place of this loop.
     node: int | None = None
-    # Of a selection: whether it visits only the chunks that schedule/searches.py has shortlisted.
+    # Whether a selection visits only the chunks that schedule/searches.py has shortlisted.
     # Its last arguments are then the address of their extremes, and the loop over its rows.
     shortlist: bool = False
-    # Of a sum: whether its terms are added in the one order that ops_cc/loops/common.h lays down.
+    # Whether a sum's terms are added in the one order that ops_cc/loops/common.h lays down.
     is_ordered: bool = False
 
 
 # A loop's arguments are its variable, its body and its guard. It does nothing in the lanes where
 # the guard does not hold, and may be skipped if that holds in none.
 LOOPS = ("for", "fold", "select", "search")
-# Their first argument is an offset into the buffer that is their data. A load that is also given
-# the size of that is *loose*: its offset may lie outside, where its value is thrown away.
-ACCESSES = ("load", "store", "accumulate")
+# Their first argument is an index into the buffer that is their data, until schedule/flattening.py
+# makes an offset of it.
+ACCESSES = ("load", "store", "accumulate", "update")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Expr:
+    """schedule/verifier.py lists the ops, with the kinds of their arguments and their data."""
+
     number: int
     op: str
     kind: Kind
@@ -80,17 +83,17 @@ class Expr:
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        """Of a variable."""
+        """The extents that a variable counts through."""
         return self.data.extents
 
     @property
     def is_long(self) -> bool:
-        """Of a variable."""
+        """Whether a variable has too many steps to unroll."""
         return any(isinstance(extent, Dynamic) or extent > SHORT for extent in self.extents)
 
     @property
     def is_serial(self) -> bool:
-        """Of a variable."""
+        """Whether a variable's steps must run in order."""
         return self.data.role == "serial"
 
 
@@ -144,8 +147,6 @@ class Builder:
         self._known: dict[tuple[Any, ...], Expr] = {}
         # The run-time extents that cannot be 0.
         self.positive: set[Extent] = set()
-        # What `ravel` has made each offset of, among these extents.
-        self.positions: dict[tuple[tuple[Extent, ...], Expr], tuple[Expr, ...]] = {}
         self.true, self.false = self.constant(True), self.constant(False)
         self.nothing = self._intern("terms", "real", ())
 
@@ -276,8 +277,11 @@ class Builder:
             pending.append((entry, covered))
         for entry, covered in pending:
             position = self.plus(self.times(position, self.length(*covered)), entry)
-        self.positions[tuple(extents), position] = tuple(index)
         return position
+
+    def index(self, position: Sequence[Expr], extents: Sequence[Extent]) -> Expr:
+        pairs = zip(position, extents, strict=True)
+        return self.make("index", "index", *(self.constant(0) if n == 1 else i for i, n in pairs))
 
     def is_index(self, index: Expr, size: Expr) -> Expr:
         if size.op == "constant" and (index.op == "constant" or size.data == 0):
@@ -297,20 +301,20 @@ class Builder:
                 return self.false
         return self.make("is_index", "bool", index, size)
 
-    def confine(self, index: Expr, size: Expr) -> Expr:
+    def clamp(self, index: Expr, size: Expr) -> Expr:
         valid = self.is_index(index, size)
         if valid.op == "constant" or size is self.constant(1):
             return index if valid is self.true else self.constant(0)
-        return self.make("confine", "int", index, size)
+        return self.make("clamp", "int", index, size)
 
-    def unconfined(self, index: Expr) -> Expr | None:
-        """Of one that moves evenly with the variables, but for being confined."""
+    def unclamped(self, index: Expr) -> Expr | None:
+        """An affine index without its clamps. None for any other."""
         if index.op in ("constant", "length", "variable"):
             return index
-        if index.op not in ("plus", "times", "confine"):
+        if index.op not in ("plus", "times", "clamp"):
             return None
-        a, b = map(self.unconfined, index.args)
-        return a if index.op == "confine" else a and b and getattr(self, index.op)(a, b)
+        a, b = map(self.unclamped, index.args)
+        return a if index.op == "clamp" else a and b and getattr(self, index.op)(a, b)
 
     def equal(self, a: Expr, b: Expr) -> Expr:
         if a is b or a.op == b.op == "constant":
@@ -418,7 +422,7 @@ class Builder:
             captures = any(expr.op in LOOPS and expr.args[0] in index.free for expr in affected)
             if variable in index.free or captures or not self._has_steps(variable):
                 continue
-            rest, *there = self.replace([rest, *values], {variable: self.confine(index, size)})
+            rest, *there = self.replace([rest, *values], {variable: self.clamp(index, size)})
             return self.all_of(self.is_index(index, size), rest), there
         return None
 

@@ -44,7 +44,7 @@ def order_dependent(body: Body) -> set[Array]:
 
 
 def deciding_reals(program: Program) -> set[Array]:
-    """Those of them on which a real result depends."""
+    """The arrays under atomics on which a real result depends."""
     if not holds(program.body, Atomic):
         return set()
     reals = [x for x in program.parameters if x.type.kind == "f"]

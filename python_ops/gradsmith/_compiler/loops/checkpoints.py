@@ -51,7 +51,7 @@ _SHORT = 256
 def long_loops(
     body: Body, taped: Set[Loop], rerun: Set[Loop], possible: Set[Loop]
 ) -> Iterator[Loop]:
-    """Those whose tapes would be long.
+    """The loops whose tapes would be long.
 
     Args:
         body: Where to look.

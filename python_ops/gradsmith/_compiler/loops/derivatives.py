@@ -43,7 +43,7 @@ def _by_slope(slope: Callable[..., Any]) -> Derivative:
 
 
 def _share(beats: Callable[..., Any]) -> Derivative:
-    """Of the first operand. A tie is shared as in `gs.maximum`, but here a NaN loses."""
+    """The first operand's derivative. A tie is shared as in `gs.maximum`, but a NaN loses."""
 
     def derivative(d: Any, x: Any, y: Any) -> Any:
         wins = _Term.apply("or", beats(x, y), ops.not_equal(y, y))

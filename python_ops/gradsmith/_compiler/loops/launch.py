@@ -98,7 +98,7 @@ class Launch:
 
     @functools.cached_property
     def only_summed(self) -> set[Array]:
-        """Those of them that nothing loads from, or stores to."""
+        """The summed arrays that nothing loads from, or stores to."""
         stored = {s.array for s in walk(self.body) if isinstance(s, Store)}
         return self.summed - stored - loaded_by(self.body)
 

@@ -28,7 +28,7 @@ C_TYPES: dict[Type, str] = {
 
 
 def storage_type(type: Type, is_scalar: bool) -> Type:
-    """That of the tensor behind a parameter. The op takes only two kinds of integer."""
+    """The type of the tensor behind a parameter. The op takes only two kinds of integer."""
     if type.kind not in "iu":
         return type
     return LONG if is_scalar or type.itemsize == 8 else INT
@@ -37,7 +37,7 @@ def storage_type(type: Type, is_scalar: bool) -> Type:
 @dataclasses.dataclass(frozen=True)
 class Operator:
     arity: int
-    # Of the operands, as NumPy names kinds.
+    # The kinds of the operands, as NumPy names them.
     kinds: str
     # A function has no symbol. Of two operators, that with the higher precedence binds tighter.
     symbol: str = ""

@@ -59,7 +59,7 @@ class Statement:
 
     @functools.cached_property
     def reads(self) -> Names:
-        """That whose earlier value it may use."""
+        """The names whose earlier values it may use."""
         return self._named("source").union(*(x.variables for x in self.expressions.values()))
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Statement:
 
     @functools.cached_property
     def replaces(self) -> Names:
-        """That whose earlier value is surely gone."""
+        """The names whose earlier values are surely gone."""
         return self._named("target")
 
     def mapped(self, function: Callable[[Expression], Expression]) -> "Statement":
@@ -270,7 +270,7 @@ class Loop(Statement):
 
     @property
     def flags(self) -> list[Variable]:
-        """Those that are true whenever an iteration begins."""
+        """The variables that are true whenever an iteration begins."""
         return [x for x, holds in conjuncts(self.condition) if holds and isinstance(x, Variable)]
 
     @functools.cached_property

@@ -2,8 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gradsmith._compiler.graph.scalars import LOOPS, Expr, operands, reachable
+
+
+class Bound(NamedTuple):
+    """In the interior, the loop's variable plus these terms is an index below `size`, or is not."""
+
+    terms: list[Expr]
+    size: Expr
+    holds: bool
 
 
 @dataclasses.dataclass(eq=False)
@@ -12,6 +21,8 @@ class Loop:
 
     members: list[Expr]
     body: "Block"
+    # If its interior is peeled, how each test and each speculative load comes out there.
+    interior: dict[Expr, Bound] = dataclasses.field(default_factory=dict)
 
     @property
     def variable(self) -> Expr:
@@ -27,11 +38,36 @@ class Loop:
 
     @staticmethod
     def is_sum(member: Expr) -> bool:
-        """Of real numbers, whose order matters."""
+        """Whether it adds real numbers, whose order matters."""
         return (member.op, member.kind, member.data.combiner) == ("fold", "real", "Add")
 
 
-Block = list[Expr | Loop]
+@dataclasses.dataclass(eq=False)
+class Interleaved:
+    """Accesses to the neighbouring fields of a record for each lane, which are made together."""
+
+    width: int
+    fields: dict[int, Expr]
+
+    @property
+    def members(self) -> list[Expr]:
+        return list(self.fields.values())
+
+
+@dataclasses.dataclass(eq=False)
+class Prefetch:
+    """Fetches the places that a later scatter adds to."""
+
+    scatter: Expr
+
+
+Item = Expr | Loop | Interleaved | Prefetch
+Block = list[Item]
+
+
+def members_of(item: Item) -> list[Expr]:
+    """The expressions that it computes."""
+    return [item] if isinstance(item, Expr) else [] if isinstance(item, Prefetch) else item.members
 
 
 class Placer:
@@ -87,9 +123,7 @@ class Placer:
         return block
 
 
-def walk(
-    block: Block, around: tuple[Expr, ...] = ()
-) -> Iterator[tuple[Expr | Loop, tuple[Expr, ...]]]:
+def walk(block: Block, around: tuple[Expr, ...] = ()) -> Iterator[tuple[Item, tuple[Expr, ...]]]:
     """Every item in a block and below it, with the variables of the loops around it."""
     for item in block:
         yield item, around

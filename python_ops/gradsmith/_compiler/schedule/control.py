@@ -20,15 +20,13 @@ from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total, body_of
+from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule.rows import Rows
+from gradsmith._compiler.schedule.reductions import update
+from gradsmith._compiler.schedule.state_buffers import StateBuffers
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
-from gradsmith._compiler.schedule.storage import Body, Steps, Storage
-
-
-def _requested(node: Node, index: Position) -> Element:
-    return (yield node, index)
+from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
 
 
 def _read_for(loop: Parts, sources: Iterable[Node]) -> list[Node]:
@@ -88,8 +86,8 @@ class Loops:
         return not all(map(self._scope.space.is_short, self._scope.extents(node.shape)))
 
     def _shared_states(self, loop: Parts) -> list[Node]:
-        """Those that have nothing to do with the items, as a time has not. They get a loop of their
-        own, since they would tie all items together."""
+        """The states that no item owns, such as a time. They get a loop of their own, since they
+        would tie all items together."""
         if not loop.step.operands or not any(map(self._is_long, loop.slots)):
             return []
         return [x for x in loop.states if not any(map(self._is_long, _read_for(loop, [x])))]
@@ -123,8 +121,8 @@ class Loops:
 
         sources = [*map(_source, results), *(() if is_scan else loop.emitted)]
         states, shared = yield from self._split_states(node, sources)
-        rows = yield from self._start(states, first)
-        totals = Rows(
+        rows = yield from self._start(loop, states, first)
+        totals = StateBuffers(
             scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
         )
         stacked = {x: scope.temporary(x) for x in results if isinstance(x.primitive, Stacked)}
@@ -137,7 +135,7 @@ class Loops:
             yield from totals.write(zero, add_to_total)
             for result, buffer in stacked.items():
                 source = _source(result)
-                element = functools.partial(_requested, source)
+                element = functools.partial(requested, source)
                 yield from scope.fill(buffer, source, element, lambda index: (position, *index))
             if not is_scan:
                 yield from self._signal(*loop.emitted)
@@ -158,17 +156,25 @@ class Loops:
                 reader = functools.partial(scope.load, stacked[x], kind_of(x.dtype))
             scope.body.given[x] = reader
 
-    def _start(self, states: list[Node], boundary: Expr) -> Steps:
+    def _is_updated_in_place(self, state: Node, after: Node) -> bool:
+        is_update = isinstance(after.primitive, ScatterInto) and after.operands[0] is state
+        is_exact = state.dtype == self._scope.compute_type
+        return is_update and is_exact and len(self._readers[after]) == 1
+
+    def _start(self, loop: Parts, states: list[Node], boundary: Expr) -> Steps:
         """Two rows that take turns, with the initial values."""
-        b = self._scope.builder
-        rows = Rows(self._scope, states, 2, lambda boundary: b.divided(boundary, b.constant(2))[1])
-        yield from rows.write(boundary, lambda state, index: _requested(state.operands[1], index))
+        b, pairs = self._scope.builder, zip(loop.states, loop.nexts, strict=True)
+        in_place = [x for x, y in pairs if x in states and self._is_updated_in_place(x, y)]
+        rows = StateBuffers(
+            self._scope, states, 2, lambda x: b.divided(x, b.constant(2))[1], in_place
+        )
+        yield from rows.write(boundary, lambda state, index: requested(state.operands[1], index))
         return rows
 
     def _steps(
         self,
         loop: Parts,
-        rows: Rows,
+        rows: StateBuffers,
         shared: dict[Node, Callable[[Position], Expr]],
         span: Span,
         tape: dict[Node, Callable[[Expr, Position], Expr]] | None = None,
@@ -189,8 +195,13 @@ class Loops:
 
         nexts = dict(zip(loop.states, loop.nexts, strict=True))
         with scope.inside(body):
-            yield from rows.write(after, lambda state, index: _requested(nexts[state], index))
+            yield from rows.write(after, lambda x, at: requested(nexts[x], at), but=rows.in_place)
             yield from emit(position) if emit else ()
+            updates = []  # They come last, since all else reads the states as they were.
+            for state in rows.in_place:
+                place = functools.partial(rows.position, state, after)
+                updates += yield from update(scope, nexts[state], rows.buffers[state], place)
+            body.statements += updates
         repeat = Repeat(counter, span, 1, loop.is_reversed, body.statements)
         scope.statements.append(dataclasses.replace(repeat, is_while=not loop.step.operands))
 
@@ -223,7 +234,7 @@ class Loops:
         loop, sources = Parts.of(node), [_source(x.operands[0]) for x in reads]
         states, shared = yield from self._split_states(node, sources)
         first = _ends(loop, b.constant(0), b.length(count))[0]
-        rows = yield from self._start(states, first)
+        rows = yield from self._start(loop, states, first)
 
         size = space.derived("chunk", (count, *rows.rough_size))
         counter = space.counter(scope.body.depth + 1)
@@ -236,15 +247,17 @@ class Loops:
             return b.divided(b.plus(boundary, b.shifted(length, -1)), length)[0]
 
         room = space.derived("sum", (count, size, size), (size,), offset=-1)
-        checkpoints = Rows(scope, states, room, number_of)
-        yield from checkpoints.write(first, lambda x, index: _requested(x.operands[1], index))
+        checkpoints = StateBuffers(scope, states, room, number_of)
+        yield from checkpoints.write(first, lambda x, index: requested(x.operands[1], index))
         with scope.inside(Body(None, scope.body)) as chunk:
             yield from self._steps(loop, rows, shared, span)
             yield from checkpoints.copy(rows, exit_)
         chunks = Repeat(counter, Span(0, count, count), size, loop.is_reversed, chunk.statements)
         scope.statements.append(dataclasses.replace(chunks, skips_last=True))
 
-        tape = Rows(scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start))
+        tape = StateBuffers(
+            scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start)
+        )
 
         def read_tape(state: Node, position: Expr, index: Position) -> Expr:
             return tape.read(state, _ends(loop, position, b.shifted(position, 1))[0], index)

@@ -1,15 +1,59 @@
-"""What a formula costs on a CPU, in operations on one vector."""
+"""The cost model: what an operation costs, and each threshold by which a schedule is chosen.
 
-from gradsmith._compiler.graph.scalars import Expr
+The unit is one operation on one vector. The front ends ask this model too. How the work is shared
+among threads depends on the lengths of a call, and so is left to ops_cc/cpu/nests.cc.
+"""
+
+from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.graph.scalars import ACCESSES, Expr
+from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride, is_record_stride
 
 _CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", "Relu", "Sign", "Floor"}
 _CHEAP |= {"Multiply", "Square", "Up", "Both", "MultiplyAdd"}
 _CHEAP |= {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
 _CHEAP |= {"WrappingAdd", "WrappingSubtract", "WrappingMultiply", "WrapToInt32"}
 _CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
-COSTLY = 16
-# One for a small matrix.
-ROUTINE = 160
+# Any other formula, and a routine for a small matrix.
+COSTLY, ROUTINE = 16, 160
+# Guesses at what is known only at run time: the lanes of a vector, and the steps of loops.
+LANES, STEPS, STEPS_OF_A_WHILE = 8, 256, 16
+
+# Storing. The work that an element must take before a buffer pays. A value that is broadcast is
+# small, so little is enough. The others cost a trip through memory.
+STORE_IF_BROADCAST, STORE_IF_SHIFTED, STORE_FOR_LATER_PASSES = 6, 48, 160
+
+# Unrolling. Short axes multiply, and the compiler's time with them. So ever fewer elements of a
+# tensor are unrolled, until the expressions stay within a budget.
+UNROLLED_ELEMENTS, ALWAYS_UNROLLED = (256, 16), 4
+BUDGET, BUDGET_FOR_EACH_NODE = 1000, 8
+# In a loop, or around a small matrix, unrolling keeps the items along the lanes and in registers.
+BUDGET_FOR_ITEMS = 5000
+
+# The size of the code. So many gated products repay a second copy of a nest.
+MANY_GATED = 12
+# A longer body is not worth peeling, nor a tile with more costly formulas worth unrolling.
+MAX_COPIED, MAX_COPIED_COSTLY = 400, 4
+# A nest calls what it has more of than this: costly formulas, and elements of routines' matrices.
+MAX_INLINED, MAX_INLINED_ELEMENTS = 48, 150
+
+# Scatters. A table so many times as large as its updates is better updated than summed into.
+SPARSE = 8
+
+# Selections. A new best moves all that is kept. Past so many for each lane, a heap is faster.
+MAX_SELECTED = 16
+
+# Products. One with a matrix of at most so many weights is faster as a sum that is fused.
+FUSED_WEIGHTS = 48
+# The same in a loop, where each item then totals the gradient of the matrix for itself.
+SMALL_CELL = 256
+# Up to the first width, layers gain by going through the cache together. Past the second, a
+# product is one of pairs, which must not be stored.
+NARROW_LAYER, WIDEST_LAYER = 128, 512
+
+# The cache. A block of so many expressions takes about as long as a miss.
+CACHE_MISS = 150
+# So many rows of a matrix stay in cache, and so many repay the work on each column of some pairs.
+ROWS_IN_CACHE, ROWS_IN_BLOCK = 64, 256
 
 
 def formula_cost(name: str) -> int:
@@ -19,3 +63,39 @@ def formula_cost(name: str) -> int:
 
 def is_costly(expr: Expr) -> bool:
     return expr.op == "formula" and formula_cost(expr.data) == COSTLY
+
+
+def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
+    """Whether a product with weights of this shape is for the engine, and not a fused sum."""
+    if in_loop:
+        return inputs * outputs > SMALL_CELL and max(inputs, outputs) <= WIDEST_LAYER
+    is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
+    return is_large and max(inputs, outputs) <= WIDEST_LAYER
+
+
+def cpu_cost(expr: Expr, stride: Stride) -> int:
+    """Lanes that read neighbouring elements take one load, and others take one each."""
+    if expr.op in ACCESSES:
+        adds = expr.op in ("accumulate", "update")
+        if not adds and is_record_stride(stride):
+            return 3
+        return (1 if stride in (SAME, NEXT) else 30 if _is_far(stride) else 10) + LANES * adds
+    if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
+        return 0
+    if is_costly(expr):
+        return COSTLY
+    if expr.op in ("matrix", "routine", "member"):
+        return ROUTINE * (expr.op == "routine")
+    lane_by_lane = stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")
+    return LANES if lane_by_lane else 1
+
+
+def gpu_cost(expr: Expr, stride: Stride) -> int:
+    """An access costs by the pieces of memory that a warp touches."""
+    if expr.op not in ACCESSES:
+        return 8 if is_costly(expr) else 1
+    return 4 if stride in (SAME, NEXT) else 64 if stride is None or _is_far(stride) else 8
+
+
+def _is_far(stride: Stride) -> bool:
+    return stride is not None and (bool(stride[1]) or abs(stride[0]) > SHORT)

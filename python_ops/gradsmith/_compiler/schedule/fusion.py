@@ -1,89 +1,211 @@
-"""Rewrites of a formula that leave fewer operations, at the price of some of its last bits.
+"""Fuses statements into nests of loops.
 
-They leave a pinned expression as it is.
+    for i0 in n0: tmp0[i0] = Exp(in0[i0])             parallel for i0 in n0:
+    for i0 in n0: out0[i0] = Sin(in0[i0])      ->         tmp0[i0] = Exp(in0[i0])
+                                                          out0[i0] = Sin(in0[i0])
+
+Statements share a nest if they have the same loops, and neither waits for the other.
 """
 
-from collections.abc import Sequence
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
-from gradsmith._compiler.schedule.space import MAX_LISTED
+from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr
+from gradsmith._compiler.schedule.pairs import Pairing, group_pairs
+from gradsmith._compiler.schedule.program import Nest, Program, nests_in
+from gradsmith._compiler.schedule.repeats import independent_items
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Lowered,
+    Measure,
+    Product,
+    Repeat,
+    Statement,
+    Strips,
+    as_store,
+)
+from gradsmith._compiler.schedule.strips import Item, in_stages
 
-# A gradient's products, which keep a 0 from meeting an infinity.
-GATED = ("Up", "Both")
+MAX_BUFFERS = 400  # Frame::kMaxBuffers
 
-
-def _is_product(expr: Expr) -> bool:
-    return expr.op == "formula" and expr.data in ("Multiply", "Square")
-
-
-def factors(expr: Expr) -> tuple[Expr, ...] | None:
-    """The factors of a plain product that a sum may take in unrounded."""
-    return (expr.args[0], expr.args[-1]) if _is_product(expr) and not expr.is_pinned else None
-
-
-def may_be_unrolled(fold: Expr) -> bool:
-    """Whether another kernel may have the same sum with all its terms written out."""
-    return all(isinstance(n, int) and n <= MAX_LISTED for n in fold.args[0].extents)
-
-
-def term_of(fold: Expr) -> tuple[Expr, ...]:
-    """What a step adds to a sum: one value, or two factors that are fused with the addition."""
-    term = fold.args[1]
-    if not fold.data.is_ordered:
-        return factors(term) or (term,)
-    is_fused = _is_product(term) and not may_be_unrolled(fold)
-    return (term.args[0], term.args[-1]) if is_fused else (term,)
+# For each item, its level and the buffers that it uses.
+_Levels: TypeAlias = dict[Any, tuple[int, dict[Buffer, None]]]
 
 
-def unsigned(value: Expr) -> tuple[int, Expr]:
-    is_negative = (value.op, value.data) == ("formula", "Negative")
-    return (-1, value.args[0]) if is_negative else (1, value)
+def fuse(lowered: Lowered, body: list[Any], items: tuple[Expr, ...] | None = None) -> Program:
+    """Nothing moves past a Repeat or a Measure. `items` are those of the nest around the body."""
+    program: Program = []
+    for kind, group in itertools.groupby(body, lambda x: isinstance(x, Item) or type(x)):
+        if kind is Repeat:
+            program += (_fuse_repeat(lowered, repeat, items) for repeat in group)
+        elif kind is Measure:
+            program += group
+        elif items is None:
+            program += _fuse_stages(lowered, list(group), is_step=body is not lowered.body)
+        else:
+            program += _fuse_parts(lowered.builder, list(group), items)
+    return program
 
 
-def fused(b: Builder, root: Expr) -> Expr:
-    """With each sum of a product as one operation."""
-    new: dict[Expr, Expr] = {}
-    for expr in reachable([root], lambda x: () if x.op == "load" or x.is_pinned else x.args):
-        if expr.is_pinned:
-            new[expr] = expr
-            continue
-        args = [new.get(arg, arg) for arg in expr.args]
-        new[expr] = b.with_args(expr, args) if args else expr
-        for term, other in (args, args[::-1]) if (expr.op, expr.data) == ("formula", "Add") else ():
-            sign, product = unsigned(term)
-            if pair := factors(product):
-                first = pair[0] if sign > 0 else b.make("formula", "real", pair[0], data="Negative")
-                new[expr] = b.formula("MultiplyAdd", first, pair[1], other)
-    return new[root]
+def _fuse_repeat(lowered: Lowered, repeat: Repeat, items: tuple[Expr, ...] | None) -> Nest | Repeat:
+    def fused(items: tuple[Expr, ...] | None) -> Repeat:
+        return dataclasses.replace(repeat, body=fuse(lowered, repeat.body, items))
+
+    if items is None and (own := independent_items(repeat)) is not None:
+        nest = Nest(own, None, 0, repeat=fused(own))
+        for part in nest.parts:
+            nest.buffers |= part.buffers
+        if len(nest.buffers) <= MAX_BUFFERS:
+            return nest
+    return fused(items)
 
 
-def _passing(expr: Expr) -> range:
-    """The arguments whose NaN is either that of the result, or of no account."""
-    if expr.is_pinned:
-        return range(0)
-    if expr.op == "formula" and expr.data in ("Add", "Subtract", "Negative", "Multiply", *GATED):
-        return range(len(expr.args))
-    if expr.op == "formula" and expr.data.startswith("Gradient<"):
-        return range(1)
-    return range(1, {"where": 3, "fold": 2}.get(expr.op, 1))
+def _weight(item: Item) -> float:
+    """How many long axes it runs over."""
+    if isinstance(item, Product):
+        return math.inf
+    inner = {x.args[0] for x in item.expressions() if x.op in LOOPS and x.op != "search"}
+    return sum(len(x.extents) for x in item.loops if x.is_long) + any(x.is_long for x in inner)
 
 
-def ungated(b: Builder, root: Expr) -> Expr:
-    """With plain products for the gated ones. Its value is the same, or else NaN."""
-    new: dict[Expr, Expr] = {}
-    for expr in reachable([root], lambda x: [x.args[i] for i in _passing(x)]):
-        args = [new[x] if i in _passing(expr) else x for i, x in enumerate(expr.args)]
-        is_gated = expr.op == "formula" and expr.data in GATED and not expr.is_pinned
-        new[expr] = b.formula("Multiply", *args) if is_gated else b.with_args(expr, args)
-    return new[root]
+def _levels(items: Sequence[Item], weight: Callable[[Item], float] = _weight) -> _Levels:
+    """List scheduling. The lightest items go first, so that more heavy ones meet in a pass."""
+    waits: dict[Item, set[Item]] = {}
+    used: dict[Item, dict[Buffer, None]] = {}
+    writers: dict[Buffer, Item] = {}
+    followers = collections.defaultdict(list)
+    for item in items:
+        reads = item.reads()
+        waits[item] = {writers[buffer] for buffer in reads if buffer in writers}
+        if isinstance(item, Statement) and item.action == "update" and item.buffer:
+            waits[item].update(x for x in used if item.buffer.actual in used[x])
+        used[item] = dict.fromkeys(x.actual for x in [*reads, item.buffer] if x)
+        if item.buffer and not item.buffer.is_state:
+            writers[item.buffer] = item
+        for earlier in waits[item]:
+            followers[earlier].append(item)
+
+    weights, levels = {item: weight(item) for item in items}, {}
+    ready, counter = [item for item in items if not waits[item]], itertools.count()
+    while ready:
+        lightest = min(map(weights.__getitem__, ready))
+        taken = [item for item in ready if weights[item] == lightest]
+        ready = [item for item in ready if weights[item] != lightest]
+        levels.update(dict.fromkeys(taken, next(counter)))
+        for item, follower in ((x, y) for x in taken for y in followers[x]):
+            waits[follower].remove(item)
+            ready += [follower] * (not waits[follower])
+    return {item: (levels[item], used[item]) for item in items}
 
 
-def quick_term(b: Builder, value: Expr) -> tuple[int, Sequence[Expr]]:
-    """A sign and one or two factors, whose product is the same or else NaN."""
-    sign, term = unsigned(ungated(b, value))
-    parts = []
-    for factor in factors(term) or [term]:
-        flip, factor = unsigned(factor)
-        sign *= flip
-        parts.append(factor)
-    return sign, parts
+def _fuse_parts(b: Builder, statements: list[Statement], items: tuple[Expr, ...]) -> list[Nest]:
+    parts: dict[int, Nest] = {}
+    for statement, (level, used) in _levels(statements, weight=lambda _: 0).items():
+        part = parts.setdefault(level, Nest(items, None, level, is_part=True))
+        part.statements.append(as_store(b, statement) if statement.action == "fold" else statement)
+        part.buffers |= used
+    return [parts[level] for level in sorted(parts)]
+
+
+def _fuse_stages(
+    lowered: Lowered, items: list[Item], is_step: bool
+) -> Iterator[Nest | Product | Strips]:
+    has_strips = not (lowered.gpu or is_step) and any(isinstance(item, Product) for item in items)
+    for stage in in_stages(lowered, items) if has_strips else [items]:
+        if isinstance(stage, Strips):
+            stage.body = _fuse(lowered, stage.body, has_tiles=False)
+            for nest in nests_in(stage.body):
+                nest.strips = stage
+            yield stage
+        else:
+            yield from _fuse(lowered, stage, has_tiles=not lowered.gpu)
+
+
+def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | Product]:
+    nests: list[Nest] = []
+    folds, flexible, gpu = [], [], lowered.gpu
+    leveled, read = _levels(items), {buffer for item in items for buffer in item.reads()}
+    if any(len(used) > MAX_BUFFERS for _, used in leveled.values()):
+        raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
+    order = {x: leveled.pop(x)[0] for x in items if isinstance(x, Product)}
+    levels = {statement: level for statement, (level, _) in leveled.items()}
+    pairings = group_pairs(lowered.builder, levels, read) if has_tiles else []
+    tiled = [_over_pairs(pairing, leveled) for pairing in pairings]
+    for statement, (level, used) in leveled.items():
+        nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
+        nest.inner = statement.loops[len(nest.loops) :]
+        buffer = statement.buffer
+        is_result = buffer and buffer.actual in lowered.outputs and statement.action == "store"
+        # Nothing waits for a result or a check, so they may go wherever their loops are run.
+        if not buffer or (is_result and buffer not in read):
+            flexible.append(nest)
+        elif statement.action == "fold":
+            folds.append(nest)
+        else:
+            _join(nests, nest, flexible=False)
+    for nest in folds:
+        if not _fuse_into_inner_loop(lowered.builder, nests, nest):
+            _join(nests, nest, flexible=False)
+    for nest in sorted(flexible, key=lambda nest: -nest.level):
+        _join(nests, nest, flexible=True)
+
+    nests += tiled
+    for nest in nests:
+        # A GPU has a thread for every step, so only a fold needs a sweep there.
+        if gpu and nest.sweep and all(s.action != "fold" for s in nest.statements):
+            nest.grid, nest.sweep = (*nest.grid, nest.sweep), None
+    return sorted([*nests, *order], key=lambda x: x.level if isinstance(x, Nest) else order[x])
+
+
+def _over_pairs(pairing: Pairing, leveled: _Levels) -> Nest:
+    """Takes its statements out of `leveled`."""
+    first, second = pairing.axes
+    nest = Nest(pairing.batch, first, 0, [], (second,), tile_rows=pairing.rows)
+    for original, statement in pairing.statements.items():
+        level, used = leveled.pop(original)
+        nest.level, nest.buffers = max(nest.level, level), nest.buffers | used
+        nest.statements.append(statement)
+    return nest
+
+
+def _split(statement: Statement, gpu: bool) -> tuple[tuple[Expr, ...], Expr | None]:
+    outer = statement.loops[: statement.outer]
+    if statement.scatters and not gpu:
+        grid = tuple(loop for loop in outer if loop in statement.owned)
+        # Segments need copies to add to, which an update has not.
+        rest = outer[len(grid) :] if statement.action == "scatter" else ()
+        return grid, next(iter(rest), None)
+    return outer[:-1], next(iter(outer[-1:]), None)
+
+
+def _fuse_into_inner_loop(b: Builder, nests: list[Nest], new: Nest) -> bool:
+    """Puts a fold in a nest whose innermost loop already runs along it, if there is one."""
+    (fold,) = new.statements
+    for nest in nests:
+        fits = nest.level == new.level and len(nest.buffers | new.buffers) <= MAX_BUFFERS
+        if fits and nest.inner == (new.sweep,) and set(nest.loops) == set(new.loops):
+            nest.statements.append(as_store(b, fold))
+            nest.buffers |= new.buffers
+            return True
+    return False
+
+
+def _join(nests: list[Nest], new: Nest, flexible: bool) -> None:
+    def suits(nest: Nest) -> bool:
+        if len(nest.buffers | new.buffers) > MAX_BUFFERS:
+            return False
+        if nest.level == new.level and (nest.grid, nest.sweep) == (new.grid, new.sweep):
+            return not flexible or set(nest.inner) == set(new.inner)
+        same_loops = set(nest.loops) == set(new.loops) and not new.inner
+        return flexible and nest.level >= new.level and same_loops
+
+    nest = next(filter(suits, nests), None)
+    if nest:
+        nest.statements += new.statements
+        nest.buffers |= new.buffers
+    else:
+        nests.append(new)

@@ -21,21 +21,14 @@ from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
-from gradsmith._compiler.schedule.searches import share_searches
-from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
-
-# Short axes multiply when they are unrolled, and the compiler's time with them. So ever fewer
-# elements of a tensor are, until the expressions stay within a budget.
-_UNROLLED_ELEMENTS, ALWAYS_UNROLLED = (256, 16), 4
-_BUDGET, _BUDGET_FOR_EACH_NODE = 1000, 8
-# In a loop, or around a small matrix, unrolling keeps the items along the lanes and in registers.
-_BUDGET_FOR_ITEMS = 5000
 
 
 def lower(
@@ -43,17 +36,17 @@ def lower(
 ) -> Lowered:
     """`wanted` tells which of its outputs and saved values to compute."""
     nodes = graph.needed()
-    budget = _BUDGET + _BUDGET_FOR_EACH_NODE * len(nodes)
+    budget = costs.BUDGET + costs.BUDGET_FOR_EACH_NODE * len(nodes)
     if any(isinstance(node.primitive, Result | MatrixFunction) for node in nodes):
-        budget += _BUDGET_FOR_ITEMS
-    for max_unrolled in _UNROLLED_ELEMENTS if unrolls else ():
+        budget += costs.BUDGET_FOR_ITEMS
+    for max_unrolled in costs.UNROLLED_ELEMENTS if unrolls else ():
         lowering = _Lowering(graph, stored, gpu, max_unrolled)
         lowering.builder.budget = budget
         with contextlib.suppress(TooLong):
             lowered = lowering.run(wanted)
             lowered.builder.budget = MAX_EXPRESSIONS
             return lowered
-    return _Lowering(graph, stored, gpu, ALWAYS_UNROLLED).run(wanted)
+    return _Lowering(graph, stored, gpu, costs.ALWAYS_UNROLLED).run(wanted)
 
 
 class _Lowering(Storage):
@@ -74,20 +67,8 @@ class _Lowering(Storage):
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
-        if not self._gpu:
-            share_searches(self)
-        has_strips = self._products.sums and not self._gpu
-        strip_rows = self.space.new_counter() if has_strips else None
         return Lowered(
-            self.builder,
-            self.compute_type,
-            self.space.bounds,
-            self.space.rules,
-            self.space.counters,
-            inputs,
-            outputs,
-            self.statements,
-            strip_rows,
+            self.builder, self.space, self.compute_type, self._gpu, inputs, outputs, self.statements
         )
 
     def _drive(self, steps: Steps) -> None:
@@ -151,28 +132,33 @@ class _Lowering(Storage):
         b = self.builder
         while isinstance(node.primitive, Regroup):  # Which leaves each element in its place.
             node = node.operands[0]
-        flat, shaped = (yield from self.flat(node)), self.temporary(node)
-        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(shaped.extents)
+        flat, view = (yield from self.flat(node)), self.temporary(node)
+        view.dtype, view.alias = buffer.dtype, buffer
+        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(view.extents)
         entries = []
         for index in indices:
             value = yield node, index
             if buffer.dtype == "int32":
                 value = b.make("integer", "int", value, data="Narrow")
-            entries.append(self.entry(shaped, index, value))
+            entries.append(self.entry(view, index, value))
+
+        def copied(entry: Entry) -> Buffer | None:
+            index, value, _ = entry
+            if value.op != "load":
+                return None
+            offset = b.ravel(value.args[0].args, value.data.extents)
+            return value.data if offset is b.ravel(index.args, view.extents) else None
 
         # An output that only copies a temporary takes the place of that.
-        sources = {
-            e.value.data if e.value.op == "load" and e.value.args[0] is e.offset else None
-            for e in entries
-        }
+        sources = set(map(copied, entries))
         source = sources.pop() if len(sources) == 1 else None
         if (
             source
             and not source.alias
             and source not in inputs
             and source.dtype == buffer.dtype
-            and b.length(*source.extents) is b.length(*shaped.extents)
+            and b.length(*source.extents) is b.length(*view.extents)
         ):
             source.alias = buffer
         elif entries:
-            self.statements.append(Statement("store", buffer, loops, entries))
+            self.statements.append(Statement("store", view, loops, entries))

@@ -8,10 +8,11 @@
 
 Sums along either axis then share one pass. A pair may also have *wide* loops: a contraction inside
 its formula, or one over the columns of a result. A tile makes of those what a matrix product does,
-since each value that it loads serves several pairs. codegen/nests/tiles.py writes the code.
+since each value that it loads serves several pairs. `tiling` works out what a tile does.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,8 @@ from collections.abc import Iterable, Iterator
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Loop
 from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.statements import Entry, Lowered, Product, Statement, as_store
+from gradsmith._compiler.schedule.flattening import address
+from gradsmith._compiler.schedule.statements import Buffer, Statement, as_store
 from gradsmith._compiler.schedule.strides import NEXT, stride_along
 
 # A tile keeps each result of a pair in memory, and has code for it.
@@ -34,7 +36,7 @@ class Pairing:
     # The axis that must lie along the lanes, if an access depends on both.
     contiguous: Expr | None
     is_wide: bool
-    # Each in its new form, by its old one.
+    # Each statement in its new form, by its old one.
     statements: dict[Statement, Statement]
 
     @property
@@ -49,16 +51,15 @@ class Pairing:
         return {x for statement in self.statements.values() for x in statement.expressions()}
 
 
-def group_pairs(
-    lowered: Lowered, levels: dict[Statement, int], items: Iterable[Statement | Product]
-) -> list[Pairing]:
-    b, groups = lowered.builder, list[tuple[int, Pairing]]()
-    read = {buffer for item in items for buffer in item.reads()}
-    for statement in sorted(levels, key=lambda statement: -levels[statement]):
+def group_pairs(b: Builder, levels: dict[Statement, int], read: set[Buffer]) -> list[Pairing]:
+    groups: list[tuple[int, Pairing]] = []
+    for statement in sorted(levels, key=lambda x: (x.action == "store", -levels[x])):
         if not (new := next(pairings_of(b, statement), None)):
             continue
         level, can_wait = levels[statement], statement.buffer not in read
-        others = (group for at, group in groups if at == level or can_wait)
+        others = (group for at, group in groups if at == level or (can_wait and at > level))
+        if statement.action == "store":  # It could only be in the way of a group that gains.
+            others = (group for group in others if _gains(group))
         if not any(_join(b, group, new) for group in others):
             groups.append((level, new))
     return [_oriented(group) for _, group in groups if _gains(group)]
@@ -73,7 +74,10 @@ def meets_pairs(statement: Statement) -> bool:
 
 def _gains(group: Pairing) -> bool:
     shares_a_search = any(statement.is_shared_search for statement in group.statements)
-    return group.is_wide or shares_a_search or (group.goes_both_ways and not group.contiguous)
+    # Tiles read a matrix of pairs down its columns, which only a costly formula repays.
+    is_heavy = any(is_costly(x) and x.free.issuperset(group.axes) for x in group.expressions())
+    shares_a_pass = group.goes_both_ways and (is_heavy or not group.contiguous)
+    return group.is_wide or shares_a_search or shares_a_pass
 
 
 def _oriented(group: Pairing) -> Pairing:
@@ -92,7 +96,9 @@ def _join(b: Builder, group: Pairing, new: Pairing) -> bool:
     """Two axes of one length may have their names swapped, if more is shared then."""
     ((original, statement),), other = new.statements.items(), next(iter(group.statements.values()))
     entries = sum(len(s.entries) for s in (statement, *group.statements.values()))
-    is_alike = statement.action == other.action == "tally" and statement.formula == other.formula
+    is_alike = other.action == "pair_fold" and statement.formula == other.formula
+    is_alike &= statement.action == "pair_fold" or not statement.selections
+    is_alike &= statement.action != "chunks"
     if not is_alike or set(new.batch) != set(group.batch) or entries > _MAX_ENTRIES:
         return False
 
@@ -102,22 +108,14 @@ def _join(b: Builder, group: Pairing, new: Pairing) -> bool:
         contiguous = {group.contiguous, new.contiguous and names[new.contiguous]} - {None}
         clashes = set(axes).intersection(statement.loops).difference(new.axes)
         if all(x.extents == y.extents for x, y in names.items()) and len(contiguous) < 2:
-            choices += [(_renamed(b, statement, names), contiguous)] * (not clashes)
+            renamed = statement.rewritten(functools.partial(b.replace, changes=names))
+            choices += [(renamed, contiguous)] * (not clashes)
     if not choices:
         return False
     renamed, contiguous = max(choices, key=lambda x: len(known.intersection(x[0].expressions())))
     group.statements[original], group.contiguous = renamed, next(iter(contiguous), None)
     group.is_wide |= new.is_wide
     return True
-
-
-def _renamed(b: Builder, statement: Statement, names: dict[Expr, Expr]) -> Statement:
-    return dataclasses.replace(
-        statement,
-        loops=tuple(names.get(x, x) for x in statement.loops),
-        entries=[Entry(*b.replace(entry, names)) for entry in statement.entries],
-        owned=frozenset(names.get(x, x) for x in statement.owned),
-    )
 
 
 def pairings_of(b: Builder, original: Statement) -> Iterator[Pairing]:
@@ -127,7 +125,7 @@ def pairings_of(b: Builder, original: Statement) -> Iterator[Pairing]:
     if not (original.buffer and entries and is_plain) or any(len(x.extents) > 1 for x in loops):
         return
     for statement, axes, wide in _readings(b, original):
-        if pairing := _try(statement, axes, wide):
+        if pairing := _try(b, statement, axes, wide):
             pairing.statements = {original: statement}
             yield pairing
 
@@ -151,19 +149,19 @@ def _readings(
     if len(summed) != 1 or statement.action not in ("fold", "scatter"):
         return
 
-    offsets = [x.args[0] for x in statement.expressions() if x.op == "load"]
+    offsets = _offsets(b, statement.expressions())
     if statement.action == "fold" and any(stride_along(summed[0], x) == NEXT for x in offsets):
         yield from ((as_store(b, statement), (row, owned[-1]), None) for row in owned[:-1])
-    tally = dataclasses.replace(statement, action="tally", owned=frozenset(owned))
-    yield from ((tally, (row, summed[0]), wide) for row, wide in itertools.permutations(owned, 2))
-    yield from ((tally, (row, summed[0]), None) for row in reversed(owned))
+    fold = dataclasses.replace(statement, action="pair_fold", owned=frozenset(owned))
+    yield from ((fold, (row, summed[0]), wide) for row, wide in itertools.permutations(owned, 2))
+    yield from ((fold, (row, summed[0]), None) for row in reversed(owned))
 
 
 def _covering_loops(b: Builder, statement: Statement) -> list[Expr]:
-    """Those along the axes of its buffer. There are none, unless it reaches every element."""
+    """The loops along the axes of its buffer. There are none, unless it reaches every element."""
     assert statement.buffer
     extents = statement.buffer.extents
-    positions = {b.positions.get((extents, entry.offset), ()) for entry in statement.entries}
+    positions = {entry.at.args for entry in statement.entries}
     (*loops,) = (x for x in next(iter(positions)) if x.op != "constant")
     for position in positions:
         axes = [(x, n) for x, n in zip(position, extents, strict=False) if x.op != "constant"]
@@ -173,12 +171,19 @@ def _covering_loops(b: Builder, statement: Statement) -> list[Expr]:
     return loops if reached is b.length(*extents) and len(set(loops)) == len(loops) else []
 
 
-def _try(statement: Statement, axes: tuple[Expr, Expr], wide: Expr | None) -> Pairing | None:
+def _offsets(b: Builder, values: Iterable[Expr]) -> list[Expr]:
+    return [address(b, x.args[0], x.data.extents, True)[0] for x in values if x.op == "load"]
+
+
+def _try(
+    b: Builder, statement: Statement, axes: tuple[Expr, Expr], wide: Expr | None
+) -> Pairing | None:
+    assert statement.buffer
     (row, column), pair = axes, set(axes)
     values = reachable(entry.value for entry in statement.entries)
     loops = [x for x in values if x.op in LOOPS and x.free & pair and x.args[0] is not column]
-    offsets = [x.args[0] for x in values if x.op == "load"]
-    stored = [entry.offset for entry in statement.entries]
+    offsets = _offsets(b, values)
+    stored = [b.ravel(entry.at.args, statement.buffer.extents) for entry in statement.entries]
 
     def is_read(along: Iterable[Expr | None], but: Expr) -> bool:
         return any(set(along) - {None} <= x.free and but not in x.free for x in offsets)

@@ -1,12 +1,12 @@
 """Scheduled nests as a short program."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
-from gradsmith._compiler.schedule.blocks import Block, Loop
-from gradsmith._compiler.schedule.lanes import Lanes, choose
-from gradsmith._compiler.schedule.program import Nest, Program
+from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch, members_of
+from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.program import Nest, Program, Tiling
 from gradsmith._compiler.schedule.statements import (
     Buffer,
     Lowered,
@@ -19,16 +19,17 @@ from gradsmith._compiler.schedule.teams import Teams
 
 # With how tightly each binds.
 _INFIX = {"plus": ("+", 1), "times": ("*", 2), "quotient": ("//", 2), "remainder": ("%", 2)}
-_EFFECTS = {"store": "=", "accumulate": "+="}
+_EFFECTS = {"store": "=", "accumulate": "+=", "update": "+="}
 _COMBINERS = {"Add": "sum", "Multiply": "product", "Maximum": "max", "Minimum": "min", "": "bisect"}
 # A longer expression gets a line of its own.
 _MAX_INLINED = 50
 
 
-def show(lowered: Lowered, program: Program, choose: Callable[[Nest], Lanes] = choose) -> str:
+def show(lowered: Lowered, program: Program) -> str:
     names, lines = lowered.buffer_names(), []
     for buffer, name in names.items():
-        lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]")
+        slot = f"  # slot {buffer.slot}" * (buffer.slot is not None) + ", padded" * buffer.is_padded
+        lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]{slot}")
 
     def lines_of(item: Nest | Product | Strips | Repeat | Measure) -> Iterator[str]:
         if isinstance(item, Product):
@@ -39,7 +40,10 @@ def show(lowered: Lowered, program: Program, choose: Callable[[Nest], Lanes] = c
             yield _head(item)
             yield from ("    " + line for inner in item.body for line in lines_of(inner))
         else:
-            yield from _NestPrinter(choose(item), names).lines()
+            if item.quick:
+                yield from _NestPrinter(item.quick, names).lines()
+                yield "if that has stored a NaN:"
+            yield from ("    " * bool(item.quick) + x for x in _NestPrinter(item, names).lines())
             yield from ("    " + line for line in (lines_of(item.repeat) if item.repeat else ()))
 
     for item in program:
@@ -78,8 +82,8 @@ class Printer:
     def span(self, variable: Expr) -> str:
         return f"{self.text(variable)} in {' * '.join(map(str, variable.extents))}"
 
-    def element(self, buffer: Buffer, offset: Expr) -> str:
-        return f"{self._buffers[buffer.actual]}[{self.text(offset)}]"
+    def element(self, buffer: Buffer, index: Expr) -> str:
+        return f"{self._buffers[buffer.actual]}[{self.text(index)}]"
 
     def text(self, x: Expr, precedence: int = 0) -> str:
         if x in self.names:
@@ -89,8 +93,11 @@ class Printer:
             return self._variables.setdefault(x, name) if x.extents else "segment"
         if x.op in ("constant", "length"):
             return str(float.fromhex(x.data) if x.kind == "real" else x.data)
+        if x.op == "index":
+            return ", ".join(map(self.text, x.args))
         if x.op in (*ACCESSES, "address"):
-            return self.element(x.data, x.args[0])
+            is_speculative = x.op == "load" and len(x.args) > 1
+            return "speculative " * is_speculative + self.element(x.data, x.args[0])
         if x.op in _INFIX:
             symbol, own = _INFIX[x.op]
             text = f"{self.text(x.args[0], own)} {symbol} {self.text(x.args[1], own + 1)}"
@@ -103,7 +110,10 @@ class Printer:
             return f"{self.text(x.args[0])}.{x.data}"
         if x.op == "matrix":
             return f"[{', '.join(map(self.text, x.args))}]"
-        return f"{x.data or x.op}({', '.join(map(self.text, x.args))})"
+        return f"{self._function(x)}({', '.join(map(self.text, x.args))})"
+
+    def _function(self, x: Expr) -> str:
+        return x.data or x.op
 
 
 def _combiner(loop: Expr) -> str:
@@ -113,25 +123,46 @@ def _combiner(loop: Expr) -> str:
     return _COMBINERS[loop.data.combiner]
 
 
+def _tiles(tiling: Tiling) -> str:
+    first = tiling.quick or tiling.exact
+    words = [f"in {'unrolled ' * first.unrolls}tiles of {tiling.columns} columns"]
+    words += [
+        f"{Printer({}).text(tiling.sizes[0])} packed",
+        *["ungated first"] * bool(tiling.quick),
+    ]
+    words += (f"a product along {x.axis.extents[0]}" for x in tiling.products)
+    return ", ".join(words)
+
+
 class _NestPrinter(Printer):
-    def __init__(self, lanes: Lanes, buffers: dict[Buffer, str]) -> None:
+    def __init__(self, nest: Nest, buffers: dict[Buffer, str]) -> None:
         super().__init__(buffers)
-        self._lanes, self._count = lanes, 0
-        items = lanes.nest.body
-        roots = [x for item in items for x in (item.members if isinstance(item, Loop) else [item])]
+        self._nest, self._lanes, self._count = nest, nest.lanes, 0
+        roots = [x for item in nest.body for x in members_of(item)]
         self._users = collections.defaultdict(list)
         for user in reachable(roots):
             for argument in user.args:
                 self._users[argument].append(user)
 
     def lines(self) -> Iterator[str]:
-        nest = self._lanes.nest
+        nest = self._nest
         yield from self._block(nest.prologue, "")
         spans = [*map(self.span, nest.grid), *["segment"] * bool(nest.sweep)]
         along = "".join(f"  # {self.text(v)} along the lanes" for v in self._lanes.outermost())
         head = "for" if nest.is_part else "parallel for"
         yield f"{head} {', '.join(spans)}:{along * (not nest.repeat)}" if spans else "once:"
         yield from self._block(nest.body, "    ")
+
+    def _function(self, x: Expr) -> str:
+        is_called = x.data in self._nest.outlined_routines or (self._nest.outlines and is_costly(x))
+        return "call " * is_called + super()._function(x)
+
+    def _interleaved(self, group: Interleaved) -> str:
+        first, fields = group.fields[0], dict(sorted(group.fields.items())).values()
+        records = f"{group.width} fields at {self.text(first)}"
+        if first.op == "load":
+            return f"{', '.join(map(self._new_name, fields))} = {records}"
+        return f"{records} {_EFFECTS[first.op]} {', '.join(self.text(x.args[1]) for x in fields)}"
 
     def _new_name(self, x: Expr) -> str:
         self.names[x] = f"v{self._count}"
@@ -142,6 +173,10 @@ class _NestPrinter(Printer):
         for item in block:
             if isinstance(item, Loop):
                 yield from self._loop(item, indent)
+            elif isinstance(item, Interleaved):
+                yield indent + self._interleaved(item)
+            elif isinstance(item, Prefetch):
+                yield f"{indent}prefetch {self.text(item.scatter)}"
             elif item.op in _EFFECTS:
                 yield f"{indent}{self.text(item)} {self._operator(item)} {self.text(item.args[1])}"
             elif item.op == "check":
@@ -155,26 +190,27 @@ class _NestPrinter(Printer):
                     yield f"{indent}{self._new_name(item)} = {text}"
 
     def _operator(self, effect: Expr) -> str:
-        formula = self._lanes.nest.statements[0].formula
-        is_extreme = effect.op == "accumulate" and self._lanes.nest.tile_rows and formula != "Add"
+        formula = self._nest.statements[0].formula
+        is_extreme = effect.op == "accumulate" and self._nest.tile_rows and formula != "Add"
         return f"{_COMBINERS[formula]}=" if is_extreme else _EFFECTS[effect.op]
 
     def _remark(self, loop: Loop) -> str:
-        lanes = self._lanes
-        if loop.variable is lanes.nest.tile_rows:
-            return "  # along the lanes, in tiles"
+        nest, lanes = self._nest, self._lanes
+        if loop.variable is nest.tile_rows and nest.tiling:
+            return f"  # along the lanes, {_tiles(nest.tiling)}"
         if loop.members[0].data.shortlist:
             return "  # in the best chunks"
-        if lanes.nest.statements[0].action == "chunks" and loop.variable in lanes.nest.inner:
+        if nest.statements[0].action == "chunks" and loop.variable in nest.inner:
             return "  # both ways, for each chunk"
         if not isinstance(lanes, Teams):
-            return "  # along the lanes" * lanes.runs_along(loop)
+            return "  # along the lanes" * lanes.runs_along(loop) + ", peeled" * bool(loop.interior)
         tiles = f", with {len(lanes.tiles[loop])} from a tile" if loop in lanes.tiles else ""
         return f"  # shared by a team{tiles}" * (loop in lanes.shared)
 
     def _loop(self, loop: Loop, indent: str) -> Iterator[str]:
         span = self.span(loop.variable)
-        span += "[segment]" * (loop.variable is self._lanes.nest.sweep)
+        most = f" of at most {self._nest.max_segment}" * bool(self._nest.max_segment)
+        span += f"[segment{most}]" * (loop.variable is self._nest.sweep)
         guard = "" if loop.guard.op == "constant" else f" if {self.text(loop.guard)}"
         yield f"{indent}for {span}{guard}:{self._remark(loop)}"
         outside = dict(self.names)

@@ -8,6 +8,8 @@ The engine adds a bias as it goes. It also adds up the products in the gradient 
 were used several times.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +22,9 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import Buffer, Product
-from gradsmith._compiler.schedule.storage import Steps, Storage
+from gradsmith._compiler.schedule.storage import Steps, Storage, requested
 
 _ADD, _SUM_OF_ROWS = Elementwise("Add"), MatrixProduct(transpose_a=True, transpose_b=False)
 _COPIES = (BroadcastLike, EnsureShape, StopGradient, StraightThrough, SumLike)
@@ -40,16 +43,22 @@ class Products:
         self._scope, self._readers, self._roots = scope, readers, set(roots)
         # What the engine computes.
         self.sums: dict[Node, _Sum] = {}
-        for node in (node for node in scope.graph.nodes if node in readers and not node.steps):
-            if isinstance(node.primitive, MatrixProduct):
+        for node in (node for node in scope.graph.nodes if node in readers):
+            if isinstance(node.primitive, MatrixProduct) and self._needs_engine(node):
                 self.sums[node] = _Sum((node,))
             elif node.primitive == _ADD and (total := self._joined(node)):
                 self.sums[node] = total
         factors = (x for total in self.sums.values() for term in total.terms for x in term.operands)
         self.factors = {self._copied(x)[-1] for x in factors}
 
+    def _needs_engine(self, product: Node) -> bool:
+        """In a loop, a product with a small matrix is a sum, which keeps the items apart."""
+        extents = (self._scope.extents(x.shape) for x in (product, *product.operands))
+        sizes = (math.prod(n if isinstance(n, int) else math.inf for n in one) for one in extents)
+        return not product.steps or min(sizes) > costs.SMALL_CELL
+
     def _copied(self, node: Node) -> list[Node]:
-        """It, and each node in turn that the one before only hands on."""
+        """The chain of views that ends in `node`, from the last to the first."""
         chain, extents = [node], self._scope.extents
         while isinstance(node.primitive, _COPIES):
             (node,) = node.operands[node.primitive.reads]
@@ -61,7 +70,7 @@ class Products:
     def _absorbed(self, part: Node, whole: Node) -> _Sum | None:
         chain, extents = self._copied(part), self._scope.extents
         is_private = all(len(self._readers[x]) == 1 and x not in self._roots for x in chain)
-        is_alike = extents(part.shape) == extents(whole.shape)
+        is_alike = extents(part.shape) == extents(whole.shape) and chain[-1].steps == whole.steps
         return self.sums.get(chain[-1]) if is_private and is_alike else None
 
     def _joined(self, node: Node) -> _Sum | None:
@@ -98,17 +107,14 @@ class Products:
         return scope.read(node, index)
 
     def _buffer_of(self, node: Node) -> Steps:
-        """One that holds all its elements, in the compute type."""
-
-        def element(index: Position) -> Element:
-            return (yield node, index)
-
+        """A buffer that holds all its elements, in the compute type."""
         scope, source = self._scope, self._copied(node)[-1]
         buffer = scope.temporary(node)
         for index in scope.space.cover(buffer.extents)[1][:1]:
             yield source, index  # Which has it stored, if it is to be.
-        held: list[Buffer] = scope.buffers.get(source, [])
-        if len(held) == 1 and held[0].dtype == buffer.dtype:
-            return held[0]
-        yield from scope.fill(buffer, node, element)
+        with scope.inside(scope.home(source)):
+            held: list[Buffer] = scope.buffers.get(source, [])
+            if len(held) == 1 and held[0].dtype == buffer.dtype:
+                return held[0]
+            yield from scope.fill(buffer, source, functools.partial(requested, source))
         return buffer

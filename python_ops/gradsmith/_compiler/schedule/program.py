@@ -1,13 +1,13 @@
-"""What scheduling gives: nests of loops, with the statements of each turned into its code."""
+"""The loop form: nests of loops, with each choice that a transform has made for them."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
-from typing import TypeAlias
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import Builder, Expr
-from gradsmith._compiler.schedule.blocks import Block, Placer
-from gradsmith._compiler.schedule.fusion import GATED, fused, ungated
+from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Expr
+from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.statements import (
     Buffer,
     Measure,
@@ -17,9 +17,9 @@ from gradsmith._compiler.schedule.statements import (
     Strips,
     flattened,
 )
+from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride, stride_of
 
-# So many gated products repay a second copy of the code.
-_MANY_GATED = 12
+Strides: TypeAlias = dict[Expr, Stride]
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,16 +34,30 @@ class Nest:
     # The loops of a statement here that has more than the grid and the sweep.
     inner: tuple[Expr, ...] = ()
     buffers: dict[Buffer, None] = dataclasses.field(default_factory=dict)
+    # In place of statements, the steps that each item takes. Their parts have the same grid.
+    repeat: Repeat | None = None
+    is_part: bool = False
+    strips: Strips | None = None
+    # If it runs over pairs a tile at a time, the axis of those that lies along the lanes.
+    tile_rows: Expr | None = None
+
+    # The transforms fill in the rest. This is the nest with plain products, which is tried first.
+    quick: "Nest | None" = None
     # What is computed once, and what for each item.
     prologue: Block = dataclasses.field(default_factory=list)
     body: Block = dataclasses.field(default_factory=list)
-    # In place of those, the steps that each item takes. Their parts are nests with the same grid.
-    repeat: Repeat | None = None
-    is_part: bool = False
-    # If it runs over pairs a tile at a time, the axis of those that lies along the lanes.
-    tile_rows: Expr | None = None
-    # The same with plain products. If that stores no NaN, this one need not run.
-    quick: "Nest | None" = None
+    lanes: "Lanes" = dataclasses.field(init=False)
+    tiling: "Tiling | None" = None
+    # What a step costs, and the least and the most steps of a segment if it has such bounds.
+    cost: int = 1
+    min_segment: int | None = None
+    max_segment: int = 0
+    # Whether it calls its costly formulas, and the routines that it calls, in place of inlining.
+    outlines: bool = False
+    outlined_routines: list[str] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.lanes = Lanes(self, None)
 
     @property
     def parts(self) -> list["Nest"]:
@@ -55,81 +69,133 @@ class Nest:
 
     def is_merged(self, statement: Statement) -> bool:
         """Whether each segment gives a result of its own, which the runtime then merges."""
-        if statement.action == "tally":
+        if statement.action == "pair_fold":
             return self.sweep not in statement.owned
         return statement.action in ("fold", "scatter")
+
+
+@dataclasses.dataclass
+class Lanes:
+    """The vectorized loop: one of the grid or the sweep or, if it is None, each innermost one."""
+
+    nest: Nest
+    variable: Expr | None
+
+    def runs_along(self, loop: Loop) -> bool:
+        if self.variable:
+            return loop.variable is self.variable
+        plain = all(m.op == "for" or (m.op, m.kind) == ("fold", "real") for m in loop.members)
+        is_innermost = not any(isinstance(item, Loop) for item in loop.body)
+        return plain and is_innermost and not loop.variable.is_serial
+
+    def outermost(self) -> Strides:
+        return {self.variable: NEXT} if self.variable and self.variable in self.nest.grid else {}
+
+    def enter(self, loop: Loop, strides: Strides) -> Strides:
+        """The strides inside a loop. Its results vary freely, which is noted in those outside."""
+        strides.update(dict.fromkeys(loop.members))
+        inside = NEXT if self.runs_along(loop) else SAME
+        return {**strides, loop.variable: None if loop.members[0].op == "search" else inside}
+
+    def within(
+        self, block: Block, strides: Strides, loops: tuple[Loop, ...] = ()
+    ) -> Iterator[tuple[Block, Strides, tuple[Loop, ...]]]:
+        """This block and each inside it, with the strides of its values and the loops around it."""
+        for item in block:
+            if isinstance(item, Loop):
+                yield from self.within(item.body, self.enter(item, strides), (*loops, item))
+            elif isinstance(item, Expr):
+                strides[item] = stride_of(item, strides)
+        yield block, strides, loops
+
+    def blocks(self) -> Iterator[tuple[Block, Strides, tuple[Loop, ...]]]:
+        strides: Strides = {}
+        yield from self.within(self.nest.prologue, strides)
+        yield from self.within(self.nest.body, strides | self.outermost())
+
+    def steps(self) -> Iterator[tuple[Expr, Stride, float]]:
+        """Each expression, the stride of its offset or value, and how often an item computes it."""
+
+        def trips(loop: Loop) -> int:
+            lengths = (n if isinstance(n, int) else costs.STEPS for n in loop.variable.extents)
+            count = min(costs.STEPS, math.prod(lengths))
+            return -(-count // costs.LANES) if self.runs_along(loop) else count
+
+        *_, (_, outside, _) = self.within(self.nest.prologue, {})
+        for block, strides, loops in self.within(self.nest.body, outside | self.outermost()):
+            times = math.prod(map(trips, loops)) / (costs.LANES if self.outermost() else 1)
+            for x in block:
+                if isinstance(x, Loop):
+                    yield from ((member, None, times) for member in x.members)
+                elif isinstance(x, Expr):
+                    subject = Builder.split_constant(x.args[0])[0] if x.op in ACCESSES else x
+                    yield x, strides.get(subject, SAME), times
+
+
+class Stretch(NamedTuple):
+    """Code for every pair of a tile, under a wide loop or between two."""
+
+    steps: list[Expr]
+    # The values that later stretches read, and the sums that its loop adds to.
+    kept: list[Expr]
+    sums: list[Expr]
+    # What its loop computes once for the whole tile is the body of this.
+    loop: Loop | None
+
+
+class TilePass(NamedTuple):
+    stretches: list[Stretch]
+    unrolls: bool
+
+
+class WideProduct(NamedTuple):
+    """The sums along one axis that run after a block of tiles. See `wide_sums`."""
+
+    axis: Expr
+    # By the row or the column: its number of values and of sums, and the code for each.
+    counts: dict[Expr, tuple[int, int]]
+    values: dict[Expr, Block]
+    finish: dict[Expr, Block]
+    quick: Block
+    exact: Block
+
+
+@dataclasses.dataclass
+class Tiling:
+    """The code of a nest over pairs, in the parts that ops_cc/loops/pairs.h calls."""
+
+    row: Expr
+    column: Expr
+    combiner: str
+    columns: int
+    # The numbers of slots: in the panel, of a row, of a column, and kept for each pair.
+    sizes: list[Expr]
+    prologue: Block
+    body: Block
+    pack: Block
+    finish: dict[Expr, Block]
+    exact: TilePass
+    # It may give a NaN where `exact` does not.
+    quick: TilePass | None
+    products: list[WideProduct]
+    selection: Expr | None
+    # For a shared search, the address of its chunks' extremes.
+    extremes: Expr | None
 
 
 Program: TypeAlias = list[Nest | Product | Strips | Repeat | Measure]
 
 
-def nests_in(program: Program) -> list[Nest]:
+def nests_in(program: Iterable[object]) -> list[Nest]:
     return [item for item in flattened(program) if isinstance(item, Nest)]
+
+
+def all_nests(program: Program) -> Iterator[Nest]:
+    """Each nest, after its parts and its quick form."""
+    for nest in nests_in(program):
+        yield from nest.parts if nest.repeat else filter(None, [nest.quick])
+        yield nest
 
 
 def segment_of(builder: Builder) -> Expr:
     return builder.variable((), "segment")
-
-
-def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterator[Expr]:
-    buffer, segment, zero = statement.buffer, segment_of(b), b.constant(0.0)
-    shared = nest.loops[: len(nest.loops) - len(nest.inner)]
-    is_tally = statement.action in ("tally", "chunks")
-    shared = nest.loops if is_tally else shared
-    loops = [*shared, *(loop for loop in statement.loops if loop not in shared)]
-
-    def in_copy(offset: Expr) -> Expr:
-        return b.plus(b.times(segment, b.length(*buffer.extents)), offset) if buffer else offset
-
-    def under_loops(op: str, offset: Expr, value: Expr, condition: Expr) -> Expr:
-        effect = b.make(op, "other", offset, value, segment, *loops, data=buffer)
-        for depth in reversed(range(len(nest.grid), len(loops))):
-            known = (c for c in b.conjuncts(condition) if c.free <= set(loops[:depth]))
-            effect = b.loop("for", "other", loops[depth], effect, b.all_of(*known))
-        return effect
-
-    if not buffer:
-        yield from (under_loops(statement.action, *entry) for entry in statement.entries)
-        return
-    # Entries for one place are added up first. Only a scatter can keep their conditions apart.
-    totals: dict[tuple[Expr, Expr], list[Expr]] = {}
-    for offset, value, condition in statement.entries:
-        if statement.action == "fold":
-            term = (condition, value)
-            value = b.fold(statement.formula, loops[-1], term, segment)
-        else:
-            value = b.where(condition, value, zero)
-        place = offset, condition if statement.action == "scatter" else b.true
-        totals.setdefault(place, []).append(value)
-    for (offset, condition), values in totals.items():
-        total = functools.reduce(functools.partial(b.formula, "Add"), values)
-        if statement.action == "fold":
-            yield b.make("store", "other", in_copy(offset), total, segment, *nest.grid, data=buffer)
-        elif statement.action == "scatter":
-            yield under_loops("accumulate", offset if gpu else in_copy(offset), total, condition)
-        else:
-            yield under_loops("accumulate" if is_tally else "store", offset, total, condition)
-
-
-def place(builder: Builder, nest: Nest, gpu: bool) -> None:
-    effects = [e for one in nest.statements for e in _effects(builder, nest, one, gpu)]
-    placer = Placer()
-    variables = {*nest.grid, segment_of(builder)}
-    nest.body = placer.block(effects, variables)
-    nest.prologue = placer.block(placer.invariants(effects, variables), None)
-
-
-def quick_form(b: Builder, nest: Nest) -> Nest | None:
-    steps = {x for statement in nest.statements for x in statement.expressions()}
-    gated = sum(x.op == "formula" and x.data in GATED for x in steps)
-    if gated < _MANY_GATED or any(statement.action != "store" for statement in nest.statements):
-        return None
-    statements = [
-        dataclasses.replace(
-            s, entries=[x._replace(value=fused(b, ungated(b, x.value))) for x in s.entries]
-        )
-        for s in nest.statements
-    ]
-    quick = dataclasses.replace(nest, statements=statements)
-    place(b, quick, gpu=False)
-    return quick

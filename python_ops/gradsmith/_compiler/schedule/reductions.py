@@ -7,6 +7,7 @@ it is needed, in a loop of its own. A reduction over a short axis is unrolled.
 import collections
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
@@ -14,14 +15,14 @@ from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
 from gradsmith._compiler.graph.primitives.control import PartialSumLike
-from gradsmith._compiler.graph.primitives.indexing import ScatterAdd
+from gradsmith._compiler.graph.primitives.indexing import ScatterAdd, ScatterInto
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce, ReduceSum
 from gradsmith._compiler.graph.scalars import Builder, Expr
-from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
-from gradsmith._compiler.schedule.storage import Steps, Storage
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Statement, costly_variables
+from gradsmith._compiler.schedule.storage import Steps, Storage, requested
 
 _ADD = Elementwise("Add")
 
@@ -72,13 +73,13 @@ class _Sum:
         for (action, loops, owned, *_), entries in self._groups.items():
             buffer = scope.temporary(self._node)
             whole_loops, indices = scope.space.cover(buffer.extents)
-            offsets = [b.ravel(index, buffer.extents) for index in indices]
+            whole = [b.index(index, buffer.extents) for index in indices]
             # Only a scatter starts from zeros, so the others must reach every element.
-            if owned != set(whole_loops) or not {e.offset for e in entries} <= set(offsets):
+            if owned != set(whole_loops) or not {e.at for e in entries} <= set(whole):
                 action = "scatter"
             if action != "scatter":
-                unused = set(offsets) - {entry.offset for entry in entries}
-                entries += [Entry(o, b.constant(0.0), b.true) for o in offsets if o in unused]
+                used = {entry.at for entry in entries}
+                entries += [Entry(x, b.constant(0.0), b.true) for x in whole if x not in used]
             scope.statements.append(Statement(action, buffer, loops, entries, owned=owned))
             scope.buffers[self._node].append(buffer)
 
@@ -113,7 +114,7 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
         # One axis at a time: the short ones first, and then those that leave least behind.
         def rank(axis: int) -> tuple[bool, bool, int]:
             left = x.shape[:axis] + x.shape[axis + 1 :]
-            return axis not in unrolled, graph.is_product(left), -axis
+            return axis not in unrolled, graph.is_broadcast(left), -axis
 
         first = type(reduction)((min(axes, key=rank),))(x)
         return (yield type(reduction)(tuple(axes))(first), index)
@@ -214,7 +215,7 @@ def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Eleme
         return b.constant(0)
     if len(extents) - 1 in scope.space.unrolled(extents):
         return (yield from in_place(index))
-    if node.number not in scope.stored and scope.graph.is_product(node.shape[:-1]):
+    if node.number not in scope.stored and scope.graph.is_broadcast(node.shape[:-1]):
         return (yield from in_place(index, node.number))
     if node not in scope.buffers:
         yield from scope.store(node, in_place)
@@ -222,8 +223,7 @@ def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Eleme
 
 
 def _is_stored_scatter(scope: Storage, node: Node) -> bool:
-    """Not so a few updates into each row, if that is short or lies in a product, as in the gradient
-    of a minimum."""
+    """A few updates into each row need no buffer if the row is short or lies in a broadcast."""
     scatter: Any = node.primitive
     picked = scope.extents(node.operands[1].shape[scatter.batch_dims :])
     is_short = scope.space.is_short(scope.extent(node.shape[scatter.axis]))
@@ -243,7 +243,7 @@ def _scatter(scope: Storage, node: Node, total: _Sum) -> Steps:
     for source in sources if size is not b.constant(0) else ():
         place = yield indices, source[:batch_dims] + source[axis:after]
         valid = b.is_index(place, size) if scatter.drop else b.true
-        target = (*source[:axis], b.confine(place, size), *source[after:])
+        target = (*source[:axis], b.clamp(place, size), *source[after:])
         for term in b.terms(b.sum_of([(valid, (yield updates, source))])):
             total.add(loops, target, term)
 
@@ -290,6 +290,35 @@ def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
     return b.sum_of(terms)
 
 
+def update(
+    scope: Storage, node: Node, buffer: Buffer, place: Callable[[Position], Position]
+) -> Steps:
+    """The statements that add a ScatterInto's updates to a buffer with its first operand."""
+    b, (_, updates, *coordinates) = scope.builder, node.operands
+    sizes = [scope.length(node, axis) for axis in range(len(coordinates))]
+    # The operands are stored first, since they may be computed from what is about to change.
+    staged = {x: scope.temporary(x) for x in (updates, *coordinates)}
+    for x, copy in staged.items():
+        yield from scope.fill(copy, x, functools.partial(requested, x))
+    for x, size in zip(coordinates, sizes, strict=True):
+        yield from scope.check(x, size)
+    (loops, sources), rank = scope.space.cover(scope.extents(updates.shape)), coordinates[0].rank
+    entries = []
+    for source in sources if b.constant(0) not in sizes else ():
+        point = (scope.load(staged[x], "int", source[:rank]) for x in coordinates)
+        target = place((*map(b.clamp, point, sizes), *source[rank:]))
+        entries.append(scope.entry(buffer, target, scope.load(staged[updates], "real", source)))
+    owned = frozenset(x for x in loops if entries and x in sources[0][rank:])
+    return [Statement("update", buffer, loops, entries, owned=owned)] if entries else []
+
+
+def _scatter_into(scope: Storage, node: Node, index: Position) -> Element:
+    if node not in scope.buffers:
+        yield from scope.store_flat(node, functools.partial(requested, node.operands[0]))
+        scope.statements.extend((yield from update(scope, node, scope.buffers[node][0], tuple)))
+    return scope.read(node, index)
+
+
 def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Position) -> Element:
     """A routine leaves its result in registers, which no variable can choose among. One that runs
     along a few columns would have it called again and again."""
@@ -303,7 +332,7 @@ def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Posi
 
 
 def element(scope: Storage, node: Node, index: Position) -> Element:
-    """That of any node but an input."""
+    """One element of any node but an input."""
     primitive = node.primitive
     if isinstance(primitive, SumLike | PartialSumLike):
         return _sum_like(scope, node, index)
@@ -315,6 +344,8 @@ def element(scope: Storage, node: Node, index: Position) -> Element:
         return _top_k(primitive, scope, node, index)
     if isinstance(primitive, MatrixFunction):
         return _of_matrix(primitive, scope, node, index)
+    if isinstance(primitive, ScatterInto):
+        return _scatter_into(scope, node, index)
     if isinstance(primitive, ScatterAdd) or primitive == _ADD:
         return _scatter_add(scope, node, index)
     return primitive.element(scope, node, index)

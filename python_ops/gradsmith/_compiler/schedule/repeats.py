@@ -10,9 +10,16 @@ is run by the host, which shares each step among the threads.
 
 from collections.abc import Iterator
 
-from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.space import MAX_LISTED
-from gradsmith._compiler.schedule.statements import Buffer, Measure, Repeat, Statement, flattened
+from gradsmith._compiler.schedule.statements import (
+    Buffer,
+    Measure,
+    Product,
+    Repeat,
+    Statement,
+    flattened,
+)
 
 
 def _is_long(variable: Expr) -> bool:
@@ -22,22 +29,21 @@ def _is_long(variable: Expr) -> bool:
 def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Expr]]:
     yield from ((x.data, x.args[0]) for x in statement.expressions() if x.op == "load")
     if statement.buffer:
-        yield from ((statement.buffer, entry.offset) for entry in statement.entries)
+        yield from ((statement.buffer, entry.at) for entry in statement.entries)
 
 
-def independent_items(builder: Builder, repeat: Repeat) -> tuple[Expr, ...] | None:
-    """Their variables. None if a step has other long loops, or needs the host."""
+def independent_items(repeat: Repeat) -> tuple[Expr, ...] | None:
+    """The variables of its items. None if a step has other long loops, or needs the host."""
     statements = [x for x in flattened(repeat.body) if not isinstance(x, Repeat)]
-    if any(isinstance(x, Measure) or x.action == "scatter" for x in statements):
+    if any(isinstance(x, Measure | Product) or x.action == "scatter" for x in statements):
         return None
     written = {x.buffer for x in statements if x.buffer}
     loops = dict.fromkeys(loop for x in statements for loop in x.loops)
     # For each variable and buffer, the axes along which every access has that variable.
     axes = {(v, buffer): set(range(len(buffer.extents))) for v in loops for buffer in written}
-    for buffer, offset in (access for x in statements for access in _accesses(x)):
-        position = builder.positions.get((buffer.extents, offset), ())
+    for buffer, index in (access for x in statements for access in _accesses(x)):
         for variable in loops if buffer in written else ():
-            axes[variable, buffer] &= {i for i, entry in enumerate(position) if entry is variable}
+            axes[variable, buffer] &= {i for i, entry in enumerate(index.args) if entry is variable}
 
     def is_item(variable: Expr) -> bool:
         is_owner = all(axes[variable, buffer] for buffer in written)

@@ -17,18 +17,20 @@ from typing import TypeAlias
 
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.control import At, Loop, PartialSumLike, Result, State
-from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
+from gradsmith._compiler.graph.primitives.indexing import (
+    Gather,
+    ScatterAdd,
+    ScatterInto,
+    SearchSorted,
+)
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
 from gradsmith._compiler.schedule.space import Space
-
-# The work that an element must take before storing it pays, in operations on a vector. A value
-# that is broadcast is small, so little is enough. The others cost a trip through memory.
-_WHEN_BROADCAST, _WHEN_SHIFTED, _IN_SEVERAL_PASSES = 6, 48, 160
 
 # The steps that go into one element, each with its cost. A step that is shared counts once.
 _Work: TypeAlias = dict[object, int]
@@ -64,9 +66,8 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        return isinstance(
-            node.primitive, MatrixProduct | ScatterAdd | Recurrence | State | Loop | Result
-        )
+        stored = MatrixProduct | ScatterAdd | ScatterInto | Recurrence | State | Loop | Result
+        return isinstance(node.primitive, stored)
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
@@ -104,7 +105,7 @@ def worth_storing(
 ) -> set[Node]:
     """`factors` are those of matrix products, which are stored in any case."""
     # Between such products, a buffer stays in cache.
-    in_several_passes = COSTLY if factors else _IN_SEVERAL_PASSES
+    in_several_passes = COSTLY if factors else costs.STORE_FOR_LATER_PASSES
     uses, stored = _Uses(graph, space, roots), set()
     work: dict[Node, _Work] = {}
     for node in uses.nodes:
@@ -120,26 +121,26 @@ def worth_storing(
         if isinstance(node.primitive, Elementwise | ElementwiseGradient):
             steps[node] = formula_cost(node.primitive.op_type)
         elif isinstance(node.primitive, Reduce) and not uses.sweeps(node):
-            steps[node] = _WHEN_BROADCAST
-        elif isinstance(node.primitive, Reduce) and graph.is_product(node.shape):
+            steps[node] = costs.STORE_IF_BROADCAST
+        elif isinstance(node.primitive, Reduce) and graph.is_broadcast(node.shape):
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
         elif isinstance(node.primitive, MatrixFunction):
             steps[node] = ROUTINE
         cost = sum(steps.values())
-        if cost > _IN_SEVERAL_PASSES:  # Nothing asks for more, and this keeps the pass linear.
-            work[node] = {node: _IN_SEVERAL_PASSES}
+        if cost > costs.STORE_FOR_LATER_PASSES:  # The cap keeps the pass linear.
+            work[node] = {node: costs.STORE_FOR_LATER_PASSES}
 
         readers, passes = uses.readers[node], uses.passes[node]
         shares = list(map(uses.share_shifted, readers))
         places = sum(shares) + (not all(shares))
         is_repeated = (
-            (uses.is_broadcast(node) and cost >= _WHEN_BROADCAST)
-            or (max(places - 1, uses.is_picked_from(node)) * cost >= _WHEN_SHIFTED)
+            (uses.is_broadcast(node) and cost >= costs.STORE_IF_BROADCAST)
+            or (max(places - 1, uses.is_picked_from(node)) * cost >= costs.STORE_IF_SHIFTED)
             or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
-        is_hoisted = cost >= _WHEN_BROADCAST and uses.is_invariant(node)
+        is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)
         gains = is_hoisted or (is_repeated and uses.is_long(node))
-        if node in factors or (gains and not graph.is_product(node.shape)):
+        if node in factors or (gains and not graph.is_broadcast(node.shape)):
             stored.add(node)
             work[node] = {}
     return stored

@@ -21,7 +21,7 @@ _MIN_LOOPED_INDICES = 8
 
 
 def _listed_lengths(node: Node) -> list[int | None]:
-    """Of the axes that this node takes apart or puts together."""
+    """The lengths of the axes that this node takes apart or puts together."""
     if isinstance(node.primitive, Join):
         axis, is_new_axis = node.primitive.axis, node.rank > node.operands[0].rank
         is_listed = is_new_axis or all(is_short(part.shape[axis]) for part in node.operands)
@@ -36,7 +36,7 @@ def _listed_lengths(node: Node) -> list[int | None]:
 
 
 def _index_list_lengths(graph: Graph) -> set[int]:
-    """Of those that are given for each row, as its neighbours are."""
+    """The lengths of the lists of indices that are given for each row, as its neighbours are."""
     given = {x.shape[-1].root for x in graph.inputs if x.rank > 1 and not x.is_floating}
     lists = (x.operands[1].shape for x in graph.needed() if isinstance(x.primitive, Gather))
     lengths = (axis.length or 0 for shape in lists for axis in shape if axis.root in given)
@@ -155,7 +155,7 @@ class Space:
         return self.counters[-1]
 
     def counter(self, depth: int) -> Dynamic:
-        """That of the Repeats that lie so deep inside others."""
+        """The counter of the Repeats that lie so deep. Strips have that of depth 0."""
         if depth not in self._counter_at:
             self._counter_at[depth] = self.new_counter()
         return self._counter_at[depth]

@@ -1,13 +1,16 @@
 """Buffers, and the statements that fill them: the lowered kernel, before it is scheduled."""
 
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Extent, reachable
-from gradsmith._compiler.schedule.space import Rule
+from gradsmith._compiler.schedule.space import Space
 
-Action: TypeAlias = Literal["store", "fold", "scatter", "tally", "chunks", "check", "signal"]
+Action: TypeAlias = Literal[
+    "store", "fold", "scatter", "update", "pair_fold", "chunks", "check", "signal"
+]
 
 
 @dataclasses.dataclass(eq=False)
@@ -20,6 +23,8 @@ class Buffer:
     is_state: bool = False
     # Whether its last axis has room for a vector past its end.
     is_padded: bool = False
+    # Its place in the arena, which temporaries share if they are never live at once.
+    slot: int | None = None
 
     @property
     def actual(self) -> "Buffer":
@@ -27,12 +32,12 @@ class Buffer:
 
 
 class Entry(NamedTuple):
-    """A value for one offset, which counts where the condition holds.
+    """A value for one element of a buffer, which counts where the condition holds.
 
-    A check holds an index in `offset`, and the size of its axis in `value`.
+    A check holds an integer in `at`, and the size of its axis in `value`.
     """
 
-    offset: Expr
+    at: Expr
     value: Expr
     condition: Expr
 
@@ -41,9 +46,9 @@ class Entry(NamedTuple):
 class Statement:
     """Entries under loops. A fold combines them along its last loop, and a scatter adds them up.
 
-    A tally combines them along whichever axis of a nest over pairs their offsets lack. "chunks"
-    does so along both of its last two loops, for each chunk apart, from its offset on. A signal
-    keeps a While going if any of its values is true.
+    An update adds them to what the buffer holds already. A pair fold combines them along whichever
+    axis of a nest over pairs their indices lack. "chunks" does so along both of its last two loops,
+    for each chunk apart, from its index on. A signal keeps a While going if any value is true.
     """
 
     action: Action
@@ -62,7 +67,7 @@ class Statement:
         parallel = [loop for loop in self.loops if not loop.is_serial]
         first = [loop for loop in parallel if loop in costly] or parallel
         second = []
-        if self.action == "scatter":
+        if self.scatters:
             first.sort(key=lambda loop: loop not in self.owned)
             # A condition on the source is tested before the loops that it can skip.
             tested = frozenset().union(*(entry.condition.free for entry in self.entries))
@@ -71,12 +76,26 @@ class Statement:
         self.loops = tuple(dict.fromkeys([*first, *second, *self.loops]))
         self.outer = len(first)
 
+    @property
+    def scatters(self) -> bool:
+        return self.action in ("scatter", "update")
+
+    def rewritten(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> "Statement":
+        """A copy, whose loops and entries have all gone through one call of `change`."""
+        roots = [*self.loops, *(x for entry in self.entries for x in entry)]
+        new = dict(zip(roots, change(roots), strict=True))
+        statement = copy.copy(self)
+        statement.loops = tuple(new[x] for x in self.loops)
+        statement.owned = frozenset(new[x] for x in self.owned)
+        statement.entries = [Entry(*(new[x] for x in entry)) for entry in self.entries]
+        return statement
+
     def expressions(self) -> list[Expr]:
         return reachable(part for entry in self.entries for part in entry)
 
     @property
     def selections(self) -> list[Expr]:
-        """Those among real numbers."""
+        """Its searches for the best few among real numbers."""
         return [x for x in self.expressions() if x.op == "select" and x.args[1].kind == "real"]
 
     @property
@@ -85,20 +104,21 @@ class Statement:
         return self.action == "chunks" or any(x.data.shortlist for x in self.selections)
 
     def reads(self) -> list[Buffer]:
-        return [x.data for x in self.expressions() if x.op in ("load", "address")]
+        loaded = [x.data for x in self.expressions() if x.op in ("load", "address")]
+        return [*loaded, self.buffer] if self.buffer and self.action == "update" else loaded
 
 
 def as_store(b: Builder, fold: Statement) -> Statement:
-    """With its last loop inside its entries."""
+    """The same fold, with its last loop inside its entries."""
     entries = [
-        Entry(offset, b.fold(fold.formula, fold.loops[-1], (condition, value)), b.true)
-        for offset, value, condition in fold.entries
+        Entry(index, b.fold(fold.formula, fold.loops[-1], (condition, value)), b.true)
+        for index, value, condition in fold.entries
     ]
     return Statement("store", fold.buffer, fold.loops[:-1], entries)
 
 
 def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
-    """Those that the inner loops and the conditions of these entries depend on."""
+    """The variables that the inner loops and the conditions of these entries depend on."""
     entries = list(entries)
     inner = [e for e in reachable(entry.value for entry in entries) if e.op in LOOPS]
     return frozenset().union(*(e.free for e in [*inner, *(entry.condition for entry in entries)]))
@@ -106,7 +126,7 @@ def costly_variables(entries: Iterable[Entry]) -> frozenset[Expr]:
 
 @dataclasses.dataclass(eq=False)
 class Product:
-    """Of two matrices, with any bias after them among the operands, or the sum of several such."""
+    """A matrix product with any bias after its operands, or the sum of several products."""
 
     buffer: Buffer
     operands: list[Buffer]
@@ -175,17 +195,13 @@ def flattened(body: Iterable[Any]) -> Iterator[Any]:
 @dataclasses.dataclass
 class Lowered:
     builder: Builder
+    space: Space
     compute_type: str
-    # The least and the most that each run-time length may be.
-    bounds: Sequence[tuple[int, int]]
-    rules: Sequence[Rule]
-    # The lengths that Repeats and Measures set.
-    counters: Sequence[Dynamic]
+    # On a GPU threads may add to the same place, and 16-bit tensors are used as they lie.
+    gpu: bool
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement | Product | Repeat | Measure]
-    # The counter for Strips, if there may be any.
-    strip_rows: Dynamic | None
 
     @property
     def statements(self) -> list[Statement]:

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 from gradsmith._compiler.graph.axes import Axis, Shape
 from gradsmith._compiler.graph.decisions import pinned_nodes
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
-from gradsmith._compiler.graph.primitives.common import kind_of, replaced
+from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
+from gradsmith._compiler.schedule.flattening import with_offsets
 from gradsmith._compiler.schedule.space import Space
 from gradsmith._compiler.schedule.statements import (
     Buffer,
@@ -21,6 +22,10 @@ from gradsmith._compiler.schedule.statements import (
 
 # Like an Element, but it may give anything.
 Steps: TypeAlias = Generator[tuple[Node, Position], Expr, Any]
+
+
+def requested(node: Node, index: Position) -> Element:
+    return (yield node, index)
 
 
 class Body:
@@ -91,20 +96,11 @@ class Storage:
 
     def entry(self, buffer: Buffer, index: Position, value: Expr, condition: Any = None) -> Entry:
         b = self.builder
-        return Entry(b.ravel(index, buffer.extents), b.dense(value), condition or b.true)
+        return Entry(b.index(index, buffer.extents), b.dense(value), condition or b.true)
 
     def load(self, buffer: Buffer, kind: Kind, index: Position) -> Expr:
         b = self.builder
-        # Confining each lane would take a vector apart, so a CPU just keeps within the buffer.
-        axis = max((i for i, entry in enumerate(index) if entry.free), default=None)
-        if (
-            axis is not None
-            and not self._gpu
-            and (entry := b.unconfined(index[axis])) not in (None, index[axis])
-        ):
-            offset = b.ravel(replaced(index, axis, (entry,)), buffer.extents)
-            return b.make("load", kind, offset, b.length(*buffer.extents), data=buffer)
-        return b.make("load", kind, b.ravel(index, buffer.extents), data=buffer)
+        return b.make("load", kind, b.index(index, buffer.extents), data=buffer)
 
     def read(self, node: Node, index: Position) -> Expr:
         b, kind = self.builder, kind_of(node.dtype)
@@ -136,12 +132,13 @@ class Storage:
         if cover := self.space.cover_flat(self.extents(node.shape)):
             loop, index = cover
             value = (yield from element(index)) if element else (yield node, index)
-            if not any(expr.op in ("quotient", "remainder") for expr in reachable([value])):
+            steps = reachable(with_offsets(self.builder, [value], not self._gpu))
+            if not any(expr.op in ("quotient", "remainder") for expr in steps):
                 return loop, index, value
         return None
 
     def is_inlined(self, node: Node) -> bool:
-        return node.number not in self.stored and self.graph.is_product(node.shape)
+        return node.number not in self.stored and self.graph.is_broadcast(node.shape)
 
     def inner_variable(self, x: Node, axis: int, index: Position) -> Expr:
         taken = (variable for entry in index for variable in entry.free)

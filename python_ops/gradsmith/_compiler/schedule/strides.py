@@ -29,7 +29,7 @@ def _product(a: Stride, b: Stride) -> Stride:
 
 
 def stride_of(expr: Expr, strides: dict[Expr, Stride]) -> Stride:
-    """Of an integer whose arguments are in `strides`."""
+    """The stride of an integer whose arguments are in `strides`."""
     if expr.op == "variable":
         return strides.get(expr, SAME)
     if expr.op in ("constant", "length"):

@@ -11,14 +11,12 @@ What lies between two layers of a network then stays in cache, and takes no memo
 """
 
 import collections
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent, reachable
 from gradsmith._compiler.schedule.statements import (
     Buffer,
-    Entry,
     Lowered,
     Measure,
     Product,
@@ -36,13 +34,14 @@ Role: TypeAlias = Literal["cut", "whole", "total"]
 class _ByRows(NamedTuple):
     rows: Extent
     roles: dict[Buffer, Role]
-    # Of a statement, the loop over the rows or over all their elements.
+    # A statement's loop over the rows or over all their elements.
     loop: Expr | None = None
 
 
 def in_stages(lowered: Lowered, items: Sequence[Item]) -> Iterator[Strips | list[Item]]:
-    """In an order in which they can run."""
+    """Strips, and the items between them, in an order in which they can run."""
     choices = [way.rows for x in items if isinstance(x, Product) and (way := _product_by_rows(x))]
+    counter = lowered.space.counter(depth=0)
     ways = {item: _by_rows(lowered.builder, item, choices) for item in items}
     stages: dict[tuple[int, Extent | None], list[Item]] = collections.defaultdict(list)
     roles: dict[tuple[int, Extent | None], dict[Buffer, Role]] = collections.defaultdict(dict)
@@ -67,14 +66,17 @@ def in_stages(lowered: Lowered, items: Sequence[Item]) -> Iterator[Strips | list
         if rows is None or len(members) < 2 or all(isinstance(x, Statement) for x in members):
             yield members
         else:
-            yield _strips(lowered, rows, {x: ways[x] for x in members}, roles[key])
+            yield _strips(lowered, counter, rows, {x: ways[x] for x in members}, roles[key])
 
 
 def _strips(
-    lowered: Lowered, rows: Extent, ways: dict[Item, _ByRows | None], roles: dict[Buffer, Role]
+    lowered: Lowered,
+    counter: Dynamic,
+    rows: Extent,
+    ways: dict[Item, _ByRows | None],
+    roles: dict[Buffer, Role],
 ) -> Strips:
-    assert lowered.strip_rows
-    shared = {*lowered.inputs, *lowered.outputs}
+    b, shared = lowered.builder, {*lowered.inputs, *lowered.outputs}
     for other in flattened(lowered.body):
         if not isinstance(other, Repeat) and other not in ways:
             reads = [] if isinstance(other, Measure) else other.reads()
@@ -82,29 +84,16 @@ def _strips(
     cut = [x for x, role in roles.items() if role == "cut"]
     for buffer in cut:
         if buffer.actual not in shared:
-            buffer.extents = (lowered.strip_rows, *buffer.extents[1:])
-    body = [
-        _for_strip(lowered, item, way) if isinstance(item, Statement) and way else item
-        for item, way in ways.items()
-    ]
-    return Strips(lowered.strip_rows, rows, [x.actual for x in cut if x.actual in shared], body)
+            buffer.extents = (counter, *buffer.extents[1:])
 
+    def for_strip(item: Item, way: _ByRows | None) -> Item:
+        if isinstance(item, Product) or not (way and way.loop):
+            return item
+        new = {way.loop: b.variable((counter, *way.loop.extents[1:]), "outer")}
+        return item.rewritten(lambda roots: b.replace(roots, new))
 
-def _for_strip(lowered: Lowered, statement: Statement, way: _ByRows) -> Statement:
-    assert way.loop and lowered.strip_rows
-    b, rows = lowered.builder, lowered.strip_rows
-    new = {way.loop: b.variable((rows, *way.loop.extents[1:]), "outer")}
-    for x in statement.expressions():
-        args = [new.get(arg, arg) for arg in x.args]
-        if x.op == "load" and len(args) > 1 and way.roles[x.data] == "cut":
-            args[1] = b.length(rows, *x.data.extents[1:])
-        new.setdefault(x, b.with_args(x, args))
-    return dataclasses.replace(
-        statement,
-        loops=tuple(new.get(x, x) for x in statement.loops),
-        entries=[Entry(*(new[x] for x in entry)) for entry in statement.entries],
-        owned=frozenset(new.get(x, x) for x in statement.owned),
-    )
+    body = [for_strip(item, way) for item, way in ways.items()]
+    return Strips(counter, rows, [x.actual for x in cut if x.actual in shared], body)
 
 
 def _by_rows(b: Builder, item: Item, choices: Sequence[Extent]) -> _ByRows | None:
@@ -133,13 +122,13 @@ def _product_by_rows(product: Product) -> _ByRows | None:
 
 
 def _statement_by_rows(b: Builder, statement: Statement, loop: Expr) -> _ByRows | None:
-    def within_row(buffer: Buffer, offset: Expr) -> Sequence[Expr] | None:
+    def within_row(buffer: Buffer, index: Expr) -> Sequence[Expr] | None:
         """What else says which element it is, if that lies in the loop's own row."""
         if buffer.extents[:1] != loop.extents[:1]:
             return None
-        if offset is loop and loop.extents[1:] == tuple(x for x in buffer.extents[1:] if x != 1):
+        position, is_flat = index.args, b.ravel(index.args, buffer.extents) is loop
+        if is_flat and loop.extents[1:] == tuple(x for x in buffer.extents[1:] if x != 1):
             return []
-        position = b.positions.get((buffer.extents, offset), ())
         return position[1:] if position[:1] == (loop,) and len(loop.extents) == 1 else None
 
     def values_in(x: Expr) -> Sequence[Expr]:
@@ -152,9 +141,9 @@ def _statement_by_rows(b: Builder, statement: Statement, loop: Expr) -> _ByRows 
         return None
     sums_rows = statement.action == "fold" and statement.loops[-1] is loop
     roots = [x for entry in statement.entries for x in entry[1:]]
-    for offset, *_ in statement.entries:
-        rest = within_row(statement.buffer, offset)
-        roots += [offset] if rest is None else rest
+    for index, *_ in statement.entries:
+        rest = within_row(statement.buffer, index)
+        roots += [index] if rest is None else rest
     # Any other use of the loop needs the true number of a row.
     values = reachable(roots, values_in)
     if loop in values or (sums_rows and statement.formula != "Add"):

@@ -14,13 +14,11 @@ once for all its items, a *tile* of steps at a time.
 import dataclasses
 from collections.abc import Iterator
 
-from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import ACCESSES, Expr, operands, reachable
 from gradsmith._compiler.schedule.blocks import Loop, walk
-from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.lanes import Lanes
-from gradsmith._compiler.schedule.program import Nest
-from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride
+from gradsmith._compiler.schedule.costs import gpu_cost
+from gradsmith._compiler.schedule.program import Lanes, Nest
+from gradsmith._compiler.schedule.statements import Lowered
 
 # For each step of a tile. In float64 they take 32 kB, of the 48 that any card gives a block.
 MAX_TILED_VALUES = 16
@@ -39,15 +37,7 @@ class Teams(Lanes):
         return not self.outermost() and loop in self.shared
 
     def cost(self) -> float:
-        return sum(times * _cost_of(expr, stride) for expr, stride, times in self.steps())
-
-
-def _cost_of(expr: Expr, stride: Stride) -> int:
-    """An access costs by the pieces of memory that a warp touches."""
-    if expr.op not in ACCESSES:
-        return 8 if is_costly(expr) else 1
-    is_near = stride is not None and not stride[1] and abs(stride[0]) <= SHORT
-    return 4 if stride in (SAME, NEXT) else 8 if is_near else 64
+        return sum(times * gpu_cost(expr, stride) for expr, stride, times in self.steps())
 
 
 def _can_share(nest: Nest, loop: Loop) -> bool:
@@ -57,7 +47,7 @@ def _can_share(nest: Nest, loop: Loop) -> bool:
 
 
 def _tiled_values(loop: Loop, row: Expr) -> list[Expr]:
-    """Those that come from memory, and that all items along `row` have in common."""
+    """The values that come from memory, and that all items along `row` have in common."""
     both = {loop.variable, row}
     inside = [item for item, _ in walk(loop.body) if isinstance(item, Expr)]
     reads_pairs = any(x.op in ACCESSES and both <= x.args[0].free for x in inside)
@@ -96,7 +86,8 @@ def _layouts(nest: Nest) -> Iterator[Teams]:
         yield Teams(nest, None, innermost)
 
 
-def choose(nest: Nest) -> Teams:
+def assign_teams(lowered: Lowered, nest: Nest) -> None:
     if nest.repeat or nest.is_part:
-        return Teams(nest, nest.grid[-1] if nest.grid else None, shared=[])
-    return min(_layouts(nest), key=lambda teams: (not teams.tiles, teams.cost()))
+        nest.lanes = Teams(nest, nest.grid[-1] if nest.grid else None, shared=[])
+    else:
+        nest.lanes = min(_layouts(nest), key=lambda teams: (not teams.tiles, teams.cost()))

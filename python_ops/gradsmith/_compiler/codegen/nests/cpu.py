@@ -12,11 +12,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from gradsmith._compiler.codegen.nests import interior, records
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
-from gradsmith._compiler.graph.scalars import Expr, operands
-from gradsmith._compiler.schedule.blocks import Block, Loop
-from gradsmith._compiler.schedule.lanes import choose
+from gradsmith._compiler.graph.scalars import Expr
+from gradsmith._compiler.schedule.blocks import Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
 from gradsmith._compiler.schedule.strides import NEXT, SAME
@@ -24,7 +22,6 @@ from gradsmith._compiler.schedule.strides import NEXT, SAME
 
 class OnCpu(Writer):
     header = "loops/nests.h"
-    choose = staticmethod(choose)
 
     def _turn_to(self, nest: Nest) -> None:
         super()._turn_to(nest)
@@ -33,8 +30,6 @@ class OnCpu(Writer):
         self._is_probed = False
         # In the interior of a loop, how its tests come out.
         self._known: dict[Expr, bool] = {}
-        # Those of the block at hand.
-        self._records: dict[Expr, tuple[records.Records, int]] = {}
 
     def _once(self) -> None:
         if quick := (exact := self._nest).quick:
@@ -45,42 +40,38 @@ class OnCpu(Writer):
                 super()._once()
             self._line("if (__builtin_expect(!any(probe != probe), 1)) return;")
             self._turn_to(exact)
-            self._outlines = True
         super()._once()
 
-    def _block(self, block: Block) -> None:
-        outside = self._records
-        self._records = records.find(block, dict(self._strides), self._lowered.compute_type)
-        early, scatters = records.ahead_of_scatters(block, self._records)
-        super()._block([x for x in block if x in early])
-        for scatter in (x for x in scatters if self._varies(operands(x)[0])):
-            self._line(f"prefetch_records({self._address(scatter)});")
-        super()._block([x for x in block if x not in early])
-        self._records = outside
-
-    def _step(self, expr: Expr) -> None:
+    def _probe(self, expr: Expr) -> None:
         if self._is_probed and expr.op == "store" and expr.args[1].kind == "real":
             self._line(f"probe = probe + {self._name(expr.args[1])};")
-        if expr not in self._records:
-            return super()._step(expr)
-        (width, accesses), field = self._records[expr]
-        first, in_order = accesses[0], list(accesses.values())
-        if expr.op == "load":
-            if expr is in_order[0]:
-                self._line(f"Real {self._name(first)}_all[{width}];")
-                self._line(f"load_records({self._address(first)}, {self._name(first)}_all);")
-            self._line(f"const Real {self._name(expr)} = {self._name(first)}_all[{field}];")
-        elif expr is in_order[-1]:
-            values = (self._name(accesses[i].args[1]) for i in range(width))
-            count = [str(self._count)] * (expr.op == "accumulate")
-            self._line(f"{expr.op}_records({', '.join([self._address(first), *count, *values])});")
+
+    def _step(self, expr: Expr) -> None:
+        self._probe(expr)
+        super()._step(expr)
+
+    def _records(self, item: Interleaved | Prefetch) -> None:
+        if isinstance(item, Prefetch):
+            return self._line(f"prefetch_records({self._address(item.scatter)});")
+        first, address = item.fields[0], self._address(item.fields[0])
+        if first.op == "load":
+            self._line(f"Real {self._name(first)}_all[{item.width}];")
+            self._line(f"load_records({address}, {self._name(first)}_all);")
+            for field, x in item.fields.items():
+                self._line(f"const Real {self._name(x)} = {self._name(first)}_all[{field}];")
+            return
+        for x in item.members:
+            self._probe(x)
+        values = (self._name(item.fields[i].args[1]) for i in range(item.width))
+        count = [str(self._count)] * (first.op == "accumulate")
+        self._line(f"{first.op}_records({', '.join([address, *count, *values])});")
 
     def _address(self, access: Expr) -> str:
         if access.op != "load" or len(access.args) == 1 or access in self._known:
             return super()._address(access)
         rest, shift = self._lowered.builder.split_constant(access.args[0])
         at, size = self._value(rest) if rest else "int64_t{0}", self._name(access.args[1])
-        return f"{self._buffers[access.data.actual]}, Loose{{{at}, {shift}, {size}}}"
+        return f"{self._buffers[access.data.actual]}, Speculative{{{at}, {shift}, {size}}}"
 
     def _compute(self, expr: Expr) -> str:
         if expr.op == "is_index" and expr in self._known:
@@ -138,11 +129,11 @@ class OnCpu(Writer):
         return "0", length_of(*loop.variable.extents), step
 
     def _steps(self, loop: Loop) -> None:
-        if self._lanes.runs_along(loop) and (bounds := interior.bounds(loop, self._varies)):
+        if loop.interior:
             first, last, _ = self._range(loop)
             with self._braces(""):
                 self._line(f"Interior interior{{{first}, {last}}};")
-                for terms, size, holds in bounds.values():
+                for terms, size, holds in loop.interior.values():
                     start = " + ".join(map(self._name, terms)) or "0"
                     self._line(
                         f"interior.{'within' if holds else 'beside'}({start}, {self._name(size)});"
@@ -154,8 +145,8 @@ class OnCpu(Writer):
         if not self._lanes.runs_along(loop):
             return super()._one_step(loop, end)
         i, self._count = self._name(loop.variable), "count"
-        if bounds := interior.bounds(loop, self._varies):
-            self._known = {x: bound.holds for x, bound in bounds.items()}
+        if loop.interior:
+            self._known = {x: bound.holds for x, bound in loop.interior.items()}
             self._line(f"const int64_t stop = interior.stop({i}, {end});")
             with self._braces(f"for (; {i} + kLanes<T> <= stop; {i} += kLanes<T>)"):
                 self._line("[[maybe_unused]] constexpr int count = kLanes<T>;")

@@ -15,15 +15,14 @@ from typing import cast
 
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr, reachable
-from gradsmith._compiler.schedule.blocks import Block, Loop
+from gradsmith._compiler.schedule.blocks import Block, Loop, members_of
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
-from gradsmith._compiler.schedule.teams import Teams, choose
+from gradsmith._compiler.schedule.teams import Teams
 
 
 class OnGpu(Writer):
     header = "loops/cuda.h"
-    choose = staticmethod(choose)
 
     def _turn_to(self, nest: Nest) -> None:
         super()._turn_to(nest)
@@ -118,4 +117,4 @@ def _needed(block: Block, results: Iterable[Expr], given: Iterable[Expr] = ()) -
     """The part of a block that these results need, beyond what is given."""
     given = set(given)
     needed = set(reachable(results, lambda x: () if x in given else x.args)) - given
-    return [x for x in block if needed.intersection(x.members if isinstance(x, Loop) else [x])]
+    return [x for x in block if needed.intersection(members_of(x))]

@@ -10,17 +10,16 @@ class _InGatheredTiles(InTiles):
 
     def _offers(self) -> str:
         """The arguments that both passes take: the extremes, and what fills and runs a tile."""
-        program, extremes = self._program, self._program.extremes
+        tiling, extremes = self._tiling, self._tiling.extremes
         assert extremes
-        with self._lambda("pack", f"Int {self._name(program.row)}, auto panel", None):
-            self._for_one(list(program.pack.values()))
-        self._tile("offer", program.exact, unrolls=program.is_light)
+        with self._lambda("pack", f"Int {self._name(tiling.row)}, auto panel", None):
+            self._block(tiling.pack)
+        self._tile("offer", tiling.exact)
         return f"{self._name(extremes)}, {extremes.data.extents[-1]}, poll, pack, offer"
 
     def _runner_of(self, kind: str, *fields: object) -> str:
-        # Without a loop, a wider tile would only run out of registers.
-        fields += (4 if self._program.has_loops else 2,)
-        packed = self._name(self._program.panel.count)
+        fields += (self._tiling.columns,)
+        packed = self._name(self._tiling.sizes[0])
         return f"{kind}<T, {', '.join(map(str, fields))}> pairs({packed})"
 
     @staticmethod
@@ -30,20 +29,20 @@ class _InGatheredTiles(InTiles):
 
 class ByChunks(_InGatheredTiles):
     def _runner(self) -> str:
-        return self._runner_of("ChunkExtremes", self._program.combiner)
+        return self._runner_of("ChunkExtremes", self._tiling.combiner)
 
     def _run(self) -> None:
-        axes = ", ".join(map(self._chunks, (self._program.row, self._program.column)))
+        axes = ", ".join(map(self._chunks, (self._tiling.row, self._tiling.column)))
         self._line(f"pairs.run({axes}, segment, frame.segments, {self._offers()});")
 
 
 class InShortlists(_InGatheredTiles):
     def _runner(self) -> str:
-        assert self._program.selection
-        k, largest = self._program.selection.data.top_k
+        assert self._tiling.selection
+        k, largest = self._tiling.selection.data.top_k
         return self._runner_of("Shortlists", k, str(largest).lower())
 
     def _run(self) -> None:
-        offers, columns = self._offers(), self._chunks(self._program.column)
+        offers, columns = self._offers(), self._chunks(self._tiling.column)
         self._finish_rows()
         self._line(f"pairs.run({{first, last}}, {columns}, {offers}, finish_rows);")

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
-from gradsmith._compiler.schedule.blocks import Block, Loop, walk
+from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.fusion import may_be_unrolled, term_of
-from gradsmith._compiler.schedule.lanes import Lanes
+from gradsmith._compiler.schedule.fma import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
@@ -29,10 +28,6 @@ _OPERATORS = {
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
     **{"Equal": "==", "NotEqual": "!=", "and": "&&", "or": "||"},
 }
-# A nest with more costly formulas than this calls them, or it would take minutes to compile.
-_MAX_INLINED = 48
-# The same for routines, in the elements of their matrices.
-_MAX_INLINED_ROUTINES = 150
 
 
 def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> str:
@@ -72,46 +67,37 @@ class Writer:
     """Its subclasses write the loops that they share out among lanes or threads."""
 
     header: str
-    choose: Callable[[Nest], Lanes]
 
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
         self._lowered, self._buffers = lowered, names
-        # Of the whole nest, and of each part of its steps.
-        self.choices = {
-            x: self.choose(x) for x in dict.fromkeys([nest, *nest.parts, nest.quick or nest])
-        }
         self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0
         self._names: dict[Expr, str] = {}
         # The flag that a signal sets.
         self._flag = "frame.fault->goes_on"
-        items = [item for part in nest.parts for item, _ in walk(part.prologue + part.body)]
-        self._outlines = sum(isinstance(i, Expr) and is_costly(i) for i in items) > _MAX_INLINED
-
-        routines = [x for x in items if isinstance(x, Expr) and x.op == "routine"]
-        are_long = sum(len(x.args[-1].args) for x in routines) > _MAX_INLINED_ROUTINES
-        self._outlined = sorted({routine.data for routine in routines if are_long})
 
     def _turn_to(self, nest: Nest) -> None:
-        self._nest, self._lanes = nest, self.choices[nest]
+        self._nest, self._lanes = nest, nest.lanes
         self._strides: dict[Expr, Stride] = {}
-        # Of the live lanes of a vector.
+        # The number of a vector's live lanes.
         self._count: str | None = None
 
     def write(self, number: int) -> list[str]:
         nest = self._nest
         with self._braces(f"GS_NEST(nest{number})"):
-            for symbol in range(min(len(self._lowered.bounds), MAX_LENGTHS)):
+            for symbol in range(min(len(self._lowered.space.bounds), MAX_LENGTHS)):
                 self._line(f"[[maybe_unused]] const int64_t n{symbol} = frame.lengths[{symbol}];")
-            actions = {s.buffer.actual: s.action for s in nest.statements if s.buffer}
+            actions = {
+                s.buffer.actual: s.action for x in nest.parts for s in x.statements if s.buffer
+            }
             for slot, buffer in enumerate(nest.buffers):
                 pointer = f"{'' if buffer in actions else 'const '}{_C_TYPES[buffer.dtype]}*"
                 start = f"static_cast<{pointer}>(frame.buffers[{slot}])"
                 if actions.get(buffer) == "scatter":
                     start = self._scatter_target(buffer, slot)
                 self._line(f"auto* __restrict__ {self._buffers[buffer]} = {start};")
-            for i, routine in enumerate(self._outlined):
+            for i, routine in enumerate(nest.outlined_routines):
                 self._line(f"const auto routine{i} = [](auto&... x) {{ return {routine}(x...); }};")
             self._declare_poll()
             self._take_steps(nest.repeat) if nest.repeat else self._once()
@@ -123,7 +109,7 @@ class Writer:
             self._block(self._nest.body)
 
     def _take_steps(self, repeat: Repeat) -> None:
-        """Those of all items of the call."""
+        """Writes the steps of all items of the call."""
         raise NotImplementedError
 
     def _repeat(self, repeat: Repeat, write_part: Callable[[], None]) -> None:
@@ -201,12 +187,17 @@ class Writer:
         for item in block:
             if isinstance(item, Loop):
                 self._loop(item)
-                continue
-            self._strides[item] = stride_of(item, self._strides)
-            self._step(item)
+            elif isinstance(item, Expr):
+                self._strides[item] = stride_of(item, self._strides)
+                self._step(item)
+            else:
+                self._records(item)
+
+    def _records(self, item: Interleaved | Prefetch) -> None:
+        raise NotImplementedError
 
     def _step(self, expr: Expr) -> None:
-        if expr.op in ("store", "accumulate", "check", "signal"):
+        if expr.op in ("store", "accumulate", "update", "check", "signal"):
             self._line(self._effect(expr) + ";")
         elif expr.op == "carry":
             name, factor, term = map(self._name, (expr, *expr.args[:2]))
@@ -244,11 +235,8 @@ class Writer:
         if op == "address":
             return f"{self._buffers[expr.data]} + {args[0]}"
         if op == "formula":
-            call = (
-                f"call<{expr.data}>"
-                if self._outlines and is_costly(expr)
-                else f"{expr.data}::value"
-            )
+            is_called = self._nest.outlines and is_costly(expr)
+            call = f"call<{expr.data}>" if is_called else f"{expr.data}::value"
             return f"{call}({', '.join(args)})"
         if op in ("compare", "and", "or"):
             return f" {_OPERATORS[expr.data or op]} ".join(args)
@@ -261,8 +249,8 @@ class Writer:
         if op == "matrix":
             return f"Matrix<Real, {expr.data[0]}, {expr.data[1]}>{{{', '.join(args)}}}"
         if op == "routine":
-            if expr.data in self._outlined:
-                return f"outlined(routine{self._outlined.index(expr.data)}, {', '.join(args)})"
+            if expr.data in (outlined := self._nest.outlined_routines):
+                return f"outlined(routine{outlined.index(expr.data)}, {', '.join(args)})"
             return f"{expr.data}({', '.join(args)})"
         if op == "member":
             return f"{args[0]}.{expr.data}"

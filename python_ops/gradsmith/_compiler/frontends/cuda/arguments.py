@@ -161,7 +161,7 @@ def by_position(parameter: Parameter, gradient: Any) -> Iterator[tuple[int, Any]
 
 
 def _type_of_reals(given: list[tuple[Parameter, Any]]) -> tf.DType | None:
-    """That of the tensors behind pointers of one type."""
+    """The dtype of the tensors behind pointers of one type."""
     types = {tf.as_dtype(x.dtype): array for array, x in given if isinstance(x, _TENSORS)}
     types = {dtype: array for dtype, array in types.items() if dtype in FLOAT_TYPES}
     if len(types) > 1:

@@ -26,7 +26,7 @@ from gradsmith._compiler.loops.operators import (
 
 @dataclasses.dataclass(frozen=True)
 class Scalar:
-    # That of its dtype.
+    # The name of its dtype.
     name: str
     # What holds it in the loops. The 16-bit reals are floats there.
     type: Type

@@ -145,7 +145,7 @@ def _is_written_out(method: Cursor) -> bool:
 
 
 def constructors(type: CType) -> list[Cursor]:
-    """Those that the source writes out."""
+    """The constructors that the source writes out."""
     members = declared_members(type) if is_struct(type) else []
     declared = (
         x for x in members if kind(x) == "CONSTRUCTOR" or libclang.is_constructor_template(x)

@@ -229,7 +229,7 @@ class Initializers(Reader):
             arguments = [*arguments, *defaults]
             if constructor.semantic_parent == type.get_declaration():
                 return self.construct(place, type, constructor, arguments)
-            # That of a template cannot be lowered, but it mostly just hands its arguments on.
+            # A template's constructor cannot be lowered, but mostly hands its arguments on.
             given = _handed_on(constructor, arguments)
         if given is None:
             raise Unsupported(f"here the constructor of {type.spelling} must be called by its name")

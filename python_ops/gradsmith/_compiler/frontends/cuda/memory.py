@@ -265,7 +265,7 @@ def _view_for(buffer: Buffer, scalar: Scalar) -> Scalar | None:
 
 
 def _indices(address: Address, scalar: Scalar, held: Scalar) -> list[Expression]:
-    """Of the elements that a number there lies in."""
+    """The indices of the elements that a number there lies in."""
     first = address.in_units(held.size).offset
     count = max(scalar.size // held.size, 1)
     return [apply("add", first, constant(i, first.type)) for i in range(count)]

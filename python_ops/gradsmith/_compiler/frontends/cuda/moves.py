@@ -322,7 +322,7 @@ def _sources(x: Expression) -> Set[Variable]:
 def lost_gradients(
     program: Program, overlaid: Set[Array], integers: Set[Variable]
 ) -> Iterator[Statement]:
-    """Those that make a real of bits which came from a real argument, on the way to a result.
+    """The statements that make a real of a real argument's bits, on the way to a result.
 
     An atomic on such bits counts too, in an `overlaid` array, which lies where reals do. The
     `integers` are known to hold no such bits.

@@ -199,7 +199,7 @@ class Places:
         return Memory(array.address.moved(index, type.element_type.get_size()), array.site)
 
     def members(self, place: Place, type: CType) -> Iterator[tuple[Place, CType]]:
-        """Of a struct or an array. A union has only its largest."""
+        """The members of a struct or an array. A union has only its largest."""
         if c_types.is_array(type):
             for i in range(type.element_count):
                 yield self.element(place, type, constant(i, INT)), type.element_type

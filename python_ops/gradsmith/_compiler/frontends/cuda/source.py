@@ -35,7 +35,7 @@ _INSTANCE = "gradsmith_instance"
 
 
 def is_users(thing: Any) -> bool:
-    """Of a cursor, or a diagnostic."""
+    """Whether a cursor or a diagnostic lies in the user's source."""
     file = thing.location.file
     return file is not None and not file.name.startswith(str(_PRELUDE))
 
@@ -74,7 +74,7 @@ class Source:
         self._errors = [error for error in errors if not error.spelling.endswith("file not found")]
 
     def _names_taken(self) -> set[str]:
-        """Those of the prelude's that the source declares anew, for more than the host."""
+        """The prelude's names that the source declares anew, for more than the host."""
         clashes = (
             error.location
             for error in filter(is_users, self._errors)
@@ -182,7 +182,7 @@ class Source:
             raise refusals.error(self.quoted)
 
     def errors_in(self, declaration: Cursor) -> Iterator[tuple[Any, str]]:
-        """Those in it, or in a type, constant or macro that it names.
+        """The errors in it, or in a type, constant or macro that it names.
 
         Clang goes on after an error with a guess, such as `int` or an empty body, and says nothing
         more where that is used. Macros hide such uses from the tree, so this goes by words. An
@@ -220,7 +220,7 @@ class Source:
 
     @staticmethod
     def _words(cursor: Cursor) -> list[str]:
-        """Those that may name something outside it."""
+        """The words that may name something outside it."""
         own = {
             x.spelling for x in libclang.descendants(cursor) if kind(x) in ("VAR_DECL", "PARM_DECL")
         }

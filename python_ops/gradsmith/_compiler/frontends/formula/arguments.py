@@ -80,7 +80,7 @@ class Arguments:
         return tuple(isinstance(x, np.ndarray) and x.dtype.kind in "iu" for x in self._values)
 
     def float_type(self) -> tuple[str, bool]:
-        """That of the first such tensor, and whether it is a guess for want of one."""
+        """The type of the first real tensor, and whether it is a guess for want of one."""
         for value in self._values:
             if isinstance(value, _TENSORS) and (dtype := tf.as_dtype(value.dtype)).is_floating:
                 return dtype.name, False

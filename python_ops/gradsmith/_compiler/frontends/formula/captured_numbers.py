@@ -33,7 +33,7 @@ def _captured(function: types.FunctionType) -> dict[str, Any]:
 
 
 class CapturedNumbers:
-    """Those of a function, and of the helpers in its module, as they are now."""
+    """The numbers that a function and the helpers in its module read, as they are now."""
 
     def __init__(self, function: Callable[..., Any], callers: tuple[Any, ...] = ()) -> None:
         self._function: Any = function

@@ -33,7 +33,7 @@ from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel, Kernel
 from gradsmith._compiler.schedule import printing as nest_printing
-from gradsmith._compiler.schedule.nests import schedule
+from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._frames import naming_errors
 from gradsmith._public import ACTIVE_TRACER, KERAS_PACKAGE, Symbol
 from gradsmith._tf.internals import is_recorded, skip_autograph

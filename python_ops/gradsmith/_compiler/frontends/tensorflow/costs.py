@@ -16,7 +16,14 @@ from gradsmith._compiler.graph.primitives.control import Loop
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.schedule.costs import COSTLY, formula_cost
+from gradsmith._compiler.schedule.costs import (
+    COSTLY,
+    LANES,
+    MAX_SELECTED,
+    NARROW_LAYER,
+    SMALL_CELL,
+    formula_cost,
+)
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX
 from gradsmith.ops import _einsum
@@ -28,14 +35,13 @@ VIEWS = {"Reshape", "ExpandDims", "Squeeze", "Identity", "IdentityN", "StopGradi
 LOOP, CHOICE = "a loop", "a choice"
 _CONTROL = (LOOP.encode(), CHOICE.encode())
 
+MATMULS = ("MatMul", PREFIX + "Matmul")
+_REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "ArgMax", "ArgMin", "TopKV2")
+
 # Parts of the names of ops that are bound by arithmetic, and have tuned kernels.
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
 # A product over so few terms is no more work than writing its result.
 _FEW_TERMS = 8
-# The layers of a network up to this width gain by going through the cache together.
-_NARROW_LAYER = 128
-# In a loop, each item totals the gradient of a matrix for itself, which pays up to this size.
-_SMALL_CELL = 256
 # Any formula on so few elements takes about as long as an If.
 _FEW_ELEMENTS = 4096
 # In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
@@ -46,8 +52,8 @@ def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
     """The rows, terms and columns of a matrix product. An unknown length counts as large."""
     if op.type == "Einsum" and len(op.inputs) == 2:
         equation = op.get_attr("equation").decode()
-    elif op.type == "MatMul" or op.type.startswith("BatchMatMul"):
-        names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    elif op.type in MATMULS or op.type.startswith("BatchMatMul"):
+        names = ("transpose_a", "transpose_b") if op.type in MATMULS else ("adj_x", "adj_y")
         flips = [op.get_attr(name) for name in names]
         equation = f"...{'ki' if flips[0] else 'ik'},...{'jk' if flips[1] else 'kj'}->...ij"
     else:
@@ -89,15 +95,19 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
         return "draws random numbers"
     if any(part in op.type for part in _AT_PEAK):
         return "runs at the machine's peak"
+    if op.type == "TopKV2" and op.outputs[0].shape.is_fully_defined():
+        *batch, k = op.outputs[0].shape
+        if k > MAX_SELECTED * min(max(math.prod(batch), 1), LANES) and op.inputs[0].shape[-1] != k:
+            return "picks many values from few rows, for which a heap is faster"
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
-        if op.type == "MatMul" and not in_loop:
+        if op.type in MATMULS and op.outputs[0].shape.rank == 2 and not in_loop:
             inputs = rows if op.get_attr("transpose_a") else terms
-            if max(inputs, columns) <= _NARROW_LAYER:
+            if max(inputs, columns) <= NARROW_LAYER:
                 return None
         narrow = min(rows, columns)
         is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)
-        if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > _SMALL_CELL)):
+        if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > SMALL_CELL)):
             return "is a large product, which runs at the machine's peak"
     return None
 
@@ -109,9 +119,9 @@ def may_run_in_vain(branch: Sequence[Node], in_loop: bool) -> bool:
         return math.prod(math.inf if x.length is None else max(x.length, 1) for x in node.shape)
 
     def is_heavy(node: Node) -> bool:
-        return isinstance(node.primitive, MatrixProduct | MatrixFunction) or node.graph.is_product(
-            node.shape
-        )
+        return isinstance(
+            node.primitive, MatrixProduct | MatrixFunction
+        ) or node.graph.is_broadcast(node.shape)
 
     if any(isinstance(node.primitive, Loop) for node in branch):
         return False
@@ -123,6 +133,11 @@ def may_run_in_vain(branch: Sequence[Node], in_loop: bool) -> bool:
 
 def is_ours(op: tf.Operation) -> bool:
     return op.type.startswith(PREFIX)
+
+
+def is_worth_keeping(op: tf.Operation) -> bool:
+    """Whether a gradient in another kernel should be handed its result, and not compute it."""
+    return op.type in (*FACTORING, *_REDUCTIONS) or bool(_product_sizes(op))
 
 
 def has_own_gradient(op: tf.Operation) -> bool:

@@ -75,7 +75,7 @@ def is_small_integer(x: tf.Tensor) -> bool:
 
 
 def _array(entries: Any, dtype: tf.DType) -> np.ndarray:
-    """Of ints, if no Length is among them."""
+    """An array of ints, or of objects if a Length is among them."""
     leaves = tf.nest.flatten(entries.tolist() if isinstance(entries, np.ndarray) else entries)
     shape = (
         entries.shape

@@ -32,7 +32,7 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> A
 
 
 def _plan(result: Any) -> Plan:
-    """That for the current graph."""
+    """The plan for the current graph."""
     graph = tf.compat.v1.get_default_graph()
     return Plan(graph, [x for x in inlining.leaves_of(result) if _belongs(x, graph)])
 

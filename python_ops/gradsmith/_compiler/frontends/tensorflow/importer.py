@@ -34,7 +34,7 @@ class Folds:
 
     # By a tensor's `ref()`.
     static: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
-    # Those whose results hold run-time lengths. Each importer folds them anew, in its own terms.
+    # The ops whose results hold run-time lengths, which each importer folds in its own terms.
     on_lengths: set[tf.Operation] = dataclasses.field(default_factory=set)
     # The gradients that we derive ourselves, by the op that hands on TensorFlow's.
     pullbacks: dict[tf.Operation, Pullback] = dataclasses.field(default_factory=dict)
@@ -134,7 +134,9 @@ class Importer:
             _check_type(tensor)
             if tensor.shape.rank is None:
                 raise Unsupported("reads a tensor whose rank is not known")
-            x = self.tracer.input(tensor.dtype.name, tensor.shape.as_list())
+            lengths = tensor.shape.as_list()
+            node = self.tracer.graph.input(tensor.dtype.name, lengths, lengths[-1:] == [None])
+            x = Traced(self.tracer, node)
             if self._shape_of and not tensor.shape.is_fully_defined():
                 for own, other in zip(x.node.shape, self._shape_of(tensor), strict=True):
                     own.symbol = other.symbol

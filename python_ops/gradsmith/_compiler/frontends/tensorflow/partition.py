@@ -44,7 +44,7 @@ class Left:
     reason: str
     # Whether that is for want of support, and not by choice.
     is_lack: bool = False
-    # Of an If, the plan for each branch.
+    # The plan for each branch of an If.
     inside: list[Any] = dataclasses.field(default_factory=list)
 
 
@@ -191,6 +191,30 @@ class Partition:
         found = {x.ref(): x for op in region for x in self._survey.needs[op] if x.op not in members}
         return list(found.values())
 
+    def stored(self, outputs: Sequence[tf.Tensor]) -> set[tf.Operation]:
+        """The ops whose results are in memory even if no gradient of ours asks for them."""
+        survey, home = self._survey, {op: i for i, ops in enumerate(self.regions) for op in ops}
+        found = {x.op for x in outputs} | {op for op in self._ops if op not in home}
+        for op in self._ops:
+            pullback = survey.folds.pullbacks.get(op) if op in home else None
+            reads = pullback.upstreams.values() if pullback else survey.reads(op)
+            found.update(x.op for x in reads if home.get(x.op) != home.get(op))
+            if pullback or graphs.has_custom_gradient(op) or costs.has_own_gradient(op):
+                found.add(op)
+        return found
+
+    def recomputed(
+        self, region: list[tf.Operation], stored: set[tf.Operation]
+    ) -> list[tf.Operation]:
+        """The ops of other regions that lie between the `stored` ones and this."""
+        needs, members = self._survey.needs, set(region)
+
+        def sources(op: tf.Operation) -> Iterator[tf.Operation]:
+            return (x.op for x in needs[op] if x.op in needs and x.op not in stored)
+
+        found = set(graphs.in_order(region, sources)) - members
+        return [op for op in self._ops if op in found] if found else []
+
     def _is_cut(self, source: tf.Operation, op: tf.Operation) -> bool:
         needs = self._survey.needs
         return source in needs and (op not in needs or op.device != source.device)
@@ -222,8 +246,8 @@ class Partition:
             self._stage.update(dict.fromkeys(component, latest))
 
     def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
-        """Of about equal sizes."""
-        products = sum(self._survey.subject(op).type == "MatMul" for op in component)
+        """Regions of about equal sizes."""
+        products = sum(self._survey.subject(op).type in costs.MATMULS for op in component)
         growth = min(1 + products // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
         size = len(component) / -(-len(component) // (growth * MAX_REGION_OPS))
         max_inputs = min(growth, 4) * MAX_REGION_INPUTS

@@ -26,9 +26,26 @@ from gradsmith._tf.fallback import Net
 @dataclasses.dataclass(eq=False)
 class Region:
     ops: list[tf.Operation]
+    # The ops of earlier regions that its gradients compute again.
+    recomputed: list[tf.Operation]
     importer: Importer
     # By their `ref()`.
     outputs: dict[object, tf.Tensor] = dataclasses.field(default_factory=dict)
+
+    @property
+    def computed(self) -> list[tf.Operation]:
+        return self.recomputed + self.ops
+
+
+def _worth_keeping(region: Region) -> set[tf.Operation]:
+    """The recomputed ops that are costly, and whose results are small and are read."""
+    costly = list(filter(costs.is_worth_keeping, region.recomputed))
+    if not costly:
+        return set()
+    graph, value = region.importer.tracer.graph, region.importer.value
+    read = graph.readers(value(y).node for op in region.ops for y in op.outputs)
+    results = ((op, value(y).node) for op in costly for y in op.outputs)
+    return {op for op, node in results if node in read and not graph.is_broadcast(node.shape)}
 
 
 class Plan:
@@ -69,15 +86,15 @@ class Plan:
 
     def _make_regions(self, partition: Partition) -> None:
         self.left, constants = partition.left, self._without_gradient()
+        stored = partition.stored(self._outputs)
         for ops in partition.regions:
-            region = Region(ops, Importer(self._survey.folds, constants))
             try:
-                for tensor in partition.inputs(ops):
-                    region.importer.input(tensor)
-                for op in ops:
-                    region.importer.run(op)
+                region = self._imported(partition, ops, constants, stored)
+                if kept := _worth_keeping(region):
+                    stored |= kept
+                    region = self._imported(partition, ops, constants, stored)
             except Unsupported as lack:
-                reason = f"is beside a {op.type} that {lack}"
+                reason = str(lack)
             else:
                 axes = {x.root for node in region.importer.tracer.graph.nodes for x in node.shape}
                 if sum(not axis.fixed for axis in axes) <= MAX_LENGTHS:
@@ -86,6 +103,24 @@ class Plan:
                     continue
                 reason = f"is in a region with over {MAX_LENGTHS} independent lengths"
             self.left.update(dict.fromkeys(ops, Left(reason, is_lack=True)))
+
+    def _imported(
+        self,
+        partition: Partition,
+        ops: list[tf.Operation],
+        constants: frozenset[tf.Operation],
+        stored: set[tf.Operation],
+    ) -> Region:
+        importer = Importer(self._survey.folds, constants)
+        region = Region(ops, partition.recomputed(ops, stored), importer)
+        for tensor in partition.inputs(region.computed):
+            importer.input(tensor)
+        for op in region.computed:
+            try:
+                importer.run(op)
+            except Unsupported as lack:
+                raise Unsupported(f"is beside a {op.type} that {lack}") from None
+        return region
 
     def _without_gradient(self) -> frozenset[tf.Operation]:
         """The ops that no gradient need reach, since they lead to no real input or variable."""
@@ -115,7 +150,7 @@ class Plan:
                 if (step := self._region_of.get(op := steps.pop(), op)) not in seen:
                     seen.add(step)
                     tensors += step.importer.inputs if isinstance(step, Region) else op.inputs
-                    steps += self._waits_for(step.ops if isinstance(step, Region) else [op])
+                    steps += self._waits_for(step.computed if isinstance(step, Region) else [op])
         self.regions = [region for region in self.regions if region.outputs]
         self._kept = [op for op in self.ops if op in seen]
         self.left = {op: why for op, why in self.left.items() if op in seen}
@@ -148,7 +183,7 @@ class Plan:
             inputs = list(map(replacement, region.importer.inputs))
             with (
                 tf.device(region.ops[0].device),
-                tf.control_dependencies(self._waits_for(region.ops)),
+                tf.control_dependencies(self._waits_for(region.computed)),
             ):
                 results = kernel_op.run(
                     net.cover(GraphKernel.of(graph_of(region))), inputs, net.label

@@ -10,7 +10,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupp
 from gradsmith._compiler.graph import batching
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.linear import Linear
-from gradsmith._compiler.graph.primitives.control import Parts, Scan, Stacked, Total
+from gradsmith._compiler.graph.primitives.control import Parts, Stacked, Total
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Index
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
@@ -19,7 +19,7 @@ from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
 from gradsmith._compiler.graph.whiles import Counted, Draft
 from gradsmith._tf.control_flow import maker_of
 
-# Of the rows before and after those that the loop writes.
+# The most rows before and after those that the loop writes.
 _MAX_MARGIN = 16
 
 
@@ -90,14 +90,11 @@ def _results(loop: Node) -> list[Node]:
     return [Stacked(len(parts.states) + i)(loop) for i in range(len(parts.emitted))]
 
 
-def _last_value(loop: Node, number: int) -> Node:
-    """Of one that it emits, or zeros if it takes no step."""
-    parts = Parts.of(loop)
-    step, value = parts.step, parts.emitted[number]
-    last = Linear() if parts.is_reversed else Linear.of(Length(0)(*step.operands)) - 1
-    kept = Where()(Elementwise("Equal")(step, last.node(loop.graph)), value, scalar_like(value, 0))
-    alone = Scan(len(parts.states))(step, *parts.states, *parts.nexts, kept)
-    return Total(len(parts.states))(alone)
+def _in_last_step(loop: Parts, value: Node) -> Node:
+    """The value in the last step, and zeros in any other."""
+    last = Linear() if loop.is_reversed else Linear.of(Length(0)(*loop.step.operands)) - 1
+    is_last = Elementwise("Equal")(loop.step, last.node(value.graph))
+    return Where()(is_last, value, scalar_like(value, 0))
 
 
 def written_lists(
@@ -113,11 +110,17 @@ def written_lists(
     places = [x for write in writes if (x := counted.place(write.index)) and x[1] in (0, 1)]
     if len(places) < len(writes):
         raise Unsupported("writes a TensorArray other than at its counter")
-    loop, finals = counted.run([write.value for write in writes])
+    plain, finals = counted.run([write.value for write in writes])
+    # One loop gives all results, or its steps and its gradient's would be taken once for each.
+    parts = Parts.of(plain)
+    pairs = zip(parts.emitted, places, strict=True)
+    emitted = (x if slope else _in_last_step(parts, x) for x, (_, slope) in pairs)
+    loop = plain.primitive(parts.step, *parts.states, *parts.nexts, *emitted)
+    finals = {k: x.primitive(loop) if x.operands == (plain,) else x for k, x in finals.items()}
     lists = []
     for number, (rows, write) in enumerate(zip(_results(loop), writes, strict=True)):
         first, slope = places[number]
-        rows = rows if slope else _as_row(_last_value(loop, number))
+        rows = rows if slope else _as_row(Total(len(parts.states) + number)(loop))
         end = first + (counted.count if slope else 1)
         lists.append(_whole_list(rows, first, end, write, contents[number]))
     return [finals[state] for state in draft.nexts], lists

@@ -43,12 +43,11 @@ from gradsmith._compiler.graph.primitives.reductions import (
     ReduceSum,
 )
 from gradsmith._compiler.graph.primitives.sources import Range
+from gradsmith._compiler.schedule import costs
 from gradsmith._convert import static_axes, static_int
 
 # Integer powers up to this one are products.
 _MAX_PRODUCT_POWER = 16
-# Between these sizes, a product with a matrix of weights is left to the engine.
-_MAX_FUSED_WEIGHTS, MAX_LAYER_WIDTH = 48, 512
 
 
 def form(*ops: str) -> Callable[[Any], Any]:
@@ -97,7 +96,7 @@ def elementwise(op_type: str, t: Tracer, *values: Any) -> Traced:
     return t.add(Elementwise(op_type), *operands)
 
 
-# Those with arguments of their own are replaced below.
+# The ops with arguments of their own are replaced below.
 FORMS.update({x.name: functools.partial(elementwise, x.op_type) for x in FORMULAS.values()})
 
 
@@ -216,7 +215,7 @@ def _extremum(largest: bool, t: Tracer, x: Traced, axes: tuple[int, ...]) -> Tra
     if (
         len(axes) != 1
         or is_short(shape[axes[0]])
-        or not (x.node.is_floating and t.graph.is_product(shape))
+        or not (x.node.is_floating and t.graph.is_broadcast(shape))
     ):
         return t.add(ReduceMax(axes) if largest else ReduceMin(axes), x)
     # The gradient would go over the whole product again, unless it knew where to look.
@@ -320,14 +319,15 @@ def _cross(t: Tracer, a: Any, b: Any) -> Traced:
 
 def _is_layer(product: MatrixProduct, a: Node, b: Node) -> bool:
     """Whether it applies weights to rows, or gives their gradient. Any other is fused, as a sum."""
-    if (a.rank, b.rank) != (2, 2) or a.steps or b.steps:
+    if (a.rank, b.rank) != (2, 2):
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
-    if not (0 < inputs <= MAX_LAYER_WIDTH and 0 < outputs <= MAX_LAYER_WIDTH):
-        return False
+    in_loop = bool(a.steps or b.steps)
+    if in_loop or not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
+        return costs.is_layer(inputs, outputs, in_loop)
+    # The first and the last layer of a network are narrow, and go the way of the others.
     widens = outputs > SHORT and not (product.transpose_a or product.transpose_b)
-    is_large = min(inputs, outputs) > 4 and inputs * outputs > _MAX_FUSED_WEIGHTS
-    return bool(a.graph.matrices) or widens or is_large
+    return bool(a.graph.matrices) or widens or costs.is_layer(inputs, outputs, in_loop)
 
 
 @form("matmul")

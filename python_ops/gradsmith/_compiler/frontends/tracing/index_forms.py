@@ -21,7 +21,12 @@ from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph.axes import known_lengths, lengths_of
 from gradsmith._compiler.graph.ir import FLOATS
 from gradsmith._compiler.graph.primitives.checks import Check
-from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd, SearchSorted
+from gradsmith._compiler.graph.primitives.indexing import (
+    Gather,
+    ScatterAdd,
+    SearchSorted,
+    gather_at,
+)
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
     BroadcastLike,
@@ -31,7 +36,7 @@ from gradsmith._compiler.graph.primitives.movement import (
     Stack,
     Transpose,
 )
-from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
+from gradsmith._compiler.graph.primitives.pointwise import Where
 from gradsmith._compiler.graph.primitives.reductions import MAX_K, ArgTopK
 from gradsmith._compiler.graph.primitives.sources import Iota, Range
 from gradsmith._convert import static_int
@@ -94,19 +99,7 @@ def _index_by_tensors(t: Tracer, x: Traced, entries: list[Any]) -> Traced:
 def gather_points(
     t: Tracer, x: Traced, coordinates: list[Traced], axis: int, batch_dims: int
 ) -> Traced:
-    """Picks along several axes at once, from `axis` on."""
-    if len(coordinates) == 1:
-        return t.add(Gather(axis, batch_dims), x, *coordinates)
-    place: Any = None
-    for along, coordinate in enumerate(coordinates, axis):
-        # Looking it up among the positions of its axis has it checked.
-        checked = t.add(Gather(axis=0, batch_dims=0), t.add(Iota(along), x), coordinate)
-        if place is not None:
-            rows = t.add(Elementwise("WrappingMultiply"), place, t.lift(x.shape[along], "int64"))
-            checked = t.add(Elementwise("WrappingAdd"), rows, checked)
-        place = checked
-    flat = t.add(Reshape(axis, count=len(coordinates), lengths=(-1,)), x)
-    return t.add(Gather(axis, batch_dims), flat, place, t.constant(0, x.node.dtype))
+    return Traced(t, gather_at(t.own(x), list(map(t.own, coordinates)), axis, batch_dims))
 
 
 def _parts(t: Tracer, values: Any) -> list[Traced]:

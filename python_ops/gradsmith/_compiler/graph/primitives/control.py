@@ -219,7 +219,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Result(Control, abstract=True):
-    """Of one of a loop's states, or of the values that it emits, which are numbered after those."""
+    """A loop's result for one state, or for one emitted value. Those come after the states."""
 
     slot: int
 
@@ -310,7 +310,7 @@ class PartialSumLike(Primitive):
         SumLike().infer(x, like)
         summed: Shape = (*(Axis(1, fixed=True) for _ in range(x.rank - like.rank)), *like.shape)
         kept = tuple(a if is_short(b) else b for a, b in zip(summed, x.shape, strict=True))
-        return x.dtype, summed if x.graph.is_product(kept) else kept
+        return x.dtype, summed if x.graph.is_broadcast(kept) else kept
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         return SumLike().gradient(node, upstream, operand)

@@ -1,6 +1,6 @@
 """Primitives that read or write at computed indices, or that search for one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +30,12 @@ from gradsmith._compiler.graph.primitives.movement import (
     ALL,
     BroadcastLike,
     Index,
+    Reshape,
     SumLike,
     zeros_like,
 )
 from gradsmith._compiler.graph.primitives.pointwise import Cast, Elementwise, Where
-from gradsmith._compiler.graph.primitives.sources import Constant, Iota, scalar_like
+from gradsmith._compiler.graph.primitives.sources import Constant, Iota, Length, scalar_like
 
 
 def _gathered_shape(table: Shape, indices: Node, axis: int, batch_dims: int) -> Shape | None:
@@ -98,7 +99,7 @@ class Gather(Primitive):
         if size is b.constant(0):
             return otherwise
         index = yield indices, position[: self.batch_dims] + position[axis : axis + count]
-        value = yield params, replaced(position, axis, (b.confine(index, size),), count)
+        value = yield params, replaced(position, axis, (b.clamp(index, size),), count)
         return b.where(b.is_index(index, size), value, otherwise) if fill else value
 
 
@@ -137,6 +138,54 @@ class ScatterAdd(Primitive):
         steps = Iota(int(batch.is_batched(like)))(batch.value(like))
         scatter = ScatterAdd(self.axis + 1, self.batch_dims + 1, self.drop)
         return scatter(batch.batched(updates), batch.batched(indices), steps)
+
+
+@dataclass(frozen=True)
+class ScatterInto(Primitive):
+    """A tensor with updates added at some coordinates along its first axes, one after another.
+
+    It costs what it touches, where a ScatterAdd sums into a whole table of a wider type.
+    """
+
+    since = 5
+    is_linear = is_inexact = True
+
+    def infer(self, x: Node, updates: Node, *coordinates: Node) -> TensorType:
+        common_type(coordinates, ("int64",))
+        for axis, one in enumerate(coordinates):
+            axis_of(x, axis).expect_data()
+            expected = (*one.shape, *x.shape[len(coordinates) :])
+            equal_shape(updates.shape, expected, updates, one, "of updates and indices do not fit")
+        return common_type([x, updates], FLOATS), x.shape
+
+    def differentiable_operands(self, node: Node) -> Iterable[int]:
+        return [0, 1]
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        return gather_at(upstream, node.operands[2:], 0, 0) if operand else upstream
+
+    def batch(self, batch: Batch, node: Node) -> Node:
+        x, updates, *coordinates = map(batch.batched, node.operands)
+        items = batch.padded(Iota(0)(x), coordinates[0].rank)
+        return self(x, updates, BroadcastLike()(items, coordinates[0]), *coordinates)
+
+    def in_stock_ops(self, tf: Any, x: Any, updates: Any, *coordinates: Any) -> Any:
+        indices = tf.reshape(tf.stack(coordinates, -1), [-1, len(coordinates)])
+        rows = tf.concat([tf.shape(indices)[:1], tf.shape(x)[len(coordinates) :]], 0)
+        return tf.tensor_scatter_nd_add(x, indices, tf.reshape(updates, rows))
+
+
+def gather_at(x: Node, coordinates: Sequence[Node], axis: int, batch_dims: int) -> Node:
+    """Picks along several axes at once, from `axis` on."""
+    if len(coordinates) == 1:
+        return Gather(axis, batch_dims)(x, *coordinates)
+    # Looking each up among the positions of its axis has it checked.
+    place, *others = (Gather(0, 0)(Iota(i)(x), one) for i, one in enumerate(coordinates, axis))
+    for along, checked in enumerate(others, axis + 1):
+        rows = Elementwise("WrappingMultiply")(place, Length(along)(x))
+        place = Elementwise("WrappingAdd")(rows, checked)
+    flat = Reshape(axis, count=len(coordinates), lengths=(-1,))(x)
+    return Gather(axis, batch_dims)(flat, place, scalar_like(x, 0))
 
 
 @dataclass(frozen=True)
@@ -183,12 +232,10 @@ class SearchSorted(Primitive):
         return b.loop("search", "int", probe, is_before)
 
     def in_stock_ops(self, tf: Any, sequence: Any, values: Any) -> Any:
-        side = "right" if self.right else "left"
-        if sequence.shape.rank > 1:
-            # `tf.searchsorted` cannot count the rows of an empty sequence.
-            count = tf.reduce_prod(tf.shape(sequence)[:-1])
-            rows, wanted = (tf.reshape(x, [count, tf.shape(x)[-1]]) for x in (sequence, values))
-            search = tf.raw_ops.LowerBound if side == "left" else tf.raw_ops.UpperBound
-            return tf.reshape(search(sorted_inputs=rows, values=wanted), tf.shape(values))
-        found = tf.searchsorted(sequence, tf.reshape(values, [-1]), side)
+        # `tf.searchsorted` cannot count the rows of an empty sequence.
+        count = tf.reduce_prod(tf.shape(sequence)[:-1])
+        width = tf.shape(values)[-1] if sequence.shape.rank > 1 else tf.size(values)
+        rows = tf.reshape(sequence, [count, tf.shape(sequence)[-1]])
+        search = tf.raw_ops.UpperBound if self.right else tf.raw_ops.LowerBound
+        found = search(sorted_inputs=rows, values=tf.reshape(values, [count, width]))
         return tf.reshape(found, tf.shape(values))

@@ -370,7 +370,7 @@ class SpectralGradient(Primitive):
 
 
 class Eigen(MatrixFunction, abstract=True):
-    """Of the symmetric matrix that has this lower triangle, from the smallest value."""
+    """The spectrum of the symmetric matrix with this lower triangle, from the smallest value."""
 
     routine = "eigh"
 

@@ -207,7 +207,7 @@ class IndexAdjoint(Primitive):
                 distance = b.minus(entry, first) if step > 0 else b.minus(first, entry)
                 stride = b.constant(abs(step))
                 span = b.shifted(b.times(b.shifted(scope.length(x, axis), -1), stride), 1)
-                source[axis], rest = b.divided(b.confine(distance, span), stride)
+                source[axis], rest = b.divided(b.clamp(distance, span), stride)
                 conditions += [b.is_index(distance, span), b.equal(rest, b.constant(0))]
         inside = b.all_of(*conditions)
         if inside is b.false:
@@ -375,7 +375,7 @@ class Join(Primitive, abstract=True):
             distance = b.minus(position[self.axis], start)
             inside = b.is_index(distance, size)
             if inside is not b.false:
-                within = () if is_new_axis else (b.confine(distance, size),)
+                within = () if is_new_axis else (b.clamp(distance, size),)
                 value = yield part, replaced(position, self.axis, within)
                 # The parts do not overlap, so one that is like the first needs no test.
                 first = first or value

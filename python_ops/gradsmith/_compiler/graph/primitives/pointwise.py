@@ -92,7 +92,10 @@ class Elementwise(Broadcasting, abstract=True):
         if self.formula.inline:
             gradient = self.derivative(node, upstream, operand)
         else:
-            gradient = ElementwiseGradient(self.op_type, operand)(upstream, *node.operands)
+            # An input that it does not depend on would only make it wait, as for a sum in a mean.
+            read = self.formula.inputs_of_derivative(operand)
+            inputs = (x if i in read else scalar_like(x, 1) for i, x in enumerate(node.operands))
+            gradient = ElementwiseGradient(self.op_type, operand)(upstream, *inputs)
         return _unbroadcast(gradient, node, operand)
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:

@@ -80,7 +80,7 @@ class MatrixProduct(Primitive):
         return ReshapeLike(0, 1)(self(Reshape(0, 2, (-1,))(a), b), self._as_sum(a, b))
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
-        """In the body of a loop. Any other is left to `schedule`."""
+        """As a sum, where `schedule.products` does not give it to the engine."""
         return (yield self._as_sum(*node.operands), position)
 
     def in_stock_ops(self, tf: Any, a: Any, b: Any) -> Any:

@@ -112,7 +112,7 @@ class ReduceMin(Reduce):
 
 @dataclass(frozen=True)
 class ReduceProd(Reduce):
-    """Of real numbers, none of which is 0."""
+    """A product of real numbers, none of which is 0."""
 
     combiner, is_inexact = "Multiply", True
 
@@ -245,7 +245,7 @@ class Extremum(Primitive):
         size = scope.length(x, -1)
         if size is b.constant(0):
             return b.constant(float("-inf" if self.largest else "inf"))
-        return (yield x, (*position[:-1], b.confine((yield best, position), size)))
+        return (yield x, (*position[:-1], b.clamp((yield best, position), size)))
 
     def in_stock_ops(self, tf: Any, x: Any, best: Any) -> Any:
         return (tf.reduce_max if self.largest else tf.reduce_min)(x, -1, keepdims=True)

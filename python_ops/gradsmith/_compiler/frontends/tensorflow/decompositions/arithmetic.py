@@ -21,6 +21,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
 from gradsmith._compiler.frontends.tracing.forms import full_like
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.autodiff import sum_of
 
 _SAME_AS_OURS = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh erf
@@ -120,7 +121,6 @@ decompose_all(
     Square=square,
     Maximum=_choice("maximum", operator.ge),
     Minimum=_choice("minimum", operator.le),
-    AddN=lambda terms: functools.reduce(add, terms[1:], same_shape(*terms)),
     Equal=_equality("equal"),
     NotEqual=_equality("not_equal"),
     Neg=lambda x: -x if x.dtype.is_floating else multiply(x, -1),
@@ -209,3 +209,10 @@ def _ensure_shape(x: Traced, *, shape: Any) -> Traced:
     ):
         raise Unsupported("checks a length that is only known at run time")
     return x
+
+
+@decomposes("AddN")
+def _add_n(terms: list[Traced]) -> Traced:
+    if terms[0].node.is_floating:
+        return same_shape(Traced(terms[0].tracer, sum_of([x.node for x in terms])), *terms)
+    return functools.reduce(add, terms[1:], same_shape(*terms))

@@ -1,6 +1,7 @@
 """Ops that make tensors, arrange their elements, or pick and place them."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.primitives.common import replaced
+from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
 from gradsmith._compiler.graph.primitives.sources import Constant
+from gradsmith._compiler.schedule.costs import SPARSE
 
 
 def _known_length(x: Traced, axis: int) -> int:
@@ -249,12 +252,24 @@ def _segment_sum(data: Traced, ids: Traced, count: Lengths) -> Traced:
     is_kept = (ids >= 0)[(..., *[None] * (data.ndim - ids.ndim))]
     if isinstance(count, int) and count == 0:
         raise Unsupported("has no segment")
-    return gs.scatter_add(gs.where(is_kept, data, 0), gs.maximum(ids, 0), count, axis=0)
+    shape = [count, *data.shape[ids.ndim :]]
+    return _scatter_nd(gs.maximum(ids, 0)[..., None], gs.where(is_kept, data, 0), shape)
+
+
+@decomposes("TensorScatterAdd")
+def _scatter_into(x: Traced, indices: Traced, updates: Traced) -> Traced:
+    indices = gs.cast(compiled_in(indices, indices.ndim - 1), "int64")
+    coordinates = (indices[..., i] for i in range(_known_length(indices, -1)))
+    return x.tracer.add(ScatterInto(), x, updates, *coordinates)
 
 
 @decomposes("ScatterNd")
 def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
-    depth = _known_length(indices, -1)
+    depth, sizes = _known_length(indices, -1), (_as_ints(shape), _as_ints(list(updates.shape)))
+    is_known = all(isinstance(n, int) for lengths in sizes for n in lengths)
+    if is_known and math.prod(sizes[0]) > SPARSE * math.prod(sizes[1]):
+        zeros = gs.broadcast_to(updates.tracer.constant(0, updates.node.dtype), shape)
+        return _scatter_into(zeros, indices, updates)
     if depth == 1:
         return gs.scatter_add(updates, indices[..., 0], shape[0], axis=0)
     lengths = _as_ints(shape[:depth])
@@ -267,5 +282,4 @@ def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
 decompose_all(
     Pack=lambda parts, *, axis: gs.stack(parts, axis),
     GatherNd=lambda params, indices: gs.gather_nd(params, indices),
-    TensorScatterAdd=lambda x, indices, updates: x + _scatter_nd(indices, updates, list(x.shape)),
 )

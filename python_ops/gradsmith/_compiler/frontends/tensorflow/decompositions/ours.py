@@ -73,6 +73,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "Norm": _reduction("norm"),
     "Softmax": lambda x, *, axis: gs.softmax(x, axis),
     "LogSoftmax": lambda x, *, axis: gs.log_softmax(x, axis),
+    "Matmul": lambda a, b, *, transpose_a, transpose_b: gs.matmul(a, b, transpose_a, transpose_b),
     "Dot": lambda a, b: gs.dot(a, b),
     "Outer": lambda a, b: gs.outer(a, b),
     "BroadcastLike": lambda x, like: tracer().add(BroadcastLike(), x, like),

@@ -58,7 +58,7 @@ def _sum(x: Traced, axes: list[int]) -> Traced:
 
 def _extremum(name: str, x: Traced, axes: list[int]) -> Traced:
     result = getattr(gs, name)(x, axes, True)
-    # That of nothing is the end of the type's range.
+    # The extremum of nothing is the end of the type's range.
     return gs.clip_by_value(result, x.dtype.min, x.dtype.max) if x.dtype == tf.int32 else result
 
 

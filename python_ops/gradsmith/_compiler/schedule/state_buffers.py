@@ -16,18 +16,27 @@ from gradsmith._compiler.schedule.storage import Steps, Storage
 _PADDINGS = ((), (80,), (16, 1))
 
 
-class Rows:
-    """Room for some nodes' values at a few boundaries. The long axes come last, for the lanes."""
+class StateBuffers:
+    """A row for some nodes' values at each of a few boundaries, with their long axes last.
+
+    The nodes that are updated `in_place` have one row for all boundaries.
+    """
 
     def __init__(
-        self, scope: Storage, nodes: Iterable[Node], count: Extent, row_of: Callable[[Expr], Expr]
+        self,
+        scope: Storage,
+        nodes: Iterable[Node],
+        count: Extent,
+        row_of: Callable[[Expr], Expr],
+        in_place: Sequence[Node] = (),
     ) -> None:
-        self._scope, self._row_of = scope, row_of
+        self._scope, self._row_of, self.in_place = scope, row_of, in_place
         self.buffers: dict[Node, Buffer] = {}
         for node in nodes:
             buffer = self.buffers[node] = scope.temporary(node)
-            extents = [count, *self._ordered(node, buffer.extents)]
+            extents = [1 if node in in_place else count, *self._ordered(node, buffer.extents)]
             long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
+            long *= node not in in_place  # Without padding, it can be the result as it lies.
             for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
                 extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
             buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
@@ -38,19 +47,21 @@ class Rows:
             entries[i] for i in sorted(range(node.rank), key=lambda i: not is_short(extents[i]))
         ]
 
-    def _position(self, node: Node, boundary: Expr, index: Position) -> Position:
+    def position(self, node: Node, boundary: Expr, index: Position) -> Position:
         return self._row_of(boundary), *self._ordered(node, index)
 
     def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
-        position = self._position(node, boundary, index)
+        position = self.position(node, boundary, index)
         return self._scope.load(self.buffers[node], kind_of(node.dtype), position)
 
-    def write(self, boundary: Expr, element: Callable[[Node, Position], Element]) -> Steps:
-        for node, buffer in self.buffers.items():
-            position = functools.partial(self._position, node, boundary)
+    def write(
+        self, boundary: Expr, element: Callable[[Node, Position], Element], but: Sequence[Node] = ()
+    ) -> Steps:
+        for node, buffer in (x for x in self.buffers.items() if x[0] not in but):
+            position = functools.partial(self.position, node, boundary)
             yield from self._scope.fill(buffer, node, functools.partial(element, node), position)
 
-    def copy(self, source: "Rows", boundary: Expr) -> Steps:
+    def copy(self, source: "StateBuffers", boundary: Expr) -> Steps:
         def element(node: Node, index: Position) -> Element:
             yield from ()
             return source.read(node, boundary, index)

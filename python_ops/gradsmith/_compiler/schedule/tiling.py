@@ -1,4 +1,4 @@
-"""What a nest over pairs computes for a vector of rows, for a tile of pairs, and for a result.
+"""Tiles a nest over pairs, into code for a vector of rows, for a tile of pairs and for a result.
 
     pack:     panel[k] = a[row, k]
     tile:     v0 = Exp(sum(Square(panel[k] - b[column, k]) for k))
@@ -12,20 +12,28 @@ result of a row or a column has a *slot*, which holds a vector. ops_cc/loops/pai
 """
 
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
-from gradsmith._compiler.codegen.nests.wide_sums import MAX_KEPT, WideSums, parts_of
-from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
-from gradsmith._compiler.schedule.costs import is_costly
-from gradsmith._compiler.schedule.fusion import fused, quick_term, ungated
-from gradsmith._compiler.schedule.program import Nest, segment_of
-from gradsmith._compiler.schedule.statements import Buffer, Statement
+from gradsmith._compiler.graph.scalars import Builder, Expr, operands, reachable
+from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.blocks import Block, Loop, Placer, members_of
+from gradsmith._compiler.schedule.fma import fused, quick_term, term_of, ungated
+from gradsmith._compiler.schedule.interleaving import interleave_block
+from gradsmith._compiler.schedule.program import (
+    Nest,
+    Stretch,
+    Strides,
+    TilePass,
+    Tiling,
+    segment_of,
+)
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Statement
+from gradsmith._compiler.schedule.strides import NEXT
+from gradsmith._compiler.schedule.wide_sums import MAX_KEPT, WideSums, parts_of
 
-# A tile with more expressions, or costly formulas, has enough to do for each pair alone.
-_MAX_UNROLLED, _MAX_UNROLLED_COSTLY = 400, 4
 
-
-class Slots:
+class _Slots:
     """Gives out places in an array: one for a value, and a run of them for one under a loop."""
 
     def __init__(self, b: Builder) -> None:
@@ -41,7 +49,7 @@ class Slots:
         return b.plus(start, b.times(wide, b.constant(width))) if wide else start
 
 
-class TileProgram:
+class _Tiler:
     """Each part is a list of effects. `quick` may give a NaN where `exact` does not."""
 
     def __init__(self, b: Builder, nest: Nest) -> None:
@@ -49,13 +57,13 @@ class TileProgram:
         self._builder, self._nest, self.row = b, nest, nest.tile_rows
         (self.column,) = (x for x in nest.loops[-2:] if x is not self.row)
         self.combiner = nest.statements[0].formula
-        self.panel, self.slots = Slots(b), {self.row: Slots(b), self.column: Slots(b)}
+        self.panel, self.slots = _Slots(b), {self.row: _Slots(b), self.column: _Slots(b)}
         self.pack: dict[Expr, Expr] = {}
         self.finish: dict[Expr, list[Expr]] = {self.row: [], self.column: []}
         self.exact: list[Expr] = []
         self.quick: list[Expr] = []
         self.selection: Expr | None = None
-        # Of a shared search: the address of its chunks' extremes.
+        # For a shared search, the address of its chunks' extremes.
         self.extremes: Expr | None = None
         # By their axes, the sums that run after the tiles, and the slots of what is kept for them.
         self.wide_sums: dict[Expr, WideSums] = {}
@@ -63,15 +71,15 @@ class TileProgram:
 
         values = reachable(entry.value for s in nest.statements for entry in s.entries)
         by_pair = [x for x in values if {self.row, self.column} <= x.free]
-        costly = sum(map(is_costly, by_pair))
-        self.is_light = len(by_pair) <= _MAX_UNROLLED and costly <= _MAX_UNROLLED_COSTLY
+        costly = sum(map(costs.is_costly, by_pair))
+        self.is_light = len(by_pair) <= costs.MAX_COPIED and costly <= costs.MAX_COPIED_COSTLY
         # Tiles add to their rows as fast as a product does, but not to their columns.
         self._makes_products = self.combiner == "Add" and any(
-            self.column in s.owned and self._wide_loop(entry.offset)
+            self.column in s.owned and self._wide_loop(entry.at)
             for s in nest.statements
             for entry in s.entries
         )
-        ways = {"tally": self._add_tally, "store": self._add_store, "chunks": self._add_chunks}
+        ways = {"pair_fold": self._add_fold, "store": self._add_store, "chunks": self._add_chunks}
         for statement in nest.statements:
             ways[statement.action](statement)
         for value, slot in self.kept.items():
@@ -82,12 +90,12 @@ class TileProgram:
     def _wide_loop(self, value: Expr) -> Expr | None:
         return next(iter(value.free.difference(self._nest.loops)), None)
 
-    def _effect(self, op: str, *args: Expr, data: object, wide: Expr | None = None) -> Expr:
+    def _effect(self, op: str, *args: Expr, data: object = None, wide: Expr | None = None) -> Expr:
         effect = self._builder.make(op, "other", *args, data=data)
         return self._builder.loop("for", "other", wide, effect) if wide else effect
 
     def _packed(self, root: Expr) -> Expr:
-        """As a tile computes it: fused, with what depends on the row alone read from the panel."""
+        """A value as a tile computes it: fused, with what the row alone decides from the panel."""
         b, row = self._builder, self.row
         root = fused(b, root)
 
@@ -105,7 +113,7 @@ class TileProgram:
             (key,) = b.replace([value], {wide: common} if wide and common else {})
             width = 2 if value.kind == "int" else 1
             slot = self.panel.of(key, common, width)
-            self.pack[key] = self._effect("pack", slot, key, data=0, wide=common)
+            self.pack[key] = self._effect("pack", slot, key, wide=common)
             changes[value] = b.make("packed", value.kind, self.panel.of(key, wide, width), row)
         return b.replace([root], changes)[0]
 
@@ -113,9 +121,7 @@ class TileProgram:
         return self._builder.make(op, "real", value, self.row, self.column)
 
     def _offer(self, value: Expr) -> None:
-        self.exact.append(
-            self._effect("offer", self._packed(value), self.row, self.column, data=None)
-        )
+        self.exact.append(self._effect("offer", self._packed(value), self.row, self.column))
 
     def _add_chunks(self, statement: Statement) -> None:
         ((start, value, _),) = statement.entries
@@ -128,17 +134,18 @@ class TileProgram:
         if not self.selection:
             for offset, value, _ in statement.entries:
                 self.exact.append(self._effect("store", offset, self._packed(value), data=buffer))
+                self.quick += self.exact[-1:] * (self._nest.statements[0].action == "pair_fold")
             return
         self._offer(self.selection.args[1])
         if self.selection.data.shortlist:
             self.extremes = self.selection.args[-2]
-        found = b.make("tallied", "other", b.constant(0), self.row)
+        found = b.make("accumulator", "other", b.constant(0), self.row)
         self.slots[self.row].of(found, None)
         for entry in statement.entries:
             offset, value, _ = b.replace(entry, {self.selection: found})
             self.finish[self.row].append(self._effect("store", offset, value, data=buffer))
 
-    def _add_tally(self, statement: Statement) -> None:
+    def _add_fold(self, statement: Statement) -> None:
         b, buffer = self._builder, statement.buffer
         assert buffer
         side = self.row if self.row in statement.owned else self.column
@@ -157,13 +164,13 @@ class TileProgram:
                 pair = self.row, self.column
                 exact = self._live(self._packed(value))
                 self.exact.append(
-                    self._effect("tally", slot, *pair, exact, data=(side, 1), wide=wide)
+                    self._effect("add_to", slot, *pair, exact, data=(side, 1), wide=wide)
                 )
                 sign, parts = self._quick_term(value, wide)
                 self.quick.append(
-                    self._effect("tally", slot, *pair, *parts, data=(side, sign), wide=wide)
+                    self._effect("add_to", slot, *pair, *parts, data=(side, sign), wide=wide)
                 )
-            total = b.make("tallied", "real", slot, side)
+            total = b.make("accumulator", "real", slot, side)
             op = "store" if side is self.row else "accumulate"
             self.finish[side].append(self._effect(op, offset, total, data=buffer, wide=wide))
 
@@ -196,3 +203,76 @@ class TileProgram:
             key=lambda x: (wide in x.free, not {self.row, self.column} <= x.free),
         )
         return sign, [self._live(parts[0], "watched"), *parts[1:]]
+
+
+def _stretches(block: Block, pair: set[Expr]) -> Iterator[Stretch]:
+    """Distributes the loops over a tile, so that each wide loop lies outside its own."""
+    # The values that have an array, with an element for each pair.
+    held: set[Expr] = set()
+
+    def needed(roots: Sequence[Expr], given: set[Expr]) -> list[Expr]:
+        found = reachable(roots, lambda x: operands(x) if x.free & pair and x not in given else ())
+        return [x for x in found if x.free & pair]
+
+    def steps(roots: Sequence[Expr]) -> list[Expr]:
+        return [x for x in needed(roots, held) if x not in held]
+
+    end = 0
+    for is_loop, group in itertools.groupby(block, lambda item: isinstance(item, Loop)):
+        end += len(items := list(group))
+        for loop in (item for item in items if isinstance(item, Loop)):
+            sums = [x for x in loop.members if x.op == "fold"]
+            roots = [y for x in loop.members for y in (term_of(x) if x in sums else x.args[1:2])]
+            once: Block = [x for x in loop.body if isinstance(x, Expr) and not x.free & pair]
+            yield Stretch(steps(roots), [], sums, Loop(loop.members, once))
+            held.update(sums)
+        if not is_loop:
+            own = [x for item in items for x in members_of(item)]
+            reals = {x for x in own if x.kind == "real" and pair <= x.free}
+            later = [
+                x.args[1] if isinstance(item, Loop) else x
+                for item in block[end:]
+                for x in members_of(item)
+            ]
+            kept = [x for x in needed(later, held | reals) if x in reals]
+            yield Stretch(steps([*(x for x in own if x.kind == "other"), *kept]), kept, [], None)
+            held.update(kept)
+
+
+def tile(lowered: Lowered, nest: Nest) -> None:
+    if not nest.tile_rows:
+        return
+    b, placer, t = lowered.builder, Placer(), _Tiler(lowered.builder, nest)
+    pair, per_item = {t.row, t.column}, {*nest.grid, segment_of(b)}
+    effects = [*t.pack.values(), *t.quick, *t.exact, *itertools.chain(*t.finish.values())]
+    effects += filter(None, [t.extremes])
+    effects += (effect for sums in t.wide_sums.values() for effect in sums.effects)
+    sizes = [*(slots.count for slots in (t.panel, *t.slots.values())), b.constant(len(t.kept))]
+    outside = [*placer.invariants(effects, {*pair, *t.wide_sums}), *sizes]
+    prologue = placer.block(placer.invariants(outside, per_item), None)
+    body = placer.block(outside, per_item)
+    *_, (_, strides, _) = nest.lanes.within(prologue + body, {})
+
+    def code(effects: Sequence[Expr], along: Strides) -> Block:
+        block = placer.block(effects, pair.union(along))
+        for inner, found, _ in nest.lanes.within(block, strides | along):
+            interleave_block(inner, found, lowered.compute_type)
+        return block
+
+    def one_pass(effects: Sequence[Expr], unrolls: bool) -> TilePass:
+        return TilePass(list(_stretches(placer.block(effects, pair), pair)), unrolls)
+
+    # Without a loop, a wider tile would only run out of registers.
+    is_wide = t.has_loops or (t.combiner != "Add" and not t.extremes)
+    is_retried = bool(t.quick) and t.is_light
+    nest.tiling = Tiling(
+        *(t.row, t.column, t.combiner, 4 if is_wide else 2, sizes, prologue, body),
+        # A shared search takes rows that lie anywhere.
+        pack=code(list(t.pack.values()), {t.row: None if t.extremes else NEXT}),
+        finish={side: code(effects, {t.row: NEXT}) for side, effects in t.finish.items()},
+        exact=one_pass(t.exact, unrolls=t.is_light and not is_retried),
+        quick=one_pass(t.quick, unrolls=True) if is_retried else None,
+        products=[x.product(code) for x in t.wide_sums.values()],
+        selection=t.selection,
+        extremes=t.extremes,
+    )

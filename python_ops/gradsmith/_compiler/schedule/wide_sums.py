@@ -9,11 +9,14 @@ The terms run after a whole block of tiles, with the lanes along k. ops_cc/loops
 their loops.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
-from gradsmith._compiler.schedule.fusion import fused, quick_term
+from gradsmith._compiler.schedule.blocks import Block
+from gradsmith._compiler.schedule.fma import fused, quick_term
+from gradsmith._compiler.schedule.program import Strides, WideProduct
+from gradsmith._compiler.schedule.strides import NEXT
 
 # The tiles keep so many values for each pair, at most.
 MAX_KEPT = 4
@@ -36,7 +39,7 @@ def parts_of(value: Expr, pair: set[Expr], wide: Expr) -> list[Expr] | None:
 
 
 class WideSums:
-    """Those along one axis. It adds to `kept`: the slots of what the tiles keep, for all axes."""
+    """The sums along one axis. They add to `kept`, the slots of what the tiles keep for any."""
 
     def __init__(self, b: Builder, row: Expr, column: Expr, axis: Expr, kept: dict[Expr, int]):
         self._builder, self._kept, self._pair, self.axis = b, kept, (row, column), axis
@@ -52,6 +55,17 @@ class WideSums:
         lists = (*self.values.values(), *self.finish.values(), self.exact, self.quick)
         return [effect for effects in lists for effect in effects]
 
+    def product(self, code: Callable[[Sequence[Expr], Strides], Block]) -> WideProduct:
+        along: Strides = {self.axis: NEXT}
+        return WideProduct(
+            self.axis,
+            {x: (len(self.values[x]), len(self.finish[x])) for x in self._pair},
+            {x: code(self.values[x], along) for x in self._pair},
+            {x: code(self.finish[x], along) for x in self._pair},
+            code(self.quick, along),
+            code(self.exact, along),
+        )
+
     def add(self, side: Expr, buffer: object, offset: Expr, values: Sequence[Expr]) -> None:
         b, slot = self._builder, self._builder.constant(len(self.finish[side]))
         for value in values:
@@ -61,8 +75,8 @@ class WideSums:
             sign, factors = quick_term(b, term)
             for effects, operands, flip in ((self.exact, [term], 1), (self.quick, factors, sign)):
                 arguments = slot, *self._pair, *(fused(b, x) for x in operands)
-                effects.append(b.make("tally", "other", *arguments, data=(side, flip)))
-        total = b.make("tallied", "real", slot, side)
+                effects.append(b.make("add_to", "other", *arguments, data=(side, flip)))
+        total = b.make("accumulator", "real", slot, side)
         self.finish[side].append(b.make("add_into", "other", offset, total, data=buffer))
 
     def _given(self, part: Expr) -> Expr:

@@ -1,0 +1,63 @@
+"""Gives each temporary a slot in the call's arena, which it takes over from one that is dead.
+
+    tmp0 = f(in0)                     tmp0: slot 0
+    tmp1 = g(tmp0)          ->        tmp1: slot 1
+    tmp2 = h(tmp1)                    tmp2: slot 0
+
+The runtime makes a slot as large as the largest of its buffers.
+"""
+
+import itertools
+from typing import Any
+
+from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.schedule.program import Nest, Program
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat, Strips
+
+
+def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last moment at which each buffer must be there."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    clock = itertools.count()
+
+    def visit(item: Any) -> list[Buffer]:
+        start = next(clock)
+        if isinstance(item, Repeat | Strips):
+            used = [buffer for inner in item.body for buffer in visit(inner)]
+            # What one round leaves to the next must last through all of them.
+            held = [x for x in used if spans[x][0] < start or _outlasts_a_round(x, item)]
+        elif isinstance(item, Nest):
+            held = used = list(item.buffers)
+        else:
+            operands = () if isinstance(item, Measure) else item.operands
+            held = used = [x.actual for x in (item.buffer, *operands)]
+        end = next(clock)
+        spans.update({x: (min(spans.get(x, [start])[0], start), end) for x in held})
+        return used
+
+    for item in program:
+        visit(item)
+    return spans
+
+
+def _outlasts_a_round(buffer: Buffer, item: Repeat | Strips) -> bool:
+    return buffer.is_state if isinstance(item, Repeat) else item.counter not in buffer.extents
+
+
+def _rank(buffer: Buffer) -> int:
+    return sum(not isinstance(n, int) or n > SHORT for n in buffer.extents)
+
+
+def plan_memory(lowered: Lowered, program: Program) -> None:
+    spans, holders = _lifetimes(program), list[Buffer]()
+    for buffer in sorted(lowered.temporaries, key=spans.__getitem__):
+        # A small buffer would keep a large one out of its slot.
+        dead = [x for x in holders if spans[x][1] < spans[buffer][0] and _rank(x) == _rank(buffer)]
+        if last := max(
+            dead, key=lambda x: (x.extents == buffer.extents, spans[x][1]), default=None
+        ):
+            buffer.slot = holders.index(last)
+            holders[buffer.slot] = buffer
+        else:
+            buffer.slot = len(holders)
+            holders.append(buffer)

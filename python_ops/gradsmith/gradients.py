@@ -1,1 +1,0 @@
-"""Importing this registers the gradient of every op, as importing `gradsmith` does."""

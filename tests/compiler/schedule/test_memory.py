@@ -1,0 +1,60 @@
+"""Which buffers share a place, and what is updated where it lies."""
+
+import re
+
+import pytest
+from text import assert_text, graph
+
+from gradsmith._compiler.schedule.pipeline import schedule
+from gradsmith._compiler.schedule.printing import show
+
+
+def scheduled(text):
+    return show(*schedule(graph(text), [True], gpu=False))
+
+
+def test_a_chain_of_passes_takes_two_slots():
+    steps = "x"
+    for _ in range(6):
+        steps = f"Recurrence({steps}, x, axis=0, reverse=False, start=0)"
+    found = scheduled(f"def kernel(x: float32[n]): return {steps}")
+    assert re.findall(r"slot (\d)", found) == list("01010")
+
+
+def test_a_scatter_into_a_tensor_adds_to_its_copy():
+    found = scheduled("""
+        def kernel(x: float32[n], u: float32[m], i: int64[m]):
+            return ScatterInto(x, u, i)
+    """)
+    expected = """
+        once:
+            for i0 in n1:  # along the lanes
+                out0[clamp(tmp1[i0], n0)] += tmp0[i0]
+    """
+    assert_text(found[found.index("once:") :], expected)
+
+
+@pytest.mark.parametrize(
+    "after, is_in_place", [("ScatterInto(h, u, i)", True), ("ScatterInto(Sin(h), u, i)", False)]
+)
+def test_a_step_that_only_updates_its_state_does_not_copy_it(after, is_in_place):
+    found = scheduled(f"""
+        def kernel(x: float32[n], u: float32, places: int64[t]):
+            step = Step(places, number=0, reverse=False)
+            h = State(step, x, slot=0)
+            i = At(places, step)
+            return Final(Scan(step, h, {after}, states=1), slot=0)
+    """)
+    assert (" in n0" not in found.partition("repeat")[2]) == is_in_place
+
+
+@pytest.mark.parametrize("weights, is_for_engine", [("4, 4", False), ("k, k", True)])
+def test_a_product_in_a_loop_is_for_the_engine_unless_it_is_small(weights, is_for_engine):
+    found = scheduled(f"""
+        def kernel(xs: float32[t], h0: float32[n, {weights[0]}], w: float32[{weights}]):
+            step = Step(xs, number=0, reverse=False)
+            h = State(step, h0, slot=0)
+            after = Tanh(MatrixProduct(h, w, transpose_a=False, transpose_b=False))
+            return Final(Scan(step, h, after, states=1), slot=0)
+    """)
+    assert ("@ in2" in found.partition("repeat")[2]) == is_for_engine

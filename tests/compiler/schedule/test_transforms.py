@@ -1,0 +1,77 @@
+"""Each transform of a nest, by what it changes in the printed loops."""
+
+from text import assert_text, graph
+
+from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.interleaving import interleave
+from gradsmith._compiler.schedule.outlining import outline
+from gradsmith._compiler.schedule.peeling import peel
+from gradsmith._compiler.schedule.pipeline import schedule
+from gradsmith._compiler.schedule.printing import show
+from gradsmith._compiler.schedule.vectorizing import vectorize
+
+
+def loops(text, *transforms, gpu=False):
+    """After these transforms alone, and without the list of buffers."""
+    source = graph(text)
+    program = schedule(source, [True] * len(source.outputs), gpu, transforms)
+    return show(*program).split("\n\n", 1)[1]
+
+
+SHIFTED = "def kernel(x: float32[n]): return IndexAdjoint(x[1:], x, key=((None, -1, None),))"
+POINTS = "def kernel(x: float32[n, 3]): return ReduceSum(x, axes=(1,))"
+
+
+def test_a_load_is_speculative_on_a_cpu_and_clamped_on_a_gpu():
+    assert "speculative in0[i0 + 1]" in loops(SHIFTED) and "clamp" not in loops(SHIFTED)
+    assert "in0[clamp(i0, n1) + 1]" in loops(SHIFTED, gpu=True)
+
+
+def test_only_a_vectorized_loop_with_a_test_is_peeled():
+    assert "# along the lanes, peeled" in loops(SHIFTED, vectorize, peel)
+    assert "peeled" not in loops(SHIFTED, vectorize) + loops(POINTS, vectorize, peel)
+
+
+def test_the_fields_of_a_point_are_loaded_together():
+    expected = """
+        parallel for segment:
+            for i0 in n0[segment]:  # along the lanes
+                v0, v1, v2 = 3 fields at in0[i0 * 3]
+                out0[i0] = Add(Add(v0, v1), v2)
+    """
+    assert_text(loops(POINTS, vectorize, interleave), expected)
+
+
+def test_a_long_nest_calls_its_costly_formulas():
+    def sines(count):
+        return f"def kernel(x: float32[n]): return {'Sin(' * count}x{')' * count}"
+
+    assert "call" not in loops(sines(costs.MAX_INLINED), outline)
+    assert loops(sines(costs.MAX_INLINED + 1), outline).count("call Sin") == costs.MAX_INLINED + 1
+
+
+def test_many_gated_products_in_a_strip_are_tried_without_their_gates():
+    gated = "Up(y, " * costs.MANY_GATED + "y" + ")" * costs.MANY_GATED
+    quick, exact = loops(f"""
+        def kernel(x: float32[n, k], w: float32[k, m]):
+            y = MatrixProduct(x, w, transpose_a=False, transpose_b=False)
+            return {gated}
+    """).split("if that has stored a NaN:")
+    assert (quick.count("Up("), exact.count("Up(")) == (0, costs.MANY_GATED)
+
+
+def test_a_light_statement_goes_first_so_that_two_heavy_ones_share_a_pass():
+    found = loops("""
+        def kernel(x: float32[n, m], d: float32[n]):
+            return ReduceSum(Exp(x), axes=(1,)), Multiply(Exp(x), Sin(d)[:, None])
+    """)
+    assert found.count("Exp") == 1 and found.index("Sin") < found.index("Exp")
+
+
+def test_a_matrix_of_pairs_is_stored_in_the_pass_that_sums_it():
+    found = loops("""
+        def kernel(x: float32[n], y: float32[m]):
+            k = Exp(Multiply(x[:, None], y))
+            return k, ReduceSum(k, axes=(0,)), ReduceSum(k, axes=(1,))
+    """)
+    assert found.count("Exp") == 1
