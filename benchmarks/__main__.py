@@ -27,6 +27,7 @@ from gradsmith import _native
 
 SUITES = {
     "accelerate": accelerate.run,
+    "steps": accelerate.run_steps,
     "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
     "cliffs": cliffs.run,

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import tensorflow as tf
 
 import gradsmith as gs
-from benchmarks import corpus, keras_models, simulations
+from benchmarks import corpus, keras_models, kernels, networks, simulations, stock
 from benchmarks.timing import (
+    Function,
     Timing,
     interleaved,
     print_header,
@@ -50,26 +52,63 @@ def measure(case: corpus.Case) -> tuple[Timing, float]:
     return time_agreeing([ours, *_stock_paths(case)]), first
 
 
+def _outside_and_inside(case: corpus.Case) -> tuple[Timing, Timing, float]:
+    """With the tape around the accelerated function and in it, and the first gradient of that."""
+    start = time.perf_counter()
+    inside = with_gradients(case.function, case.inputs, around=gs.accelerate)
+    inside()
+    first = time.perf_counter() - start
+    outside = with_gradients(gs.accelerate(case.function), case.inputs)
+    rounds = time_agreeing([inside, outside, *_stock_paths(case)]).rounds
+    return Timing(rounds[:, 1:]), Timing(np.delete(rounds, 1, axis=1)), first
+
+
 def run(only: Sequence[str] = ()) -> None:
-    print_header("Unchanged code", "Function", "Input", "float32", "First gradient")
+    columns = "Tape outside", "Tape inside"
+    print_header("Unchanged code", "Function", "Input", *columns, "First gradient")
     speedups, waits = [], []
     with _empty_cache():
         for family in corpus.FAMILIES:
             for name, case in family(corpus.Draws("float32"), corpus.ITEMS).items():
                 if only and family.__name__ not in only and name not in only:
                     continue
-                timing, first = measure(case)
-                speedups.append(timing.speedup)
+                *timings, first = _outside_and_inside(case)
+                speedups.append([timing.speedup for timing in timings])
                 waits.append(first)
                 shape = " x ".join(
                     map(str, max((x.shape for x in case.inputs), key=lambda s: s.num_elements()))
                 )
-                print_row(f"`{name}`", shape, timing, f"{first:.1f} s")
+                print_row(f"`{name}`", shape, *timings, f"{first:.1f} s")
+    print(f"\n{len(speedups)} functions, in float32.")
+    for column, values in zip(columns, zip(*speedups, strict=True), strict=True):
+        mean = statistics.geometric_mean(values)
+        print(f"{column}: {mean:.2f}x in the geometric mean, and at least {min(values):.2f}x.")
     print(
-        f"\n{len(speedups)} functions: {statistics.geometric_mean(speedups):.2f}x in the geometric "
-        f"mean, and at least {min(speedups):.2f}x. The first gradient takes "
-        f"{statistics.median(waits):.1f} s in the median, and at most {max(waits):.1f} s."
+        f"The first gradient takes {statistics.median(waits):.1f} s in the median, and at most "
+        f"{max(waits):.1f} s."
     )
+
+
+def run_steps(only: Sequence[str] = ()) -> None:
+    """The value and the gradients in one accelerated function."""
+    print_header("The tape inside", "Work", *_TYPES)
+
+    def row(name: str, ours: Function, theirs: Function, arrays: list[np.ndarray]) -> None:
+        timings = []
+        for inputs in (kernels.as_tensors(arrays, tf.as_dtype(dtype)) for dtype in _TYPES):
+            paths = (with_gradients(theirs, inputs, jit) for jit in (False, True))
+            timings.append(
+                time_agreeing([with_gradients(ours, inputs, around=gs.accelerate), *paths])
+            )
+        print_row(name, *timings)
+
+    if not only or "chamfer" in only:
+        clouds = kernels.normal((8, 2048, 3), (8, 2048, 3))
+        row("chamfer, 8 x 2048 x 2048", stock.plain_chamfer, stock.chamfer, clouds)
+    for rows, widths in networks.SIZES if not only or "mlp" in only else ():
+        forms = (networks.flat(mlp, "tanh") for mlp in (gs.mlp, stock.mlp))
+        name = f"mlp, {rows} rows, {len(widths) - 1} layers of {max(widths)}"
+        row(name, next(forms), next(forms), networks.mlp_arrays(rows, widths))
 
 
 def run_simulations(only: Sequence[str] = ()) -> None:

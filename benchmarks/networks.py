@@ -31,16 +31,21 @@ SIZES = [
 TYPES = (tf.float32, tf.float64)
 
 
-def mlp_calls(rows: int, widths: list[int], activation: str, dtype: tf.DType) -> list[Call]:
+def mlp_arrays(rows: int, widths: list[int]) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     arrays = [random.normal(size=(rows, widths[0]))]
     for m, n in itertools.pairwise(widths):
         arrays += [random.normal(0, m**-0.5, (m, n)), random.normal(0, 0.1, n)]
+    return arrays
 
-    def flat(mlp: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor]:
-        return lambda x, *parts: mlp(x, parts[::2], parts[1::2], activation)
 
-    return calls_of(flat(gs.mlp), flat(stock.mlp), [tf.constant(a, dtype) for a in arrays])
+def flat(mlp: Callable[..., tf.Tensor], activation: str) -> Callable[..., tf.Tensor]:
+    return lambda x, *parts: mlp(x, parts[::2], parts[1::2], activation)
+
+
+def mlp_calls(rows: int, widths: list[int], activation: str, dtype: tf.DType) -> list[Call]:
+    inputs = [tf.constant(array, dtype) for array in mlp_arrays(rows, widths)]
+    return calls_of(flat(gs.mlp, activation), flat(stock.mlp, activation), inputs)
 
 
 def _time_mnist() -> Timing:

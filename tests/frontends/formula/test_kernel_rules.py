@@ -319,4 +319,4 @@ def test_a_sum_equals_itself_in_a_tile_and_out_of_it(instruction_set):
     for width in (17, 5000):
         x, y = (tf.random.stateless_normal((n, width), (n, 0)) for n in (50, 37))
         np.testing.assert_array_equal(hits(x, y), 1)
-    assert "in tiles" in hits.source("loops")
+    assert "tiles of" in hits.source("loops")

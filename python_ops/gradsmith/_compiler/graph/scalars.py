@@ -129,6 +129,10 @@ def pin(root: Expr) -> None:
         expr.is_pinned = True
 
 
+def _is_plain_number(expr: Expr) -> bool:
+    return expr.op == "constant" and 0 < abs(float.fromhex(expr.data)) < 2.0**127
+
+
 class TooLong(ValueError):
     """A builder's budget of expressions is spent."""
 
@@ -366,6 +370,11 @@ class Builder:
             return self.each_term(args[sparse[0]], lambda v: self.formula(name, *before, v, *after))
         if name in ("Multiply", "Up") and not sparse and (one := self.constant(1.0)) in args:
             return args[args[0] is one]
+        # A plain number has no NaN to hide or to pass on.
+        if name == "Up" and _is_plain_number(args[1]):
+            return self.formula("Multiply", *args)
+        if name in ("Maximum", "Minimum") and _is_plain_number(args[0]):
+            args = args[::-1]
         # The gradient of a squared distance, with the work on the upstream gradient done once.
         if name == "Gradient<Square, 0>":
             return self.formula("Up", self.formula("Add", args[0], args[0]), args[1])
