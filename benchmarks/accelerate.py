@@ -104,7 +104,8 @@ def run_steps(only: Sequence[str] = ()) -> None:
 
     if not only or "chamfer" in only:
         clouds = kernels.normal((8, 2048, 3), (8, 2048, 3))
-        row("chamfer, 8 x 2048 x 2048", stock.plain_chamfer, stock.chamfer, clouds)
+        row("chamfer, 8 x 2048 x 2048", kernels.chamfer, stock.chamfer, clouds)
+        row("chamfer, written in stock ops", stock.plain_chamfer, stock.chamfer, clouds)
     for rows, widths in networks.SIZES if not only or "mlp" in only else ():
         forms = (networks.flat(mlp, "tanh") for mlp in (gs.mlp, stock.mlp))
         name = f"mlp, {rows} rows, {len(widths) - 1} layers of {max(widths)}"
