@@ -12,6 +12,7 @@ from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.graph import autodiff, batching, saving, variants
 from gradsmith._compiler.graph.axes import Lengths, known_lengths, lengths_of
 from gradsmith._compiler.graph.ir import Graph
+from gradsmith._compiler.graph.primitives import custom
 from gradsmith._compiler.loops.call import Call
 
 # The shape of each input. None stands for a length, or a whole shape, that is not known.
@@ -78,6 +79,10 @@ class Kernel(abc.ABC):
         return False
 
     @property
+    def has_first_order_only(self) -> bool:
+        return False
+
+    @property
     def sizes_input(self) -> int | None:
         """The number of the input that holds the sizes of its launch, which the host reads."""
         return None
@@ -126,6 +131,10 @@ class GraphKernel(Kernel):
     @functools.cached_property
     def is_region(self) -> bool:
         return self.graph().is_region
+
+    @functools.cached_property
+    def has_first_order_only(self) -> bool:
+        return custom.has_first_order_only(self.graph().nodes)
 
     @functools.cached_property
     def kept_outputs(self) -> Sequence[int]:

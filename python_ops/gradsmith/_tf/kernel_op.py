@@ -71,6 +71,11 @@ def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor 
     ]
     if not (inputs and outputs):
         return [None] * len(op.inputs)
+    if label.startswith(GRADIENT_LABEL) and kernel.has_first_order_only:
+        raise ValueError(
+            f"{label} has no gradient, since a loop in it holds a custom gradient that may not be "
+            "linear; use gs.accelerate in place of gs.kernel"
+        )
     net = fallback.net_under(kernel.text)
     if kernel.is_region:
         _expect(kernel, op.inputs, with_saved=True)

@@ -365,6 +365,12 @@ def test_a_kernel_calls_a_custom_gradient_in_each_step(name, without_compiler):
     assert_as_tensorflow(found, expected, 1e-6)
 
 
+def test_a_kernel_refuses_the_second_order_of_a_loop_that_clips(without_compiler):
+    kernel = gs.kernel(lambda v: loop(lambda s: tf.sin(clip(s)), v, 3))
+    with pytest.raises(ValueError, match="custom gradient that may not be linear"):
+        orders(kernel, [PAIR])
+
+
 @pytest.mark.parametrize("rule", [clip, plus1])
 @pytest.mark.parametrize("compiled", [gs.accelerate, gs.kernel])
 def test_a_custom_gradient_meets_the_sum_of_all_orders(rule, compiled, without_compiler):

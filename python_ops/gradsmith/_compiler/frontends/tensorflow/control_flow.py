@@ -20,7 +20,7 @@ from gradsmith._compiler.graph.branches import branch
 from gradsmith._compiler.graph.guards import made_since
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import new_step
-from gradsmith._compiler.graph.primitives.custom import needs_whole_upstream
+from gradsmith._compiler.graph.primitives.custom import has_first_order_only
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape, Not, Where
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._tf import control_flow, graphs, kernel_op
@@ -47,8 +47,7 @@ def _run(
     graph, net = inliner.graph, _TRACE.get().net
     if not all(map(graph.can_return, outputs)):
         raise Unsupported("has a result whose length depends on values")
-    # A loop cannot hand out the values at which the orders of such a gradient must meet.
-    if net and any(needs_whole_upstream(x) and x.steps for x in graph.needed(outputs)):
+    if net and has_first_order_only(graph.needed(outputs)):
         raise Refusal(Left("holds a custom gradient that may not be linear"))
     graph.outputs, test = list(outputs), net and lengths.doubts(graph)
     graph.saved = saving.worth_saving(graph)

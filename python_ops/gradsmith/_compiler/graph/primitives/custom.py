@@ -129,3 +129,8 @@ def needs_whole_upstream(node: Node) -> bool:
                 return True
             linear.add(step)
     return not all(x in linear or _is_zero(x) for x in gradients)
+
+
+def has_first_order_only(nodes: Iterable[Node]) -> bool:
+    """Whether such a custom gradient lies in a loop, which cannot hand its values out."""
+    return any(node.steps and needs_whole_upstream(node) for node in nodes)
