@@ -113,19 +113,19 @@ def test_the_audit_compiles_for_both_cards_and_counts_blocks(replay):
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="pip install --group torch")
 @pytest.mark.parametrize(
-    "names, compile_seconds",
+    "names, is_eager",
     [
-        (["field", "chamfer", "resample", "energy"], 0),
-        pytest.param([kernel.__name__ for kernel in RECIPES], 900, marks=pytest.mark.full),
+        (["field", "chamfer", "resample", "energy"], True),
+        pytest.param([kernel.__name__ for kernel in RECIPES], False, marks=pytest.mark.full),
     ],
     ids=["eager", "compiled"],
 )
-def test_pytorch_computes_the_same_and_is_timed(replay, names, compile_seconds):
-    options = ["--small", "--seconds", "1000", "--compile-seconds", str(compile_seconds)]
+def test_pytorch_computes_the_same_and_is_timed(replay, names, is_eager):
+    options = ["--small", "--seconds", "1000", *["--eager"] * is_eager]
     status, report = replay(kit_of(*names), "bench", *options)
     assert status == 0 and "PyTorch's result" not in report and "PyTorch failed" not in report, (
         report
     )
-    cells = 3 if compile_seconds else 2
+    cells = 2 if is_eager else 3
     for name in names:
         assert re.search(rf"\| {name}, float64 (\| [\d,.]+ ){{{cells}}}\|", report), report
