@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from random_kernels import WITH_LOOPS, draw
-from support import assert_close, gradients, together
+from support import gradients, together
 
 import gradsmith as gs
 
@@ -17,6 +17,12 @@ def batch(kind, number):
     drawn = [draw(number, 3, WITH_LOOPS)] if kind == "loops" else [draw(x, STEPS) for x in seeds]
     function, inputs = together(drawn)
     return gs.kernel(function), inputs
+
+
+def assert_near(found, expected, tolerance, label):
+    expected = tf.convert_to_tensor(expected).numpy()
+    allowed = tolerance * (1 + np.abs(expected).max())
+    np.testing.assert_allclose(found, expected, 0, allowed, err_msg=label, strict=True)
 
 
 def two_orders(function, inputs):
@@ -40,11 +46,7 @@ def test_random_kernels(kind, number, device):
     kernel, inputs = batch(kind, number)
     pairs = zip(two_orders(kernel, inputs), two_orders(kernel.python, inputs), strict=True)
     for i, (found, expected) in enumerate(pairs):
-        expected = tf.convert_to_tensor(expected).numpy()
-        tolerance = 1e-10 * (1 + np.abs(expected).max())
-        np.testing.assert_allclose(
-            found, expected, 0, tolerance, err_msg=f"result {i}", strict=True
-        )
+        assert_near(found, expected, 1e-10, f"result {i}")
 
 
 @pytest.mark.parametrize("kind", ["plain", "loops"])
@@ -62,10 +64,13 @@ def test_random_kernels_vectorise_and_export(kind, number):
         return results(kernel, *(own.get(i, x) for i, x in enumerate(inputs)))
 
     batches = {i: tf.stack([item[i] for item in items]) for i in stacked}
-    mapped = tf.vectorized_map(of_item, batches, fallback_to_while_loop=False)
+    kernel(*inputs)
+    # Items whose loops are counted by their own data are taken one after another.
+    may_loop = "is_bound=False" in kernel.source("graph")
+    mapped = tf.vectorized_map(of_item, batches, fallback_to_while_loop=may_loop)
     for k, item in enumerate(items):
         with gs.portable():
             replayed = results(kernel, *item)
         for i, expected in enumerate(results(kernel.python, *item)):
-            assert_close(1 + mapped[i][k], 1 + expected, 1e-10)
-            assert_close(1 + replayed[i], 1 + expected, 1e-6)
+            assert_near(mapped[i][k], expected, 1e-10, f"mapped result {i}")
+            assert_near(replayed[i], expected, 1e-6, f"replayed result {i}")
