@@ -102,8 +102,8 @@ def _measure(function: Callable[..., Any], arrays: list[Any]) -> Timing:
         return [function(*inputs)]
 
     paths = [tf.function(listed, autograph=False, jit_compile=jit) for jit in (False, True)]
-    paths.insert(0, gs.accelerate(paths[0]))
-    return time_agreeing([partial(f.get_concrete_function(*inputs), *inputs) for f in paths])
+    paths = [gs.accelerate(paths[0]), *(f.get_concrete_function(*inputs) for f in paths)]
+    return time_agreeing([partial(f, *inputs) for f in paths])
 
 
 def _padded_chamfer() -> Timing:

@@ -20,7 +20,7 @@ SLOW_SECONDS = 0.3
 _AGREEMENT = {tf.float32: 1e-3, tf.float64: 1e-6}
 
 Function = Callable[..., Any]
-# A concrete function with its arguments.
+# A function with its arguments.
 Call = functools.partial[list[tf.Tensor]]
 
 
@@ -74,14 +74,14 @@ def with_gradients(
     function: Function,
     inputs: list[tf.Tensor],
     jit_compile: bool = False,
-    around: Callable[[Function], Any] = lambda step: step,
+    around: Callable[[Function], Any] | None = None,
 ) -> Call:
     """A call of one `tf.function` for the results, and the gradients of the first of them.
 
-    `around` is applied to that function, with the tape inside.
+    `around` is applied to that function, with the tape inside, and the result is called as a user
+    would call it. Any other is called as a concrete function, which is TensorFlow's cheapest way.
     """
 
-    @around
     @tf.function(jit_compile=jit_compile, autograph=False)
     def step(upstream: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         sources = [tensor for tensor in inputs if tensor.dtype.is_floating]
@@ -94,7 +94,8 @@ def with_gradients(
     value = tf.function(function, autograph=False).get_concrete_function(*inputs).outputs[0]
     # An argument, so that no compiler can fold it away.
     upstream = tf.random.stateless_uniform(value.shape, (0, 0), 0.5, 1.5, value.dtype)
-    return functools.partial(step.get_concrete_function(upstream, *inputs), upstream, *inputs)
+    called = around(step) if around else step.get_concrete_function(upstream, *inputs)
+    return functools.partial(called, upstream, *inputs)
 
 
 def calls_of(

@@ -102,9 +102,12 @@ class HostBuffer final : public tensorflow::TensorBuffer {
 
 class ContextOutputs final : public Outputs {
  public:
-  explicit ContextOutputs(OpKernelContext* context) : context_(context) {}
+  explicit ContextOutputs(OpKernelContext* context, absl::Span<const int> unread = {})
+      : context_(context), unread_(unread) {}
 
-  bool is_read(int output) const override { return context_->output_required(output); }
+  bool is_read(int output) const override {
+    return context_->output_required(output) && !std::count(unread_.begin(), unread_.end(), output);
+  }
 
   Tensor allocate(int output, const Shape& shape, int reusable) override {
     const tensorflow::TensorShape dims = to_tensor_shape(shape);
@@ -142,6 +145,7 @@ class ContextOutputs final : public Outputs {
   }
 
   OpKernelContext* context_;
+  absl::Span<const int> unread_;
 };
 
 inline cpu::Host host_with(cpu::Threads threads) {

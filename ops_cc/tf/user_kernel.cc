@@ -34,6 +34,8 @@ REGISTER_OP(kKernelTypeName)
     .Attr("Tout: " GS_TYPES)
     .Attr("graph: string")
     .Attr("label: string = 'kernel'")
+    // The outputs that an eager caller has no use for. A graph tells that by itself.
+    .Attr("unread: list(int) = []")
     .SetShapeFn(infer_shapes);
 
 REGISTER_OP(kLaunchTypeName)
@@ -56,6 +58,7 @@ class Kernel final : public tensorflow::OpKernel {
     std::string graph;
     OP_REQUIRES_OK(context, context->GetAttr("graph", &graph));
     OP_REQUIRES_OK(context, context->GetAttr("label", &label_));
+    if (!sizes_input_) OP_REQUIRES_OK(context, context->GetAttr("unread", &unread_));
     kernel_.emplace(graph);
   }
 
@@ -66,7 +69,7 @@ class Kernel final : public tensorflow::OpKernel {
     const auto run = [&] {
       Tensors inputs = inputs_of(context);
       if (sizes_input_) inputs[*sizes_input_].is_on_host = true;
-      ContextOutputs outputs(context);
+      ContextOutputs outputs(context, unread_);
       kPlace(context).run(*kernel_, inputs, context->num_outputs(), outputs);
     };
     OP_REQUIRES_OK(context, guarded(label_, [&] { naming_errors(label_, run); }));
@@ -75,6 +78,7 @@ class Kernel final : public tensorflow::OpKernel {
  private:
   const std::optional<int> sizes_input_;
   std::string label_;
+  std::vector<int> unread_;
   std::optional<UserKernel> kernel_;
 };
 

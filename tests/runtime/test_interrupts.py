@@ -47,6 +47,10 @@ for name, rank in (("items", None), ("system", 0)):  # In one nest, and repeated
         return gs.while_loop(is_below, gs.sin, [x])
     endless(tf.ones(100_000), 0.0)
     interrupted(name, lambda: endless(tf.ones(100_000), 2.0))
+stepping = gs.accelerate(lambda x, limit: endless(x, limit))
+for _ in range(3):
+    stepping(tf.ones(100_000), tf.constant(0.0))
+interrupted("accelerated", lambda: stepping(tf.ones(100_000), tf.constant(2.0)))
 interrupted("source", lambda: gs.cuda_kernel(
     "#define A0\\n" + "".join(f"#define A{i + 1} A{i} A{i}\\n" for i in range(60)) + "A60"
 ))
@@ -77,6 +81,7 @@ def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
         *blocks,
         "items",
         "system",
+        "accelerated",
         "source",
         "compile",
         "own handler",

@@ -71,9 +71,7 @@ def operations(graph: tf.Graph) -> list[tf.Operation]:
     pending = graph.get_operations()[::-1]
     while pending:
         op = pending[-1]
-        if missing := [
-            x for x in (*(y.op for y in op.inputs), *op.control_inputs) if x not in ordered
-        ]:
+        if missing := [x for x in predecessors(op) if x not in ordered]:
             if op.type in ("Merge", "RefMerge"):
                 raise ValueError("the graph has a loop of TensorFlow 1, which runs in a circle")
             pending += missing
@@ -102,6 +100,15 @@ def in_order(
     return list(graphlib.TopologicalSorter(before).static_order())
 
 
+def predecessors(op: tf.Operation) -> list[tf.Operation]:
+    return [*(x.op for x in op.inputs), *op.control_inputs]
+
+
+def live_operations(graph: tf.Graph) -> list[tf.Operation]:
+    """The ops that a function's results and effects need, each after those that it waits for."""
+    return in_order([*(y.op for y in graph.outputs), *graph.control_outputs], predecessors)
+
+
 def before_identities(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type == "Identity" and not has_custom_gradient(tensor.op):
         tensor = tensor.op.inputs[0]
@@ -121,21 +128,26 @@ def input_positions(op: tf.Operation) -> list[Any]:
     return grouped
 
 
-def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Runs it now, on these values."""
+def eager_form(
+    op: tf.Operation, **changes: Any
+) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    """A function that runs the op on eager tensors, with these attributes. No tape sees that."""
     attributes = []
     for attribute in op.op_def.attr:
-        value = op.get_attr(attribute.name)
+        value = changes.get(attribute.name, op.get_attr(attribute.name))
         attributes += [
             attribute.name,
             execute.make_shape(tf.TensorShape(value), "") if attribute.type == "shape" else value,
         ]
+    name, count, attrs = op.type.encode(), len(op.outputs), tuple(attributes)
+    return lambda inputs: execute.execute(name, count, inputs, attrs, context.context())
+
+
+def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Runs it now, on these values."""
     with context.eager_mode(), tf.device("CPU"):
         tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
-        results = execute.execute(
-            op.type.encode(), len(op.outputs), tensors, tuple(attributes), context.context()
-        )
-        return [np.asarray(result) for result in results]
+        return [np.asarray(result) for result in eager_form(op)(tensors)]
 
 
 def rewire(op: tf.Operation, inputs: Sequence[tf.Tensor], waits: Sequence[tf.Operation]) -> None:

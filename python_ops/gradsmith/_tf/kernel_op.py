@@ -49,10 +49,10 @@ def run_with_saved(
 ) -> list[tf.Tensor]:
     if not tf.executing_eagerly() and kernel.is_region:
         _expect(kernel, inputs, with_saved=False)
-    attributes = _dtypes(kernel.output_types), kernel.text, label, name
+    attributes = _dtypes(kernel.output_types), kernel.text, label
     if (sizes := kernel.sizes_input) is None:
-        return _raw_kernel(inputs, *attributes)
-    return _raw_launch(inputs[:sizes], inputs[sizes], inputs[sizes + 1 :], *attributes)
+        return _raw_kernel(inputs, *attributes, name=name)
+    return _raw_launch(inputs[:sizes], inputs[sizes], inputs[sizes + 1 :], *attributes, name)
 
 
 def _expect(kernel: Kernel, inputs: Sequence[tf.Tensor], with_saved: bool) -> None:

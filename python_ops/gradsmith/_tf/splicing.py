@@ -14,6 +14,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 from gradsmith._tf import graphs, inlining
+from gradsmith._tf.direct_calls import DirectFunction
 
 
 def spliced_function(code: Callable[..., Any], **options: Any) -> Function:
@@ -22,12 +23,12 @@ def spliced_function(code: Callable[..., Any], **options: Any) -> Function:
     return tf.__internal__.decorator.make_decorator(code, function, "tf.function")
 
 
-class _Spliced(Function):
+class _Spliced(DirectFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if inlining.is_inlining() or not _is_under_xla():
+        if tf.executing_eagerly() or inlining.is_inlining() or not _is_under_xla():
             return super().__call__(*args, **kwargs)
         concrete = self.get_concrete_function(*args, **kwargs)
-        ops = _in_order(concrete.graph)
+        ops = graphs.live_operations(concrete.graph)
         # The gradients of these refer to the graph that they were traced in.
         if any(graphs.calls_functions(op) or graphs.has_custom_gradient(op) for op in ops):
             with inlining.inlined():
@@ -45,12 +46,6 @@ def _is_under_xla() -> bool:
     if not tf.inside_function():
         return False
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
-
-
-def _in_order(graph: tf.Graph) -> list[tf.Operation]:
-    """The ops that its results and effects need, each after those that it waits for."""
-    roots = [*(y.op for y in graph.outputs), *graph.control_outputs]
-    return graphs.in_order(roots, lambda op: [*(x.op for x in op.inputs), *op.control_inputs])
 
 
 def _copy(graph: tf.Graph, ops: list[tf.Operation], inputs: list[tf.Tensor]) -> list[tf.Tensor]:

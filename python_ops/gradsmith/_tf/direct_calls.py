@@ -1,0 +1,148 @@
+"""A `tf.function` that hands a call straight to the runtime if it has seen one like it.
+
+TensorFlow binds the arguments four times a call and builds a type for each, which takes longer
+than a small step does. Here that is done once for each signature. TensorFlow still picks the trace.
+"""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.function import trace_type
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    function_context,
+    function_type_utils,
+    polymorphic_function,
+)
+from tensorflow.python.profiler import trace
+
+from gradsmith._tf.eager_ops import EagerOps
+from gradsmith._tf.internals import EagerTensor
+
+# With an `input_signature`, one trace may meet any number of shapes.
+_MAX_SIGNATURES = 1024
+_LITERALS = frozenset([bool, int, float, str, type(None)])
+# The type of such a tensor includes that of its contents.
+_HANDLES = frozenset([tf.resource.as_datatype_enum, tf.variant.as_datatype_enum])
+
+
+def _is_numeric_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biufc"
+
+
+class _Arguments:
+    """The tensors of a call, and a signature that is equal only if TensorFlow's types are."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tensors: list[Any] = []
+        self._aliases: Any = None
+        self.signature = (*map(self._describe, args), self._describe(kwargs) if kwargs else None)
+
+    def _describe(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind is EagerTensor and (dtype := value._datatype_enum()) not in _HANDLES:
+            self.tensors.append(value)
+            return dtype, value._shape_tuple()
+        if kind in _LITERALS:
+            return kind, value
+        if kind is dict:
+            return kind, *value, *map(self._describe, value.values())
+        if kind is list or kind is tuple:
+            return kind, *map(self._describe, value)
+        if _is_numeric_array(value):
+            return kind, self._describe(tf.constant(value))
+        self._aliases = self._aliases or trace_type.InternalTracingContext()
+        described = trace_type.from_value(value, self._aliases)
+        self.tensors += described.to_tensors(value)
+        return described
+
+
+def _with_distinct_tensors(value: Any) -> Any:
+    """The same arguments, in which a tensor that stands twice can be told apart."""
+    kind = type(value)
+    if kind is dict:
+        return {name: _with_distinct_tensors(item) for name, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(map(_with_distinct_tensors, value))
+    return tf.identity(value) if kind is EagerTensor or _is_numeric_array(value) else value
+
+
+class _DirectCall:
+    """Runs one trace, on the tensors at these `places` among those of the arguments."""
+
+    def __init__(self, concrete: Any, places: list[int]) -> None:
+        self._concrete, self._places = concrete, places
+        self._function, self._ops = concrete._inference_function, EagerOps.of(concrete.graph)
+        self._type = concrete.function_type
+        self._errors = atomic_function.InterpolateRuntimeError(self._function)
+
+    def __call__(self, tensors: list[Any]) -> Any:
+        inputs = [tensors[place] for place in self._places] + self._concrete._captured_inputs
+        runtime = context.context()
+        if self._ops and len(runtime.devices()) == 1:
+            # Those ops change nothing, so the function can say at which line they have failed.
+            with contextlib.suppress(tf.errors.InvalidArgumentError):
+                return self._type.pack_output(self._ops(inputs))
+        with self._errors:
+            count = len(self._type.flat_outputs)
+            return self._type.pack_output(runtime.call_function(self._function.name, inputs, count))
+
+
+class DirectFunction(polymorphic_function.Function):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._direct_calls: dict[Hashable, _DirectCall | None] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_direct_calls": {}}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_watched = record.could_possibly_record() or trace.enabled()
+        if is_watched or self._run_functions_eagerly or not context.executing_eagerly():
+            return super().__call__(*args, **kwargs)
+        try:
+            given = _Arguments(args, kwargs)
+            key = given.signature, function_context.make_function_context()
+            call = self._direct_calls.get(key)
+        except TypeError:  # TensorFlow says what is wrong with the arguments.
+            return super().__call__(*args, **kwargs)
+        if call:
+            detector = polymorphic_function._frequent_tracing_detector_manager
+            detector.called_without_tracing(self._key_for_call_stats)
+            return call(given.tensors)
+
+        traces = self.experimental_get_tracing_count()
+        result = super().__call__(*args, **kwargs)
+        if key not in self._direct_calls and self.experimental_get_tracing_count() == traces:
+            if len(self._direct_calls) >= _MAX_SIGNATURES:
+                self._direct_calls.clear()
+            self._direct_calls[key] = self._direct_call(*_with_distinct_tensors((args, kwargs)))
+        return result
+
+    def _direct_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _DirectCall | None:
+        """None if TensorFlow has more to do than to pass tensors on, such as to cast one."""
+        # What is captured by reference is part of the signature, and no argument shows it.
+        if self._function_captures.capture_types:
+            return None
+        try:
+            bound = function_type_utils.canonicalize_function_inputs(
+                args, kwargs, self._function_type, self._default_values, self._is_pure
+            )
+        except TypeError:
+            return None
+        concrete = self._get_concrete_function_garbage_collected(*args, **kwargs)
+        signature, given = concrete.function_type, _Arguments(args, kwargs).tensors
+        taken = signature.unpack_inputs(signature.bind(*bound.args, **bound.kwargs))
+        places = {id(x): i for i, x in enumerate(given)}
+        if (
+            len(places) < len(given)
+            or any(id(x) not in places for x in taken)
+            or any(type(x) is not EagerTensor for x in concrete._captured_inputs)
+            or any(y.dtype.as_datatype_enum in _HANDLES for y in signature.flat_outputs)
+        ):
+            return None
+        return _DirectCall(concrete, [places[id(x)] for x in taken])
