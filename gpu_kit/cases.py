@@ -49,6 +49,13 @@ def _roots(a: Any) -> Any:
     return gs.while_loop(lambda x: abs(x * x - a) > 1e-5 * a, lambda x: (x + a / x) / 2, [a])[0]
 
 
+@gs.kernel
+def _noisy(x: Any, seed: Any) -> Any:
+    """With TensorFlow's random numbers."""
+    noise = tf.random.stateless_normal(tf.shape(x), seed, dtype=x.dtype)
+    return tf.nn.experimental.stateless_dropout(tf.sin(x + noise), 0.25, seed + 1)
+
+
 _seeds = itertools.count()
 
 
@@ -85,6 +92,7 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
             arrays = [x.numpy() for x in work.inputs]
             yield Work(name, "loops", gs.kernel(work.function), arrays, kernel_types)
     yield Work("roots", "loops", _roots, [np.linspace(0.01, 50, 300)], kernel_types)
+    yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)
 
 
 def _gallery() -> Iterator[Work]:

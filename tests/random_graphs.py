@@ -222,6 +222,22 @@ def _noisy_loop(x, y):
     return tf.while_loop(lambda i, _: i < 2, step, (0, x))[1]
 
 
+def _loop_with_a_rare_draw(x, y):
+    """It stays TensorFlow's, with kernels in its body."""
+
+    def step(i, h):
+        noise = tf.random.stateless_truncated_normal([], [i, 1], dtype=h.dtype)
+        return i + 1, tf.tanh(h * noise + x) * h
+
+    return tf.while_loop(lambda i, _: i < 2, step, (0, x))[1]
+
+
+def _noisy(x, y):
+    seed = tf.shape(x)[::-1]
+    kept = tf.nn.experimental.stateless_dropout(x, 0.25, seed)
+    return kept + y * tf.random.stateless_normal(tf.shape(x), seed + 1, dtype=x.dtype)
+
+
 def _growing(x, y):
     """Its state may start with one row, and get more."""
     start, invariants = y + tf.zeros_like(x[:1]), (tf.TensorShape([]), tf.TensorShape([None, None]))
@@ -239,7 +255,7 @@ def uneven_choice(x, y):
 
 
 # TensorFlow's While or If may have to stay.
-LEFT = [_noisy_loop, _growing, uneven_choice]
+LEFT = [_noisy_loop, _loop_with_a_rare_draw, _noisy, _growing, uneven_choice]
 # On both sides of each length at which the compiler changes its ways.
 WIDTHS = [3] * 6 + [2, 4, 5, 7, 8, 9, 16, 17, 24, 25, 48, 49, 128, 129]
 

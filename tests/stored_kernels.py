@@ -7,6 +7,7 @@ python tests/stored_kernels.py running FOLDER      running sums and products
 python tests/stored_kernels.py loops FOLDER        loops and small matrices
 python tests/stored_kernels.py networks FOLDER     the fused network, and products in a kernel
 python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and an open last axis
+python tests/stored_kernels.py draws FOLDER        random numbers, and ops on bits
 """
 
 import pathlib
@@ -187,6 +188,16 @@ def updates(x):
     return rows(gs.accelerate(step)(x))
 
 
+def draws(x):
+    def step(x):
+        counts = tf.cast(x * 100, tf.int32)
+        noise = tf.random.stateless_normal(x.shape, counts[0, :2])
+        mixed = tf.bitwise.left_shift(counts | 5, 2) ^ tf.bitwise.right_shift(counts & 126, 1)
+        return tf.cast(mixed, x.dtype) + x * noise
+
+    return gs.accelerate(step, strict=True)(x)
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -208,6 +219,7 @@ def write(part, folder):
         "loops": loops_and_matrices,
         "networks": networks,
         "updates": updates,
+        "draws": draws,
     }
     if function := functions.get(part):
         module = tf.Module()

@@ -166,6 +166,31 @@ add("ReverseV2", tensor=ROWS, axis=[0, 1])
 add("Roll", input=ROWS, shift=[2, -4], axis=[0, 1])
 add("Tile", input=ROWS, multiples=[2, 3])
 add("BroadcastTo", input=In((N, 1)), shape=lambda x: [2, length(x), 3])
+add("BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift", x=X, y=X)
+add("Invert", x=X)
+
+
+def key_or_counter(which):
+    return lambda seed: tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)[which]
+
+
+DRAW = {"like": In((2,), "int32"), "key": key_or_counter(0), "counter": key_or_counter(1), "alg": 3}
+add(
+    "StatelessRandomUniformV2 StatelessRandomNormalV2",
+    *({"dtype": dtype} for dtype in (tf.float16, tf.bfloat16, tf.float64)),
+    shape=[37, 3],
+    **DRAW,
+)
+add("StatelessRandomUniformFullIntV2", {"dtype": tf.int64}, shape=[37], dtype=tf.int32, **DRAW)
+add(
+    "StatelessRandomUniformIntV2",
+    {"minval": -(2**31), "maxval": 2**31 - 1},
+    {"minval": np.int64(-7), "maxval": np.int64(2**61 + 5)},
+    shape=[37],
+    minval=-3,
+    maxval=1000,
+    **DRAW,
+)
 add("Fill", dims=[700, 2], value=In(()))
 add("Range", start=0, limit=length, delta=1, like=X)
 add("Pad", input=ROWS, paddings=[[2, 1], [0, 2]])

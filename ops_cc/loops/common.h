@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops/integers.h"
+#include "loops/philox.h"
 #include "loops/precision.h"
 #include "math/activations.h"
 #include "math/binary.h"

@@ -81,6 +81,12 @@ GS_INTEGER(WrappingSubtract, false, (I a, I b), (I)(as_unsigned(a) - as_unsigned
 GS_INTEGER(WrappingMultiply, false, (I a, I b), (I)(as_unsigned(a) * as_unsigned(b)));
 GS_INTEGER(WrapToInt32, false, (I a), ((a & 0xffffffffLL) ^ 0x80000000LL) - 0x80000000LL);
 
+GS_INTEGER(BitwiseAnd, false, (I a, I b), a& b);
+GS_INTEGER(BitwiseOr, false, (I a, I b), a | b);
+GS_INTEGER(BitwiseXor, false, (I a, I b), a ^ b);
+GS_INTEGER(LeftShift, false, (I a, I b), (I)(as_unsigned(a) << as_unsigned(b & 63)));
+GS_INTEGER(RightShift, false, (I a, I b), a >> (b & 63));
+
 // A divisor of 0 is reported by a check of its own.
 GS_INTEGER(FloorDivide, true, (I a, I b),
            b == 0 || b == -1 ? Negative::value(a) : a / b - (a % b != 0 && (a ^ b) < 0));

@@ -14,25 +14,49 @@ from gradsmith.layers._rebuilding import GRAPHS, Rebuilder
 _LEFT_OUT: Any = object()
 
 
-def accelerate(model: Any = _LEFT_OUT, *, verbose: bool = False, strict: bool = False) -> Any:
+def accelerate(
+    model: Any = _LEFT_OUT,
+    *,
+    input_signature: Any = None,
+    autograph: bool | None = None,
+    jit_compile: bool | None = None,
+    reduce_retracing: bool | None = None,
+    verbose: bool = False,
+    strict: bool = False,
+) -> Any:
     """The same computation, with whatever gains by it compiled into fused kernels.
 
     Args:
         model: A function, which gives a `tf.function`. Or a Keras layer, loss or model, which gives
             one that shares its weights. A compiled model gives a compiled one, with the same
             optimizer. If it is left out, the result is a decorator.
+        input_signature: As for `tf.function`, and so are the next three. One that is None is taken
+            from `model` if that is a `tf.function`.
+        autograph: Whether Python's `if`, `for` and `while` may depend on tensors.
+        jit_compile: Whether what we leave goes to XLA.
+        reduce_retracing: Whether a new shape makes a trace that takes any length there.
         verbose: Whether to print what `explain` tells, at each trace.
         strict: Whether it is an error that the compiler lacks an op, fails, or compiles nothing.
             Otherwise that part stays TensorFlow's, after a `FallbackWarning` if it has failed.
     """
+    keywords = {
+        "input_signature": input_signature,
+        "autograph": autograph,
+        "jit_compile": jit_compile,
+        "reduce_retracing": reduce_retracing,
+    }
+    given = {name: value for name, value in keywords.items() if value is not None}
     if model is _LEFT_OUT:
-        return functools.partial(accelerate, verbose=verbose, strict=strict)
-    if type(model) in GRAPHS:
-        return _rebuilt(model, verbose, strict)
-    if isinstance(model, keras.Layer | keras.Loss):
-        return twin_of(model, verbose, strict)
-    function, options = _source_of("accelerate", model)
-    return accelerated(function, Net(label_of(model), strict), verbose, **options)
+        return functools.partial(accelerate, verbose=verbose, strict=strict, **given)
+    if not isinstance(model, keras.Layer | keras.Loss):
+        function, options = _source_of("accelerate", model)
+        return accelerated(function, Net(label_of(model), strict), verbose, **options | given)
+    if given:
+        raise TypeError(
+            f"accelerate takes {' and '.join(given)} for a function, and not for a Keras layer, "
+            "loss or model"
+        )
+    return (_rebuilt if type(model) in GRAPHS else twin_of)(model, verbose, strict)
 
 
 def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:

@@ -281,17 +281,42 @@ floor_modulo = Formula(
     jumps=True,
 )
 
-# TensorFlow's integers wrap around, where those of a kernel stay out of range once they overflow.
+# Integers. TensorFlow's wrap around, where those of a kernel stay out of range once they overflow.
 
 
-def _wrapping(name: str, stock: str | Callable[..., Any], arity: int) -> Formula:
+def _on_integers(name: str, stock: str | Callable[..., Any], arity: int) -> Formula:
     return Formula(name, stock, *[None] * arity, integers=True, reals=False, native=False)
 
 
-wrapping_add = _wrapping("wrapping_add", "add", 2)
-wrapping_subtract = _wrapping("wrapping_subtract", "subtract", 2)
-wrapping_multiply = _wrapping("wrapping_multiply", "multiply", 2)
-wrap_to_int32 = _wrapping("wrap_to_int32", lambda tf, x: tf.cast(tf.cast(x, "int32"), x.dtype), 1)
+wrapping_add = _on_integers("wrapping_add", "add", 2)
+wrapping_subtract = _on_integers("wrapping_subtract", "subtract", 2)
+wrapping_multiply = _on_integers("wrapping_multiply", "multiply", 2)
+wrap_to_int32 = _on_integers(
+    "wrap_to_int32", lambda tf, x: tf.cast(tf.cast(x, "int32"), x.dtype), 1
+)
+bitwise_and = _on_integers("bitwise_and", "bitwise.bitwise_and", 2)
+bitwise_or = _on_integers("bitwise_or", "bitwise.bitwise_or", 2)
+bitwise_xor = _on_integers("bitwise_xor", "bitwise.bitwise_xor", 2)
+left_shift = _on_integers("left_shift", "bitwise.left_shift", 2)
+right_shift = _on_integers("right_shift", "bitwise.right_shift", 2)
+
+
+def _stock_philox(tf: Any, key: Any, low: Any, high: Any, block: Any, is_last: Any) -> Any:
+    def words(x: Any) -> tuple[Any, Any]:
+        return x & 0xFFFFFFFF, tf.bitwise.right_shift(x, tf.constant(32, x.dtype)) & 0xFFFFFFFF
+
+    low, sign = low + block, tf.constant(-(2**63), tf.int64)
+    high += tf.cast((low ^ sign) < (block ^ sign), tf.int64)
+    (a, b), (c, d), keys = words(low), words(high), words(key)
+    for turn in range(10):
+        left, right = words(a * 0xD2511F53), words(c * 0xCD9E8D57)
+        a, b = (right[1] ^ b ^ keys[0] + turn * 0x9E3779B9) & 0xFFFFFFFF, right[0]
+        c, d = (left[1] ^ d ^ keys[1] + turn * 0xBB67AE85) & 0xFFFFFFFF, left[0]
+    return tf.where(is_last != 0, c + d * 2**32, a + b * 2**32)
+
+
+# Random bits, as ops_cc/loops/philox.h tells.
+philox = _on_integers("philox", _stock_philox, 5)
 
 # Powers and logarithms.
 

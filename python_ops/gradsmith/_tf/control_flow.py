@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import cond_v2, list_ops, while_v2
 from tensorflow.python.ops import control_flow_util_v2 as util
+from tensorflow.python.ops.control_flow_v2_func_graphs import ControlFlowFuncGraph
 
 from gradsmith._compiler.kernels import Kernel
 from gradsmith._tf import graphs
@@ -136,13 +137,23 @@ def is_in_loop() -> bool:
     return graph is not None
 
 
+def is_within(graph: tf.Graph, root: tf.Graph | None) -> bool:
+    """Whether it is the root, or a body or a branch in that at any depth."""
+    while graph is not root and isinstance(graph, ControlFlowFuncGraph):
+        graph = graph.outer_graph
+    return graph is root
+
+
 def replacing(
-    loop: Callable[..., Sequence[tf.Tensor]], choice: Callable[..., Sequence[tf.Tensor]]
+    loop: Callable[..., Sequence[tf.Tensor]],
+    choice: Callable[..., Sequence[tf.Tensor]],
+    leave: Callable[[Any, Sequence[tf.Graph]], Any],
 ) -> Patches:
     """`loop` takes the condition and the body, and `choice` the predicate and the two branches.
 
     Each also takes a function that makes the op itself. It gives the outputs of the op, or raises
-    a Refusal.
+    a Refusal. `leave` then gets the reason and the graphs, which it may change, and gives the
+    reason back. For the gradient of an op that was left it gets None.
     """
 
     def replacing_while(build: Callable[..., Any]) -> Callable[..., Any]:
@@ -151,14 +162,17 @@ def replacing(
                 _moved_here(cond_graph, body_graph)
                 return build(loop_vars, cond_graph, body_graph, **options)
 
-            if not is_inlining() or isinstance(body_graph, while_v2._WhileBodyGradFuncGraph):
+            if not is_inlining():
                 return build(loop_vars, cond_graph, body_graph, **options)
+            if isinstance(body_graph, while_v2._WhileBodyGradFuncGraph):
+                return _with_reason(leave(None, [body_graph]), as_usual)
             try:
                 return loop(
                     Function(cond_graph, loop_vars), Function(body_graph, loop_vars), as_usual
                 )
             except Refusal as refusal:
-                return _with_reason(refusal.args[0], as_usual)
+                reason = refusal.args[0]
+            return _with_reason(leave(reason, [cond_graph, body_graph]), as_usual)
 
         return built
 
@@ -169,10 +183,12 @@ def replacing(
                 return build(pred, yes, no, *inputs, **options)
 
             is_ours = _EITHER in (options.get("name") or "").rstrip("/").rpartition("/")[2]
-            if not is_inlining() or is_ours or options.get("building_gradient", True):
+            if not is_inlining() or is_ours:
                 return build(pred, yes, no, *inputs, **options)
             cond_v2._make_indexed_slices_indices_types_match(cond_v2._COND, [yes, no])
             cond_v2._check_same_outputs(cond_v2._COND, [yes, no])
+            if options.get("building_gradient", True):
+                return _with_reason(leave(None, [yes, no]), as_usual)
             try:
                 outputs = choice(
                     pred,
@@ -181,9 +197,11 @@ def replacing(
                     lambda: leaves_of(as_usual()),
                 )
             except Refusal as refusal:
-                return _with_reason(refusal.args[0], as_usual)
-            structure = cond_v2._get_compatible_structured_output_specs(yes, no)
-            return cond_v2._pack_sequence_as(structure, outputs)
+                reason = refusal.args[0]
+            else:
+                structure = cond_v2._get_compatible_structured_output_specs(yes, no)
+                return cond_v2._pack_sequence_as(structure, outputs)
+            return _with_reason(leave(reason, [yes, no]), as_usual)
 
         return built
 

@@ -43,7 +43,7 @@ class _Arguments:
         self.signature = (*map(self._describe, args), self._describe(kwargs) if kwargs else None)
 
     def _describe(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is EagerTensor and (dtype := value._datatype_enum()) not in _HANDLES:
             self.tensors.append(value)
             return dtype, value._shape_tuple()

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute, tape
 from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.ops import control_flow_util
 
 _CUSTOM_GRADIENT = "_gradient_op_type"
 
@@ -38,6 +39,10 @@ def order_of_effects(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.
 
 def calls_functions(op: tf.Operation) -> bool:
     return any(attribute.type in ("func", "list(func)") for attribute in op.op_def.attr)
+
+
+def is_under_xla(graph: tf.Graph) -> bool:
+    return control_flow_util.GraphOrParentsInXlaContext(graph)
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:
@@ -147,7 +152,7 @@ def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]
     """Runs it now, on these values."""
     with context.eager_mode(), tf.device("CPU"):
         tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
-        return [np.asarray(result) for result in eager_form(op)(tensors)]
+        return [np.asarray(result.numpy()) for result in eager_form(op)(tensors)]
 
 
 def rewire(op: tf.Operation, inputs: Sequence[tf.Tensor], waits: Sequence[tf.Operation]) -> None:

@@ -33,8 +33,12 @@ def has_source(function: Any) -> bool:
 
 def source_of(function: Function) -> tuple[Callable[..., Any], dict[str, Any]]:
     """Its Python function, and the options of `tf.function` that give it its manners."""
-    options = {"autograph": function._autograph, "reduce_retracing": function._reduce_retracing}
-    return function.python_function, {**options, "input_signature": function.input_signature}
+    return function.python_function, {
+        "input_signature": function.input_signature,
+        "autograph": function._autograph,
+        "jit_compile": function._jit_compile,
+        "reduce_retracing": function._reduce_retracing,
+    }
 
 
 def leaves_of(result: Any) -> list[Any]:

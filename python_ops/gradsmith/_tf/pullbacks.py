@@ -16,6 +16,7 @@ from tensorflow.python.eager import record
 from tensorflow.python.framework import ops
 
 from gradsmith._tf import graphs
+from gradsmith._tf.control_flow import is_within
 from gradsmith._tf.patches import Patches
 
 # Each pullback reads all inputs of its op, so the work would grow with the square of their number.
@@ -54,7 +55,7 @@ def _recorded_op(given: Any) -> tf.Operation | None:
 
 def _marked(function: Callable[..., Any], given: Any, *upstreams: Any) -> Any:
     op, gradients = _recorded_op(given), function(given, *upstreams)
-    if not op or op.type != given.type or op.graph is not _GRAPH.get():
+    if not op or op.type != given.type or op.graph is not tf.compat.v1.get_default_graph():
         return gradients
     if graphs.calls_functions(op) or graphs.has_custom_gradient(op) or len(op.inputs) > _MAX_INPUTS:
         return gradients
@@ -78,7 +79,7 @@ def _marking(lookup: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(registry: Any, name: str) -> Any:
         function = lookup(registry, name)
         is_gradient = function and registry is ops._gradient_registry
-        if not is_gradient or tf.compat.v1.get_default_graph() is not _GRAPH.get():
+        if not is_gradient or not is_within(tf.compat.v1.get_default_graph(), _GRAPH.get()):
             return function
         return functools.partial(_marked, function)
 
@@ -90,7 +91,7 @@ _gradients_marked = Patches((type(ops._gradient_registry), "lookup", _marking))
 
 @contextlib.contextmanager
 def marked() -> Iterator[None]:
-    """For the gradients that are built in the current graph, and not in its bodies or branches."""
+    """For the gradients that are built in the current graph, and in its bodies and branches."""
     token = _GRAPH.set(tf.compat.v1.get_default_graph())
     try:
         with _gradients_marked():

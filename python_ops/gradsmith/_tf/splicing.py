@@ -11,10 +11,11 @@ import tensorflow as tf
 from tensorflow.python.eager import execute
 from tensorflow.python.eager.polymorphic_function import function_type_utils
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.ops import resource_variable_ops
 
 from gradsmith._tf import graphs, inlining
 from gradsmith._tf.direct_calls import DirectFunction
+from gradsmith._tf.patches import mode
 
 
 def spliced_function(code: Callable[..., Any], **options: Any) -> Function:
@@ -27,6 +28,10 @@ class _Spliced(DirectFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tf.executing_eagerly() or inlining.is_inlining() or not _is_under_xla():
             return super().__call__(*args, **kwargs)
+        with mode("xla"):  # Some ops are compiled only outside XLA, so this is a trace of its own.
+            return self._spliced(args, kwargs)
+
+    def _spliced(self, args: Any, kwargs: Any) -> Any:
         concrete = self.get_concrete_function(*args, **kwargs)
         ops = graphs.live_operations(concrete.graph)
         # The gradients of these refer to the graph that they were traced in.
@@ -43,9 +48,7 @@ class _Spliced(DirectFunction):
 
 
 def _is_under_xla() -> bool:
-    if not tf.inside_function():
-        return False
-    return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+    return tf.inside_function() and graphs.is_under_xla(tf.compat.v1.get_default_graph())
 
 
 def _copy(graph: tf.Graph, ops: list[tf.Operation], inputs: list[tf.Tensor]) -> list[tf.Tensor]:

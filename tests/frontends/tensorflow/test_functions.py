@@ -403,3 +403,20 @@ def test_a_long_wait_is_told_on_a_terminal_only(monkeypatch, capsys):
         with ahead.with_the_others(lambda key: key == "a", "target"):
             time.sleep(0.3)
         assert ("compiling 2 kernels" in capsys.readouterr().err) == is_terminal
+
+
+def test_it_takes_the_keywords_of_tf_function():
+    def signed(x):
+        if x[0] > 0:
+            return tf.sin(x) * x
+        return -x
+
+    for options in ({"input_signature": [tf.TensorSpec([None])]}, {"reduce_retracing": True}):
+        fast = gs.accelerate(**options)(signed)
+        for length in range(2, 7):
+            np.testing.assert_allclose(fast(tf.ones(length)), np.sin([1] * length), rtol=1e-6)
+        assert fast.experimental_get_tracing_count() <= 2
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        gs.accelerate(tf.function(signed), autograph=False)(tf.ones(2))
+    with pytest.raises(TypeError, match="jit_compile for a function, and not for a Keras layer"):
+        gs.accelerate(keras.layers.Dense(2), jit_compile=True)

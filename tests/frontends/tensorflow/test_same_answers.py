@@ -239,6 +239,12 @@ case(
 # TensorFlow's edges and errors.
 case("euclidean_norm_at_0", lambda x: tf.math.reduce_euclidean_norm(x * 2), tf.zeros(2))
 case("argmax_nan", lambda x: (tf.argmax(x * 2), tf.argmin(x * 2)), c([1, nan, 3]))
+case(
+    "argmin_of_pairs_with_nans",
+    lambda x, y: [f(far(x, y), axis) for f in (tf.argmin, tf.argmax) for axis in (0, 1)],
+    *(tf.tensor_scatter_nd_update(noise(n, 3), [[n // 3, 1]], [nan]) for n in (70, 45)),
+    compiles={"ArgMin", "ArgMax"},
+)
 case("top_k_nan", lambda x: tf.math.top_k(x * 2, 2).indices, c([2, 5, nan]))
 case("relu_gradient_at_nan", lambda x: tf.nn.relu(x * 2), c([nan]))
 case("floormod_gradient", lambda y: (1.0 % y) * y**0, c([0.1]))
@@ -269,7 +275,7 @@ case(
 case(
     "random_loop",
     with_tape(
-        lambda x: tf.sin(loop(lambda x: x * tf.random.stateless_normal([4], [1, 2]), x, 3)) * x
+        lambda x: tf.sin(loop(lambda x: x * tf.random.stateless_gamma([4], [1, 2], 3.0), x, 3)) * x
     ),
     *ones(4),
     compiles={"Cos"},

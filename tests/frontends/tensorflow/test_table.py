@@ -140,7 +140,7 @@ def as_kernel(function):
 
 
 def test_every_entry_has_a_case_with_each_attribute_off_its_default():
-    met = {"GradsmithKernel": {"graph", "label"}}
+    met = {"GradsmithKernel": {"graph", "label", "unread"}}
     for case in CASES:
         dtype = tf.float32 if tf.float32 in case.types else case.types[0]
         ops, survey = surveyed(case, drawn(case, dtype))

@@ -1,5 +1,7 @@
 """A tape inside an accelerated function gets our own gradient."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -8,6 +10,8 @@ from tensorflow_cases import FAMILIES
 
 import gradsmith as gs
 from gradsmith._compiler.kernels import load
+from gradsmith._compiler.schedule.pipeline import schedule
+from gradsmith._compiler.schedule.printing import show
 from gradsmith._runtime import jit
 
 
@@ -140,3 +144,16 @@ def test_one_compile_serves_all_widths_that_a_signature_leaves_open(built):
         x = normal(21, width)
         assert_as_tensorflow([with_tape(fast)(x)], [with_tape(function)(x)], 1e-12)
     assert len(built) <= 3
+
+
+def test_a_minimum_and_its_index_share_one_search():
+    def nearest(x, y):
+        distances = tf.reduce_sum(tf.square(x[:, None] - y), -1)
+        return tf.reduce_min(distances, 1), tf.argmin(distances, 1)
+
+    (op,) = kernels_of(gs.accelerate(nearest), normal(70, 3), normal(45, 3))
+    kernel = load(op.get_attr("graph"))
+    wanted = [i < kernel.result_count for i in range(len(kernel.output_types))]
+    loops = show(*schedule(kernel.graph([[70, 3], [45, 3]]), wanted, gpu=False))
+    searches = re.findall(r"for i\d+ in n1( if v\d+)?:", loops)
+    assert sorted(map(bool, searches)) == [False, True], loops

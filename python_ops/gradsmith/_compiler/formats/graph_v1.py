@@ -1,10 +1,10 @@
-"""Versions 1 to 5 of the stored graph.
+"""Versions 1 to 6 of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
      "outputs": [...], "saved": [...], "open": [...], "is_region": true}
 
 Values are numbered from 0, the inputs first. The last two fields may be left out.
-Each later version adds primitives, which name it in `since`.
+Each later version adds formulas, or primitives, which name it in `since`.
 """
 
 import json
@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSIONS = (1, 2, 3, 4, 5)
+VERSIONS = (1, 2, 3, 4, 5, 6)
 
 # From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {

@@ -12,9 +12,10 @@ _CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", "Relu", "S
 _CHEAP |= {"Multiply", "Square", "Up", "Both", "MultiplyAdd"}
 _CHEAP |= {"Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"}
 _CHEAP |= {"WrappingAdd", "WrappingSubtract", "WrappingMultiply", "WrapToInt32"}
+_CHEAP |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"}
 _CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
-# Any other formula, and a routine for a small matrix.
-COSTLY, ROUTINE = 16, 160
+# Any other formula, a block of random bits, and a routine for a small matrix.
+COSTLY, PHILOX, ROUTINE = 16, 100, 160
 # Guesses at what is known only at run time: the lanes of a vector, and the steps of loops.
 LANES, STEPS, STEPS_OF_A_WHILE = 8, 256, 16
 
@@ -84,6 +85,8 @@ def cpu_cost(expr: Expr, stride: Stride) -> int:
         return 0
     if is_costly(expr):
         return COSTLY
+    if (expr.op, expr.data) == ("integer", "Philox"):
+        return PHILOX
     if expr.op in ("matrix", "routine", "member"):
         return ROUTINE * (expr.op == "routine")
     lane_by_lane = stride is None and expr.kind != "bool" and expr.op not in ("formula", "where")

@@ -143,7 +143,7 @@ def _readings(
         selections = statement.selections
         for selection in selections * (len(selections) == 1):
             rows = selection.args[-1:] if selection.data.shortlist else owned
-            if set(owned) <= selection.free:
+            if set(owned) <= selection.free and selection.args[2] is b.true:
                 yield from ((statement, (row, selection.args[0]), None) for row in rows)
         yield from ((statement, (row, owned[-1]), None) for row in owned[:-1] if not selections)
     if len(summed) != 1 or statement.action not in ("fold", "scatter"):

@@ -204,8 +204,15 @@ def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Eleme
     def in_place(index: Position, origin: int | None = None) -> Element:
         variable = scope.inner_variable(x, -1, index[:-1])
         value = yield x, (*index[:-1], variable)
-        selection = b.loop("select", "other", variable, value, top_k=(k, largest), node=origin)
-        places = [b.make("place", "int", selection, data=rank) for rank in range(k)]
+        # A row that is all zeros needs no search.
+        guard, terms = b.true, b.terms(value)
+        if len(terms) == 1 and variable not in terms[0][0].free:
+            guard, value = terms[0]
+        found = b.loop("select", "other", variable, value, guard, top_k=(k, largest), node=origin)
+        places = [b.make("place", "int", found, data=rank) for rank in range(k)]
+        for rank in range(k) if guard is not b.true else ():
+            first = b.clamp(b.constant(rank), scope.length(x, -1))
+            places[rank] = b.where(guard, places[rank], first)
         for rank in range(1, k):
             places[0] = b.where(b.equal(index[-1], b.constant(rank)), places[rank], places[0])
         return places[0]

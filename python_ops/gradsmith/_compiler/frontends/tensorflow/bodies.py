@@ -19,6 +19,9 @@ from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal, producer
 
+# The op that reads such a one takes it in.
+_READ_BY_OTHERS = ("ReadVariableOp", "NoOp", "StatelessRandomGetKeyCounter")
+
 
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
     inputs = (control_flow.usual_case_of(op) or op).inputs
@@ -85,7 +88,7 @@ class Inliner:
         roots = [x.op for x in results] + [op for op in ops if graphs.has_effects(op)]
         inputs = {x.op for x in graph.inputs}
         for op in graphs.in_order(roots, _sources):
-            if op not in inputs and op.type not in ("ReadVariableOp", "NoOp"):
+            if op not in inputs and op.type not in _READ_BY_OTHERS:
                 self._take(op)
 
     def _take(self, op: tf.Operation) -> None:

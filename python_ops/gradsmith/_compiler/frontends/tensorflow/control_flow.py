@@ -154,18 +154,18 @@ def _choice(
         return _run(inliner, outputs, costs.CHOICE, stock)
 
 
-def _choice_or_branches(
-    predicate: tf.Tensor, yes: Function, no: Function, stock: Callable[[], Any]
-) -> list[tf.Tensor]:
-    try:
-        return _choice(predicate, yes, no, stock)
-    except Refusal as refusal:
-        if net := _TRACE.get().net:
-            for graph in (yes.graph, no.graph):
-                with graph.as_default():
-                    refusal.args[0].inside.append(plan := Plan(graph, graph.outputs))
-                    graph.outputs = plan.apply(net)
-        raise
+def _leave(why: Left | None, called: Sequence[tf.Graph]) -> Left:
+    """The op stays TensorFlow's, and the regions of the graphs that it calls become kernels."""
+    why = dataclasses.replace(why or Left("is the gradient of an op that is left"), inside=[])
+    net = trace.net if (trace := _TRACE.get(None)) else None
+    if not net:
+        return why
+    for graph in called:
+        with net.catching(), graph.as_default():
+            plan = Plan(graph, graph.outputs)
+            graph.outputs = plan.apply(net)
+            why.inside.append(plan)
+    return why
 
 
 def _over_net(convert: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.Tensor]]:
@@ -184,7 +184,7 @@ def _over_net(convert: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.
     return converted
 
 
-_replaced = control_flow.replacing(_over_net(_loop), _over_net(_choice_or_branches))
+_replaced = control_flow.replacing(_over_net(_loop), _over_net(_choice), _leave)
 
 
 @contextlib.contextmanager

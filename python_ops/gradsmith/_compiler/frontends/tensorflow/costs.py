@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import FACTORING
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.ir import Node
@@ -92,7 +93,10 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
     if graphs.has_effects(op) and not graphs.calls_functions(op):
         return "reads or changes state"
     if op.type.startswith("Stateless") and not graphs.calls_functions(op):
-        return "draws random numbers"
+        if op.type not in TABLE:
+            return "draws random numbers"
+        if graphs.is_under_xla(op.graph):
+            return "draws random numbers, which XLA does in a way of its own"
     if any(part in op.type for part in _AT_PEAK):
         return "runs at the machine's peak"
     if op.type == "TopKV2" and op.outputs[0].shape.is_fully_defined():

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import folding
-from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, random
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import OPEN_BOUND, Unsupported
 from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
@@ -170,6 +170,8 @@ class Importer:
             raise Unsupported("has no form in Gradsmith")
         if op.type in TABLE:
             _require_defaults(op, TABLE[op.type].attributes)
+            if "bits" in TABLE[op.type].forms:
+                return self._decompose(op, ())
         values = list(map(self.value, op.inputs))
         is_static = all(map(folding.is_static, values))
         if is_static and (
@@ -228,7 +230,19 @@ class Importer:
             raise Unsupported("changes the type of its inputs")
         return [Traced(self.tracer, rounded(x.node)) for x in results]
 
+    def _bits(self, tensor: tf.Tensor) -> Traced:
+        """Kernels have no uint64, so a key or a counter is taken from what it was made of."""
+        tensor = self._original(tensor)
+        op = tensor.op if tf.is_symbolic_tensor(tensor) else None
+        if op and op.type == "StatelessRandomGetKeyCounter":
+            return random.key_and_counter(self.lift(*op.inputs))[tensor.value_index]
+        if op and op.type == "Bitcast" and op.inputs[0].dtype == tf.int64:
+            return self.lift(*op.inputs)
+        raise Unsupported("has a key or a counter that comes from no seed or generator")
+
     def _in_form(self, tensor: tf.Tensor, form: str) -> Any:
+        if form == "bits":
+            return self._bits(tensor)
         value = self.value(tensor)
         if form == "number":
             return (

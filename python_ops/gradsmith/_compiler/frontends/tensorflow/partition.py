@@ -44,7 +44,7 @@ class Left:
     reason: str
     # Whether that is for want of support, and not by choice.
     is_lack: bool = False
-    # The plan for each branch of an If.
+    # The plan for each graph that an If or a While calls.
     inside: list[Any] = dataclasses.field(default_factory=list)
 
 

@@ -62,8 +62,8 @@ def _spared(region: Region) -> str:
 
 
 def _reported(plan: Plan) -> list[Plan]:
-    """The ops of a branch without a kernel are told of as one If."""
-    return [one for one in plan.with_branches() if one is plan or one.regions]
+    """The ops of a body or a branch without a kernel are told of as one While or If."""
+    return [one for one in plan.with_inner() if one is plan or one.regions]
 
 
 def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
@@ -84,7 +84,7 @@ def describe(plan: Plan, label: str) -> str:
     if plan.is_too_large:
         size = f"it has {len(plan.ops):,} ops, and the limit is {MAX_OPS:,}"
         return f"{label} is left to TensorFlow: {size}."
-    regions = [region for one in plan.with_branches() for region in one.regions]
+    regions = [region for one in plan.with_inner() for region in one.regions]
     fused = sum(len(region.ops) for region in regions)
     lines = [f"{label}: {_count(len(regions), 'kernel')} in the place of {_count(fused, 'op')}."]
     for number, region in enumerate(regions, 1):

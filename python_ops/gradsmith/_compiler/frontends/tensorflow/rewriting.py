@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, sparsity
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.folding import is_small_integer
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.lengths import Prover
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Partition, Survey
@@ -68,17 +69,20 @@ class Plan:
             survey.leave(
                 comparisons, Left("may meet shapes that differ, and then gives one boolean")
             )
+            if graphs.is_under_xla(graph):
+                shapes = [op for op in survey.needs if all(map(is_small_integer, op.inputs))]
+                survey.leave(shapes, Left("may give a shape, which XLA must work out itself"))
             self._make_regions(Partition(survey, survey.live(outputs)))
             self._find_outputs()
 
-    def with_branches(self) -> list["Plan"]:
-        """This, and the plans for the branches of each If that it leaves."""
+    def with_inner(self) -> list["Plan"]:
+        """This, and the plans for the bodies and branches that it leaves, at any depth."""
         inner = (plan for why in self.left.values() for plan in why.inside)
-        return [self, *(one for plan in inner for one in plan.with_branches())]
+        return [self, *(one for plan in inner for one in plan.with_inner())]
 
     @property
     def compiles_anything(self) -> bool:
-        plans = self.with_branches()
+        plans = self.with_inner()
         left = (op for plan in plans for op in plan.left)
         return any(x.regions for x in plans) or any(
             costs.is_ours(op) or usual_case_of(op) for op in left

@@ -210,15 +210,15 @@ def _mean(t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
     return _sum(t, x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
-def _extremum(largest: bool, t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
+def is_searched_for_extrema(x: Traced, axis: int) -> bool:
+    """Whether their gradient would go over a whole broadcast again, unless told where to look."""
     shape = x.node.shape
-    if (
-        len(axes) != 1
-        or is_short(shape[axes[0]])
-        or not (x.node.is_floating and t.graph.is_broadcast(shape))
-    ):
+    return x.node.is_floating and not is_short(shape[axis]) and x.tracer.graph.is_broadcast(shape)
+
+
+def _extremum(largest: bool, t: Tracer, x: Traced, axes: tuple[int, ...]) -> Traced:
+    if len(axes) != 1 or not is_searched_for_extrema(x, axes[0]):
         return t.add(ReduceMax(axes) if largest else ReduceMin(axes), x)
-    # The gradient would go over the whole product again, unless it knew where to look.
     rows = moved_last(t, x, axes[0])
     best = t.add(ArgTopK(k=2, largest=largest, min_length=0), rows)
     value = t.add(Extremum(largest), rows, best)[..., 0]

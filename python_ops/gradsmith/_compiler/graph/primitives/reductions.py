@@ -51,9 +51,14 @@ def _shared_among_ties(
     def gated(value: Node) -> Node:
         return value if only is None else SparseWhere()(only, value)
 
-    ties = Cast(x.dtype)(_equal(x, extremum))
-    shares = Elementwise("Divide")(ties, ReduceSum(axes)(gated(ties)))
-    return gated(Elementwise("Both")(upstream, shares))
+    is_tied = _equal(x, extremum)
+    count = ReduceSum(axes)(gated(Cast(x.dtype)(is_tied)))
+    # Both shares are worked out once for each row, and not once for each element.
+    share, none = (
+        Elementwise("Both")(upstream, Elementwise("Divide")(scalar_like(x, ties), count))
+        for ties in (1, 0)
+    )
+    return gated(Where()(is_tied, share, none))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions import (  # noqa: F
     matrices,
     networks,
     ours,
+    random,
     reductions,
 )
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import TABLE as TABLE

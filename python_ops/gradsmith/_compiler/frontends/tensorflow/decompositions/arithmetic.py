@@ -99,6 +99,11 @@ def _unless_zero(x: Traced, value: Traced) -> Traced:
     return with_gradient_of(value, gs.where(x == 0, x, value))
 
 
+def _shift(name: str) -> Callable[[Traced, Traced], Traced]:
+    """A count is held within the width of the type."""
+    return lambda x, y: wrapped(getattr(gs, name)(x, gs.clip_by_value(y, 0, 8 * x.dtype.size - 1)))
+
+
 def _equality(name: str) -> Callable[..., Traced]:
     """See `Prover.may_compare_shapes` for the op that takes shapes which do not broadcast."""
     return lambda x, y, *, incompatible_shape_error: getattr(gs, name)(x, y)
@@ -144,6 +149,12 @@ decompose_all(
     Xdivy=lambda x, y: _unless_zero(x, gs.where(x == 0, 0, x / y)),
     Digamma=lambda x: with_gradient_of(gs.digamma(x), gs.where(x == 0, -math.inf, gs.digamma(x))),
     Lgamma=lambda x: with_gradient_of(gs.where(x == 0, x * -math.inf, gs.lgamma(x)), gs.lgamma(x)),
+    BitwiseAnd=_ours("bitwise_and"),
+    BitwiseOr=_ours("bitwise_or"),
+    BitwiseXor=_ours("bitwise_xor"),
+    Invert=lambda x: gs.bitwise_xor(x, -1),
+    LeftShift=_shift("left_shift"),
+    RightShift=_shift("right_shift"),
     LogicalAnd=lambda x, y: x & y,
     LogicalOr=lambda x, y: x | y,
     LogicalNot=lambda x: ~x,

@@ -23,10 +23,16 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
-from gradsmith._compiler.frontends.tracing.forms import full_like, position_of
+from gradsmith._compiler.frontends.tracing.forms import (
+    full_like,
+    is_searched_for_extrema,
+    moved_last,
+    position_of,
+)
 from gradsmith._compiler.frontends.tracing.loop_forms import running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
+from gradsmith._compiler.graph.primitives.pointwise import SparseWhere
 from gradsmith._compiler.graph.primitives.reductions import ReduceProd
 
 # One thread takes all the steps of a running total, where TensorFlow shares them out on a GPU.
@@ -132,14 +138,23 @@ def _with_nan_as(x: Traced, worst: float) -> Traced:
     return gs.where(x == x, x, worst) if x.dtype.is_floating else x
 
 
-@decomposes("ArgMax")
-def _argmax(x: Traced, axis: Ints, *, output_type: tf.DType) -> Traced:
-    return gs.argmax(_with_nan_as(x, -math.inf), axis, output_type)
+def _search(name: str, worst: float) -> Callable[..., Traced]:
+    def search(x: Traced, axis: Ints, *, output_type: tf.DType) -> Traced:
+        t, find = x.tracer, functools.partial(getattr(gs, name), axis=-1, output_type=output_type)
+        rows = moved_last(t, x, position_of(axis, x))
+        if not is_searched_for_extrema(rows, -1):
+            return find(_with_nan_as(rows, worst))
+        # This search is the one that a minimum or maximum makes too. It stops at a NaN, and only
+        # such a row is searched again.
+        best, last = find(rows), x.ndim - 1
+        value = gs.gather(rows, best[..., None], axis=last, batch_dims=last, fill_value=0)
+        again = find(t.add(SparseWhere(), value != value, _with_nan_as(rows, worst)))
+        return gs.where((value == value)[..., 0], best, again)
+
+    return search
 
 
-@decomposes("ArgMin")
-def _argmin(x: Traced, axis: Ints, *, output_type: tf.DType) -> Traced:
-    return gs.argmin(_with_nan_as(x, math.inf), axis, output_type)
+decompose_all(ArgMax=_search("argmax", -math.inf), ArgMin=_search("argmin", math.inf))
 
 
 @decomposes("TopKV2")

@@ -30,6 +30,8 @@ Lengths: TypeAlias = Annotated[Any, "lengths"]
 Folded: TypeAlias = Annotated[Any, "folded"]
 # A Python number if it is a scalar that is known, and otherwise a Traced.
 Number: TypeAlias = Annotated[Any, "number"]
+# A key or a counter of type uint64, as a Traced of type int64 with the same bits.
+Bits: TypeAlias = Annotated[Any, "bits"]
 # Any other input comes as a Traced, or a list of them.
 
 

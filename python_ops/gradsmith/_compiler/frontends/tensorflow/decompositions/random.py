@@ -1,0 +1,141 @@
+"""Stateless draws, with the bits that TensorFlow's own kernels give on a CPU and on a GPU.
+
+A key and a counter stand for an endless stream of 32-bit words, in blocks of four. Each element
+finds its own words from its place in the result, so a draw is a formula like any other.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import wrapped
+from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    Bits,
+    Ints,
+    Lengths,
+    Unsupported,
+    decomposes,
+    gs,
+)
+from gradsmith._compiler.frontends.tracing.index_forms import iota
+from gradsmith._compiler.frontends.tracing.traced import Traced
+
+# Of `tf.random.Algorithm`. Outside XLA, the automatic choice is Philox.
+_PHILOX = (1, 3)
+_KEY_FOR_SEEDS = 0x02461E29_3EC8F720
+# The random bits of a uniform number, which are those of its mantissa.
+_DIGITS = {"float16": 10, "bfloat16": 7, "float32": 23}
+# Box and Muller's transform takes the logarithm of no less.
+_LEAST_UNIFORM = 1e-7
+
+
+def key_and_counter(seed: Traced) -> list[Traced]:
+    """What StatelessRandomGetKeyCounter gives."""
+    if [axis.known for axis in seed.node.shape] != [2]:
+        raise Unsupported("needs a seed of two integers")
+    low, high = (gs.cast(seed[i], "int64") for i in range(2))
+    key, counter = (gs.philox(_KEY_FOR_SEEDS, low, high, 0, is_last) for is_last in (0, 1))
+    return [key[None], gs.stack([seed.tracer.constant(0, "int64"), counter])]
+
+
+@dataclasses.dataclass
+class _Stream:
+    key: Traced
+    counter: Traced
+    # Of each element of the result, in row-major order.
+    place: Traced
+
+    @staticmethod
+    def of(shape: Any, key: Traced, counter: Traced, algorithm: int) -> "_Stream":
+        if algorithm not in _PHILOX:
+            raise Unsupported("is compiled for the algorithm Philox only")
+        if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
+            raise Unsupported("needs a key of one integer, and a counter of two")
+        t = key.tracer
+        place = t.constant(0, "int64")
+        for length in shape:
+            row = gs.wrapping_multiply(place, t.lift(length, "int64"))
+            place = gs.wrapping_add(row[..., None], iota(t, length))
+        return _Stream(key, counter, place)
+
+    def _half(self, block: Traced, is_last: Any) -> Traced:
+        return gs.philox(self.key[0], self.counter[0], self.counter[1], block, is_last)
+
+    @property
+    def is_odd(self) -> Traced:
+        return gs.bitwise_and(self.place, 1) != 0
+
+    def pair(self) -> Traced:
+        """The two words that an element shares with its neighbour, the first in the lower bits."""
+        return self._half(gs.right_shift(self.place, 2), gs.bitwise_and(self.place, 2))
+
+    def word(self) -> Traced:
+        """One word for each element, in the lower bits."""
+        return gs.where(self.is_odd, gs.right_shift(pair := self.pair(), 32), pair)
+
+    def long_word(self) -> Traced:
+        """Two words for each element."""
+        return self._half(gs.right_shift(self.place, 1), gs.bitwise_and(self.place, 1))
+
+    def long_pair(self) -> list[Traced]:
+        """The two long words that an element shares with its neighbour."""
+        return [self._half(gs.right_shift(self.place, 1), is_last) for is_last in (0, 1)]
+
+
+def _fraction(word: Traced, digits: int, dtype: str = "float32") -> Traced:
+    return gs.cast(gs.bitwise_and(word, 2**digits - 1), dtype) * 2.0**-digits
+
+
+def _long_fraction(words: Traced) -> Traced:
+    """The first word gives 20 digits, and the second the next 32."""
+    # With a sign, the second is quick to convert.
+    centred = gs.right_shift(gs.bitwise_xor(words, -(2**63)), 32)
+    return _fraction(words, 20, "float64") + (gs.cast(centred, "float64") + 2.0**31) * 2.0**-52
+
+
+def _uniform(stream: _Stream, dtype: tf.DType) -> Traced:
+    if dtype == tf.float64:
+        return _long_fraction(stream.long_word())
+    return gs.cast(_fraction(stream.word(), _DIGITS[dtype.name]), dtype)
+
+
+def _normal(stream: _Stream, dtype: tf.DType) -> Traced:
+    if dtype == tf.float64:
+        first, second = map(_long_fraction, stream.long_pair())
+    else:
+        words = (pair := stream.pair()), gs.right_shift(pair, 32)
+        first, second = (_fraction(word, _DIGITS["float32"]) for word in words)
+    radius, angle = gs.sqrt(-2 * gs.log(gs.maximum(first, _LEAST_UNIFORM))), math.tau * second
+    return gs.cast(gs.where(stream.is_odd, gs.cos(angle), gs.sin(angle)) * radius, dtype)
+
+
+def _any_integer(stream: _Stream, dtype: tf.DType) -> Traced:
+    return stream.long_word() if dtype == tf.int64 else wrapped(gs.cast(stream.word(), dtype))
+
+
+def _draws(op_type: str, draw: Callable[[_Stream, tf.DType], Traced]) -> None:
+    @decomposes(op_type)
+    def drawn(shape: Lengths, key: Bits, counter: Bits, alg: Ints, *, dtype: tf.DType) -> Traced:
+        return draw(_Stream.of(shape, key, counter, alg), dtype)
+
+
+_draws("StatelessRandomUniformV2", _uniform)
+_draws("StatelessRandomNormalV2", _normal)
+_draws("StatelessRandomUniformFullIntV2", _any_integer)
+
+
+@decomposes("StatelessRandomUniformIntV2")
+def _integer_between(
+    shape: Lengths, key: Bits, counter: Bits, alg: Ints, low: Ints, high: Ints, *, dtype: tf.DType
+) -> Traced:
+    """The remainder of an integer without a sign."""
+    stream, count = _Stream.of(shape, key, counter, alg), high - low
+    if not 0 < count <= 2**62:
+        raise Unsupported("needs bounds that are in order, and at most 2**62 apart")
+    if dtype == tf.int32:
+        return gs.cast(gs.bitwise_and(stream.word(), 2**32 - 1) % count + low, dtype)
+    words = stream.long_word()
+    return (words % count + gs.cast(words < 0, dtype) * (2**64 % count)) % count + low

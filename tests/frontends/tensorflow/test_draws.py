@@ -1,0 +1,90 @@
+"""Random numbers in kernels are TensorFlow's own."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_as_tensorflow, ops_that_run, orders
+
+import gradsmith as gs
+
+SEED = tf.constant([-3, 2**31 - 1])
+
+
+def draws_left(function, *inputs):
+    ops = ops_that_run(function.get_concrete_function(*inputs))
+    return [name for name in ops if name.startswith("StatelessRandom") or "While" in name]
+
+
+def noisy(x, seed):
+    seeds = tf.random.split(seed, 3)
+    counts = tf.random.stateless_uniform(tf.shape(x), seeds[0], 1, 7, tf.int32)
+    kept = tf.nn.experimental.stateless_dropout(x, 0.3, seeds[1])
+    noise = tf.random.stateless_normal(tf.shape(x), seeds[2], dtype=x.dtype)
+    return tf.sin(kept + noise) * tf.cast(counts, x.dtype)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-12)])
+def test_draws_of_any_shape_with_their_gradients(dtype, tolerance, device):
+    signature = [tf.TensorSpec([None, None], dtype), tf.TensorSpec([2], tf.int32)]
+    fast = gs.accelerate(noisy, input_signature=signature, strict=True)
+    assert not draws_left(fast)
+    for shape in [(23, 19), (2, 51), (0, 5)]:
+        inputs = [tf.constant(np.random.default_rng(0).normal(size=shape), dtype), SEED]
+        assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, noisy)), tolerance)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_counter_carries_into_its_upper_half(portable):
+    def bits(state):
+        counter, key = (tf.bitcast(part, tf.uint64) for part in (state[:2], state[2:]))
+        options = {"shape": [40], "key": key, "counter": counter, "alg": 1, "dtype": tf.int64}
+        return tf.raw_ops.StatelessRandomUniformFullIntV2(**options)
+
+    kernel = gs.kernel(bits)
+    for low in (-5, 2**32 - 5, 2**63 - 5):
+        state = tf.constant([low, 2**32 - 1, -(2**62) + 12345], tf.int64)
+        with gs.portable() if portable else tf.device("CPU"):
+            np.testing.assert_array_equal(kernel(state), bits(state))
+
+
+def test_generators_go_on_as_in_tensorflow():
+    def outcome(wrap):
+        generator, dropout = tf.random.Generator.from_seed(5), keras.layers.Dropout(0.4, seed=6)
+
+        @wrap
+        def step(x):
+            return dropout(x + generator.normal([33, 5]), training=True) * generator.uniform([5])
+
+        found = [step(tf.ones([33, 5])) for _ in range(4)]
+        return step, [found, [generator.state.read_value()]]
+
+    (fast, found), (_, expected) = outcome(gs.accelerate), outcome(tf.function)
+    assert not draws_left(fast, tf.ones([33, 5]))
+    assert_as_tensorflow(found, expected, 1e-5)
+
+
+def walk(scale, seed):
+    def step(i, x):
+        noise = tf.random.stateless_normal([2, 301], [seed[0], i], dtype=x.dtype)
+        return i + 1, tf.tanh(x) + scale * noise[0] * tf.sin(noise[1])
+
+    start = 0, tf.zeros(301, scale.dtype)
+    return tf.while_loop(lambda i, _: i < 9, step, start, maximum_iterations=9)[1]
+
+
+def test_a_loop_that_draws_is_one_kernel():
+    fast, inputs = gs.accelerate(walk, strict=True), [tf.constant(0.7, tf.float64), SEED]
+    assert not draws_left(fast, *inputs)
+    assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, tf.function(walk))), 1e-11)
+
+
+def test_under_xla_the_numbers_are_xlas():
+    x, fast = tf.ones([9, 4]), gs.accelerate(noisy)
+    expected = tf.function(noisy, jit_compile=True)(x, SEED)
+    assert not np.allclose(fast(x, SEED), expected, atol=0.1)
+    for path in (gs.accelerate(noisy), tf.function(lambda *x: fast(*x))):
+        found = gs.accelerate(path, jit_compile=True)(x, SEED)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    found = tf.function(lambda *x: fast(*x), jit_compile=True)(x, SEED)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -1,0 +1,120 @@
+"""Regions inside the loops and the choices that stay TensorFlow's become kernels."""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_as_tensorflow, gradients, orders
+
+import gradsmith as gs
+from gradsmith._tf import graphs
+
+X = tf.constant(np.random.default_rng(0).normal(size=(21, 3)))
+FORMULAS = {"Tanh", "TanhGrad", "Sin", "Cos", "Exp"}
+
+
+def ops_at_any_depth(graph):
+    found = collections.Counter()
+    for op in graphs.live_operations(graph):
+        found[op.type] += 1
+        for name in ("_cond_graph", "_body_graph", "_true_graph", "_false_graph"):
+            if hasattr(op, name):
+                found += ops_at_any_depth(getattr(op, name))
+    return found
+
+
+def repeated(step, state, count=4):
+    def body(i, x):
+        return i + 1, step(i, x)
+
+    return tf.while_loop(lambda i, _: i < count, body, (0, state), maximum_iterations=count)[1]
+
+
+def orthogonal(x):
+    """No kernel can hold it."""
+    return tf.linalg.qr(x).q
+
+
+def flat(x):
+    return repeated(lambda _, h: tf.tanh(orthogonal(h) * x) + tf.sin(h * h + 1), x)
+
+
+def nested(x):
+    def inner(i, h):
+        return tf.cond(i % 2 == 0, lambda: tf.sin(2 * orthogonal(h)) * x, lambda: tf.exp(-h * h))
+
+    return repeated(lambda _, h: tf.tanh(repeated(inner, h, 3) + h) + x, x, 2)
+
+
+def with_a_tape_in_the_body(x):
+    def descend(_, h):
+        (slope,) = gradients(lambda h: tf.reduce_sum(tf.sin(h * x) * tf.tanh(h)), [h])
+        return orthogonal(h - slope / 8) + x
+
+    return repeated(descend, x)
+
+
+@pytest.mark.parametrize("function", [flat, nested, with_a_tape_in_the_body])
+@pytest.mark.parametrize("tape", ["outside", "inside"])
+def test_values_and_gradients(function, tape):
+    step = function if tape == "outside" else lambda x: gradients(function, [x])
+    fast = gs.accelerate(step)
+    ops = ops_at_any_depth(fast.get_concrete_function(X).graph)
+    assert ops["GradsmithKernel"] and ops["Qr"] and not FORMULAS & set(ops), ops
+    count = int(tape == "outside")
+    assert_as_tensorflow(*(orders(f, [X], count=count) for f in (fast, tf.function(step))), 1e-9)
+
+
+def test_assignments_and_stateful_draws_keep_their_order():
+    def outcome(wrap):
+        tf.random.set_seed(3)
+        total = tf.Variable(tf.zeros_like(X))
+
+        @wrap
+        def run(x, rows):
+            for _ in tf.range(rows):
+                total.assign_add(tf.sin(x) * tf.random.normal(tf.shape(x), dtype=x.dtype))
+                x = tf.tanh(total * 2 + x)
+            return x
+
+        return run, [[run(X, tf.constant(5)) for _ in range(3)], [total.read_value()]]
+
+    (fast, found), (_, expected) = outcome(gs.accelerate), outcome(tf.function)
+    tf.random.set_seed(None)
+    assert not FORMULAS & set(ops_at_any_depth(fast.get_concrete_function(X, tf.constant(5)).graph))
+    assert_as_tensorflow(found, expected, 1e-11)
+
+
+def test_an_assertion_raises_in_its_own_step():
+    steps = tf.Variable(0)
+
+    @gs.accelerate
+    def run(x):
+        for i in tf.range(9):
+            x = 2 * tf.exp(0 * x) * x
+            with tf.control_dependencies([tf.debugging.assert_less(x, 10.0, "too large")]):
+                steps.assign(i + 1)
+        return x
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        run(tf.ones(30))
+    assert int(steps) == 3
+
+
+def test_explain_tells_of_them():
+    text = gs.explain(flat, X)
+    assert "While holds a Qr that has no form" in text
+    assert "Kernel 1" in text and "tf.tanh(orthogonal(h) * x)" in text.split("Left to")[0]
+
+
+def test_what_is_left_goes_to_xla_if_that_is_asked_for():
+    def function(x, rows):
+        y = repeated(lambda _, h: tf.sort(tf.tanh(h * x) + 1, 0), x)
+        return tf.sin(tf.reshape(y, [rows * 2 - rows, -1]) * 2 + 1)
+
+    rows = tf.constant([7])[0]
+    stock = tf.function(function, jit_compile=True)
+    for fast in (gs.accelerate(function, jit_compile=True), gs.accelerate(stock)):
+        assert "custom-call" in fast.experimental_get_compiler_ir(X, rows)("hlo")
+        np.testing.assert_allclose(fast(X, rows), stock(X, rows), rtol=1e-12)
