@@ -23,6 +23,7 @@ from benchmarks import (
     sweep,
     xla,
 )
+from benchmarks.programs import timing as programs
 from gradsmith import _native
 
 SUITES = {
@@ -30,6 +31,7 @@ SUITES = {
     "steps": accelerate.run_steps,
     "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
+    "programs": programs.run,
     "cliffs": cliffs.run,
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,

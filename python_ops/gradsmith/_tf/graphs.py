@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import control_flow_util
 
 _CUSTOM_GRADIENT = "_gradient_op_type"
+_IS_IN_GRADIENT = contextvars.ContextVar("is_in_gradient", default=False)
 
 
 def has_effects(op: tf.Operation) -> bool:
@@ -178,9 +180,18 @@ class Backward:
 
 
 def trace_gradient(op: tf.Operation) -> Backward | None:
-    """None if the function fails, which is for TensorFlow to report if it comes to run it."""
+    """None if the function fails, which is for TensorFlow to report if it comes to run it.
+
+    It is None inside another such trace too, since a rule may call itself, as an adjoint's does.
+    """
+    if _IS_IN_GRADIENT.get():
+        return None
     if not hasattr(op, "_gradsmith_backward"):
-        op._gradsmith_backward = _trace_gradient(op)
+        token = _IS_IN_GRADIENT.set(True)
+        try:
+            op._gradsmith_backward = _trace_gradient(op)
+        finally:
+            _IS_IN_GRADIENT.reset(token)
     return op._gradsmith_backward
 
 

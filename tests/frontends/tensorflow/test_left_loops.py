@@ -102,6 +102,25 @@ def test_an_assertion_raises_in_its_own_step():
     assert int(steps) == 3
 
 
+def test_a_custom_gradient_that_calls_itself_in_a_loop_is_traced_a_few_times():
+    traces = []
+
+    @tf.custom_gradient
+    def doubled(x):
+        def rule(d):
+            traces.append(rule)
+            return repeated(lambda _, h: doubled(h) * 1.0, d, 1)
+
+        return 2 * x, rule
+
+    def step(x):
+        return gradients(lambda x: tf.sin(doubled(x) * x), [x])
+
+    found = gs.accelerate(step)(X)
+    assert len(traces) < 10
+    assert_as_tensorflow([found], [step(X)], 1e-11)
+
+
 def test_explain_tells_of_them():
     text = gs.explain(flat, X)
     assert "While holds a Qr that has no form" in text
