@@ -58,3 +58,17 @@ def test_a_product_in_a_loop_is_for_the_engine_unless_it_is_small(weights, is_fo
             return Final(Scan(step, h, after, states=1), slot=0)
     """)
     assert ("@ in2" in found.partition("repeat")[2]) == is_for_engine
+
+
+def test_the_rows_that_a_loop_emits_share_no_slot_with_what_its_steps_use():
+    found = scheduled("""
+        def kernel(xs: float32[t], h0: float32[n, k], w: float32[k, k]):
+            step = Step(xs, number=0, reverse=False)
+            h = State(step, h0, slot=0)
+            after = Tanh(MatrixProduct(Sin(h), w, transpose_a=False, transpose_b=False))
+            spread = Subtract(after, ReduceMax(after, axes=(1,)))
+            rows = Sin(ReduceSum(spread, axes=(1,)))
+            return Exp(Stacked(Scan(step, h, after, rows, states=1), slot=1))
+    """)
+    (slot,) = re.findall(r"tmp\d+: float32\[n0, n1, 1\]  # slot (\d+)", found)
+    assert found.count(f"# slot {slot}") == 1, found

@@ -7,6 +7,7 @@
 The runtime makes a slot as large as the largest of its buffers.
 """
 
+import collections
 import itertools
 from typing import Any
 
@@ -15,25 +16,31 @@ from gradsmith._compiler.schedule.program import Nest, Program
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat, Strips
 
 
+def _used_by(item: Any) -> list[Buffer]:
+    """Each buffer, once for each step that uses it."""
+    if isinstance(item, Repeat | Strips):
+        return [buffer for inner in item.body for buffer in _used_by(inner)]
+    if isinstance(item, Nest):
+        return list(item.buffers)
+    return [x.actual for x in (item.buffer, *(() if isinstance(item, Measure) else item.operands))]
+
+
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
     """The first and the last moment at which each buffer must be there."""
     spans: dict[Buffer, tuple[int, int]] = {}
     clock = itertools.count()
+    all_uses = collections.Counter(buffer for item in program for buffer in _used_by(item))
 
-    def visit(item: Any) -> list[Buffer]:
-        start = next(clock)
+    def visit(item: Any) -> None:
+        start, held = next(clock), _used_by(item)
         if isinstance(item, Repeat | Strips):
-            used = [buffer for inner in item.body for buffer in visit(inner)]
-            # What one round leaves to the next must last through all of them.
-            held = [x for x in used if spans[x][0] < start or _outlasts_a_round(x, item)]
-        elif isinstance(item, Nest):
-            held = used = list(item.buffers)
-        else:
-            operands = () if isinstance(item, Measure) else item.operands
-            held = used = [x.actual for x in (item.buffer, *operands)]
+            for inner in item.body:
+                visit(inner)
+            # What the rounds share with each other or with the outside must last through them all.
+            uses = collections.Counter(held)
+            held = [x for x in uses if uses[x] < all_uses[x] or _outlasts_a_round(x, item)]
         end = next(clock)
         spans.update({x: (min(spans.get(x, [start])[0], start), end) for x in held})
-        return used
 
     for item in program:
         visit(item)

@@ -4,6 +4,7 @@ With GRADSMITH_VERIFY set, as it is in the tests, this runs after each pass.
 """
 
 import functools
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -123,17 +124,26 @@ class _Verifier:
         self._lowered = lowered
         # By a slot of the arena, or else by a buffer, what was last written there.
         self._holders: dict[object, Buffer] = {x: x for x in lowered.inputs}
+        self._written: list[Buffer] = []
 
     def visit(self, body: Sequence[Any]) -> None:
         for item in body:
             if isinstance(item, Repeat | Strips):
-                self.visit([*item.body, *item.body])  # A round must leave the next what it reads.
+                self._rounds(item.body)
             elif isinstance(item, Nest):
                 self._nest(item)
             elif isinstance(item, Measure):
                 self._move([item.buffer], [])
             else:
                 self._steps([item])
+
+    def _rounds(self, body: Sequence[Any]) -> None:
+        first = len(self._written)
+        self.visit([*body, *body])  # A round must leave the next what it reads.
+        # A round may write just its own part of a buffer, and so restores none of the others.
+        slots = collections.Counter(x.slot for x in set(self._written[first:]))
+        for slot in (slot for slot, count in slots.items() if count > 1):
+            self._holders.pop(slot, None)
 
     def _move(self, reads: Iterable[Buffer], writes: Sequence[Buffer]) -> None:
         def place(buffer: Buffer) -> object:
@@ -146,6 +156,7 @@ class _Verifier:
         for buffer in (x.actual for x in writes):
             _require(buffer not in self._lowered.inputs, "an input is written")
             self._holders[place(buffer)] = buffer
+            self._written.append(buffer)
         live = reads | {x.actual for x in writes}
         _require(len(set(map(place, live))) == len(live), "two live buffers share a slot")
 
