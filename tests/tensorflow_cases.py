@@ -99,7 +99,22 @@ def squared(function):
     return lambda a: [x * x for x in function(a)]
 
 
+def draws(x, seed):
+    return [
+        x * tf.random.stateless_normal(x.shape, seed, dtype=x.dtype),
+        x * tf.random.stateless_uniform(x.shape, seed, dtype=x.dtype),
+        tf.random.stateless_uniform(x.shape, seed, -5, 9, tf.int32),
+        tf.random.split(seed),
+    ]
+
+
 FAMILIES = {
+    "bits": [
+        *each(tf.bitwise, "bitwise_and bitwise_or bitwise_xor", integers, integers),
+        *each(tf.bitwise, "left_shift right_shift", integers, integers),
+        *each(tf.bitwise, "invert", integers),
+        (draws, [reals(), indices(99, 2)]),
+    ],
     "matrices": [
         *each(tf.linalg, "det slogdet inv cholesky", squares),
         *each(tf.linalg, "solve triangular_solve", squares, lambda: reals(19, 3, 2)),

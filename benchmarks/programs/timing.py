@@ -40,7 +40,8 @@ def _measure(module: str, name: str) -> tuple[Timing, list[float], float]:
     """The times of later jobs, what the first takes beyond those, and its difference."""
     warnings.simplefilter("error", gs.FallbackWarning)
     build = getattr(importlib.import_module(f"benchmarks.programs.{module}"), name)
-    jobs, results, firsts = [], [], []
+    jobs: list[Job] = []
+    results, firsts = [], []
     for function in gs.accelerate, tf.function, functools.partial(tf.function, jit_compile=True):
         job, start = build(function), time.perf_counter()
         try:

@@ -198,8 +198,9 @@ class Nests::Call {
   const Lengths& lengths() const { return lengths_; }
 
   // Takes the inputs and the outputs.
-  void run(Tensors buffers) {
-    buffers_ = std::move(buffers);
+  void run(const Tensors& buffers) {
+    buffers_.reserve(code_.buffers_.size());
+    buffers_.assign(buffers.begin(), buffers.end());
     allocate_arena();
     run(0, code_.commands_.size());
   }
@@ -300,6 +301,8 @@ class Nests::Call {
 void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
   Call call(*this, device, given_lengths(inputs).value());
   Tensors buffers, outputs;
+  buffers.reserve(inputs.size() + outputs_.size());
+  outputs.reserve(outputs_.size());
   for (const Tensor& input : inputs) {
     buffers.push_back(input.dtype == buffers_[buffers.size()].dtype ? input
                                                                     : promoted(device, input));
@@ -345,26 +348,29 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
   frame.team_size = cut.team_size;
   frame.steps = std::min<double>(inner_steps * size.items * size.sweep, kMaxElements);
 
-  Tensors copies;
-  for (const auto& [buffer, use] : nest.slots) {
-    const Tensor& whole = buffers[buffer];
+  // Most buffers are written in place, and a small step cannot afford a Tensor for each.
+  std::vector<std::pair<Slot, Tensor>> copies;
+  void** place = frame.buffers;
+  for (const Slot& slot : nest.slots) {
+    const Tensor& whole = buffers[slot.buffer];
+    *place++ = whole.data;
+    if (slot.use == Use::kPlain) continue;
+    const bool scatters = slot.use == Use::kScatter;
     const auto [count, dtype] =
-        use == Use::kScatter ? device.scatter_copies(frame, whole)
-                             : ScatterCopies{use == Use::kPlain ? 1 : cut.segments, whole.dtype};
+        scatters ? device.scatter_copies(frame, whole) : ScatterCopies{cut.segments, whole.dtype};
     const bool in_place = count == 1 && dtype == whole.dtype;
     const Tensor& copy =
-        copies.emplace_back(in_place ? whole : scratch(device, dtype, {count, whole.size()}));
-    if (use == Use::kScatter) assign(device, 0.0, copy);
-    frame.buffers[copies.size() - 1] = copy.data;
+        in_place ? whole
+                 : copies.emplace_back(slot, scratch(device, dtype, {count, whole.size()})).second;
+    if (scatters) assign(device, 0.0, copy);
+    place[-1] = copy.data;
   }
   if (size.items > 0) device.run_nest(nest.code, frame, size);
 
-  for (size_t i = 0; i < copies.size(); ++i) {
-    const auto& [buffer, use] = nest.slots[i];
-    const Tensor& whole = buffers[buffer];
-    if (copies[i].data == whole.data || whole.size() == 0) continue;
-    const Fold fold = use == Use::kScatter ? Fold::kSum : static_cast<Fold>(use);
-    reduce(device, fold, {copies[i]}, whole.reshaped({whole.size()}));
+  for (const auto& [slot, copy] : copies) {
+    const Tensor& whole = buffers[slot.buffer];
+    const Fold fold = slot.use == Use::kScatter ? Fold::kSum : static_cast<Fold>(slot.use);
+    reduce(device, fold, {copy}, whole.reshaped({whole.size()}));
   }
 }
 

@@ -130,8 +130,7 @@ def _sparing_reads(get_item: Callable[..., Any]) -> Callable[..., Any]:
     return item
 
 
-def is_in_loop() -> bool:
-    graph = tf.compat.v1.get_default_graph()
+def is_in_loop(graph: Any) -> bool:
     while graph and not isinstance(graph, util.WhileBodyFuncGraph):
         graph = getattr(graph, "outer_graph", None)
     return graph is not None

@@ -61,3 +61,35 @@ def test_an_index_is_checked_and_its_gradient_scatters():
             out0[clamp(in1[i0], n0)], in2[i0]
     """
     assert_text(lowered(gradient(source, [0], [0])), expected)
+
+
+def test_a_scatter_of_a_flattened_matrix_does_not_divide():
+    found = lowered("""
+        def kernel(x: float32[n, m], row: float32[m], i: int32[k], like: float32[j]):
+            flat = Reshape(Multiply(x, row), start=0, count=2, lengths=(-1,))
+            return ScatterAdd(flat, i, like, axis=0, batch_dims=0, drop=True)
+    """)
+    assert "scatter for i0 in n0, i1 in n1" in found and "//" not in found, found
+
+
+def test_a_few_chains_before_a_long_axis_are_a_loop_and_not_so_many_copies():
+    def copies(chains):
+        return lowered(f"""
+            def kernel(x: float32[n]):
+                numbers = Cast(Range(length={chains}), dtype="float32")
+                return Sin(Multiply(numbers[:, None], x))
+        """).count("Sin")
+
+    assert (copies(3), copies(16)) == (3, 1)
+
+
+def test_the_gradients_of_equal_slices_are_stored_side_by_side():
+    found = lowered("""
+        def kernel(x: float32[n, 3]):
+            z = Multiply(x[:, :1], Cast(Range(length=40), dtype="float32"))
+            gate = Sigmoid(Multiply(z[:, :20], z[:, 20:]))
+            left = IndexAdjoint(gate, z, key=((None, None, None), (None, 20, None)))
+            right = IndexAdjoint(Square(gate), z, key=((None, None, None), (20, None, None)))
+            return Add(left, right)
+    """)
+    assert "i1 in 20:" in found and "is_index" not in found, found

@@ -52,8 +52,9 @@ def test_the_benchmarks(name):
         lambda: keras.layers.SimpleRNN(3, dtype="float64"),
         lambda: keras.layers.GRU(2, return_sequences=True, go_backwards=True, dtype="float64"),
         pytest.param(lambda: keras.layers.LSTM(4, dtype="float64"), marks=pytest.mark.full),
+        lambda: keras.layers.LSTM(20, dtype="float64"),
     ],
-    ids=["simple", "gru", "lstm"],
+    ids=["simple", "gru", "lstm", "wide lstm"],
 )
 def test_recurrent_layers(make):
     layer, x = make(), normal(19, 20, 2)
@@ -142,9 +143,9 @@ def checked(x):
         (
             lambda x: (
                 tf.foldl(
-                    lambda h, _: tf.tanh(h @ tf.ones((40, 40), h.dtype)),
+                    lambda h, _: tf.tanh(h @ tf.ones((140, 140), h.dtype)),
                     x,
-                    tf.ones((2, 40), x.dtype),
+                    tf.ones((2, 140), x.dtype),
                 )
                 * x[0, 0]
             ),

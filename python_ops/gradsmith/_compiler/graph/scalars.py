@@ -256,6 +256,10 @@ class Builder:
             return position, self.constant(0)
         if by.op == position.op == "constant":
             return self.constant(position.data // by.data), self.constant(position.data % by.data)
+        if position.op == "plus":  # Undoes `ravel`.
+            whole, rest = position.args
+            if whole.op == "times" and whole.args[1] is by and self.is_index(rest, by) is self.true:
+                return whole.args[0], rest
         quotient = self.make("quotient", "int", position, by)
         return quotient, self.make("remainder", "int", position, by)
 

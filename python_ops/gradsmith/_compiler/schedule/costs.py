@@ -50,6 +50,15 @@ SMALL_CELL = 256
 # Up to the first width, layers gain by going through the cache together. Past the second, a
 # product is one of pairs, which must not be stored.
 NARROW_LAYER, WIDEST_LAYER = 128, 512
+# One over so few terms is no more work than writing its result.
+FEW_TERMS = 8
+# A loop's gradient takes each step again, which a layer of more multiplications does not repay.
+LAYER_IN_LOOP = 2**19
+
+# Branches. Any formula on so few elements takes about as long as TensorFlow's If.
+FEW_ELEMENTS = 4096
+# In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
+COSTLY_IN_LOOPS = 4
 
 # The cache. A block of so many expressions takes about as long as a miss.
 CACHE_MISS = 150
@@ -64,6 +73,11 @@ def formula_cost(name: str) -> int:
 
 def is_costly(expr: Expr) -> bool:
     return expr.op == "formula" and formula_cost(expr.data) == COSTLY
+
+
+def is_long_code(expr: Expr) -> bool:
+    """Whether calling it is shorter than inlining it. A division is slow, but one instruction."""
+    return is_costly(expr) and expr.data not in ("Divide", "Sqrt")
 
 
 def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:

@@ -134,7 +134,8 @@ class _Lowering(Storage):
             node = node.operands[0]
         flat, view = (yield from self.flat(node)), self.temporary(node)
         view.dtype, view.alias = buffer.dtype, buffer
-        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(view.extents)
+        cover = self.space.cover(view.extents, by_parts=node in self.space.joined)
+        loops, indices = ((flat[0],), [flat[1]]) if flat else cover
         entries = []
         for index in indices:
             value = yield node, index

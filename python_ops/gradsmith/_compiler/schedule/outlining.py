@@ -16,7 +16,7 @@ def outline(lowered: Lowered, nest: Nest) -> None:
     routines = [x for x in steps if x.op == "routine"]
     are_long = sum(len(x.args[-1].args) for x in routines) > costs.MAX_INLINED_ELEMENTS
     # Behind a quick form, a nest seldom runs.
-    outlines = bool(nest.quick) or sum(map(costs.is_costly, steps)) > costs.MAX_INLINED
+    outlines = bool(nest.quick) or sum(map(costs.is_long_code, steps)) > costs.MAX_INLINED
     for part in (nest, *nest.parts):
         part.outlines = outlines
         part.outlined_routines = sorted({x.data for x in routines if are_long})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch, members_of
-from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.costs import is_long_code
 from gradsmith._compiler.schedule.program import Nest, Program, Tiling
 from gradsmith._compiler.schedule.statements import (
     Buffer,
@@ -154,7 +154,9 @@ class _NestPrinter(Printer):
         yield from self._block(nest.body, "    ")
 
     def _function(self, x: Expr) -> str:
-        is_called = x.data in self._nest.outlined_routines or (self._nest.outlines and is_costly(x))
+        is_called = x.data in self._nest.outlined_routines or (
+            self._nest.outlines and is_long_code(x)
+        )
         return "call " * is_called + super()._function(x)
 
     def _interleaved(self, group: Interleaved) -> str:

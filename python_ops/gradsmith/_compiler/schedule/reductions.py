@@ -246,7 +246,8 @@ def _scatter(scope: Storage, node: Node, total: _Sum) -> Steps:
     after, size = axis + indices.rank - batch_dims, scope.length(node, axis)
     if not scatter.drop:
         yield from scope.check(indices, size)
-    loops, sources = space.cover(space.extents(updates.shape), by_parts=True)
+    extents = space.extents(updates.shape)
+    loops, sources = space.cover(extents, by_parts=True, by_factors=range(axis, after))
     for source in sources if size is not b.constant(0) else ():
         place = yield indices, source[:batch_dims] + source[axis:after]
         valid = b.is_index(place, size) if scatter.drop else b.true

@@ -1,17 +1,19 @@
 """The extents of a graph's axes in one specialisation, and the loops that run over them."""
 
+import collections
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
 from gradsmith._compiler.graph.primitives.control import Trips
 from gradsmith._compiler.graph.primitives.indexing import Gather
-from gradsmith._compiler.graph.primitives.movement import Concat, Index, Join
+from gradsmith._compiler.graph.primitives.movement import Concat, Index, IndexAdjoint, Join, Regroup
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
+from gradsmith._compiler.schedule.costs import LANES
 
 MAX_LENGTHS = 64  # Frame::kMaxLengths
 # An axis whose elements are named one by one is unrolled up to this length.
@@ -41,6 +43,27 @@ def _index_list_lengths(graph: Graph) -> set[int]:
     lists = (x.operands[1].shape for x in graph.needed() if isinstance(x.primitive, Gather))
     lengths = (axis.length or 0 for shape in lists for axis in shape if axis.root in given)
     return {length for length in lengths if length >= _MIN_LOOPED_INDICES}
+
+
+def _joins_runs(node: Node) -> bool:
+    """Whether it is a concatenation, or the gradient of a slice without a stride."""
+    if isinstance(node.primitive, IndexAdjoint):
+        return all(isinstance(x, tuple) and x[2] in (None, 1) for x in node.primitive.key)
+    return isinstance(node.primitive, Concat)
+
+
+def _batch_lengths(graph: Graph) -> set[int]:
+    """The short lengths that mostly come before a long axis, as a number of chains does.
+
+    Unrolling them would only copy the loop along that axis.
+    """
+    lead: collections.Counter[int] = collections.Counter()
+    for shape in (node.shape for node in graph.needed()):
+        for i, axis in enumerate(shape):
+            if is_short(axis) and (axis.length or 0) >= LANES:
+                is_before, is_after = (not all(map(is_short, x)) for x in (shape[i:], shape[:i]))
+                lead[axis.length or 0] += is_before - is_after
+    return set(+lead)
 
 
 class Rule(NamedTuple):
@@ -117,21 +140,35 @@ class Space:
             self._name(root, None)
         builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
-        self._short = set(range(SHORT + 1)) - _index_list_lengths(graph)
+        self._short = set(range(SHORT + 1)) - _index_list_lengths(graph) - _batch_lengths(graph)
         self._short.update(n for n in listed if n and n <= MAX_LISTED)
-        # By the length of a concatenation of a few long, equal parts, that of one part.
+        # By the length of an axis that is put together of a few long, equal parts, that of one.
         self._parts: dict[int, int] = {}
-        for node in (node for node in graph.nodes if isinstance(node.primitive, Concat)):
-            part, *others = {
-                self.extent(x.shape[node.primitive.attributes["axis"]]) for x in node.operands
-            }
-            if (
-                isinstance(part, int)
-                and part > SHORT
-                and not others
-                and len(node.operands) <= SHORT
-            ):
-                self._parts[part * len(node.operands)] = part
+        # The nodes that are put together so, or are computed from such a one element by element.
+        self.joined: set[Node] = set()
+        # By the length that a reshape has made of several axes, the extents of those.
+        self._factors: dict[Extent, tuple[Extent, ...]] = {}
+        for node in graph.needed():
+            self._note_parts(node)
+            self._note_factors(node)
+
+    def _note_parts(self, node: Node) -> None:
+        read, extents = node.operands[node.primitive.reads], self.extents(node.shape)
+        if any(x in self.joined and self.extents(x.shape) == extents for x in read):
+            self.joined.add(node)
+        if _joins_runs(node) and len(sources := {self.extents(x.shape) for x in read}) == 1:
+            for whole, part in zip(extents, *sources, strict=True):
+                if not (isinstance(whole, int) and isinstance(part, int)):
+                    continue
+                if SHORT < part < whole <= SHORT * part and whole % part == 0:
+                    self._parts[whole] = part
+                    self.joined.add(node)
+
+    def _note_factors(self, node: Node) -> None:
+        if isinstance(merge := node.primitive, Regroup) and merge.count > 1:
+            factors = self.extents(merge.replaced_axes(x := node.operands[0]))
+            if node.rank == x.rank - merge.count + 1 and not self.is_short(factors[-1]):
+                self._factors[self.extent(node.shape[merge.start])] = factors
 
     def _name(self, root: Axis, symbol: Dynamic | None) -> None:
         if symbol is None:
@@ -219,12 +256,18 @@ class Space:
         return self._builder.variable((extent,), "outer", taken)
 
     def cover(
-        self, extents: tuple[Extent, ...], by_parts: bool = False, whole: Iterable[int] = ()
+        self,
+        extents: tuple[Extent, ...],
+        by_parts: bool = False,
+        whole: Iterable[int] = (),
+        by_factors: Container[int] = (),
     ) -> tuple[Position, list[Position]]:
         """Loops over the long axes, and under them a position for each element of the others.
 
-        `by_parts` takes the equal parts of a concatenation side by side, under one shorter loop. No
+        `by_parts` takes the equal parts of an axis side by side, under one shorter loop. No
         step then has to find out which part it is in. The axes in `whole` are unrolled in any case.
+        Those in `by_factors` get a loop for each axis that a reshape has merged into them, so that
+        no step has to divide.
         """
         unrolled = self.unrolled(extents).union(whole)
         loops: list[Expr] = []
@@ -238,8 +281,13 @@ class Space:
                     [self._builder.shifted(loops[-1], i) for i in range(0, extent, part)]
                 )
             else:
-                loops.append(self.variable(extent, loops))
-                choices.append(loops[-1:])
+                factors = self._factors.get(extent, (extent,)) if axis in by_factors else (extent,)
+                for factor in factors:
+                    loops.append(self.variable(factor, loops))
+                position = loops[-len(factors) :]
+                choices.append(
+                    [self._builder.ravel(position, factors)] if factors[1:] else position
+                )
         return tuple(loops), list(itertools.product(*choices))
 
     def cover_flat(self, extents: tuple[Extent, ...]) -> tuple[Expr, Position] | None:

@@ -115,10 +115,8 @@ class Storage:
         if (key := (node, size, as_index.__name__)) in home.checked:
             return
         home.checked.add(key)
-        b, (loops, indices) = (
-            self.builder,
-            self.space.cover(self.extents(node.shape), by_parts=True),
-        )
+        b, extents = self.builder, self.extents(node.shape)
+        loops, indices = self.space.cover(extents, by_parts=True, by_factors=range(node.rank))
         entries = []
         for index in indices:
             place = as_index((yield node, index))
@@ -153,7 +151,9 @@ class Storage:
         whole: Iterable[int] = (),
     ) -> Steps:
         """Stores an element for each of those of `like`, at its place in the buffer."""
-        loops, indices = self.space.cover(self.extents(like.shape), whole=whole)
+        loops, indices = self.space.cover(
+            self.extents(like.shape), like in self.space.joined, whole
+        )
         entries = []
         for index in indices:
             entries.append(self.entry(buffer, place(index), (yield from element(index))))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
-from gradsmith._compiler.schedule.costs import is_costly
+from gradsmith._compiler.schedule.costs import is_long_code
 from gradsmith._compiler.schedule.fma import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
@@ -235,7 +235,7 @@ class Writer:
         if op == "address":
             return f"{self._buffers[expr.data]} + {args[0]}"
         if op == "formula":
-            is_called = self._nest.outlines and is_costly(expr)
+            is_called = self._nest.outlines and is_long_code(expr)
             call = f"call<{expr.data}>" if is_called else f"{expr.data}::value"
             return f"{call}({', '.join(args)})"
         if op in ("compare", "and", "or"):

@@ -132,7 +132,7 @@ def _choice(
     predicate: tf.Tensor, yes: Function, no: Function, stock: Callable[[], Any]
 ) -> list[tf.Tensor]:
     _require_scalar(predicate)
-    trace, in_loop = _TRACE.get(), control_flow.is_in_loop()
+    trace, in_loop = _TRACE.get(), control_flow.is_in_loop(yes.graph)
     # Outside a loop, TensorFlow's If costs little, and its branches get kernels of their own.
     may_stay = trace.net and not in_loop
     if may_stay and _has_sparse_gradient([yes, no]):

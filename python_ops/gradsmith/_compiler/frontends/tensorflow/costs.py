@@ -19,7 +19,11 @@ from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.schedule.costs import (
     COSTLY,
+    COSTLY_IN_LOOPS,
+    FEW_ELEMENTS,
+    FEW_TERMS,
     LANES,
+    LAYER_IN_LOOP,
     MAX_SELECTED,
     NARROW_LAYER,
     SMALL_CELL,
@@ -41,12 +45,6 @@ _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "ArgMax", "ArgMin", "TopKV2"
 
 # Parts of the names of ops that are bound by arithmetic, and have tuned kernels.
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
-# A product over so few terms is no more work than writing its result.
-_FEW_TERMS = 8
-# Any formula on so few elements takes about as long as an If.
-_FEW_ELEMENTS = 4096
-# In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
-_COSTLY_IN_LOOPS = 4
 
 
 def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
@@ -83,7 +81,7 @@ def _gains_by_itself(op: tf.Operation) -> bool:
     if op.type in FACTORING or (op.type == PREFIX + "Kernel" and op.get_attr("label") in _CONTROL):
         return True
     sizes = _product_sizes(op)
-    return sizes is not None and sorted(sizes)[1] <= _FEW_TERMS
+    return sizes is not None and sorted(sizes)[1] <= FEW_TERMS
 
 
 def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
@@ -105,13 +103,14 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
             return "picks many values from few rows, for which a heap is faster"
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
-        if op.type in MATMULS and op.outputs[0].shape.rank == 2 and not in_loop:
+        if op.type in MATMULS and op.outputs[0].shape.rank == 2:
             inputs = rows if op.get_attr("transpose_a") else terms
-            if max(inputs, columns) <= NARROW_LAYER:
+            is_small = not in_loop or rows * terms * columns <= LAYER_IN_LOOP
+            if is_small and max(inputs, columns) <= NARROW_LAYER:
                 return None
         narrow = min(rows, columns)
         is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)
-        if terms > _FEW_TERMS and (is_large or (in_loop and terms * columns > SMALL_CELL)):
+        if terms > FEW_TERMS and (is_large or (in_loop and terms * columns > SMALL_CELL)):
             return "is a large product, which runs at the machine's peak"
     return None
 
@@ -129,8 +128,8 @@ def may_run_in_vain(branch: Sequence[Node], in_loop: bool) -> bool:
 
     if any(isinstance(node.primitive, Loop) for node in branch):
         return False
-    most = COSTLY * (_COSTLY_IN_LOOPS if in_loop else 1)
-    large = [node for node in branch if size(node) > _FEW_ELEMENTS]
+    most = COSTLY * (COSTLY_IN_LOOPS if in_loop else 1)
+    large = [node for node in branch if size(node) > FEW_ELEMENTS]
     formulas = (x.primitive.op_type for x in large if isinstance(x.primitive, Elementwise))
     return sum(map(formula_cost, formulas)) + COSTLY * sum(map(is_heavy, large)) < most
 

@@ -21,10 +21,12 @@ from gradsmith._compiler.graph.ir import DTYPES, Graph, Node
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
 from gradsmith._compiler.graph.primitives.pointwise import StopGradient, rounded
+from gradsmith._compiler.schedule.costs import LANES
 from gradsmith._tf import graphs
 from gradsmith._tf.pullbacks import Pullback
 
-# A constant with more elements than this is an input, unless they are all the same.
+# A constant with more elements than this is an input, unless they are all the same. So is
+# one with an axis that fills a vector, which listing its elements would unroll.
 _MAX_LITERAL = 16
 
 
@@ -125,7 +127,8 @@ class Importer:
         ):
             element = t.constant(value.flat[0] if value.size else 0, dtype)
             return t.add(BroadcastLike(), element, frame(t, self._with_axes(list(value.shape))))
-        if value.size > _MAX_LITERAL and tensor.ref() in self._folds.static:
+        is_large = value.size > _MAX_LITERAL or max(value.shape, default=0) >= LANES
+        if is_large and tensor.ref() in self._folds.static:
             return self.input(tensor)
         return _literal(t, value.tolist(), dtype)
 

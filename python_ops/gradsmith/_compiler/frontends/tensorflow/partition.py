@@ -56,7 +56,7 @@ class Survey:
     """Tries each op by itself: it is folded, or can be compiled, or is left."""
 
     def __init__(self, graph: tf.Graph, weighs_costs: bool = True) -> None:
-        self.folds = Folds()
+        self.folds, self._in_loop = Folds(), control_flow.is_in_loop(graph)
         self.left: dict[tf.Operation, Left] = {}
         # The tensors that a kernel needs for each op that it can hold.
         self.needs: dict[tf.Operation, list[tf.Tensor]] = {}
@@ -72,7 +72,7 @@ class Survey:
             self.leave(self._nonlinear, Left("is a custom gradient that may not be linear"))
 
     def _try(self, op: tf.Operation, weighs_costs: bool) -> None:
-        reason = costs.reason_to_leave(op) if weighs_costs else None
+        reason = costs.reason_to_leave(op, self._in_loop) if weighs_costs else None
         if not reason and (left := control_flow.refusal_of(op)):
             self.left[op] = left
             return

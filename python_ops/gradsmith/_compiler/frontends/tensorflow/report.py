@@ -35,7 +35,8 @@ def _quoted(file: str, line: int) -> str:
 def _lines(ops: Iterable[tf.Operation]) -> Iterable[str]:
     files = collections.defaultdict(set)
     for file, line in map(_place, ops):
-        files[file].add(line)
+        if line:  # We make some ops ourselves.
+            files[file].add(line)
     for file, lines in files.items():
         if len(lines) > _MAX_QUOTED:
             yield f"{file}, lines {', '.join(map(str, sorted(lines)))}"

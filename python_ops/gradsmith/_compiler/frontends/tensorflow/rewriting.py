@@ -13,6 +13,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow import costs, sparsity
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.folding import is_small_integer
+from gradsmith._compiler.frontends.tensorflow.forwarding import forward_values
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.lengths import Prover
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Partition, Survey
@@ -61,6 +62,7 @@ class Plan:
         self._kept: list[tf.Operation] = []
         self.is_too_large = len(self.ops) > MAX_OPS
         if not self.is_too_large:
+            forward_values(graph, outputs)
             survey = self._survey = Survey(graph)
             self.ops = survey.ops
             sparse = sparsity.on_sparse_paths(self.ops, survey.sources, outputs)

@@ -55,8 +55,8 @@ class _Stream:
         if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
             raise Unsupported("needs a key of one integer, and a counter of two")
         t = key.tracer
-        place = t.constant(0, "int64")
-        for length in shape:
+        place = iota(t, shape[0]) if shape else t.constant(0, "int64")
+        for length in shape[1:]:
             row = gs.wrapping_multiply(place, t.lift(length, "int64"))
             place = gs.wrapping_add(row[..., None], iota(t, length))
         return _Stream(key, counter, place)
@@ -108,8 +108,10 @@ def _normal(stream: _Stream, dtype: tf.DType) -> Traced:
     else:
         words = (pair := stream.pair()), gs.right_shift(pair, 32)
         first, second = (_fraction(word, _DIGITS["float32"]) for word in words)
-    radius, angle = gs.sqrt(-2 * gs.log(gs.maximum(first, _LEAST_UNIFORM))), math.tau * second
-    return gs.cast(gs.where(stream.is_odd, gs.cos(angle), gs.sin(angle)) * radius, dtype)
+    radius = gs.sqrt(-2 * gs.log(gs.maximum(first, _LEAST_UNIFORM)))
+    # An odd element takes the cosine, which is the sine of a quarter turn less the angle.
+    turns = gs.where(stream.is_odd, 0.25 - second, second)
+    return gs.cast(gs.sin(math.tau * turns) * radius, dtype)
 
 
 def _any_integer(stream: _Stream, dtype: tf.DType) -> Traced:
