@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import sys
 import weakref
 
 import numpy as np
@@ -196,3 +197,22 @@ def test_a_kernel_that_saves_for_its_gradient_is_compiled_once(monkeypatch):
     x = tf.linspace(0.0, 1.0, 300)
     assert len({spread(x).numpy() for _ in range(4)}) == 1
     assert wanted == [[True, False]]
+
+
+def test_a_default_is_read_at_each_call():
+    w, v, settings = tf.Variable(1.0), tf.Variable(5.0), {"scale": 1.0}
+    assert float(warmed(gs.accelerate(lambda a, b=w: a - b), w)(v)) == 4
+    fast = warmed(gs.accelerate(lambda x, given=settings: x * given["scale"]), X)
+    settings["scale"] = 3.0
+    np.testing.assert_array_equal(fast(X), [3, 6])
+
+
+def test_what_a_signature_casts_is_not_kept():
+    fast = gs.accelerate(
+        lambda x: tf.strings.length(x), input_signature=[tf.TensorSpec([], "string")]
+    )
+    text = "x" * 1000
+    references = sys.getrefcount(text)
+    assert int(warmed(fast, text)(text)) == 1000
+    gc.collect()
+    assert sys.getrefcount(text) == references

@@ -143,6 +143,12 @@ def is_within(graph: tf.Graph, root: tf.Graph | None) -> bool:
     return graph is root
 
 
+def _keeps_shapes(body: Any) -> bool:
+    """A gradient's body is traced with the shapes of its first step, which may not last."""
+    pairs = zip(body.inputs, body.outputs, strict=True)
+    return all(x.dtype == tf.variant or y.shape.is_subtype_of(x.shape) for x, y in pairs)
+
+
 def replacing(
     loop: Callable[..., Sequence[tf.Tensor]],
     choice: Callable[..., Sequence[tf.Tensor]],
@@ -164,7 +170,7 @@ def replacing(
             if not is_inlining():
                 return build(loop_vars, cond_graph, body_graph, **options)
             if isinstance(body_graph, while_v2._WhileBodyGradFuncGraph):
-                return _with_reason(leave(None, [body_graph]), as_usual)
+                return _with_reason(leave(None, [body_graph] * _keeps_shapes(body_graph)), as_usual)
             try:
                 return loop(
                     Function(cond_graph, loop_vars), Function(body_graph, loop_vars), as_usual

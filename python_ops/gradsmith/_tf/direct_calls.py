@@ -34,11 +34,16 @@ def _is_numeric_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biufc"
 
 
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if type(value) is tuple else type(value) in _LITERALS
+
+
 class _Arguments:
     """The tensors of a call, and a signature that is equal only if TensorFlow's types are."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tensors: list[Any] = []
+        self.has_only_tensors = True
         self._aliases: Any = None
         self.signature = (*map(self._describe, args), self._describe(kwargs) if kwargs else None)
 
@@ -48,6 +53,7 @@ class _Arguments:
             self.tensors.append(value)
             return dtype, value._shape_tuple()
         if kind in _LITERALS:
+            self.has_only_tensors = False
             return kind, value
         if kind is dict:
             return kind, *value, *map(self._describe, value.values())
@@ -55,6 +61,7 @@ class _Arguments:
             return kind, *map(self._describe, value)
         if _is_numeric_array(value):
             return kind, self._describe(tf.constant(value))
+        self.has_only_tensors = False
         self._aliases = self._aliases or trace_type.InternalTracingContext()
         described = trace_type.from_value(value, self._aliases)
         self.tensors += described.to_tensors(value)
@@ -114,6 +121,9 @@ class DirectFunction(polymorphic_function.Function):
             detector = polymorphic_function._frequent_tracing_detector_manager
             detector.called_without_tracing(self._key_for_call_stats)
             return call(given.tensors)
+        # A signature casts any other value to a tensor, and the key would keep that alive.
+        if self.input_signature and not given.has_only_tensors:
+            return super().__call__(*args, **kwargs)
 
         traces = self.experimental_get_tracing_count()
         result = super().__call__(*args, **kwargs)
@@ -133,6 +143,10 @@ class DirectFunction(polymorphic_function.Function):
                 args, kwargs, self._function_type, self._default_values, self._is_pure
             )
         except TypeError:
+            return None
+        # Nor does any argument show a default that has changed, or that is one of the others.
+        named = self._function_type.bind_partial(*args).arguments.keys() | kwargs.keys()
+        if not all(name in named or _is_constant(x) for name, x in self._default_values.items()):
             return None
         concrete = self._get_concrete_function_garbage_collected(*args, **kwargs)
         signature, given = concrete.function_type, _Arguments(args, kwargs).tensors

@@ -166,11 +166,6 @@ def rewire(op: tf.Operation, inputs: Sequence[tf.Tensor], waits: Sequence[tf.Ope
         op._add_control_inputs(waits)
 
 
-def replace_for_readers(old: tf.Tensor, new: tf.Tensor) -> None:
-    for op in old.consumers() if new is not old else ():
-        rewire(op, [new if x is old else x for x in op.inputs], op.control_inputs)
-
-
 @dataclasses.dataclass
 class Backward:
     """The gradient function of one op, traced into a graph of its own."""

@@ -121,6 +121,21 @@ def test_a_custom_gradient_that_calls_itself_in_a_loop_is_traced_a_few_times():
     assert_as_tensorflow([found], [step(X)], 1e-11)
 
 
+def test_the_gradient_of_a_loop_whose_state_grows():
+    def loss(x):
+        def doubled(i, h):
+            return i + 1, 2 * tf.tanh(tf.concat([h, h * h], 1))
+
+        shapes = tf.TensorShape([]), tf.TensorShape([21, None])
+        grown = tf.while_loop(lambda i, _: i < 2, doubled, (0, x), shapes)[1]
+        return tf.reduce_sum(tf.sin(grown @ X[:12]))
+
+    def step(x):
+        return gradients(loss, [x])
+
+    assert_as_tensorflow([gs.accelerate(step)(X)], [tf.function(step)(X)], 1e-11)
+
+
 def test_explain_tells_of_them():
     text = gs.explain(flat, X)
     assert "While holds a Qr that has no form" in text

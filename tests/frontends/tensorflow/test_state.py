@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_as_tensorflow, ops_that_run
+from support import assert_as_tensorflow, ops_that_run, orders
 
 import gradsmith as gs
 
@@ -93,3 +93,52 @@ def test_the_gradient_of_a_read_goes_to_its_variable():
         return [[y], tape.gradient(y, [v, x])]
 
     assert_as_tensorflow(outcome(gs.accelerate), outcome(tf.function), 1e-12)
+
+
+def test_a_failed_assertion_holds_back_what_reads_the_assignment():
+    m, w = tf.Variable(X[0]), tf.Variable(X[1])
+
+    @gs.accelerate
+    def step(g, large):
+        slow = tf.reduce_max(tf.linalg.svd(large, compute_uv=False))
+        change = g - 0.1 * m
+        with tf.control_dependencies([tf.debugging.assert_less(slow, 1.0, "too large")]):
+            m.assign_add(change)
+        w.assign_sub(0.1 * tf.sin(m))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
+        step(X[2], tf.eye(200) * 2)
+    np.testing.assert_array_equal(w, X[1])
+
+
+def test_a_variable_that_is_also_an_argument():
+    v = tf.Variable(1)
+    assert int(gs.accelerate(lambda a: v.assign_add(a.assign_add(v.read_value())) + 0)(v)) == 4
+
+
+def test_a_choice_that_is_left_may_read_a_variable_twice():
+    places = tf.Variable([0, 2])
+
+    def choose(x, is_taken):
+        a, b = places.read_value(), places.read_value()
+        return tf.cond(
+            is_taken, lambda: tf.math.zeta(tf.gather(x, a) + 9, tf.gather(x, b) + 9), lambda: x[:2]
+        )
+
+    paths, inputs = (gs.accelerate(choose), tf.function(choose)), [X[0], tf.constant(True)]
+    assert_as_tensorflow(*(orders(f, inputs, count=1) for f in paths), 1e-12)
+
+
+def test_a_custom_gradient_that_leads_only_to_a_tensor_array_holds():
+    clip = tf.custom_gradient(lambda x: (tf.identity(x), lambda d: tf.clip_by_value(d, -0.5, 0.5)))
+    fast = gs.accelerate(lambda x: tf.TensorArray(x.dtype, 1).write(0, clip(x)))
+
+    @tf.function
+    def slopes(x):
+        # An array leaves any `tf.function` as its bare list.
+        stack = tf.raw_ops.TensorListStack(
+            input_handle=fast(x), element_shape=x.shape, element_dtype=x.dtype
+        )
+        return tf.gradients(stack, x)[0]
+
+    np.testing.assert_array_equal(slopes(X), np.full(X.shape, 0.5))

@@ -3,8 +3,8 @@
 With GRADSMITH_VERIFY set, as it is in the tests, this runs after each pass.
 """
 
-import functools
 import collections
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -20,11 +20,15 @@ _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
 _UPDATES = {"AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}
 
 
-def _handle_of(op: tf.Operation) -> tf.Tensor | None:
-    """The variable that it reads or assigns as a whole, if the graph was given that."""
-    if op.type not in (_READ, _ASSIGN, *_UPDATES):
-        return None
-    return op.inputs[0] if op.inputs[0].op.type == "Placeholder" else None
+def _captured_variables(graph: tf.Graph) -> set[object]:
+    """The `ref()`s of its handles that surely differ. An argument may be any of those."""
+    captures = [pair for pair in getattr(graph, "captures", ()) if pair[1].dtype == tf.resource]
+    outside = _captured_variables(graph.outer_graph) if captures else set()
+    return {
+        inner.ref()
+        for outer, inner in captures
+        if not tf.is_symbolic_tensor(outer) or outer.ref() in outside
+    }
 
 
 def _may_change_variables(op: tf.Operation) -> bool:
@@ -39,34 +43,52 @@ def forward_values(graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> None:
     for op in (op for op in ops if op.type == "IdentityN" and not op.control_inputs):
         if not any(y.ref() in differentiated for y in op.outputs):
             for y, x in zip(op.outputs, op.inputs, strict=True):
-                graphs.replace_for_readers(y, x)
-    _forward_assignments(ops, differentiated)
+                _hand_over(y, x)
+    _forward_assignments(ops, _captured_variables(graph), differentiated)
 
 
-def _forward_assignments(ops: Sequence[tf.Operation], differentiated: Container[object]) -> None:
+def _forward_assignments(
+    ops: Sequence[tf.Operation], variables: Container[object], differentiated: Container[object]
+) -> None:
+    def variable_of(op: tf.Operation) -> object:
+        """The one that it reads or assigns as a whole, if any."""
+        is_plain = op.type in (_READ, _ASSIGN, *_UPDATES) and op.inputs[0].ref() in variables
+        return op.inputs[0].ref() if is_plain else None
+
     # For each variable, its latest known value and the updates since.
     known: dict[object, tuple[tf.Tensor, list[tf.Operation]]] = {}
     for op in ops:
-        if (handle := _handle_of(op)) is None:
+        if (variable := variable_of(op)) is None:
             if _may_change_variables(op):
                 known.clear()
+        elif any(variable_of(x) != variable for x in op.control_inputs):
+            known.pop(variable, None)  # What follows must wait too, as for an assertion.
         elif op.type == _ASSIGN:
-            known[handle.ref()] = op.inputs[1], []
+            known[variable] = op.inputs[1], []
         elif op.type != _READ:
-            if handle.ref() in known:
-                known[handle.ref()][1].append(op)
+            if variable in known:
+                known[variable][1].append(op)
+        elif variable in known and op.outputs[0].ref() not in differentiated:
+            known[variable] = _forwarded(op.outputs[0], *known[variable]), []
         else:
-            (read,), (value, updates) = op.outputs, known.get(handle.ref(), (op.outputs[0], []))
-            operands = [value, *(update.inputs[1] for update in updates)]
-            if (
-                read.ref() in differentiated
-                or not read.shape.is_fully_defined()
-                or any(x.shape != read.shape for x in operands)
-                or any(_handle_of(x) is not handle for x in op.control_inputs)
-            ):
-                value, updates = read, []
-            with tf.device(op.device):
-                for update in updates:
-                    value = _UPDATES[update.type](value, update.inputs[1])
-            graphs.replace_for_readers(read, value)
-            known[handle.ref()] = value, []
+            known[variable] = op.outputs[0], []
+
+
+def _forwarded(read: tf.Tensor, value: tf.Tensor, updates: Sequence[tf.Operation]) -> tf.Tensor:
+    """What the readers of `read` now get."""
+    operands = [value, *(update.inputs[1] for update in updates)]
+    if not read.shape.is_fully_defined() or any(x.shape != read.shape for x in operands):
+        return read
+    with tf.device(read.device):
+        for update in updates:
+            value = _UPDATES[update.type](value, update.inputs[1])
+    _hand_over(read, value)
+    return value
+
+
+def _hand_over(old: tf.Tensor, new: tf.Tensor) -> None:
+    # The gradient of an If fails if that has one tensor for two of its inputs.
+    with tf.device(old.device):
+        own = tf.identity(new)
+    for op in old.consumers():
+        graphs.rewire(op, [own if x is old else x for x in op.inputs], op.control_inputs)

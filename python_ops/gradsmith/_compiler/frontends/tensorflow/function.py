@@ -34,7 +34,9 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> A
 def _plan(result: Any) -> Plan:
     """The plan for the current graph."""
     graph = tf.compat.v1.get_default_graph()
-    return Plan(graph, [x for x in inlining.leaves_of(result) if _belongs(x, graph)])
+    leaves = inlining.leaves_of(result)
+    leaves += [x.flow for x in leaves if isinstance(x, tf.TensorArray)]
+    return Plan(graph, [x for x in leaves if _belongs(x, graph)])
 
 
 def _belongs(leaf: Any, graph: tf.Graph) -> bool:
