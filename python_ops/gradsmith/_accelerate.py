@@ -3,13 +3,10 @@
 import functools
 from typing import Any
 
-import keras
-
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, explanation, label_of
-from gradsmith._tf import inlining, internals
+from gradsmith._tf import inlining
 from gradsmith._tf.fallback import Net
-from gradsmith.layers._compiled import Compiler, twin_of
-from gradsmith.layers._rebuilding import GRAPHS, Rebuilder
+from gradsmith.layers._compiled import is_keras_object, view_of
 
 _LEFT_OUT: Any = object()
 
@@ -28,8 +25,8 @@ def accelerate(
 
     Args:
         model: A function, which gives a `tf.function`. Or a Keras layer, loss or model, which gives
-            one that shares its weights. A compiled model gives a compiled one, with the same
-            optimizer. If it is left out, the result is a decorator.
+            a view of it: the same layers, weights and attributes. A compiled model gives a compiled
+            view, with the same optimizer. If it is left out, the result is a decorator.
         input_signature: As for `tf.function`, and so are the next three. One that is None is taken
             from `model` if that is a `tf.function`.
         autograph: Whether Python's `if`, `for` and `while` may depend on tensors.
@@ -48,15 +45,16 @@ def accelerate(
     given = {name: value for name, value in keywords.items() if value is not None}
     if model is _LEFT_OUT:
         return functools.partial(accelerate, verbose=verbose, strict=strict, **given)
-    if not isinstance(model, keras.Layer | keras.Loss):
+    net = Net(label_of(model), strict)
+    if not is_keras_object(model):
         function, options = _source_of("accelerate", model)
-        return accelerated(function, Net(label_of(model), strict), verbose, **options | given)
+        return accelerated(function, net, verbose, **options | given)
     if given:
         raise TypeError(
             f"accelerate takes {' and '.join(given)} for a function, and not for a Keras layer, "
             "loss or model"
         )
-    return (_rebuilt if type(model) in GRAPHS else twin_of)(model, verbose, strict)
+    return view_of(model, net, verbose)
 
 
 def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:
@@ -64,7 +62,7 @@ def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:
 
     Nothing is run or compiled. `f` may be accelerated or not, and arguments may be `TensorSpec`s.
     """
-    function, options = _source_of("explain", accelerate(f) if type(f) in GRAPHS else f)
+    function, options = _source_of("explain", f)
     return explanation(function, label_of(f), args, kwargs, **options)
 
 
@@ -74,14 +72,3 @@ def _source_of(caller: str, f: Any) -> tuple[Any, dict[str, Any]]:
             f"{caller} takes a function, or a Keras layer, loss or model, not {f!r:.60}"
         )
     return inlining.source_of(f) if inlining.has_source(f) else (f, {})
-
-
-def _rebuilt(model: keras.Model, verbose: bool, strict: bool) -> keras.Model:
-    rebuilder = Rebuilder(model)
-    result = rebuilder.replacement([model])
-    result.compiler = Compiler(verbose, strict)
-    if model.compiled:
-        result.compile(**{**internals.compile_arguments(model), "optimizer": model.optimizer})
-    if verbose:
-        print("\n".join(rebuilder.report) or "There is no Dense or activation layer to replace")
-    return result

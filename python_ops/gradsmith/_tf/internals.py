@@ -54,10 +54,6 @@ def logits_of(output: tf.Tensor, dtype: Any) -> tf.Tensor:
     return logits
 
 
-def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    return model._compile_config.config
-
-
 def layer_calls(model: Functional) -> list[Any]:
     """Keras's nodes, from the inputs on."""
     by_depth = sorted(model._nodes_by_depth.items(), reverse=True)

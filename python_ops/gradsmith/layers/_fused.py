@@ -9,7 +9,13 @@ import tensorflow as tf
 from gradsmith._mlp import activations_by_layer, mlp
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._runtime import toolchains
-from gradsmith._tf.internals import is_recorded, may_need_higher_orders
+from gradsmith._tf.internals import (
+    Functional,
+    is_recorded,
+    layer_calls,
+    may_need_higher_orders,
+    nested_inputs_and_outputs,
+)
 from gradsmith.layers._activation import Activation
 from gradsmith.layers._dense import Dense
 from gradsmith.ops._activations import DEFAULT_LEAK, leaky_relu
@@ -62,6 +68,39 @@ def _steps(layers: Sequence[keras.Layer]) -> list[tuple[list[keras.Layer], list[
     return steps
 
 
+def run_fused(layers: Sequence[keras.Layer], x: tf.Tensor) -> tf.Tensor:
+    for run, activations in _steps(layers):
+        last = activations[-1]
+        if run:
+            names = [name if isinstance(name, str) else None for name in activations]
+            x = mlp(x, [layer.kernel for layer in run], [layer.bias for layer in run], names)
+        if callable(last) or not run:
+            x = last(x) if callable(last) else activate(x, last)
+    return x
+
+
+def fusible_chain(model: Any, x: Any) -> list[keras.Layer]:
+    """The layers of a model, if all it does to `x` is what `run_fused` would with several."""
+    if model.__class__ not in (keras.Sequential, Functional) or not isinstance(x, tf.Tensor):
+        return []
+    if getattr(x, "_keras_mask", None) is not None:
+        return []
+    if isinstance(model, keras.Sequential):
+        layers = model.layers
+    elif any(map(keras.tree.is_nested, nested_inputs_and_outputs(model))):
+        return []
+    else:
+        layers = [node.operation for node in layer_calls(model)]
+    fits = all(
+        isinstance(one, FUSIBLE)
+        and one.built
+        and not obstacle(one)
+        and one.dtype_policy.name == x.dtype.name
+        for one in layers
+    )
+    return layers if fits and sum(isinstance(one, _DENSE) for one in layers) > 1 else []
+
+
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Fused(keras.layers.Layer):
     """Dense and activation layers in a row, which keep their weights, computed by `mlp`.
@@ -98,14 +137,7 @@ class Fused(keras.layers.Layer):
             )
         ):
             return functools.reduce(lambda x, layer: layer(x), self.layers, x)
-        for run, activations in _steps(self.layers):
-            last = activations[-1]
-            if run:
-                names = [name if isinstance(name, str) else None for name in activations]
-                x = mlp(x, [layer.kernel for layer in run], [layer.bias for layer in run], names)
-            if callable(last) or not run:
-                x = last(x) if callable(last) else activate(x, last)
-        return x
+        return run_fused(self.layers, x)
 
     def get_config(self) -> dict[str, Any]:
         layers = list(map(keras.saving.serialize_keras_object, self.layers))

@@ -1,6 +1,7 @@
-"""The models that `accelerate` gives. Their files of weights are laid out as the originals' are.
+"""Reads the models of releases before 0.12, in which `accelerate` had made `Fused` layers.
 
-Keras finds a layer's place in such a file from `model.layers`. So while one is written or read,
+Their files of weights are laid out as the originals' are. Keras finds a layer's place in such a
+file from `model.layers`. So while one is written or read,
 that lists the layers inside each `Fused`, in their first order.
 """
 
@@ -8,16 +9,14 @@ import contextlib
 import contextvars
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
 import keras
-import tensorflow as tf
 
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import internals
-from gradsmith.layers._compiled import Compiler
 from gradsmith.layers._fused import Fused
 
 _is_unfused = contextvars.ContextVar("is_unfused", default=False)
@@ -41,7 +40,7 @@ def original_order(model: keras.Model) -> list[str]:
         return [layer.name for layer in _unfused(model.layers)]
 
 
-def _holds_fused_layers(path: str) -> bool:
+def holds_fused_layers(path: str) -> bool:
     """As a whole model's file does, and a file of weights from an early release."""
     if not os.path.isfile(path):
         return False
@@ -51,19 +50,13 @@ def _holds_fused_layers(path: str) -> bool:
     if path.endswith(".weights.json"):
         with open(path, "rb") as index:
             return b"layers/fused" in index.read()
+    if not h5py.is_hdf5(path):
+        return False
     with h5py.File(path) as file:
         return bool(file.visit(lambda name: "layers/fused" in name or None))
 
 
 class _Accelerated:
-    compiler = Compiler()
-
-    def _compiled_when_traced(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """An eager call runs layer by layer, as Keras's does."""
-        if tf.executing_eagerly():
-            return call(*args, **kwargs)
-        return self.compiler.call(self, call, args, kwargs)
-
     @property
     def layers(self) -> list[keras.Layer]:
         layers = super().layers  # type: ignore[misc]
@@ -77,24 +70,18 @@ class _Accelerated:
             super().save_weights(filepath, *args, **kwargs)  # type: ignore[misc]
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        with _unfusing(not _holds_fused_layers(str(filepath))):
+        with _unfusing(not holds_fused_layers(str(filepath))):
             super().load_weights(filepath, *args, **kwargs)  # type: ignore[misc]
 
 
 # The names of these two classes are part of that layout, where one model holds another.
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Sequential(_Accelerated, keras.Sequential):
-    @internals.skip_autograph
-    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
-        return self._compiled_when_traced(super().call, inputs, training, mask, **kwargs)
+    pass
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)
 class Functional(_Accelerated, internals.Functional):
-    @internals.skip_autograph
-    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
-        return self._compiled_when_traced(super().call, inputs, training, mask, **kwargs)
-
     def keep_order(self, names: Sequence[str]) -> "Functional":
         """Takes the names of the original's layers. Fusing reorders a model that branches."""
         self._order = tuple(names)

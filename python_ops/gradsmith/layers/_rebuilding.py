@@ -1,4 +1,8 @@
-"""Rebuilds a Sequential or Functional model, with each run of dense layers as one."""
+"""Reads weights that lie under `Fused` layers, as in the files of releases before 0.12.
+
+Such a file does not tell in what order its layers come. So the model that wrote it is put together
+again, around the same layers, with each run of dense ones as one.
+"""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -12,7 +16,7 @@ from gradsmith.layers import _models
 from gradsmith.layers._fused import FUSIBLE, Fused, obstacle
 
 # Not users' subclasses, which may compute or train in ways of their own.
-GRAPHS = (keras.Sequential, Functional, _models.Sequential, _models.Functional)
+_GRAPHS = (keras.Sequential, Functional, _models.Sequential, _models.Functional)
 
 
 def _callees(model: keras.Model) -> list[Any]:
@@ -24,15 +28,31 @@ def _callees(model: keras.Model) -> list[Any]:
 def _all_callees(model: keras.Model) -> Iterator[Any]:
     for callee in _callees(model):
         yield callee
-        if type(callee) in GRAPHS:
+        if callee.__class__ in _GRAPHS:
             yield from _all_callees(callee)
 
 
-class Rebuilder:
+def wrote(model: keras.Model, path: str) -> bool:
+    """Whether the file is of this model's rebuilt form."""
+    is_stock = model.__class__ in (keras.Sequential, Functional)
+    return is_stock and _models.holds_fused_layers(path) and not _has_fused_layers(model)
+
+
+def _has_fused_layers(model: keras.Model) -> bool:
+    return any(type(callee) is Fused for callee in _all_callees(model))
+
+
+def rebuilt(model: keras.Model) -> keras.Model:
+    result = _Rebuilder(model).replacement([model])
+    if model.compiled:
+        result.compile(model.optimizer)
+    return result
+
+
+class _Rebuilder:
     def __init__(self, model: keras.Model) -> None:
-        self.report: list[str] = []
         self._replacements: dict[int, Any] = {}
-        models = {id(m): m for m in [model, *_all_callees(model)] if type(m) in GRAPHS}
+        models = {id(m): m for m in [model, *_all_callees(model)] if m.__class__ in _GRAPHS}
         self._uses = collections.Counter(id(c) for m in models.values() for c in _callees(m))
 
     def _continues(self, before: Any, layer: Any) -> bool:
@@ -50,17 +70,13 @@ class Rebuilder:
 
     def _replace(self, run: Sequence[Any]) -> Any:
         last = run[-1]
-        if type(last) in GRAPHS:
+        if last.__class__ in _GRAPHS:
             is_sequence = isinstance(last, keras.Sequential)
             model = self._sequential(last) if is_sequence else self._functional(last)
             internals.set_own_trainable(model, last.trainable)
             return model
-        if not isinstance(last, FUSIBLE):
+        if not isinstance(last, FUSIBLE) or obstacle(last):
             return last
-        if reason := obstacle(last):
-            self.report.append(f"kept {last.name}: {reason}")
-            return last
-        self.report.append(f"replaced {', '.join(layer.name for layer in run)}")
         return Fused(run, name=last.name, dtype=last.dtype_policy)
 
     def _sequential(self, model: keras.Sequential) -> keras.Sequential:

@@ -1,4 +1,4 @@
-"""`gs.accelerate` and `gs.layers.MLP`. The table of ops has `gs.mlp`."""
+"""Networks of dense layers, under `gs.accelerate` and as `gs.layers.MLP`."""
 
 import functools
 
@@ -13,6 +13,7 @@ from table import by_layers, mlp_sample
 import gradsmith as gs
 from gradsmith._runtime import toolchains
 from gradsmith._tf import inlining
+from gradsmith.layers._rebuilding import rebuilt
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 
@@ -24,11 +25,17 @@ def our_ops(model, x=X):
     return [op.type[9:] for op in graph.get_operations() if op.type.startswith("Gradsmith")]
 
 
+def has_a_kernel(model, x=X):
+    traced = tf.function(lambda x: model(x)).get_concrete_function(tf.constant(x))
+    return "GradsmithKernel" in op_types(traced)
+
+
 @pytest.fixture(autouse=True)
 def same_weights_in_every_run():
     keras.utils.set_random_seed(0)
 
 
+@tf.function
 def results(model, x=X):
     with tf.GradientTape() as tape:
         outputs = tf.nest.flatten(model(x))
@@ -38,6 +45,7 @@ def results(model, x=X):
 
 
 def assert_alike(model, fast, x=X, tolerance=1e-5):
+    assert has_a_kernel(fast, x)
     for kind in ("weights", "trainable_weights"):
         assert set(map(id, getattr(fast, kind))) == set(map(id, getattr(model, kind)))
     for found, expected in zip(results(fast, x), results(model, x), strict=True):
@@ -67,7 +75,7 @@ def test_two_hundred_steps_agree_in_float64():
         return [step(batch, np.sin(batch[:, :1] * batch[:, 1:2])).numpy() for batch in x]
 
     fast = gs.accelerate(model())
-    assert our_ops(fast, X.astype(np.float64)) == ["Network"]
+    assert has_a_kernel(fast, X.astype(np.float64))
     found, expected = losses(fast), losses(model())
     assert found[0].dtype == np.float64 and np.mean(found[-20:]) < np.mean(found[:20]) / 2
     np.testing.assert_allclose(found, expected, rtol=1e-9, atol=0)
@@ -79,11 +87,11 @@ class Doubled(layers.Dense):
 
 
 SEQUENCES = {
-    "Network": lambda: [layers.Dense(5), layers.ReLU(), layers.Dense(5, "relu"), layers.Dense(2)],
-    "Network Softmax": lambda: [
+    "relu": lambda: [layers.Dense(5), layers.ReLU(), layers.Dense(5, "relu"), layers.Dense(2)],
+    "smooth": lambda: [
         layers.Dense(n, name) for n, name in [(5, "gelu"), (5, "tanh"), (5, "silu"), (3, "softmax")]
     ],
-    "Relu Matmul Add LeakyRelu Network": lambda: [
+    "leaky": lambda: [
         layers.Activation("relu"),
         layers.Dense(5, use_bias=False),
         layers.LeakyReLU(),
@@ -91,15 +99,15 @@ SEQUENCES = {
         layers.LeakyReLU(0.2),
         layers.Dense(2, trainable=False),
     ],
-    "Dense Dense": lambda: [layers.Dense(200, "relu"), layers.Dense(2, "tanh")],
-    "Matmul Add Relu Tanh Matmul Add": lambda: [
+    "wide": lambda: [layers.Dense(200, "relu"), layers.Dense(2, "tanh")],
+    "normalised": lambda: [
         layers.Dense(5, "relu"),
         layers.Activation("tanh"),
         layers.Dropout(0.5),
         layers.BatchNormalization(),
         layers.Dense(2, lora_rank=1),
     ],
-    "": lambda: [
+    "subclassed": lambda: [
         Doubled(5),
         layers.Dense(5, "elu"),
         layers.ReLU(max_value=1),
@@ -108,13 +116,10 @@ SEQUENCES = {
 }
 
 
-@pytest.mark.parametrize("expected", SEQUENCES)
-def test_runs_are_fused_where_they_match(expected):
-    model = keras.Sequential([keras.Input((4,)), *SEQUENCES[expected]()])
-    fast = gs.accelerate(model)
-    assert our_ops(fast) == expected.split()
-    assert_alike(model, fast)
-    assert_alike(model, gs.accelerate(fast))
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_a_traced_call_is_compiled(name):
+    model = keras.Sequential([keras.Input((4,)), *SEQUENCES[name]()])
+    assert_alike(model, gs.accelerate(gs.accelerate(model)))
 
 
 def tangled():
@@ -139,11 +144,8 @@ def test_a_tangled_model_trains_saves_and_loads(tmp_path, capsys):
     targets = {"middle": X, "head": X[:, :1]}
     model.fit(X, targets, verbose=0)
     fast = gs.accelerate(model, verbose=True)
-    assert sorted(capsys.readouterr().out.splitlines()) == [
-        "kept odd: Gradsmith lacks its activation",
-        *(f"replaced {names}" for names in ["a, b", "c, d", "first, middle", "shared", "side"]),
-    ]
     assert_alike(model, fast)
+    assert "Kernel 1 does" in capsys.readouterr().out
     before = model.evaluate(X, targets, verbose=0, return_dict=True)
     assert fast.evaluate(X, targets, verbose=0, return_dict=True) == pytest.approx(before, 1e-5)
     fast.fit(X, targets, epochs=3, verbose=0)
@@ -152,7 +154,7 @@ def test_a_tangled_model_trains_saves_and_loads(tmp_path, capsys):
     fast.save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", X)
     program = f"""
-import gradsmith, keras, numpy as np
+import keras, numpy as np
 model, x = keras.saving.load_model("model.keras"), np.load("x.npy")
 assert len(model.trainable_weights) == {len(model.trainable_weights)}
 model.fit(x, {{"middle": x, "head": x[:, :1]}}, shuffle=False, verbose=0)
@@ -177,7 +179,7 @@ def in_a_row():
 
 
 @pytest.mark.parametrize("build", [in_a_row, interleaved])
-def test_weights_move_between_a_model_and_its_twin(build, tmp_path):
+def test_weights_move_between_a_model_and_its_view(build, tmp_path):
     def trained(change=lambda model: model):
         model = change(build())
         model.compile("adam", "mse", run_eagerly=True)
@@ -198,9 +200,10 @@ def test_weights_move_between_a_model_and_its_twin(build, tmp_path):
 
     # A whole model's file serves too, and so do weights as early releases laid them out.
     plain.save(tmp_path / "plain.keras")
-    keras.Model.save_weights(fast, tmp_path / "early.weights.h5")
+    keras.Model.save_weights(rebuilt(fast), tmp_path / "early.weights.h5")
     for name in ("plain.keras", "early.weights.h5"):
         fast.set_weights([0 * w for w in fast.get_weights()])
+        fast.optimizer.iterations.assign(0)
         fast.load_weights(tmp_path / name)
         np.testing.assert_equal(state(fast), state(plain))
 
@@ -220,16 +223,14 @@ def test_logits_and_masks_survive():
 def test_each_layer_keeps_its_policy():
     policies = ["mixed_bfloat16", "mixed_bfloat16", "float32"]
     model = keras.Sequential([keras.Input((4,)), *(layers.Dense(5, dtype=p) for p in policies)])
-    assert our_ops(gs.accelerate(model)) == ["Network", "Matmul", "Add"]
     assert_alike(model, gs.accelerate(model), tolerance=3e-2)
 
 
-def test_quantised_later_it_takes_the_path_of_keras():
+def test_it_may_be_quantised_later():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(5, "relu"), layers.Dense(2)])
     fast = gs.accelerate(model)
     model.quantize("int8")
-    assert our_ops(fast) == []
-    np.testing.assert_array_equal(fast(X), model(X))
+    assert_close(fast.predict(X, verbose=0), model(X), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -354,4 +355,21 @@ def test_under_nested_tapes_what_would_be_slower_runs_as_it_was():
             inner.watch(x)
             return fast(x)
 
-    assert our_ops(fast) and not our_ops(nested)
+    assert has_a_kernel(fast) and not has_a_kernel(nested)
+
+
+def test_under_nested_tapes_a_chain_of_dense_layers_is_one_network():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(20, "tanh"), layers.Dense(1)])
+
+    def curvature(model):
+        with tf.GradientTape() as outer:
+            outer.watch(x := tf.identity(X))
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                y = model(x)
+            slopes = inner.gradient(y, x)
+        return outer.gradient(slopes, x)
+
+    traced = tf.function(curvature).get_concrete_function(gs.accelerate(model))
+    assert "GradsmithNetwork" in op_types(traced)
+    assert_close(traced(), curvature(model), 1e-5)

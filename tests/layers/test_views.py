@@ -1,5 +1,9 @@
 """`gs.accelerate` on layers, losses and models of any class."""
 
+import gc
+import pickle
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -11,13 +15,14 @@ import gradsmith as gs
 from benchmarks.keras_models import MODELS, Autoencoder, RadialBasis
 
 X = tf.constant(np.random.default_rng(0).normal(size=(20, 4)), tf.float32)
+RANDOM = np.random.RandomState()
 
 RELOAD = """
-import sys, keras, numpy as np, gradsmith as gs, benchmarks.keras_models
+import sys, keras, numpy as np, benchmarks.keras_models
 for name in sys.argv[1:]:
     model, x = keras.saving.load_model(f"{name}.keras"), np.load(f"{name}.npy")
     np.save(f"{name}.found.npy", model.predict(x, verbose=0))
-    print(type(model).__module__.startswith("gradsmith"), int(model.optimizer.iterations))
+    print("gradsmith" in sys.modules, int(model.optimizer.iterations))
 """
 
 
@@ -40,7 +45,7 @@ def test_it_trains_step_for_step_and_loads_in_a_new_process(make, tmp_path):
 
     ours.save(tmp_path / "model.keras")
     np.save(tmp_path / "model.npy", x)
-    assert run_python("-c", RELOAD, tmp_path / "model").stdout.split() == ["True", "9"]
+    assert run_python("-c", RELOAD, tmp_path / "model").stdout.split() == ["False", "9"]
     assert_close(np.load(tmp_path / "model.found.npy"), stock.predict(x, verbose=0), 1e-4)
     ours.save_weights(tmp_path / "model.weights.h5")
     stock.load_weights(tmp_path / "model.weights.h5")
@@ -57,7 +62,7 @@ def test_it_trains_under_xla(make):
     assert_close(*losses, 1e-4)
 
 
-def test_a_subclassed_model_shares_weights_and_nothing_else():
+def test_a_subclassed_model_is_compiled_by_itself():
     class Own(Autoencoder):
         def train_step(self, data):
             return {**super().train_step(data), "own": 1.0}
@@ -87,8 +92,8 @@ def test_a_layer_that_is_built_later_is_still_one_layer(tmp_path):
     )
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    assert isinstance(loaded.layers[0], RadialBasis) and type(loaded.layers[0]) is not RadialBasis
-    assert_close(loaded(X), model(X), 0)
+    assert type(loaded.layers[0]) is RadialBasis
+    assert_close(loaded(X), model(X), 1e-6)
 
 
 def test_a_layer_follows_training_and_its_own_settings():
@@ -130,15 +135,126 @@ def test_mixed_precision():
     assert_close(found, layer(X), 1e-2)
 
 
-def test_a_layer_that_cannot_be_traced_runs_as_it_is():
-    class Eager(layers.Layer):
-        def call(self, x):
-            return x * float(x.numpy().max())
+class Untraceable(layers.Layer):
+    def call(self, x):
+        return x * float(x.numpy().max())
 
-    with pytest.warns(UserWarning, match="cannot be traced, and runs as it is"):
-        assert_close(gs.accelerate(Eager())(X), X * np.max(X), 0)
-    with pytest.raises(AttributeError, match="numpy"):
-        gs.accelerate(Eager(), strict=True)(X)
+
+class Noisy(layers.Layer):
+    def call(self, x):
+        return tf.sin(x) + RANDOM.normal()
+
+
+class Smoothed(layers.Layer):
+    """It keeps a tensor from call to call."""
+
+    level = 0.0
+
+    def call(self, x):
+        self.level = 0.5 * self.level + tf.sin(x)
+        return self.level * x
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Untraceable,
+        Noisy,
+        Smoothed,
+        lambda: layers.Lambda(lambda x: tf.sin(x) * RANDOM.normal()),
+        lambda: layers.Activation(lambda x: tf.sin(x) * RANDOM.normal()),
+        lambda: layers.Pipeline([layers.ReLU(), Noisy()]),
+    ],
+)
+def test_an_eager_call_of_a_users_code_runs_that(make):
+    def outcome(layer):
+        RANDOM.seed(0)
+        return [layer(X * n) for n in (1, 2, 2)]
+
+    np.testing.assert_array_equal(outcome(gs.accelerate(make())), outcome(make()))
+
+
+def test_an_eager_call_of_a_layer_of_keras_is_compiled_and_sees_each_change(capsys):
+    layer = layers.LayerNormalization()
+    layer.build(X.shape)
+    fast = gs.accelerate(layer, verbose=True)
+
+    def traces(x):
+        assert_close(fast(x), layer(x), 1e-6)
+        return capsys.readouterr().out.count("Kernel 1 does")
+
+    assert [traces(X), traces(X + 1), traces(X[:1])] == [1, 0, 1]
+    layer.gamma = tf.constant([1.0, 2, 3, 4])
+    assert traces(X) == 1
+    layer.epsilon = 0.5
+    assert traces(X) == 1
+
+
+class Record:
+    pass
+
+
+@pytest.mark.parametrize(
+    "keep, kept",
+    [
+        (lambda own, h: setattr(own, "h", h), lambda own: own.h),
+        (lambda own, h: own.rows.append(h), lambda own: own.rows[0]),
+        (lambda own, h: own.table.update({"h": (h,)}), lambda own: own.table["h"][0]),
+        (lambda own, h: setattr(own.record, "h", h), lambda own: own.record.h),
+    ],
+)
+def test_a_tensor_that_a_traced_call_keeps_has_its_gradient(keep, kept):
+    class Keeping(layers.Layer):
+        def build(self, shape):
+            self.rows, self.table, self.record = [], {}, Record()
+
+        def call(self, x):
+            hidden = tf.sin(x)
+            keep(self, hidden)
+            return 3 * hidden + x
+
+    fast = gs.accelerate(Keeping())
+    fast.build(X.shape)
+
+    @tf.function
+    def slopes(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = fast(x)
+        return tape.gradient(y, kept(fast))
+
+    np.testing.assert_array_equal(slopes(X), np.full(X.shape, 3))
+
+
+def test_a_traced_call_gives_plain_values_as_they_are():
+    class Counting(layers.Layer):
+        def call(self, x):
+            return 2 * tf.sin(x), x.shape[0]
+
+    fast = gs.accelerate(Counting())
+    assert tf.function(lambda x: [x] * fast(x)[1])(X[:3])[2].shape == (3, 4)
+
+
+def test_a_layer_can_be_copied_by_its_config():
+    both = layers.Bidirectional(gs.accelerate(layers.GRU(3)))
+    assert both(X[None]).shape == (1, 6) and both.backward_layer.go_backwards
+
+
+@pytest.mark.parametrize("original", [keras.losses.Huber(2.0), layers.Dense(3)], ids=type)
+def test_it_is_pickled_as_the_original(original):
+    copy = pickle.loads(pickle.dumps(gs.accelerate(original)))
+    assert type(copy) is type(original) and copy.get_config() == original.get_config()
+
+
+def test_nothing_is_kept_alive():
+    model = keras.Sequential([keras.Input((4,)), layers.LayerNormalization()])
+    fast, layer = gs.accelerate(model), weakref.ref(model.layers[0])
+    fast.predict(X, verbose=0)
+    gs.accelerate(layer())(X)
+    del model, fast
+    gc.collect()
+    gc.collect()
+    assert layer() is None
 
 
 def test_a_loss_keeps_weights_logits_and_its_place_in_a_file(tmp_path):

@@ -1,0 +1,191 @@
+"""The view of a model: what it shares, what is its own, and its compiled steps."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from stored_kernels import keras_model
+from support import ROOT, assert_close, run_python
+
+import gradsmith as gs
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(70, 5)).astype("float32"), RANDOM.integers(0, 3, 70)
+
+
+def classifier(library=keras, policy=None):
+    library.utils.set_random_seed(0)
+    own = library.layers
+    stack = [
+        own.Dense(20, "gelu", kernel_regularizer="l2", dtype=policy, name="first"),
+        own.BatchNormalization(dtype=policy),
+        own.Dropout(0.2, dtype=policy),
+        own.Dense(3, "softmax"),
+    ]
+    return library.Sequential([library.Input((5,)), *stack])
+
+
+def assert_trains_as_stock(capsys, make, compiling=None, fitting=None, tolerance=1e-4):
+    """The options are functions, since each model needs objects of its own."""
+    outcomes = []
+    for wrap in (lambda model: gs.accelerate(model, verbose=True), lambda model: model):
+        model = wrap(make())
+        options = {"optimizer": "sgd", "metrics": ["accuracy"]} | (compiling or dict)()
+        model.compile(loss="sparse_categorical_crossentropy", **options)
+        options = {"x": X, "y": Y, "batch_size": 32} | (fitting or dict)()
+        history = model.fit(epochs=2, verbose=0, **options).history
+        scores = model.evaluate(X, Y, verbose=0), model.train_on_batch(X[:9], Y[:9])
+        outcomes.append([*history.values(), *scores, model.predict(X, verbose=0)])
+        outcomes[-1] += model.get_weights()
+    assert capsys.readouterr().out.count("Kernel 1 does") >= 3
+    for found, expected in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+
+
+OPTIMIZERS = [
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "Lamb",
+    "Lion",
+    "Nadam",
+    "RMSprop",
+    "SGD",
+]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.quick_for("Adam")
+def test_each_optimizer(name, capsys):
+    def compiling():
+        return {"optimizer": getattr(keras.optimizers, name)(0.01, global_clipnorm=0.5)}
+
+    assert_trains_as_stock(capsys, classifier, compiling)
+
+
+FITS = {
+    "weighted": lambda: {"sample_weight": 1 + X[:, 0] ** 2, "validation_split": 0.2},
+    "classes": lambda: {"class_weight": {0: 1, 1: 3, 2: 0.5}, "validation_data": (X, Y)},
+    "dataset": lambda: {
+        "x": tf.data.Dataset.from_tensor_slices((X, Y)).batch(16),
+        "y": None,
+        "batch_size": None,
+        "shuffle": False,
+    },
+    "callbacks": lambda: {
+        "callbacks": [
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 / (1 + epoch)),
+            keras.callbacks.EarlyStopping("loss", baseline=0.0),
+        ]
+    },
+}
+
+
+@pytest.mark.parametrize("name", FITS)
+@pytest.mark.quick_for("weighted")
+def test_the_options_of_fit(name, capsys):
+    assert_trains_as_stock(capsys, classifier, fitting=FITS[name])
+
+
+@pytest.mark.full
+def test_mixed_precision(capsys):
+    assert_trains_as_stock(capsys, lambda: classifier(policy="mixed_bfloat16"), tolerance=3e-2)
+
+
+def test_several_steps_in_an_execution(capsys):
+    assert_trains_as_stock(capsys, classifier, lambda: {"steps_per_execution": 2})
+
+
+def test_a_model_of_tf_keras(capsys):
+    tf_keras = pytest.importorskip("tf_keras")
+    assert_trains_as_stock(capsys, lambda: classifier(tf_keras))
+
+
+def test_replicas_may_synchronise():
+    program = """
+import numpy as np, tensorflow as tf, keras, gradsmith as gs
+(cpu,), two = tf.config.list_physical_devices("CPU"), [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(cpu, two)
+strategy, x = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), np.arange(24.0).reshape(8, 3) ** 2
+for wrap in gs.accelerate, lambda model: model:
+    with strategy.scope():
+        norm = keras.layers.BatchNormalization(synchronized=True)
+        model = wrap(keras.Sequential([keras.Input((3,)), norm]))
+        model.compile("sgd", "mse")
+    print(round(model.fit(x, x / 99, epochs=2, shuffle=False, verbose=0).history["loss"][1], 3))
+"""
+    ours, stock = run_python("-c", program).stdout.split()
+    assert ours == stock
+
+
+def test_it_has_the_layers_and_attributes_of_the_original():
+    model = classifier()
+    fast = gs.accelerate(model)
+    assert fast.layers == model.layers and fast.get_layer("first") is model.layers[0]
+    for layer in fast.layers[:-1]:
+        layer.trainable = False
+    assert fast.trainable_weights == model.trainable_weights == model.layers[-1].weights
+    model.trainable = False
+    model.trainable, fast.scale = True, keras.Variable(2.0)
+    assert len(fast.trainable_weights) == 7 and model.scale is fast.scale
+
+
+def test_a_model_that_is_built_later_is_still_one_model():
+    class Late(keras.Model):
+        def build(self, shape):
+            self.head = layers.Dense(5, "tanh")
+
+        def call(self, x):
+            return self.head(x)
+
+    model = Late()
+    fast = gs.accelerate(model)
+    fast.compile("sgd", "mse")
+    fast.fit(X, X, verbose=0)
+    assert model.built and model.head is fast.head
+
+
+def test_only_the_compile_state_is_its_own():
+    class Paired(keras.Sequential):
+        def compile(self, rate):
+            super().compile("sgd", "mse")
+            self.rate, self.steps = rate, keras.metrics.Sum(name="steps")
+
+    model = Paired([keras.Input((5,)), layers.Dense(5)])
+    fast = gs.accelerate(model)
+    model.compile(1)
+    assert not fast.compiled and not hasattr(fast, "optimizer")
+    fast.compile(2)
+    fast.fit(X, X, verbose=0)
+    assert (model.rate, fast.rate) == (1, 2) and fast.steps in fast.metrics
+    assert [int(x.optimizer.iterations) for x in (model, fast)] == [0, 3]
+    assert model.train_function is None and not hasattr(model, "history")
+    assert gs.accelerate(model).optimizer is model.optimizer
+
+
+def test_checkpoints_move_between_the_two_with_their_optimizers(tmp_path):
+    def made(wrap, steps):
+        model = wrap(classifier())
+        model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=True)
+        for _ in range(steps):
+            model.train_on_batch(X, Y)
+        return model
+
+    for wraps in (gs.accelerate, lambda x: x), (lambda x: x, gs.accelerate):
+        source, target = map(made, wraps, (2, 1))
+        path = tf.train.Checkpoint(model=source).write(tmp_path / "checkpoint")
+        tf.train.Checkpoint(model=target).read(path).assert_consumed()
+        assert int(target.optimizer.iterations) == 2
+        np.testing.assert_equal(target.get_weights(), source.get_weights())
+
+
+def test_it_takes_the_weights_in_a_file_with_fused_layers():
+    folder, fast = ROOT / "tests/stored/0.4", keras_model()
+    fast.load_weights(folder / "model.keras")
+    kept = np.load(folder / "outputs.npz")
+    assert_close(fast(kept["x"])[0], kept["keras"], 1e-5)
