@@ -11,6 +11,7 @@
 #include "core/kernel.h"
 #include "core/op.h"
 #include "cpu/backends.h"
+#include "cpu/sigint.h"
 #include "driver.h"
 
 namespace py = pybind11;
@@ -126,6 +127,18 @@ bool signal_has_raised() {
   return true;
 }
 
+// For the main thread, while Ctrl-C has its usual meaning. `stops` is a cpu::Stops.
+py::object call_until_sigint(int stops, const py::function& function) {
+  const cpu::SigintRelay relay(static_cast<cpu::Stops>(stops));
+  try {
+    return function();
+  } catch (const py::error_already_set&) {
+    if (cpu::stops_now() == cpu::Stops::kNone) throw;
+    if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw py::error_already_set();
+  }
+}
+
 // Ops flush subnormals to zero, which would change the constants that the compiler works out.
 class DefaultRounding {
  public:
@@ -226,6 +239,7 @@ PYBIND11_MODULE(_native, module) {
       runs_here[backend->name.c_str()] = backend->runs_here;
     return runs_here;
   });
+  module.def("call_until_sigint", call_until_sigint, "stops"_a, "function"_a);
   module.def("current_backend", [] { return cpu::current_backend().name; });
   module.def("use_backend", cpu::use_backend, "name"_a);
   module.def("op_names", [] {

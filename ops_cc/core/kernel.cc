@@ -160,6 +160,7 @@ void UserKernel::run_on_host(Device& host, const Tensors& inputs, const std::vec
       return;
     throw;
   }
+  host.poll();
   executable->run(host, inputs, outputs);
 }
 

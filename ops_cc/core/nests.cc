@@ -86,7 +86,7 @@ void Nests::read_commands(const Plan& plan) {
       open.push_back(commands_.size());
       commands_.push_back(Repeat{rules_.read_counter(record["counter"]), dimension("start"),
                                  dimension("length"), dimension("limit"), dimension("stride"),
-                                 record["reverse"].flag(), record["skips_last"].flag(),
+                                 record["reverse"].flag(), record["skips_last_chunk"].flag(),
                                  record["is_while"].flag(), 0});
     } else if (record.name() == "end") {
       if (open.empty()) reject("the plan of the compiled code is damaged: an end has no repeat");
@@ -220,6 +220,7 @@ class Nests::Call {
     // Any further ones belong to inputs that the code never reads.
     const size_t count = std::min<size_t>(lengths_.size(), Frame::kMaxLengths);
     std::copy_n(lengths_.begin(), count, frame_.lengths);
+    launches_.assign(code_.commands_.size(), std::nullopt);
   }
 
   void allocate_arena() {
@@ -251,7 +252,9 @@ class Nests::Call {
     for (size_t i = begin; i < end;) {
       const Command& command = code_.commands_[i++];
       if (const auto* nest = std::get_if<Nest>(&command)) {
-        run_nest(device_, *nest, lengths_, buffers_, frame_);
+        std::optional<Launch>& launch = launches_[i - 1];
+        if (!launch) launch = launch_of(device_, *nest, lengths_, buffers_);
+        run_nest(device_, *nest, *launch, buffers_, frame_);
       } else if (const auto* measure = std::get_if<Measure>(&command)) {
         run_measure(*measure);
       } else if (const auto* product = std::get_if<Product>(&command)) {
@@ -279,7 +282,7 @@ class Nests::Call {
     const auto value = [&](Dimension dimension) { return length_of(dimension, lengths_); };
     const Steps steps{value(repeat.start), value(repeat.length),
                       value(repeat.limit), std::max<int64_t>(value(repeat.stride), 1),
-                      repeat.reverse,      repeat.skips_last};
+                      repeat.reverse,      repeat.skips_last_chunk};
     for (const int64_t position : steps) {
       device_.poll();
       given_[repeat.counter] = lengths_[repeat.counter] = frame_.lengths[repeat.counter] = position;
@@ -294,6 +297,8 @@ class Nests::Call {
   Device& device_;
   Lengths given_, lengths_;
   Tensors buffers_;
+  // By command. The steps of a loop all have the same.
+  std::vector<std::optional<Launch>> launches_;
   Tensor arena_, fault_;
   Frame frame_;
 };
@@ -321,9 +326,8 @@ void Nests::run(Device& device, const Tensors& inputs, Outputs& results) const {
   call.read_fault();
 }
 
-// Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
-void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
-                     const Tensors& buffers, Frame& frame) {
+Nests::Launch Nests::launch_of(const Device& device, const Nest& nest, const Lengths& lengths,
+                               const Tensors& buffers) {
   NestSize size;
   size.items = shape_of(nest.grid, lengths).size();
   size.sweep = shape_of(nest.sweep, lengths).size();
@@ -341,12 +345,19 @@ void Nests::run_nest(Device& device, const Nest& nest, const Lengths& lengths,
     if (use != Use::kPlain)
       (use == Use::kScatter ? size.scattered : size.folded) += buffers[buffer].size();
   }
-  const NestCut cut = device.cut(size);
+  const int64_t steps = std::min<double>(inner_steps * size.items * size.sweep, kMaxElements);
+  return {size, device.cut(size), steps};
+}
+
+// Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
+void Nests::run_nest(Device& device, const Nest& nest, const Launch& launch, const Tensors& buffers,
+                     Frame& frame) {
+  const auto& [size, cut, steps] = launch;
   frame.items = size.items;
   frame.segments = cut.segments;
   frame.segment_length = cut.segment_length;
   frame.team_size = cut.team_size;
-  frame.steps = std::min<double>(inner_steps * size.items * size.sweep, kMaxElements);
+  frame.steps = steps;
 
   // Most buffers are written in place, and a small step cannot afford a Tensor for each.
   std::vector<std::pair<Slot, Tensor>> copies;

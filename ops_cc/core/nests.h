@@ -48,11 +48,18 @@ class Nests final : public Executable {
     bool is_step = false;
   };
 
+  // How a nest runs at the lengths of a call.
+  struct Launch {
+    NestSize size;
+    NestCut cut;
+    int64_t steps;
+  };
+
   // Its body is the commands after it, up to `end`. The other fields are those of Steps.
   struct Repeat {
     int64_t counter;
     Dimension start, length, limit, stride;
-    bool reverse, skips_last, is_while;
+    bool reverse, skips_last_chunk, is_while;
     size_t end;
   };
 
@@ -88,7 +95,9 @@ class Nests final : public Executable {
   std::optional<Lengths> given_lengths(const Tensors& inputs) const;
   // Where each temporary starts, if they have these sizes, and then where the last slot ends.
   std::vector<int64_t> lay_out(const std::vector<int64_t>& sizes) const;
-  static void run_nest(Device& device, const Nest& nest, const Lengths& lengths,
+  static Launch launch_of(const Device& device, const Nest& nest, const Lengths& lengths,
+                          const Tensors& buffers);
+  static void run_nest(Device& device, const Nest& nest, const Launch& launch,
                        const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,
                           const Tensors& buffers);

@@ -1,6 +1,7 @@
 #include "cpu/interruption.h"
 
 #include "core/error.h"
+#include "cpu/sigint.h"
 
 namespace gs::cpu {
 namespace {
@@ -21,6 +22,7 @@ void Interruption::check() {
     const bool has_just_begun = next_question_ == decltype(next_question_){};
     next_question_ = now + kBetweenQuestions;
     if (const InterruptHook hook = current_hook; hook && !has_just_begun) is_requested_ = hook();
+    if (stops_now() >= (has_just_begun ? Stops::kAll : Stops::kLong)) is_requested_ = true;
   }
   if (is_requested_) throw Interrupted();
 }

@@ -48,9 +48,10 @@ struct Fault {
 };
 
 // The positions that a loop visits: every `stride`-th of `length` from `start` on, below `limit`.
+// With `skips_last_chunk` there are none if this is the last such stretch in the loop's direction.
 struct Steps {
   int64_t start, length, limit, stride;
-  bool reverse, skips_last;
+  bool reverse, skips_last_chunk;
 
   struct Iterator {
     int64_t position, stride;
@@ -61,6 +62,7 @@ struct Steps {
   };
 
   GS_EITHER_DEVICE int64_t count() const {
+    if (skips_last_chunk && (reverse ? start == 0 : length >= limit - start)) return 0;
     const int64_t covered = length < limit - start ? length : limit - start;
     return covered > 0 ? (covered - 1) / stride + 1 : 0;
   }
@@ -69,7 +71,7 @@ struct Steps {
   }
   GS_EITHER_DEVICE Iterator end() const {
     const Iterator first = begin();
-    return {first.position + (count() - (skips_last && count() > 0)) * first.stride, first.stride};
+    return {first.position + count() * first.stride, first.stride};
   }
 };
 

@@ -6,9 +6,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from stored_kernels import keras_model
-from support import ROOT, assert_close, run_python
+from support import ROOT, assert_as_tensorflow, assert_close, run_python
 
 import gradsmith as gs
+from gradsmith._tf import epochs
+from gradsmith._tf.model_steps import Steps
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(70, 5)).astype("float32"), RANDOM.integers(0, 3, 70)
@@ -101,9 +103,56 @@ def test_several_steps_in_an_execution(capsys):
     assert_trains_as_stock(capsys, classifier, lambda: {"steps_per_execution": 2})
 
 
-def test_a_model_of_tf_keras(capsys):
+def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(monkeypatch):
+    def outcome(wrap, *callbacks):
+        keras.utils.set_random_seed(0)
+        model = wrap(keras.Sequential([keras.Input((5,)), layers.Dense(5, "tanh")]))
+        model.compile("sgd", "mse")
+        history = model.fit(X, X, 2, epochs=3, verbose=0, callbacks=callbacks).history
+        return [history["loss"], *model.get_weights()]
+
+    def counted(self, given):
+        runs.append(given)
+        return call(self, given)
+
+    runs, call, seen = [], Steps.__call__, []
+    monkeypatch.setattr(Steps, "__call__", counted)
+    monkeypatch.setattr(epochs, "_BLOCK_BYTES", 1000)
+    found, expected = outcome(gs.accelerate), outcome(lambda model: model)
+    assert_as_tensorflow([found], [expected], 1e-5)
+    assert sum(run.stop - run.start for run in runs) == 105 and {
+        len(x.batches[0]) for x in runs
+    } == {12, 11}
+
+    watcher = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: seen.append(batch))
+    assert_as_tensorflow([outcome(gs.accelerate, watcher)], [expected], 1e-5)
+    assert seen == [*range(35)] * 3
+
+
+def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
+    model = gs.accelerate(classifier(), verbose=True)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(X[:64], Y[:64], 32, verbose=0)
+    report = capsys.readouterr().out
+    assert "1 kernel in the place" in report and "While" not in report
+
+
+def test_a_model_of_tf_keras(capsys, tmp_path):
     tf_keras = pytest.importorskip("tf_keras")
     assert_trains_as_stock(capsys, lambda: classifier(tf_keras))
+
+    source, target = gs.accelerate(classifier(tf_keras)), classifier(tf_keras)
+    for model in (source, target):
+        model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=True)
+    source.train_on_batch(X, Y)
+    source.save_weights(tmp_path / "weights")
+    target.load_weights(tmp_path / "weights")
+    assert int(target.optimizer.iterations) == 1
+
+    source.layers[0].activity_regularizer = tf_keras.regularizers.L2(1.0)
+    penalty = tf.function(lambda model: tf.reduce_sum(model(X)) + tf.add_n(model.losses))
+    target.layers[0].activity_regularizer = source.layers[0].activity_regularizer
+    assert_close(penalty(source), penalty(target), 1e-5)
 
 
 def test_replicas_may_synchronise():
@@ -166,6 +215,23 @@ def test_only_the_compile_state_is_its_own():
     assert [int(x.optimizer.iterations) for x in (model, fast)] == [0, 3]
     assert model.train_function is None and not hasattr(model, "history")
     assert gs.accelerate(model).optimizer is model.optimizer
+
+
+def test_a_method_that_was_bound_to_the_original_sees_the_compile_state_of_the_view():
+    class Bound(keras.Sequential):
+        def __init__(self, stack):
+            super().__init__(stack)
+            self.step = super().train_step
+
+        def train_step(self, data):
+            return self.step(data)
+
+    model = Bound([keras.Input((5,)), layers.Dense(5)])
+    fast = gs.accelerate(model)
+    for each in (model, fast):
+        each.compile("sgd", "mse", run_eagerly=True)
+    fast.fit(X, X, verbose=0)
+    assert [int(x.optimizer.iterations) for x in (model, fast)] == [0, 3]
 
 
 def test_checkpoints_move_between_the_two_with_their_optimizers(tmp_path):

@@ -191,7 +191,8 @@ def test_an_eager_call_of_a_layer_of_keras_is_compiled_and_sees_each_change(caps
 
 
 class Record:
-    pass
+    def __init__(self):
+        self.rows = []
 
 
 @pytest.mark.parametrize(
@@ -201,6 +202,7 @@ class Record:
         (lambda own, h: own.rows.append(h), lambda own: own.rows[0]),
         (lambda own, h: own.table.update({"h": (h,)}), lambda own: own.table["h"][0]),
         (lambda own, h: setattr(own.record, "h", h), lambda own: own.record.h),
+        (lambda own, h: own.record.rows.append(h), lambda own: own.record.rows[0]),
     ],
 )
 def test_a_tensor_that_a_traced_call_keeps_has_its_gradient(keep, kept):
@@ -235,9 +237,38 @@ def test_a_traced_call_gives_plain_values_as_they_are():
     assert tf.function(lambda x: [x] * fast(x)[1])(X[:3])[2].shape == (3, 4)
 
 
+def test_a_trace_that_is_thrown_away_leaves_no_mark():
+    class Picking(layers.Layer):
+        def build(self, shape):
+            self.row = 0
+
+        def call(self, x):
+            self.row += 1
+            return x[self.row]
+
+    fast = gs.accelerate(Picking())
+    np.testing.assert_array_equal(tf.function(lambda x: fast(x))(X), X[1])
+
+
+def test_traced_calls_draw_the_numbers_of_the_original():
+    class Jittered(layers.Layer):
+        def call(self, x):
+            return tf.tanh(x) * x + tf.random.normal(x.shape)
+
+    def difference(layer):
+        tf.random.set_seed(1)
+        return tf.function(lambda x: layer(x) - layer(x))(X)
+
+    found, expected = difference(gs.accelerate(Jittered())), difference(Jittered())
+    tf.random.set_seed(None)
+    assert_close(found, expected, 1e-6)
+
+
 def test_a_layer_can_be_copied_by_its_config():
     both = layers.Bidirectional(gs.accelerate(layers.GRU(3)))
     assert both(X[None]).shape == (1, 6) and both.backward_layer.go_backwards
+    fast = gs.accelerate(layers.Dense(3))
+    assert type(fast).from_config(fast.get_config())(X).shape == (20, 3)
 
 
 @pytest.mark.parametrize("original", [keras.losses.Huber(2.0), layers.Dense(3)], ids=type)

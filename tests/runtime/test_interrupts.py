@@ -51,6 +51,16 @@ stepping = gs.accelerate(lambda x, limit: endless(x, limit))
 for _ in range(3):
     stepping(tf.ones(100_000), tf.constant(0.0))
 interrupted("accelerated", lambda: stepping(tf.ones(100_000), tf.constant(2.0)))
+position, steps = tf.Variable(tf.ones(1000)), tf.Variable(0)
+def repeated(step):
+    body = lambda i, x: (i + 1, step(x))
+    return gs.accelerate(lambda count: tf.while_loop(lambda i, _: i < count, body, (0, small)))
+training = repeated(lambda x: [position.assign(tf.sin(position)), steps.assign_add(1), x][-1])
+chain = repeated(lambda x: tf.math.zeta(tf.sin(x) ** 2 + 2, 1.0))  # TensorFlow's, around a kernel.
+training(tf.constant(2)), chain(tf.constant(2))
+interrupted("training", lambda: training(tf.constant(2**31 - 1)))
+assert steps.numpy() == 2
+interrupted("chain", lambda: chain(tf.constant(2**31 - 1)))
 interrupted("source", lambda: gs.cuda_kernel(
     "#define A0\\n" + "".join(f"#define A{i + 1} A{i} A{i}\\n" for i in range(60)) + "A60"
 ))
@@ -82,6 +92,8 @@ def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
         "items",
         "system",
         "accelerated",
+        "training",
+        "chain",
         "source",
         "compile",
         "own handler",

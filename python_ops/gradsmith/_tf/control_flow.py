@@ -88,6 +88,13 @@ def producer(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def eager_source(tensor: tf.Tensor) -> tf.Tensor | None:
+    """The eager tensor that it is a capture of. An argument of a function has none."""
+    if not tf.is_symbolic_tensor(tensor := producer(tensor)):
+        return tensor
+    return next((x for x, inner in getattr(tensor.graph, "captures", ()) if inner is tensor), None)
+
+
 def maker_of(tensor: tf.Tensor) -> tf.Operation | None:
     """The op of its `producer`. An eager tensor has none."""
     return source.op if tf.is_symbolic_tensor(source := producer(tensor)) else None

@@ -5,6 +5,7 @@ than a small step does. Here that is done once for each signature. TensorFlow st
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -21,6 +22,7 @@ from tensorflow.python.eager.polymorphic_function import (
 from tensorflow.python.profiler import trace
 
 from gradsmith._tf.eager_ops import EagerOps
+from gradsmith._tf.execution import Traces
 from gradsmith._tf.internals import EagerTensor
 
 # With an `input_signature`, one trace may meet any number of shapes.
@@ -96,12 +98,14 @@ class _DirectCall:
                 return self._type.pack_output(self._ops(inputs))
         with self._errors:
             count = len(self._type.flat_outputs)
-            return self._type.pack_output(runtime.call_function(self._function.name, inputs, count))
+            call = functools.partial(runtime.call_function, self._function.name, inputs, count)
+            return self._type.pack_output(self._concrete.manner.run(call))
 
 
 class DirectFunction(polymorphic_function.Function):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._function_cache = Traces()
         self._direct_calls: dict[Hashable, _DirectCall | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:

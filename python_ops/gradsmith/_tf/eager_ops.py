@@ -40,13 +40,18 @@ class EagerOps:
         self._outputs = [(n, n < len(given) or outputs.count(n) > 1) for n in outputs]
 
     @staticmethod
+    def suits(graph: tf.Graph) -> bool:
+        types = [op.type for op in graphs.live_operations(graph) if op.type not in _PASSIVE]
+        work = [name for name in types if name not in _VIEWS]
+        return len(types) <= _MAX_OPS and work in ([], [PREFIX + "Kernel"])
+
+    @staticmethod
     def of(graph: tf.Graph) -> "EagerOps | None":
         """None for a graph that is better run as a function."""
+        if not EagerOps.suits(graph):
+            return None
         live = graphs.live_operations(graph)
         ops = [op for op in live if op.type not in _PASSIVE]
-        work = [op.type for op in ops if op.type not in _VIEWS]
-        if len(ops) > _MAX_OPS or work not in ([], [PREFIX + "Kernel"]):
-            return None
         return EagerOps(graph, [op.outputs[0] for op in live if op.type == "Const"], ops)
 
     def __call__(self, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

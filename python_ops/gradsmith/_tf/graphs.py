@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import dataclasses
 import graphlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -41,6 +42,13 @@ def order_of_effects(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.
 
 def calls_functions(op: tf.Operation) -> bool:
     return any(attribute.type in ("func", "list(func)") for attribute in op.op_def.attr)
+
+
+def draws_by_seeds(graph: tf.Graph) -> bool:
+    """Whether it has a stateful random op, at any depth."""
+    definition = graph.as_graph_def()
+    inner = (node for function in definition.library.function for node in function.node_def)
+    return any("seed2" in node.attr for node in itertools.chain(definition.node, inner))
 
 
 def is_under_xla(graph: tf.Graph) -> bool:
@@ -238,10 +246,14 @@ def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:
         return outer[tensor.ref()]
     if op.type != "ReadVariableOp":
         return tf.constant(tf.get_static_value(tensor) if known is None else known, tensor.dtype)
-    handle = outer[op.inputs[0].ref()]
-    for variable in graph._watched_variables:
-        if variable.handle is handle:
-            tape.variable_accessed(variable)
-    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tensor.dtype)
+    value = read_variable(outer[op.inputs[0].ref()], tensor.dtype, graph)
     value.set_shape(tensor.shape)
     return value
+
+
+def read_variable(handle: tf.Tensor, dtype: tf.DType, reader: Any = None) -> tf.Tensor:
+    """A tape watches the variable if the graph `reader` has read it."""
+    for variable in reader._watched_variables if reader else ():
+        if variable.handle is handle:
+            tape.variable_accessed(variable)
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)

@@ -61,6 +61,12 @@ def _expect(kernel: Kernel, inputs: Sequence[tf.Tensor], with_saved: bool) -> No
     )
 
 
+def expect_with_saved(op: tf.Operation) -> None:
+    """For any op. If it is a region's kernel, that is to be compiled with all its outputs."""
+    if op.type in OP_TYPES and (kernel := load(op.get_attr("graph"))).is_region:
+        _expect(kernel, op.inputs, with_saved=True)
+
+
 def _gradient(op: tf.Operation, *upstreams: tf.Tensor | None) -> list[tf.Tensor | None]:
     kernel, label = load(op.get_attr("graph")), op.get_attr("label").decode()
     inputs = tuple(i for i in range(len(op.inputs)) if is_wanted(op, i))

@@ -86,21 +86,6 @@ def settings(owner: Any) -> Hashable:
         return None
 
 
-def _holds_tensor_of(graph: tf.Graph, value: Any, seen: set[int]) -> bool:
-    if tf.is_symbolic_tensor(value):
-        return value.graph is graph
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif not isinstance(value, list | tuple | set):
-        is_users = not type(value).__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
-        is_record = is_users and not callable(value) and not isinstance(value, types.ModuleType)
-        value = list(getattr(value, "__dict__", {}).values()) if is_record else []
-    return any(_holds_tensor_of(graph, x, seen) for x in value)
-
-
 def take_losses(owner: Any) -> list[list[tf.Tensor]]:
     """For each layer, those that it has added in the current graph, and now gives up."""
     graph, taken = tf.compat.v1.get_default_graph(), []
@@ -116,36 +101,46 @@ def add_losses(owner: Any, losses: list[list[tf.Tensor]]) -> None:
             layer._losses.extend(added)
 
 
-class Before:
-    """The attributes of an object's layers, before a trace of its call."""
+def _contents(container: Any) -> list[Any]:
+    is_mapping = isinstance(container, Mapping)
+    return [x for pair in container.items() for x in pair] if is_mapping else list(container)
+
+
+def _containers(layers: list[Any]) -> list[Any]:
+    """Their attributes, and each collection and object of the user's own in those at any depth."""
+    found: dict[int, Any] = {}
+    pending = [layer.__dict__ for layer in layers]
+    while pending:
+        if not isinstance(value := pending.pop(), dict | list | tuple | set):
+            is_foreign = type(value).__module__.startswith(("keras.", "tf_keras.", "tensorflow."))
+            is_record = not (is_foreign or callable(value) or isinstance(value, types.ModuleType))
+            value = getattr(value, "__dict__", None) if is_record else None
+        if value is not None and id(value) not in found:
+            found[id(value)] = value
+            pending += _contents(value)
+    return list(found.values())
+
+
+def keeps_tensors(owner: Any) -> bool:
+    """Whether any of its layers holds a tensor of the current graph."""
+    graph = tf.compat.v1.get_default_graph()
+    held = (x for container in _containers(_layers(owner)) for x in _contents(container))
+    return any(tf.is_symbolic_tensor(x) and x.graph is graph for x in held)
+
+
+class Snapshot:
+    """What an object's layers hold, so that a trace which is thrown away leaves no mark."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._saved = {id(vars(x)): _with_contents(vars(x)) for x in _layers(owner)}
+        # One that the trace builds must stay so.
+        built = [layer for layer in _layers(owner) if getattr(layer, "built", True)]
+        self._saved = [(x, _contents(x)) for x in _containers(built)]
 
-    def undo_kept_tensors(self) -> bool:
-        """Restores each attribute that holds a tensor of the current graph. Tells if one did."""
-        graph, has_kept = tf.compat.v1.get_default_graph(), False
-        for state in (layer.__dict__ for layer in _layers(self._owner)):
-            saved = self._saved.get(id(state), {})
-            for name in [x for x in state if _holds_tensor_of(graph, state[x], set())]:
-                has_kept = True
-                del state[name]
-                if name in saved:
-                    state[name] = _refilled(*saved[name])
-        return has_kept
-
-
-def _with_contents(state: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Each attribute, with a copy if it may be changed in place."""
-    return {
-        name: (x, list(x) if isinstance(x, list) else dict(x) if isinstance(x, dict) else None)
-        for name, x in state.items()
-    }
-
-
-def _refilled(container: Any, contents: Any) -> Any:
-    if contents is not None:
-        container.clear()
-        container.update(contents) if isinstance(contents, dict) else container.extend(contents)
-    return container
+    def restore(self) -> None:
+        for container, contents in self._saved:
+            if list(map(id, _contents(container))) != list(map(id, contents)):
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(dict(zip(contents[::2], contents[1::2], strict=True)))
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(contents)

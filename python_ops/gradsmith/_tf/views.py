@@ -5,6 +5,7 @@ A view gives the original's class as its own, so it is saved, pickled and cloned
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import sys
 import weakref
@@ -47,6 +48,9 @@ class View:
     def __class__(self) -> type:
         return self._of
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._of(*args, **kwargs)
+
     @classmethod
     def members(cls, base: type) -> dict[str, Any]:
         """What the class of a view of a `base` has, besides the methods of the two."""
@@ -83,6 +87,8 @@ class ModelView(View):
         view = super().of(original, compiler)
         object.__setattr__(view, "_own", own | dict.fromkeys(own.keys() & _FUNCTIONS))
         object.__setattr__(view, "_is_compiling", False)
+        if "_checkpoint" in vars(original):  # By which `tf_keras` saves weights.
+            view._own["_checkpoint"] = tf.train.Checkpoint(root=weakref.ref(view))
         return view
 
     def __getattribute__(self, name: str) -> Any:
@@ -127,6 +133,33 @@ class ModelView(View):
         finally:
             object.__setattr__(self, "_is_compiling", False)
 
+    @contextlib.contextmanager
+    def _lending(self) -> Iterator[None]:
+        """A step may call a method that was bound to the original, which must see this state."""
+        shared = vars(self)
+        own = ((name, x) for name, x in self._own.items() if name not in _FUNCTIONS)
+        lent = {name: x for name, x in own if name not in shared or shared[name] is not x}
+        kept = {name: shared[name] for name in lent.keys() & shared.keys()}
+        shared.update(lent)
+        try:
+            yield
+        finally:
+            for name in lent:
+                del shared[name]
+            shared.update(kept)
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().train_step(*args, **kwargs)  # type: ignore[misc]
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().test_step(*args, **kwargs)  # type: ignore[misc]
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lending():
+            return super().predict_step(*args, **kwargs)  # type: ignore[misc]
+
     def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         shared = super()._trackable_children(*args, **kwargs)  # type: ignore[misc]
         children = {name: x for name, x in shared.items() if not self._is_own(name, x)}
@@ -147,7 +180,8 @@ def _is_part(value: Any) -> bool:
 
 
 def _is_checkpointed(name: str, value: Any) -> bool:
-    return isinstance(value, tf.__internal__.tracking.Trackable) and name not in _FUNCTIONS
+    is_trackable = isinstance(value, tf.__internal__.tracking.Trackable)
+    return is_trackable and name not in (*_FUNCTIONS, "_checkpoint")
 
 
 _decorator: contextvars.ContextVar[Callable[..., Any] | None] = contextvars.ContextVar(
@@ -159,7 +193,9 @@ def _replaced(stock: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: (_decorator.get() or stock)(*args, **kwargs)
 
 
-_function_replaced = Patches((tf, "function", _replaced), (tf.compat.v2, "function", _replaced))
+@functools.cache
+def _patches_of(module: Any) -> Patches:
+    return Patches((module, "function", _replaced))
 
 
 @contextlib.contextmanager
@@ -167,7 +203,7 @@ def in_place_of_tf_function(decorator: Callable[..., Any]) -> Iterator[None]:
     """Keras builds its steps in a way of its own in each release, but always with that."""
     token = _decorator.set(decorator)
     try:
-        with _function_replaced():
+        with _patches_of(tf)(), _patches_of(sys.modules.get("tensorflow.compat.v2", tf))():
             yield
     finally:
         _decorator.reset(token)

@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, has_kernels
 from gradsmith._public import KERAS_PACKAGE
-from gradsmith._tf import inlining, layer_state, views
+from gradsmith._tf import graphs, inlining, layer_state, views
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import may_need_higher_orders, skip_autograph
+from gradsmith._tf.model_steps import CompiledSteps
 from gradsmith._tf.portable import is_portable
 from gradsmith.layers import _rebuilding
 from gradsmith.layers._fused import fusible_chain, run_fused
@@ -30,7 +31,7 @@ class Compiler:
 
     net: Net
     verbose: bool = False
-    # For eager calls, by the object's settings. None stands for one that runs as it is.
+    # For eager calls, by the object's settings.
     _functions: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def function(self, code: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -47,25 +48,26 @@ class Compiler:
         if may_need_higher_orders((args, kwargs)) and _has_matrices(owner):
             chain = args and fusible_chain(owner, args[0])
             return run_fused(chain, args[0]) if chain else original()
-        # A new trace of the caller is a new trace of this, whatever has changed in between.
-        key = _eager_key(owner, args, kwargs) if tf.executing_eagerly() else None
-        if key is not None and key not in self._functions:
+        function: Any
+        if not tf.executing_eagerly():
+            # A new trace of the caller is a new trace of this, whatever has changed in between.
+            function, args, kwargs, key = self._traced(owner, original), (), {}, None
+        elif (key := _eager_key(owner, args, kwargs)) is None:
+            return original()
+        elif not (function := self._functions.get(key)):
             if len(self._functions) == _MAX_KEPT_FUNCTIONS:
                 self._functions.clear()
-            self._functions[key] = self._traced(owner, method)
+            function = self._functions[key] = self._traced(owner, method)
         try:
-            if not tf.executing_eagerly():
-                return self._traced(owner, original)((), {})
-            if function := self._functions.get(key):
-                return function(args, kwargs)
+            return function(args, kwargs)
         except _RunsAsItIs as reason:
-            result = original()  # Which raises if the mistake is the caller's.
-            if key is not None:
-                self._functions[key] = None
-            for error in reason.args:
-                self.net.catch(error)
-            return result
-        return original()
+            errors = reason.args
+        result = original()  # Which raises if the mistake is the caller's.
+        if key is not None:
+            self._functions[key] = lambda args, kwargs: method(*args, **kwargs)
+        for error in errors:
+            self.net.catch(error)
+        return result
 
     def _traced(self, owner: Any, method: Callable[..., Any]) -> Callable[[Any, Any], Any]:
         """Masks, logits and added losses are passed through it as tensors of their own."""
@@ -73,30 +75,44 @@ class Compiler:
 
         def with_notes(args: Any, kwargs: Any, notes: Any) -> Any:
             layer_state.restore_notes((args, kwargs), notes)
-            before = layer_state.Before(owner)
             try:
                 result = converted(*args, **kwargs)
             except Exception as error:
-                before.undo_kept_tensors()
                 raise _RunsAsItIs(error) from None
-            losses, leaves = layer_state.take_losses(owner), tf.nest.flatten(result)
-            # A kept tensor must lie on the way to the result, and a function gives only tensors.
-            if before.undo_kept_tensors() or not all(x is None or tf.is_tensor(x) for x in leaves):
+            losses = layer_state.take_losses(owner)
+            if not _may_be_a_function(owner, result):
                 raise _RunsAsItIs
             return result, layer_state.notes_on(result), losses
 
         is_eager, function = tf.executing_eagerly(), self.function(with_notes, autograph=False)
 
         def call(args: Any, kwargs: Any) -> Any:
-            # With nothing to gain, a call of a function would only hide the ops from its caller.
-            if not is_eager and not has_kernels(function, args, kwargs, []):
-                raise _RunsAsItIs
-            result, notes, losses = function(args, kwargs, layer_state.notes_on((args, kwargs)))
+            before = None if is_eager else layer_state.Snapshot(owner)
+            try:
+                # With nothing to gain, a function would only hide the ops from its caller.
+                if not is_eager and not has_kernels(function, args, kwargs, []):
+                    raise _RunsAsItIs
+                result, notes, losses = function(args, kwargs, layer_state.notes_on((args, kwargs)))
+            except _RunsAsItIs:
+                if before:
+                    before.restore()
+                raise
             layer_state.restore_notes(result, notes)
             layer_state.add_losses(owner, losses)
             return result
 
         return call
+
+
+def _may_be_a_function(owner: Any, result: Any) -> bool:
+    """Whether the call that has just been traced does the same in a graph of its own."""
+    return (
+        all(x is None or tf.is_tensor(x) for x in tf.nest.flatten(result))
+        # A kept tensor must lie on the way to the result, for a gradient to reach it.
+        and not layer_state.keeps_tensors(owner)
+        # Each graph numbers its seeds from 0, so two calls would draw the same.
+        and not graphs.draws_by_seeds(tf.compat.v1.get_default_graph())
+    )
 
 
 def _has_matrices(owner: Any) -> bool:
@@ -132,27 +148,8 @@ class _Compiled(views.View):
         return {**super().members(base), name: compiled}
 
 
-def _with_compiled_steps(name: str) -> Callable[..., Any]:
-    def make_function(self: Any, *args: Any, **kwargs: Any) -> Any:
-        make = functools.partial(getattr(self._of, name), self, *args, **kwargs)
-        # Replicas are traced on threads of their own, where each compiles the model's `call`.
-        if (
-            tf.distribute.has_strategy()
-            or self.distribute_strategy is not tf.distribute.get_strategy()
-        ):
-            return make()
-        with views.in_place_of_tf_function(self._compiler.function):
-            return make()
-
-    return make_function
-
-
-class _CompiledModel(_Compiled, views.ModelView):
+class _CompiledModel(_Compiled, CompiledSteps):
     __slots__ = ()
-
-    make_train_function = _with_compiled_steps("make_train_function")
-    make_test_function = _with_compiled_steps("make_test_function")
-    make_predict_function = _with_compiled_steps("make_predict_function")
 
     def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         if _rebuilding.wrote(self, str(filepath)):

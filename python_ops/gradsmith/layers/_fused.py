@@ -83,7 +83,8 @@ def fusible_chain(model: Any, x: Any) -> list[keras.Layer]:
     """The layers of a model, if all it does to `x` is what `run_fused` would with several."""
     if model.__class__ not in (keras.Sequential, Functional) or not isinstance(x, tf.Tensor):
         return []
-    if getattr(x, "_keras_mask", None) is not None:
+    ranks = {len(one.shape) for one in [x, *getattr(model, "inputs", ())] if x.shape.rank}
+    if len(ranks) != 1 or getattr(x, "_keras_mask", None) is not None:
         return []
     if isinstance(model, keras.Sequential):
         layers = model.layers

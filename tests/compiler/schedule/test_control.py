@@ -36,16 +36,16 @@ def test_items_that_read_each_other_are_shared_out_in_each_step(step):
     assert "\nrepeat n3 in n0:\n    parallel for" in outline(loop(step))
 
 
-def test_a_gradient_takes_each_chunk_again():
+def test_a_gradient_takes_each_chunk_but_the_last_again():
     expected = """
         parallel for segment:
         parallel for i0 in n1:
-            repeat n4 in n0 by n3, but for the last:
-                repeat n6 in n4 to min(n4 + n3, n0):
+            repeat n6 in n0 by n3:
+                repeat n7 in n6 to min(n6 + n3, n0):
         parallel for i0 in n1:
-            repeat n4 in n0 by n3, backward:
-                repeat n6 in n4 to min(n4 + n3, n0):
-                repeat n6 in n4 to min(n4 + n3, n0), backward:
+            repeat n6 in n0 by n3, backward:
+                repeat n7 in n6 to min(n6 + n3, n0), unless that is the last chunk:
+                repeat n7 in n6 to min(n6 + n3, n0), backward:
         parallel for segment:
     """
     assert_text(outline(gradient(loop("Sin(state)"), [1], [0])), expected)

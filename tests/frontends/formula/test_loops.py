@@ -100,7 +100,7 @@ def test_checkpoints_give_the_gradient_that_stored_states_give(reverse, coupled)
     kernel = gs.kernel(lambda *x: run(gs, *x))
     expected = gradients(lambda *x: run(tf, *x), inputs)
     assert_as_tensorflow([gradients(kernel, inputs)], [expected], 1e-12)
-    assert "but for the last" in kernel.source("loops", gradient=True)
+    assert "unless that is the last chunk" in kernel.source("loops", gradient=True)
 
 
 def test_the_code_does_not_depend_on_the_number_of_steps():

@@ -70,7 +70,8 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 plan.add("measure", length=item.length, buffer=numbers[item.buffer])
             else:
                 flags = {
-                    name: getattr(item, name) for name in ("reverse", "skips_last", "is_while")
+                    name: getattr(item, name)
+                    for name in ("reverse", "skips_last_chunk", "is_while")
                 }
                 plan.add(
                     "repeat",

@@ -8,13 +8,16 @@
 A step leads from one *boundary* to the next, and boundary p lies before position p.
 
 A gradient goes the other way, and needs the state of each step. So the steps are cut into *chunks*.
-A first pass keeps a checkpoint of each. Then, from the last chunk to the first, its steps are taken
-again onto a *tape*, which the gradient reads. If all states are small, there is just one chunk.
+The pass that gives the loop's results keeps a checkpoint of each, and the whole of the last on a
+*tape*, which the gradient reads. Each earlier chunk is then taken again onto the tape. If all
+states are small, there is just one chunk, and no step is taken twice.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
 from gradsmith._compiler.graph.ir import Element, Node, Position
@@ -22,7 +25,7 @@ from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total, body_of
 from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
-from gradsmith._compiler.graph.scalars import Expr, Extent
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 from gradsmith._compiler.schedule.reductions import update
 from gradsmith._compiler.schedule.state_buffers import StateBuffers
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
@@ -53,6 +56,21 @@ def _is_history(node: Node, readers: list[Node]) -> bool:
     )
 
 
+@dataclasses.dataclass
+class _Tape:
+    """What one run of a loop has left for its gradient."""
+
+    loop: Parts
+    count: Extent
+    # The number of steps in a chunk.
+    size: Extent
+    checkpoints: StateBuffers
+    rows: StateBuffers
+    shared: dict[Node, Callable[[Position], Expr]]
+    # Whether the rows still hold the last chunk.
+    is_fresh: bool = True
+
+
 class Loops:
     """`readers` has those of each node that the `roots` need."""
 
@@ -61,13 +79,23 @@ class Loops:
     ) -> None:
         self._scope, self._readers = scope, readers
         self._histories = {x for x, found in readers.items() if _is_history(x, found)} - set(roots)
+        self._tapes: dict[tuple[Body, Node], _Tape] = {}
 
     def result(self, node: Node, index: Position) -> Element:
         """The first result that is asked for runs the loop for all that will be."""
-        (loop,), given = node.operands, self._scope.body.given
-        others = (x for x in self._readers.get(loop, ()) if x not in self._histories)
-        yield from self._run(loop, [x for x in dict.fromkeys([node, *others]) if x not in given])
-        return given[node](index)
+        (loop,) = node.operands
+        yield from self._run(loop, list(dict.fromkeys([node, *self._results(loop)])))
+        return self._scope.body.given[node](index)
+
+    def _results(self, loop: Node) -> list[Node]:
+        return [x for x in self._readers.get(loop, ()) if x not in self._histories]
+
+    def _needs_tape(self, history: Node) -> bool:
+        return (
+            history in self._histories
+            and history not in self._scope.home(history).given
+            and _source(history) not in self._shared_states(Parts.of(*history.operands))
+        )
 
     def measure(self, shape: Shape) -> Steps:
         """Has the lengths in it measured, if they need to be."""
@@ -105,13 +133,17 @@ class Loops:
         readers = {state: home.given[x] for state, x in stacked.items()}
         return [x for x in states if x not in shared], readers
 
-    def _run(self, node: Node, results: list[Node]) -> Steps:
+    def _run(self, node: Node, results: list[Node], for_tape: bool = False) -> Steps:
         scope, b, loop = self._scope, self._scope.builder, Parts.of(node)
-        shared_states = self._shared_states(loop)
+        results, shared_states = (
+            [x for x in results if x not in scope.body.given],
+            self._shared_states(loop),
+        )
         of_shared = [x for x in results if _source(x) in shared_states]
-        if 0 < len(of_shared) < len(results):
+        is_main = for_tape or len(of_shared) < len(results)
+        if of_shared and is_main:
             yield from self._run(node, of_shared)
-        if not (results := [x for x in results if x not in scope.body.given]):
+        if not (results := [x for x in results if x not in scope.body.given]) and not for_tape:
             return
         is_scan, zero = bool(loop.step.operands), b.constant(0)
         frame = loop.step.operands[0].shape[:1] if is_scan else ()
@@ -119,9 +151,14 @@ class Loops:
         (count,) = scope.extents(frame) or [MAX_LENGTH]
         first, last = _ends(loop, zero, b.length(count))
 
+        records = is_main and (scope.body, node) not in self._tapes
+        histories = [x for x in self._readers.get(node, ()) if records and self._needs_tape(x)]
+        recorded = [_source(x) for x in histories if x not in results]
         sources = [*map(_source, results), *(() if is_scan else loop.emitted)]
-        states, shared = yield from self._split_states(node, sources)
-        rows = yield from self._start(loop, states, first)
+        states, shared = yield from self._split_states(node, sources + recorded)
+        needed = set(_read_for(loop, recorded))
+        taped = [x for x in states if x in needed]
+        rows = yield from self._start(loop, [x for x in states if x not in needed], first)
         totals = StateBuffers(
             scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
         )
@@ -140,16 +177,23 @@ class Loops:
             if not is_scan:
                 yield from self._signal(*loop.emitted)
 
-        steps = functools.partial(self._steps, loop, rows, shared, emit=emit)
-        if reads := self._history_reads(loop, sources):
-            yield from self._in_chunks(reads, count, steps)
+        steps = functools.partial(self._steps, loop, shared, emit=emit)
+        holders: dict[Node, StateBuffers] = dict.fromkeys(states, rows)
+        if taped:
+            tape = self._tapes[scope.body, node] = self._new_tape(loop, taped, count, shared)
+            yield from self._record(tape, lambda span, own: steps(span, [rows, own]))
+            holders.update((state, tape.checkpoints) for state in taped)
+        elif reads := self._history_reads(loop, sources):
+            yield from self._play_back(reads, lambda span, read: steps(span, [rows], read))
         else:
-            yield from steps(Span(0, count, count))
+            yield from steps(Span(0, count, count), [rows])
 
         for x in results:
             if isinstance(x.primitive, Final):
                 # The last step of a While changes nothing, so both rows have its result.
-                reader = functools.partial(rows.read, _source(x), last if is_scan else zero)
+                reader = functools.partial(
+                    holders[_source(x)].read, _source(x), last if is_scan else zero
+                )
             elif isinstance(x.primitive, Total):
                 reader = functools.partial(totals.read, x, zero)
             else:
@@ -174,9 +218,9 @@ class Loops:
     def _steps(
         self,
         loop: Parts,
-        rows: StateBuffers,
         shared: dict[Node, Callable[[Position], Expr]],
         span: Span,
+        holders: Sequence[StateBuffers],
         tape: dict[Node, Callable[[Expr, Position], Expr]] | None = None,
         emit: Callable[[Expr], Steps] | None = None,
     ) -> Steps:
@@ -186,8 +230,8 @@ class Loops:
         position = b.length(counter)
         before, after = _ends(loop, position, b.shifted(position, 1))
         body.given[loop.step] = lambda _: position
-        for state in rows.buffers:
-            body.given[state] = functools.partial(rows.read, state, before)
+        for rows in holders:
+            body.given |= {x: functools.partial(rows.read, x, before) for x in rows.buffers}
         for state, read in shared.items():
             body.given[state] = lambda index, read=read: read((position, *index))  # type: ignore[misc]
         for node, read_tape in (tape or {}).items():
@@ -195,12 +239,14 @@ class Loops:
 
         nexts = dict(zip(loop.states, loop.nexts, strict=True))
         with scope.inside(body):
-            yield from rows.write(after, lambda x, at: requested(nexts[x], at), but=rows.in_place)
+            for rows in holders:
+                yield from rows.write(after, lambda x, at: requested(nexts[x], at), rows.in_place)
             yield from emit(position) if emit else ()
             updates = []  # They come last, since all else reads the states as they were.
-            for state in rows.in_place:
-                place = functools.partial(rows.position, state, after)
-                updates += yield from update(scope, nexts[state], rows.buffers[state], place)
+            for rows in holders:
+                for state in rows.in_place:
+                    place = functools.partial(rows.position, state, after)
+                    updates += yield from update(scope, nexts[state], rows.buffers[state], place)
             body.statements += updates
         repeat = Repeat(counter, span, 1, loop.is_reversed, body.statements)
         scope.statements.append(dataclasses.replace(repeat, is_while=not loop.step.operands))
@@ -216,60 +262,77 @@ class Loops:
 
     def _history_reads(self, loop: Parts, sources: Sequence[Node]) -> list[Node]:
         """The At nodes by which it reads the states of one other loop, if those need a tape."""
-
-        def needs_tape(history: Node) -> bool:
-            return (
-                history in self._histories
-                and history not in self._scope.home(history).given
-                and _source(history) not in self._shared_states(Parts.of(*history.operands))
-            )
-
         rows = (x for x in _read_for(loop, sources) if isinstance(x.primitive, At))
-        reads = [x for x in rows if x.operands[1] is loop.step and needs_tape(x.operands[0])]
+        reads = [x for x in rows if x.operands[1] is loop.step and self._needs_tape(x.operands[0])]
         return [x for x in reads if x.operands[0].operands == reads[0].operands[0].operands]
 
-    def _in_chunks(self, reads: list[Node], count: Extent, steps: Callable[..., Steps]) -> Steps:
+    def _new_tape(self, loop: Parts, states: list[Node], count: Extent, shared: Any) -> _Tape:
         scope, b, space = self._scope, self._scope.builder, self._scope.space
-        (node,) = reads[0].operands[0].operands
-        loop, sources = Parts.of(node), [_source(x.operands[0]) for x in reads]
-        states, shared = yield from self._split_states(node, sources)
-        first = _ends(loop, b.constant(0), b.length(count))[0]
-        rows = yield from self._start(loop, states, first)
-
-        size = space.derived("chunk", (count, *rows.rough_size))
-        counter = space.counter(scope.body.depth + 1)
-        start, length = b.length(counter), b.length(size)
-        end = b.make("integer", "int", b.plus(start, length), b.length(count), data="Minimum")
-        entry, exit_ = _ends(loop, start, end)
-        span = Span(counter, size, count)
+        rough_size = StateBuffers(scope, states, 1, lambda x: x).rough_size
+        length = b.length(size := space.derived("chunk", (count, *rough_size)))
 
         def number_of(boundary: Expr) -> Expr:
             return b.divided(b.plus(boundary, b.shifted(length, -1)), length)[0]
 
         room = space.derived("sum", (count, size, size), (size,), offset=-1)
         checkpoints = StateBuffers(scope, states, room, number_of)
-        yield from checkpoints.write(first, lambda x, index: requested(x.operands[1], index))
+        rows = StateBuffers(scope, states, space.derived("sum", (size, 1)), lambda x: x)
+        return _Tape(loop, count, size, checkpoints, rows, shared)
+
+    @contextlib.contextmanager
+    def _chunks(self, tape: _Tape, reverse: bool) -> Iterator[tuple[Span, Expr, Expr]]:
+        """Lowers the body of a loop over them. It gives one's steps, and its two boundaries."""
+        scope, b = self._scope, self._scope.builder
+        start = b.length(counter := scope.space.counter(scope.body.depth + 1))
+        end = _least(b, b.plus(start, b.length(tape.size)), b.length(tape.count))
         with scope.inside(Body(None, scope.body)) as chunk:
-            yield from self._steps(loop, rows, shared, span)
-            yield from checkpoints.copy(rows, exit_)
-        chunks = Repeat(counter, Span(0, count, count), size, loop.is_reversed, chunk.statements)
-        scope.statements.append(dataclasses.replace(chunks, skips_last=True))
+            yield Span(counter, tape.size, tape.count), start, end
+        whole = Span(0, tape.count, tape.count)
+        scope.statements.append(Repeat(counter, whole, tape.size, reverse, chunk.statements))
 
-        tape = StateBuffers(
-            scope, states, space.derived("sum", (size, 1)), lambda x: b.minus(x, start)
-        )
+    def _record(self, tape: _Tape, steps: Callable[[Span, StateBuffers], Steps]) -> Steps:
+        b, loop, count = self._scope.builder, tape.loop, self._scope.builder.length(tape.count)
+        first = _ends(loop, b.constant(0), count)[0]
+        yield from tape.checkpoints.write(first, lambda x, index: requested(x.operands[1], index))
+        with self._chunks(tape, loop.is_reversed) as (span, start, end):
+            # Before the last chunk, two rows take turns and so stay in cache. The mask is 1 or -1.
+            more = _least(b, start if loop.is_reversed else b.minus(count, end), b.constant(1))
+            mask = b.shifted(b.times(more, b.constant(2)), -1)
+            rows = tape.rows.with_rows(
+                lambda x: b.make("integer", "int", b.minus(x, start), mask, data="BitwiseAnd")
+            )
+            entry, exit_ = _ends(loop, start, end)
+            yield from rows.copy(tape.checkpoints, entry)
+            yield from steps(span, rows)
+            yield from tape.checkpoints.copy(rows, exit_)
 
-        def read_tape(state: Node, position: Expr, index: Position) -> Expr:
-            return tape.read(state, _ends(loop, position, b.shifted(position, 1))[0], index)
+    def _play_back(self, reads: list[Node], steps: Callable[[Span, Any], Steps]) -> Steps:
+        scope, b = self._scope, self._scope.builder
+        (node,) = reads[0].operands[0].operands
+        if ((home := scope.home(node)), node) not in self._tapes:
+            with scope.inside(home):
+                yield from self._run(node, self._results(node), for_tape=True)
+        tape, runs_once = self._tapes[home, node], scope.body is home
+        with self._chunks(tape, not tape.loop.is_reversed) as (span, start, end):
+            rows = tape.rows.with_rows(lambda x: b.minus(x, start))
 
-        readers = (functools.partial(read_tape, state) for state in sources)
-        with scope.inside(Body(None, scope.body)) as chunk:
-            yield from tape.copy(checkpoints, entry)
-            yield from self._steps(loop, tape, shared, span)
-            yield from steps(span, dict(zip(reads, readers, strict=True)))
-        scope.statements.append(
-            dataclasses.replace(chunks, reverse=not loop.is_reversed, body=chunk.statements)
-        )
+            def read(state: Node, position: Expr, index: Position) -> Expr:
+                return rows.read(
+                    state, _ends(tape.loop, position, b.shifted(position, 1))[0], index
+                )
+
+            yield from rows.copy(tape.checkpoints, _ends(tape.loop, start, end)[0])
+            yield from self._steps(tape.loop, tape.shared, span, [rows])
+            again: Any = scope.statements[-1]
+            yield from steps(
+                span, {x: functools.partial(read, _source(x.operands[0])) for x in reads}
+            )
+        # Only now is it sure that no other gradient has gone before this one.
+        again.skips_last_chunk, tape.is_fresh = tape.is_fresh and runs_once, False
+
+
+def _least(b: Builder, first: Expr, second: Expr) -> Expr:
+    return b.make("integer", "int", first, second, data="Minimum")
 
 
 def _ends(loop: Parts, low: Expr, high: Expr) -> tuple[Expr, Expr]:

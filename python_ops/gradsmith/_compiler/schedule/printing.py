@@ -68,7 +68,8 @@ def _head(repeat: Repeat | Strips) -> str:
     start, length, limit = repeat.span
     span = f"{start} to min({start} + {length}, {limit})" if start != 0 else str(limit)
     span += f" by {repeat.stride}" * (repeat.stride != 1) + ", backward" * repeat.reverse
-    return f"repeat {repeat.counter} in {span}{', but for the last' * repeat.skips_last}:"
+    span += ", unless that is the last chunk" * repeat.skips_last_chunk
+    return f"repeat {repeat.counter} in {span}:"
 
 
 class Printer:

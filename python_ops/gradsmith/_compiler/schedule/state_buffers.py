@@ -1,5 +1,6 @@
 """How the states of a loop lie in memory."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +31,7 @@ class StateBuffers:
         row_of: Callable[[Expr], Expr],
         in_place: Sequence[Node] = (),
     ) -> None:
-        self._scope, self._row_of, self.in_place = scope, row_of, in_place
+        self._scope, self.row_of, self.in_place = scope, row_of, in_place
         self.buffers: dict[Node, Buffer] = {}
         for node in nodes:
             buffer = self.buffers[node] = scope.temporary(node)
@@ -41,6 +42,12 @@ class StateBuffers:
                 extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
             buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
 
+    def with_rows(self, row_of: Callable[[Expr], Expr]) -> "StateBuffers":
+        """The same buffers, with another row for each boundary."""
+        other = copy.copy(self)
+        other.row_of = row_of
+        return other
+
     def _ordered(self, node: Node, entries: Sequence[Any]) -> list[Any]:
         extents, is_short = self._scope.extents(node.shape), self._scope.space.is_short
         return [
@@ -48,7 +55,7 @@ class StateBuffers:
         ]
 
     def position(self, node: Node, boundary: Expr, index: Position) -> Position:
-        return self._row_of(boundary), *self._ordered(node, index)
+        return self.row_of(boundary), *self._ordered(node, index)
 
     def read(self, node: Node, boundary: Expr, index: Position) -> Expr:
         position = self.position(node, boundary, index)

@@ -171,7 +171,9 @@ class Repeat:
     reverse: bool
     # Statements, or later nests, among Repeats and Measures.
     body: list[Any]
-    skips_last: bool = False
+    # Whether it takes no step if its span is the last of its kind: the one that reaches the limit
+    # or, in reverse, that starts at 0.
+    skips_last_chunk: bool = False
     # Whether it ends after a step that gives no signal.
     is_while: bool = False
 

@@ -113,7 +113,7 @@ class Writer:
         raise NotImplementedError
 
     def _repeat(self, repeat: Repeat, write_part: Callable[[], None]) -> None:
-        fields = map(str, (*repeat.span, repeat.stride, repeat.reverse, repeat.skips_last))
+        fields = map(str, (*repeat.span, repeat.stride, repeat.reverse, repeat.skips_last_chunk))
         steps, outer_flag = f"Steps{{{', '.join(fields).lower()}}}", self._flag
         with self._braces(f"for ([[maybe_unused]] const int64_t {repeat.counter} : {steps})"):
             self._poll_interrupts()

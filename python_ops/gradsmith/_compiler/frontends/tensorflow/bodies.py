@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import costs, folding
+from gradsmith._compiler.frontends.tensorflow import costs, folding, sparsity
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tensorflow.lengths import Prover
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_BODY_OPS, Left
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write
+from gradsmith._compiler.frontends.tensorflow.variables import Variables
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.indexing import Gather
@@ -40,6 +42,11 @@ class Inliner:
         self._lists: dict[Any, tf.Tensor | None] = {}
         # Each list that is written, by the `ref()` of the list before that.
         self.writes: dict[Any, Write] = {}
+        self.variables = Variables(self.importer)
+
+    def hold_variables_of(self, *functions: Function) -> Variables:
+        self.variables = Variables(self.importer, functions)
+        return self.variables
 
     def outer(self, tensor: tf.Tensor) -> tf.Tensor:
         """The same, with the arithmetic on shapes and bounds that has led to it taken in."""
@@ -86,9 +93,14 @@ class Inliner:
                 importer.alias(inner, self.outer(outer))
 
         roots = [x.op for x in results] + [op for op in ops if graphs.has_effects(op)]
-        inputs = {x.op for x in graph.inputs}
-        for op in graphs.in_order(roots, _sources):
-            if op not in inputs and op.type not in _READ_BY_OTHERS:
+        needed = set(graphs.in_order(roots, _sources)) - {x.op for x in graph.inputs}
+        ordered = [op for op in graphs.operations(graph) if op in needed]
+        differentiated = sparsity.gradient_kinds(ordered, results)
+        for op in ordered:
+            if is_undifferentiated_identity(op, differentiated):
+                for y, x in zip(op.outputs, op.inputs, strict=True):
+                    importer.alias(y, x)
+            elif not self.variables.take(op) and op.type not in _READ_BY_OTHERS:
                 self._take(op)
 
     def _take(self, op: tf.Operation) -> None:
@@ -101,7 +113,7 @@ class Inliner:
             return
         if left := control_flow.refusal_of(op):
             raise Refusal(dataclasses.replace(left, reason=f"holds a {op.type} that {left.reason}"))
-        if reason := costs.reason_to_leave(op, self._in_loop):
+        if reason := costs.reason_to_leave(op, self._in_loop, bool(self.variables.initials)):
             raise Refusal(Left(f"holds a {op.type} that {reason}"))
         try:
             if any(x.dtype == tf.variant for x in op.inputs):

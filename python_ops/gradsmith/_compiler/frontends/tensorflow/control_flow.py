@@ -23,7 +23,8 @@ from gradsmith._compiler.graph.primitives.control import new_step
 from gradsmith._compiler.graph.primitives.custom import has_first_order_only
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape, Not, Where
 from gradsmith._compiler.kernels import GraphKernel
-from gradsmith._tf import control_flow, graphs, kernel_op
+from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE
+from gradsmith._tf import control_flow, execution, graphs, kernel_op
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 
@@ -43,8 +44,11 @@ _TRACE: contextvars.ContextVar[_Trace] = contextvars.ContextVar("trace")
 def _run(
     inliner: Inliner, outputs: Sequence[Node], label: str, stock: Callable[[], list[tf.Tensor]]
 ) -> list[tf.Tensor]:
-    """The outputs, from a kernel. `stock` gives them for lengths that the kernel may not take."""
-    graph, net = inliner.graph, _TRACE.get().net
+    """The outputs, from a kernel. `stock` gives them for lengths that the kernel may not take.
+
+    The last ones are for the inliner's variables, and are assigned.
+    """
+    graph, net, variables = inliner.graph, _TRACE.get().net, inliner.variables
     if not all(map(graph.can_return, outputs)):
         raise Unsupported("has a result whose length depends on values")
     if net and has_first_order_only(graph.needed(outputs)):
@@ -54,9 +58,12 @@ def _run(
     kernel, inputs = GraphKernel.of(graph), inliner.inputs()
     run = functools.partial(kernel_op.run, net.cover(kernel) if net else kernel, inputs, label)
     if not test:
-        return run()
+        return variables.assign(run())
     usual = UsualCase(kernel, inputs)
-    return control_flow.either(test(inputs), run, stock, usual, _FOR_OTHER_LENGTHS)
+    results = control_flow.either(
+        test(inputs), run, lambda: [*stock(), *variables.read()], usual, _FOR_OTHER_LENGTHS
+    )
+    return variables.assign(results)
 
 
 def _require_scalar(condition: tf.Tensor) -> None:
@@ -79,12 +86,18 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
     lists = [i for i in changing if i not in tensors]
     with inlining(_TRACE.get().prover, in_loop=True) as inliner:
         step = new_step(inliner.graph, None)
+        variables = inliner.hold_variables_of(*[cond, body] * bool(_TRACE.get().net))
         initials = [inliner.node(inliner.outer(body.arguments[i])) for i in tensors]
-        states = dict(zip(tensors, whiles.new_states(step, initials), strict=True))
+        slots = whiles.new_states(step, [*initials, *variables.initials])
+        states, held = dict(zip(tensors, slots, strict=False)), slots[len(tensors) :]
+        variables.values = held
         inliner.inline(cond, states, cond.graph.outputs)
+        if variables.values != held:
+            raise Unsupported("assigns a variable in its condition")
         condition, first = inliner.node(*cond.graph.outputs), len(inliner.graph.nodes)
         inliner.inline(body, states, [after[i] for i in changing])
         nexts = {state: inliner.node(after[i]) for i, state in states.items()}
+        nexts.update(zip(held, variables.values, strict=True))
         for state, value in nexts.items():
             _require_steady(state, value)
         writes = [inliner.writes.get(before[i].ref()) for i in lists]
@@ -111,7 +124,10 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             return [*(found[i] for i in tensors[1:]), *stacked]
 
         # The first is a counter of TensorFlow's own, which nothing reads.
-        results = _run(inliner, [*finals[1:], *rows], costs.LOOP, in_stock_ops)
+        nodes = [*finals[1 : len(tensors)], *rows, *finals[len(tensors) :]]
+        results = _run(inliner, nodes, costs.LOOP, in_stock_ops)
+    if variables.initials:
+        execution.note_a_loop_that_assigns()
     outputs = list(body.arguments)
     for i, result in zip([*tensors[1:], *lists], results, strict=True):
         outputs[i] = control_flow.list_of(result) if i in lists else result
@@ -139,10 +155,14 @@ def _choice(
         raise Refusal(Left("has a sparse gradient"))
     with inlining(trace.prover, in_loop=False) as inliner:
         is_yes, sides = inliner.node(predicate), []
+        variables = inliner.hold_variables_of(*[yes, no] * bool(trace.net and in_loop))
+        if variables.size > MAX_CHOSEN_STATE:
+            raise Refusal(Left("assigns large variables, which a kernel would copy in each step"))
         first = len(inliner.graph.nodes)
         for one, is_taken in ((yes, is_yes), (no, Not()(is_yes))):
+            variables.values = variables.initials
             inliner.inline(one, {}, one.graph.outputs)
-            results = list(map(inliner.node, one.graph.outputs))
+            results = [*map(inliner.node, one.graph.outputs), *variables.values]
             is_cheap = costs.may_run_in_vain(made_since(first, results), in_loop)
             if may_stay and not is_cheap:
                 raise Refusal(Left("has a branch that takes too long to run in vain"))

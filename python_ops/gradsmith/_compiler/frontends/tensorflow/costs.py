@@ -27,6 +27,7 @@ from gradsmith._compiler.schedule.costs import (
     MAX_SELECTED,
     NARROW_LAYER,
     SMALL_CELL,
+    WIDEST_LAYER,
     formula_cost,
 )
 from gradsmith._tf import graphs
@@ -84,8 +85,8 @@ def _gains_by_itself(op: tf.Operation) -> bool:
     return sizes is not None and sorted(sizes)[1] <= FEW_TERMS
 
 
-def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
-    """Such an op is no lack, so `strict` lets it pass."""
+def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = False) -> str | None:
+    """Such an op is no lack, so `strict` lets it pass. A loop `trains` if it assigns variables."""
     if op.type == "Assert" or (op.type in ("If", "StatelessIf") and "AssertGuard" in op.name):
         return "is an assertion"
     if graphs.has_effects(op) and not graphs.calls_functions(op):
@@ -107,6 +108,8 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
             inputs = rows if op.get_attr("transpose_a") else terms
             is_small = not in_loop or rows * terms * columns <= LAYER_IN_LOOP
             if is_small and max(inputs, columns) <= NARROW_LAYER:
+                return None
+            if trains and sorted(sizes)[1] <= WIDEST_LAYER:
                 return None
         narrow = min(rows, columns)
         is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)

@@ -16,8 +16,8 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow import sparsity
 from gradsmith._tf import graphs
 
-_READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
-_UPDATES = {"AssignAddVariableOp": tf.add, "AssignSubVariableOp": tf.subtract}
+READ, ASSIGN = "ReadVariableOp", "AssignVariableOp"
+UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
 
 
 def _captured_variables(graph: tf.Graph) -> set[object]:
@@ -36,12 +36,16 @@ def _may_change_variables(op: tf.Operation) -> bool:
     return graphs.has_effects(op) and not is_harmless
 
 
+def is_undifferentiated_identity(op: tf.Operation, differentiated: Container[object]) -> bool:
+    return op.type == "IdentityN" and not any(y.ref() in differentiated for y in op.outputs)
+
+
 def forward_values(graph: tf.Graph, outputs: Sequence[tf.Tensor]) -> None:
     """Only values that the outputs give no gradient may come by another way."""
     ops = graphs.operations(graph)
     differentiated = sparsity.gradient_kinds(ops, outputs)
-    for op in (op for op in ops if op.type == "IdentityN" and not op.control_inputs):
-        if not any(y.ref() in differentiated for y in op.outputs):
+    for op in ops:
+        if is_undifferentiated_identity(op, differentiated) and not op.control_inputs:
             for y, x in zip(op.outputs, op.inputs, strict=True):
                 _hand_over(y, x)
     _forward_assignments(ops, _captured_variables(graph), differentiated)
@@ -52,7 +56,7 @@ def _forward_assignments(
 ) -> None:
     def variable_of(op: tf.Operation) -> object:
         """The one that it reads or assigns as a whole, if any."""
-        is_plain = op.type in (_READ, _ASSIGN, *_UPDATES) and op.inputs[0].ref() in variables
+        is_plain = op.type in (READ, ASSIGN, *UPDATES) and op.inputs[0].ref() in variables
         return op.inputs[0].ref() if is_plain else None
 
     # For each variable, its latest known value and the updates since.
@@ -63,9 +67,9 @@ def _forward_assignments(
                 known.clear()
         elif any(variable_of(x) != variable for x in op.control_inputs):
             known.pop(variable, None)  # What follows must wait too, as for an assertion.
-        elif op.type == _ASSIGN:
+        elif op.type == ASSIGN:
             known[variable] = op.inputs[1], []
-        elif op.type != _READ:
+        elif op.type != READ:
             if variable in known:
                 known[variable][1].append(op)
         elif variable in known and op.outputs[0].ref() not in differentiated:
@@ -81,7 +85,7 @@ def _forwarded(read: tf.Tensor, value: tf.Tensor, updates: Sequence[tf.Operation
         return read
     with tf.device(read.device):
         for update in updates:
-            value = _UPDATES[update.type](value, update.inputs[1])
+            value = getattr(tf.raw_ops, UPDATES[update.type])(x=value, y=update.inputs[1])
     _hand_over(read, value)
     return value
 

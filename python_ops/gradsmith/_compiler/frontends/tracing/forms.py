@@ -323,6 +323,10 @@ def _is_layer(product: MatrixProduct, a: Node, b: Node) -> bool:
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
     in_loop = bool(a.steps or b.steps)
+    rows = a.shape[0].length or 0
+    # A loop's product may have its long axis anywhere, as when a few samples meet much data.
+    if in_loop and any(costs.is_layer(rows, n, in_loop) for n in (inputs, outputs)):
+        return min(rows, inputs, outputs) > costs.FEW_TERMS or costs.is_layer(inputs, outputs, True)
     if in_loop or not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
         return costs.is_layer(inputs, outputs, in_loop)
     # The first and the last layer of a network are narrow, and go the way of the others.

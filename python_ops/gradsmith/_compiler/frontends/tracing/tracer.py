@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.ir import DTYPES, FLOATS, INTEGERS, Graph, Node, Primitive
-from gradsmith._compiler.graph.primitives.control import Step, new_step
+from gradsmith._compiler.graph.primitives.control import Loop, Step, first_like, new_step
 from gradsmith._compiler.graph.primitives.custom import Upstream, new_call
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, StraightThrough
@@ -102,6 +102,8 @@ class Tracer:
             elif isinstance(node.primitive, StraightThrough) and _is_copy(*map(self.own, operands)):
                 # A gradient has joined its forward pass, and shares all that follows the value.
                 values[node] = operands[0]
+            elif isinstance(node.primitive, Loop) and is_gradient:  # The same for a loop's steps.
+                values[node] = Traced(self, first_like(node.primitive(*map(self.own, operands))))
             else:
                 values[node] = self.add(node.primitive, *operands)
         return values

@@ -326,6 +326,29 @@ def new_step(graph: Graph, frame: Node | None, reverse: bool = False) -> Node:
     return graph.add(Step(max(taken, default=-1) + 1, reverse), *filter(None, [frame]))
 
 
+def first_like(loop: Node) -> Node:
+    """The first loop of its graph that differs from this one in nothing but its Steps."""
+
+    def is_same(other: Node) -> bool:
+        found, pending = dict[Node, Node](), [(loop, other)]
+        while pending:
+            x, y = pending.pop()
+            if x is y or found.get(x) is y:
+                continue
+            is_own = (x is loop or x.steps > loop.steps) and x not in found
+            if isinstance(x.primitive, Step) and isinstance(y.primitive, Step):
+                is_alike = x.primitive.reverse == y.primitive.reverse and y not in found.values()
+            else:
+                is_alike = x.primitive == y.primitive
+            if not (is_own and is_alike and len(x.operands) == len(y.operands)):
+                return False
+            found[x] = y
+            pending += zip(x.operands, y.operands, strict=True)
+        return True
+
+    return next(x for x in loop.graph.nodes if x.primitive == loop.primitive and is_same(x))
+
+
 def body_of(
     step: Node,
     results: Iterable[Node],

@@ -310,7 +310,7 @@ class StopGradient(Broadcasting):
 
 @dataclass(frozen=True)
 class StraightThrough(Primitive):
-    """Has the value of its second operand, and hands its gradient to the first, an equal value."""
+    """Has the value of its second operand, and hands its gradient to the first."""
 
     is_linear = True
     reads = slice(1, 2)
@@ -328,7 +328,10 @@ class StraightThrough(Primitive):
 
     def in_stock_ops(self, tf: Any, x: Any, copy: Any) -> Any:
         copy = tf.cast(copy, x.dtype)
-        return tf.where(x == copy, x, tf.stop_gradient(copy))
+        if not x.dtype.is_floating:
+            return copy
+        finite = tf.where(tf.math.is_finite(x), x, tf.zeros_like(x))
+        return tf.where(x == copy, x, tf.stop_gradient(copy) - (tf.stop_gradient(finite) - finite))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,130 @@
+"""A loop that assigns variables is one kernel, and leaves what TensorFlow's would."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_as_tensorflow, ops_that_run
+
+import gradsmith as gs
+
+X = tf.constant(np.random.default_rng(0).normal(size=(9, 20)))
+
+
+def in_order(x, v, count):
+    def step(h, row):
+        before = v.read_value()
+        v.assign_add(tf.sin(h) * row)
+        count.assign_add(1)
+        between = v.read_value()
+        v.assign(between * 0.5 - before * tf.cast(count, x.dtype) / 40)
+        v.assign_sub(row / 7)
+        return tf.tanh(before * h + between - v)
+
+    return tf.foldl(step, x, X[0])
+
+
+def never_read(x, v, count):
+    for row in x:
+        v.assign(tf.sin(row))
+    return v * 2
+
+
+def nested(x, v, count):
+    total = X[1]
+    for row in x:
+        for _ in tf.range(3):
+            v.assign(tf.cos(v) * row)
+        total += v * v
+    return total
+
+
+def chosen(x, v, count):
+    total = X[1]
+    for row in x:
+        if row[0] > 0:
+            v.assign_add(tf.exp(-v * v) * row)
+        else:
+            count.assign_add(2)
+        total = tf.sin(total + v)
+    return total
+
+
+def until_small(x, v, count):
+    while tf.reduce_max(tf.abs(v)) > 0.1:
+        v.assign(v * 0.7)
+        count.assign_add(1)
+    return tf.reduce_sum(x, 0) * v
+
+
+def traced(x, v, count):
+    return tf.scan(lambda h, row: h + v.assign_add(row * h / 9), x, X[2])
+
+
+def outcome(wrap, program, x, **options):
+    v, count = tf.Variable(X[3]), tf.Variable(0)
+    function = wrap(lambda x: program(x, v, count), **options)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    slopes = tape.gradient(y, [x, v], unconnected_gradients="zero")
+    return function, [[y, v.read_value(), count.read_value()], slopes, [function(x), v + 0]]
+
+
+@pytest.mark.parametrize("program", [in_order, never_read, nested, chosen, until_small, traced])
+@pytest.mark.parametrize("rows", [9, None])
+def test_values_and_gradients(program, rows):
+    signature = [tf.TensorSpec((rows, 20), X.dtype)]
+    fast, found = outcome(gs.accelerate, program, X, input_signature=signature)
+    _, expected = outcome(tf.function, program, X, input_signature=signature)
+    assert_as_tensorflow(found, expected, 1e-11)
+    assert not {"While", "If"} & set(ops_that_run(fast.get_concrete_function()))
+
+
+def test_a_loop_of_no_steps_changes_nothing():
+    (_, found), (_, expected) = (
+        outcome(f, never_read, X[:0]) for f in (gs.accelerate, tf.function)
+    )
+    assert_as_tensorflow(found, expected, 0)
+
+
+def test_an_error_leaves_the_variables_as_before_the_loop():
+    v, count = tf.Variable(X[0]), tf.Variable(0)
+
+    @gs.accelerate
+    def walk(places):
+        for place in places:
+            count.assign_add(1)
+            v.assign_add(tf.gather(X, place))
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="99"):
+        walk(tf.constant([1, 2, 99]))
+    assert count.numpy() == 0 and np.array_equal(v, X[0])
+
+
+def test_variables_that_may_be_the_same_one_stay_tensorflows():
+    @gs.accelerate
+    def twice(a, b):
+        for _ in tf.range(3):
+            a.assign_add(b.read_value())
+            b.assign_add(1)
+
+    v = tf.Variable(1)
+    twice(v, v)
+    assert v.numpy() == 15
+
+
+def test_lengths_that_turn_out_to_differ_take_tensorflows_loop():
+    def outcome(wrap, length):
+        v = tf.Variable(0.5, dtype=X.dtype)
+
+        @wrap(input_signature=[tf.TensorSpec([None], X.dtype)] * 2)
+        def run(x, y):
+            for _ in tf.range(3):
+                x = tf.sin(x * y + v)
+                v.assign_add(tf.reduce_sum(x))
+            return x
+
+        return [[run(X[0], X[1, :length]), v.read_value()]]
+
+    for length in (20, 1):
+        assert_as_tensorflow(outcome(gs.accelerate, length), outcome(tf.function, length), 1e-12)
