@@ -23,7 +23,7 @@ constexpr double kEnoughTasks = 64, kFewTasks = 4, kMaxCopiedElements = 1 << 23;
 constexpr int64_t kLaneUnit = kVectorBytes / sizeof(float);
 
 // From one step of a loop to the next the threads stay awake, so less work repays them.
-double task_cost_of(const NestSize& size) { return size.is_step ? kTaskCost / 8 : kTaskCost; }
+double task_cost_of(const NestSize& size) { return size.is_step ? kTaskCost / 4 : kTaskCost; }
 
 int64_t item_unit(const NestSize& size) {
   return size.lanes == NestSize::Lanes::kGrid ? kLaneUnit : 1;

@@ -15,14 +15,20 @@ from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.graph.whiles import new_states
 
 
-def branch(is_taken: Node, first: int, results: Sequence[Node], is_cheap: bool) -> list[Node]:
-    """The results of a branch that has made the nodes from number `first` on, if it is taken."""
-    copies = copy_nodes(made_since(first, results), {}, guarded(is_taken))
-    safe = [copies.get(x, x) for x in results]
-    return safe if is_cheap else _run_if(is_taken, list(copies.values()), safe)
+def branch(
+    is_taken: Node, first: int, results: Sequence[Node], is_cheap: bool, may_be_batched: bool
+) -> list[Node]:
+    """The results of a branch that has made the nodes from number `first` on, if it is taken.
+
+    One that is jumped over needs guards only if it `may_be_batched` with items that take it.
+    """
+    if is_cheap or may_be_batched:
+        copies = copy_nodes(made_since(first, results), {}, guarded(is_taken))
+        results = [copies.get(x, x) for x in results]
+    return list(results) if is_cheap else _run_if(is_taken, made_since(first, results), results)
 
 
-def _run_if(is_taken: Node, nodes: list[Node], results: list[Node]) -> list[Node]:
+def _run_if(is_taken: Node, nodes: list[Node], results: Sequence[Node]) -> list[Node]:
     count = Cast("int64")(is_taken)
     step = new_step(count.graph, Trips(is_bound=True)(count))
     own = set(nodes)

@@ -382,6 +382,10 @@ class Builder:
         # The gradient of a squared distance, with the work on the upstream gradient done once.
         if name == "Gradient<Square, 0>":
             return self.formula("Up", self.formula("Add", args[0], args[0]), args[1])
+        if name in ("Softplus", "Gradient<Softplus, 0>"):
+            return self._softplus(*args[::-1])
+        if name == "Abs" and (args[0].op, args[0].data) == ("formula", "Negative"):
+            return self.formula("Abs", args[0].args[0])
         if name == "Negative" and args[0].op == "formula":
             if args[0].data == "Negative":
                 return args[0].args[0]
@@ -390,6 +394,18 @@ class Builder:
                     "Up", self.formula("Negative", args[0].args[0]), args[0].args[1]
                 )
         return self.make("formula", "real", *args, data=name)
+
+    def _softplus(self, x: Expr, upstream: Expr | None = None) -> Expr:
+        """Its value or its gradient. At x and at -x, as a Bernoulli has it, all share one Exp."""
+        zero, one = self.constant(0.0), self.constant(1.0)
+        tail = self.formula("Exp", self.formula("Negative", self.formula("Abs", x)))
+        if not upstream:
+            return self.formula(
+                "Add", self.formula("Maximum", x, zero), self.formula("Log1p", tail)
+            )
+        above = self.where(self.compare("Less", x, zero), tail, one)
+        sigmoid = self.formula("Divide", above, self.formula("Add", one, tail))
+        return self.formula("Up", upstream, sigmoid)
 
     def terms(self, expr: Expr) -> list[tuple[Expr, Expr]]:
         """Pairs of a condition and a value."""

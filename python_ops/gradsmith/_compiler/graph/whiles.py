@@ -153,7 +153,7 @@ def _conjuncts(condition: Node) -> list[Node]:
     while pending:
         if isinstance((node := pending.pop()).primitive, And):
             pending += node.operands
-        else:
+        elif node.primitive != Constant("bool", 1):
             found.append(node)
     return found
 
@@ -204,6 +204,8 @@ class Counted:
             if not (count := counted._steps_while(condition)):
                 return None
             counts.append(count)
+        if not counts:
+            return None
         counted.count = functools.reduce(functools.partial(_least, draft.step.graph), counts)
         return counted
 

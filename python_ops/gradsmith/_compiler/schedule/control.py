@@ -158,7 +158,8 @@ class Loops:
         states, shared = yield from self._split_states(node, sources + recorded)
         needed = set(_read_for(loop, recorded))
         taped = [x for x in states if x in needed]
-        rows = yield from self._start(loop, [x for x in states if x not in needed], first)
+        untaped = [x for x in states if x not in needed]
+        rows: StateBuffers = yield from self._start(loop, untaped, first)
         totals = StateBuffers(
             scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
         )
@@ -178,7 +179,7 @@ class Loops:
                 yield from self._signal(*loop.emitted)
 
         steps = functools.partial(self._steps, loop, shared, emit=emit)
-        holders: dict[Node, StateBuffers] = dict.fromkeys(states, rows)
+        holders = dict.fromkeys(states, rows)
         if taped:
             tape = self._tapes[scope.body, node] = self._new_tape(loop, taped, count, shared)
             yield from self._record(tape, lambda span, own: steps(span, [rows, own]))

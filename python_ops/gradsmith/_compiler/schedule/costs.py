@@ -18,6 +18,8 @@ _CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
 COSTLY, PHILOX, ROUTINE = 16, 100, 160
 # Guesses at what is known only at run time: the lanes of a vector, and the steps of loops.
 LANES, STEPS, STEPS_OF_A_WHILE = 8, 256, 16
+# A task takes whole vectors of any instruction set.
+MOST_LANES = 16
 
 # Storing. The work that an element must take before a buffer pays. A value that is broadcast is
 # small, so little is enough. The others cost a trip through memory.

@@ -5,6 +5,8 @@ parallel for i0 in n0:                       parallel for i0 in n0:  # along the
         v0 += in0[i1 * n0 + i0]                      v0 += in0[i1 * n0 + i0]
 """
 
+import math
+
 from gradsmith._compiler.graph.scalars import ACCESSES
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
@@ -14,7 +16,12 @@ from gradsmith._compiler.schedule.strides import NEXT
 
 
 def _cost(lanes: Lanes) -> float:
-    return sum(times * costs.cpu_cost(expr, stride) for expr, stride, times in lanes.steps())
+    work = sum(times * costs.cpu_cost(expr, stride) for expr, stride, times in lanes.steps())
+    nest = lanes.nest
+    shared = [n for loop in nest.loops[: len(nest.loops) - len(nest.inner)] for n in loop.extents]
+    is_few = math.prod(n if isinstance(n, int) else math.inf for n in shared) <= costs.MOST_LANES
+    # Lanes that take all items at once leave no work for a second thread.
+    return work * (2 if lanes.variable and is_few and any(x.is_long for x in nest.inner) else 1)
 
 
 def vectorize(lowered: Lowered, nest: Nest) -> None:

@@ -154,6 +154,7 @@ def _choice(
     if may_stay and _has_sparse_gradient([yes, no]):
         raise Refusal(Left("has a sparse gradient"))
     with inlining(trace.prover, in_loop=False) as inliner:
+        inliner.importer.tracer.is_in_loop = in_loop
         is_yes, sides = inliner.node(predicate), []
         variables = inliner.hold_variables_of(*[yes, no] * bool(trace.net and in_loop))
         if variables.size > MAX_CHOSEN_STATE:
@@ -166,7 +167,7 @@ def _choice(
             is_cheap = costs.may_run_in_vain(made_since(first, results), in_loop)
             if may_stay and not is_cheap:
                 raise Refusal(Left("has a branch that takes too long to run in vain"))
-            sides.append(branch(is_taken, first, results, is_cheap))
+            sides.append(branch(is_taken, first, results, is_cheap, not variables.initials))
         pairs = zip(*sides, strict=True)
         outputs = [Where()(is_yes, EnsureShape()(a, b), b) for a, b in pairs]
         if may_stay and lengths.doubts(inliner.graph):

@@ -317,12 +317,11 @@ def _cross(t: Tracer, a: Any, b: Any) -> Traced:
     return t.add(Stack(parts[0].ndim), *parts)
 
 
-def _is_layer(product: MatrixProduct, a: Node, b: Node) -> bool:
+def _is_layer(product: MatrixProduct, a: Node, b: Node, in_loop: bool) -> bool:
     """Whether it applies weights to rows, or gives their gradient. Any other is fused, as a sum."""
     if (a.rank, b.rank) != (2, 2):
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
-    in_loop = bool(a.steps or b.steps)
     rows = a.shape[0].length or 0
     # A loop's product may have its long axis anywhere, as when a few samples meet much data.
     if in_loop and any(costs.is_layer(rows, n, in_loop) for n in (inputs, outputs)):
@@ -341,7 +340,7 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     if output_type is not None:
         a, b = _cast(t, a, output_type), _cast(t, b, output_type)
     product = MatrixProduct(bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b))
-    if _is_layer(product, a.node, b.node):
+    if _is_layer(product, a.node, b.node, t.is_in_loop or bool(a.node.steps or b.node.steps)):
         return t.add(product, a, b)
     rows = moved_last(t, a, a.ndim - 2) if product.transpose_a else a
     columns = b if product.transpose_b else moved_last(t, b, b.ndim - 2)

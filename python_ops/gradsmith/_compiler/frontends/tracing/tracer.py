@@ -39,6 +39,8 @@ class Tracer:
         # Tensors that the function found for itself, which follow its arguments as inputs.
         self.captures: list[tf.Tensor] = []
         self._captured: dict[tuple[int, str | None], tuple[Any, Traced]] = {}
+        # Whether the whole graph will come to stand in the body of a loop.
+        self.is_in_loop = False
         self._operations_left, self._in_op = MAX_OPERATIONS, False
 
     @contextlib.contextmanager
