@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from curvefit import dates, numerals
+from curvefit import dates, numerals, summaries
 from curvefit.table import BadFile, Row, Table, is_gap
 from gradsmith_extras import bs4
 
@@ -29,6 +29,8 @@ class Curve:
     x_is_date: bool = False
     # The line numbers of the rows that lack x or y.
     skipped_lines: Sequence[int] = field(default_factory=list)
+    # And those of the rows of totals, means and the like.
+    summary_lines: Sequence[int] = field(default_factory=list)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +52,11 @@ def read_as_asked(arguments: argparse.Namespace) -> Curve:
         curve = read_curve(arguments.file, arguments.columns, arguments.decimal, arguments.dates)
     except BadFile as error:
         sys.exit(f"{arguments.file}: {error}")
-    if count := len(lines := curve.skipped_lines):
-        plural, listed = "s" * (count > 1), ", ".join(map(str, lines[:5])) + ", ..." * (count > 5)
-        print(f"skipped {count:,} row{plural} with a gap (line{plural} {listed})", file=sys.stderr)
+    kinds = {"with a gap": curve.skipped_lines, "of totals or means": curve.summary_lines}
+    for kind, lines in kinds.items():
+        if count := len(lines):
+            s, listed = "s" * (count > 1), ", ".join(map(str, lines[:5])) + ", ..." * (count > 5)
+            print(f"skipped {count:,} row{s} {kind} (line{s} {listed})", file=sys.stderr)
     return curve
 
 
@@ -71,18 +75,21 @@ def read_curve(
     mark = decimal or _decimal_mark(table, chosen)
 
     skipped: list[int] = []
+    totals: list[int] = []
     lines, xs, ys, days = array.array("q"), array.array("d"), array.array("d"), []
-    for row in _whole_rows(table, chosen, skipped):
+    for row in _whole_rows(table, chosen, skipped, totals):
+        lines.append(row.line)
         ys.append(_number(row, up, mark))
         if across in dated:
             time = row.cell(across + 1)  # Which often has a column of its own.
             days.append(f"{row.cell(across)} {time}" if dates.is_time(time) else row.cell(across))
-            lines.append(row.line)
         else:
             xs.append(_number(row, across, mark))
-    x = _days(days, lines, date_order) if days else np.array(xs)
+    x, y = _days(days, lines, date_order) if days else np.array(xs), np.array(ys)
     if not len(x):
         raise BadFile(f"no row has both column {across + 1} and column {up + 1}")
+    if count := summaries.count_at_end(x, y):
+        x, y, totals = x[:-count], y[:-count], sorted([*totals, *lines[-count:]])
     if x.min() == x.max():
         only = days[0] if days else f"{x[0]:g}"
         raise BadFile(f"a curve needs two different values of x, but every row has {only}")
@@ -91,7 +98,7 @@ def read_curve(
     named = [i - (i > across and len(table.names.cells) < table.width) for i in chosen]
     x_name, y_name = (table.names.cell(i) or usual for i, usual in zip(named, "xy", strict=True))
     x_unit, y_unit = ("" if is_gap(unit := table.units.cell(i)) else unit for i in named)
-    return Curve(x, np.array(ys), x_name, y_name, x_unit, y_unit, bool(days), skipped)
+    return Curve(x, y, x_name, y_name, x_unit, y_unit, bool(days), skipped, totals)
 
 
 def _read_text(path: pathlib.Path) -> str:
@@ -162,11 +169,17 @@ def _decimal_mark(table: Table, columns: list[int]) -> str:
     return usual
 
 
-def _whole_rows(table: Table, columns: list[int], skipped: list[int]) -> Iterator[Row]:
-    """The lines of the others go into `skipped`."""
+def _whole_rows(
+    table: Table, columns: list[int], skipped: list[int], totals: list[int]
+) -> Iterator[Row]:
+    """The lines of the others go into `skipped`, or into `totals` if their labels say so."""
     # Between spaces a gap leaves no trace, and shifts the cells after it.
     least = len(_columns_with(table, numerals.marks_that_fit)) * (table.separator == " ")
+    is_total = False
     for row in table.rows():
+        if is_total := summaries.is_labelled(row, table.sample[0], follows_one=is_total):
+            totals.append(row.line)
+            continue
         if (count := len(row.cells)) > table.width:
             raise BadFile(
                 f"line {row.line}: it has {count} values, where others have {table.width}"

@@ -84,6 +84,43 @@ def test_rows_with_a_gap_are_skipped_and_counted(read, gap):
     assert curve.skipped_lines == [2, 3, 5, 8]
 
 
+RUNS = "label,x,y\n" + "".join(f"run {i},{i},{i + 1.5}\n" for i in range(1, 11))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *(f"{label},55,70.0" for label in ["Total", "TOTAL:", "Grand total", "Summe", ""]),
+        *(f"{label},5.5,7" for label in ["Mean", "average", "Moyenne", ""]),
+        "Total,,70",
+        "Summe,55,70\nMittel,5.5,7",
+        "Min,1,2.5\nMax,10,11.5\nStd. dev.,3.03,3.03",
+    ],
+)
+def test_totals_and_means_are_no_points(read, ending):
+    curve = read(RUNS + ending)
+    assert curve.x.tolist() == list(range(1, 11))
+    assert curve.summary_lines == list(range(12, 13 + ending.count("\n")))
+
+
+def test_a_total_may_stand_in_the_place_of_x_and_between_the_points(read):
+    curve = read("x;y\n1;2\n2;4\nSubtotal;6\n3;5\nTotal;11\n")
+    assert (curve.y.tolist(), curve.summary_lines) == ([2, 4, 5], [4, 6])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["1,2", "2,4", "3,6"],
+        [f"{2**i},{3 * 2**i}" for i in range(20)],
+        ["Ann,1.6,60", "Max,1.8,80"],
+        ["min,1,2", "mean,1,3", "min,2,3", "mean,2,5"],
+    ],
+)
+def test_points_that_only_look_like_totals_are_kept(read, rows):
+    assert len(read("\n".join(rows)).x) == len(rows)
+
+
 def test_a_gap_between_spaces_shifts_nothing(read):
     curve = read("x y z\n1 2 3\n4   6\n7 8 9\n")
     assert (curve.y.tolist(), curve.skipped_lines) == ([2, 8], [3])
