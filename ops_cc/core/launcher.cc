@@ -81,7 +81,7 @@ Launcher::Launcher(const Plan& plan) {
   has_barriers_ = header["barriers"].flag();
   has_loops_ = header["loops"].flag();
   is_serial_ = header["serial"].flag();
-  may_have_races_ = header["samples_races"].flag();
+  race_check_ = header["race_check"].choice<RaceCheck>({"none", "sample", "all"});
   scatters_ = header["scatters"].flag();
   local_bytes_ = header["local_bytes"].integer(0, INT32_MAX);
 }
@@ -193,7 +193,7 @@ void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) cons
       fill(device, buffers_[i].source < 0 ? nullptr : &inputs[buffers_[i].source], tensors[i]);
     }
     if (launch.grid.size() == 0) break;
-    if (may_have_races_) look_for_races(device, code, job);
+    if (race_check_ != RaceCheck::kNone) look_for_races(device, code, job, inputs);
     const ThreadError error = device.run_grid(code, job);
     if (!error.found) break;
     if (error.kind != ThreadError::kTapeFull || launch.tape_size == longest_tape)
@@ -205,11 +205,24 @@ void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) cons
   }
 }
 
-void Launcher::look_for_races(Device& device, const void* code, LaunchJob job) const {
-  job.launch.is_sample = job.is_serial = true;
+void Launcher::look_for_races(Device& device, const void* code, LaunchJob job,
+                              const Tensors& inputs) const {
+  // Indices that come from no array follow from the launch and the integer arguments.
+  std::string call;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool is_integer = inputs[i].dtype == DType::kInt64 || inputs[i].dtype == DType::kBool;
+    if (is_integer && (inputs_[i].like < 0 || static_cast<int64_t>(i) == sizes_input_)) {
+      call.append(static_cast<const char*>(inputs[i].data), inputs[i].bytes());
+    }
+  }
+  const size_t hash = std::hash<std::string>()(call);
+  std::atomic<size_t>& sampled = sampled_calls_[hash % sampled_calls_.size()];
+  if (race_check_ == RaceCheck::kSample && sampled == hash) return;
+
+  job.launch.race_check = race_check_, job.is_serial = true;
   const ThreadError error = device.run_grid(code, job);
   if (error.found) report(error, job.launch);
-  may_have_races_ = false;
+  sampled = hash;
 }
 
 // A site's text has "{index}" where the index belongs.
@@ -237,9 +250,10 @@ void Launcher::report(const ThreadError& error, const Launch& launch) const {
     case ThreadError::kRace:
       reject("a race: ", with_thread(error.earlier), ", and ", with_thread(error.access),
              ", with no barrier between them",
-             launch.is_sample ? ". Its gradient would be wrong. To take it all the same, pass "
-                                "check_races=False to gs.cuda_kernel"
-                              : "");
+             launch.race_check != RaceCheck::kNone
+                 ? ". Its gradient would be wrong. To take it all the same, pass "
+                   "check_races=False to gs.cuda_kernel"
+                 : "");
     default:
       reject(said_of(error.access));
   }

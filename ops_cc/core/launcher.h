@@ -1,6 +1,7 @@
 // Runs the compiled code of a user's CUDA kernel, or of its gradient.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <string>
 
@@ -45,7 +46,7 @@ class Launcher final : public Executable {
 
   void check(const Tensors& inputs) const;
   LaunchJob job_for(Device& device, const Tensor& sizes) const;
-  void look_for_races(Device& device, const void* code, LaunchJob job) const;
+  void look_for_races(Device& device, const void* code, LaunchJob job, const Tensors& inputs) const;
   [[noreturn]] void report(const ThreadError& error, const Launch& launch) const;
 
   std::vector<Input> inputs_;
@@ -61,7 +62,9 @@ class Launcher final : public Executable {
   const void *narrow_code_ = nullptr, *wide_code_ = nullptr;
   // A tape starts short. When it overflows, the launch is repeated with a longer one.
   mutable std::atomic<int64_t> tape_size_ = 16;
-  mutable std::atomic<bool> may_have_races_;
+  RaceCheck race_check_;
+  // The hashes of recent calls whose sample had no race.
+  mutable std::array<std::atomic<size_t>, 251> sampled_calls_{};
 };
 
 }  // namespace gs

@@ -39,6 +39,8 @@ struct Pages {
   void* (*open)(Pages& pages, int64_t number);
 };
 
+enum class RaceCheck : char { kNone, kSample, kAll };
+
 struct Launch {
   // As many as keep this within the 4 kB of a CUDA kernel's parameters.
   static constexpr int kMaxBuffers = 240;
@@ -60,9 +62,9 @@ struct Launch {
   // On a GPU, room for the large local arrays of those threads.
   char* locals;
   ThreadError* error;
-  // Only the CPU has these four. The first has a gradient look for races in some blocks, and do
+  // Only the CPU has these four. The first has a gradient look for races in those blocks, and do
   // nothing else. The last is by buffer.
-  bool is_sample;
+  RaceCheck race_check;
   Watch* watch;
   char* shared;
   Pages* const* pages;

@@ -24,7 +24,7 @@ class Clock {
   template <class Block>
   void each_block(Block run) {
     const Extent grid = launch_.grid;
-    if (!launch_.is_sample) {
+    if (!is_sample()) {
       for (int64_t number = 0; number < grid.size(); ++number) watch(number, run);
       return;
     }
@@ -39,7 +39,7 @@ class Clock {
 
   // A sample leaves a block once that has had its share of the work.
   void spend(int64_t work) {
-    if (launch_.is_sample && (spent_ += work) > kWorkOfABlock) throw Enough{};
+    if (is_sample() && (spent_ += work) > kWorkOfABlock) throw Enough{};
   }
 
   int64_t block = 0, block_began = 0, now = 0;
@@ -48,6 +48,8 @@ class Clock {
  private:
   static constexpr int64_t kWorkOfABlock = 1 << 18;
   struct Enough {};
+
+  bool is_sample() const { return launch_.race_check == RaceCheck::kSample; }
 
   template <class Block>
   __attribute__((noinline)) void watch(int64_t number, Block& run) {

@@ -30,6 +30,12 @@ namespace gs::threads {
   GS_FUNCTION(name, vector_##name,              \
               vector_##name(simd::Vec<T>(first), simd::Vec<T>(rest)...).lanes[0])
 
+#define GS_ROUNDING(name, Format)                                \
+  GS_INLINE simd::Vec<float> vector_##name(simd::Vec<float> x) { \
+    return simd::round_to(simd::Format{}, x);                    \
+  }                                                              \
+  GS_FUNCTION(name, vector_##name, vector_##name(simd::Vec<T>(first)).lanes[0])
+
 // There is no vector form.
 #define GS_FROM_LIBM(name)                                                          \
   using ::name;                                                                     \
@@ -47,6 +53,7 @@ GS_APPROXIMATE(log) GS_APPROXIMATE(log1p) GS_APPROXIMATE(log10)
 GS_APPROXIMATE(sin) GS_APPROXIMATE(cos) GS_APPROXIMATE(tan)
 GS_APPROXIMATE(asin) GS_APPROXIMATE(acos) GS_APPROXIMATE(atan) GS_APPROXIMATE(atan2)
 GS_APPROXIMATE(tanh) GS_APPROXIMATE(tanh_slope)
+GS_ROUNDING(to_half, Float16) GS_ROUNDING(to_bfloat, BFloat16)
 GS_FROM_LIBM(cbrt) GS_FROM_LIBM(exp2) GS_FROM_LIBM(log2) GS_FROM_LIBM(erfc) GS_FROM_LIBM(round)
 GS_FROM_LIBM(sinh) GS_FROM_LIBM(cosh) GS_FROM_LIBM(asinh) GS_FROM_LIBM(acosh) GS_FROM_LIBM(atanh)
 GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot) GS_FROM_LIBM(y0) GS_FROM_LIBM(y1)
@@ -54,6 +61,7 @@ GS_FROM_LIBM(fmod) GS_FROM_LIBM(hypot) GS_FROM_LIBM(y0) GS_FROM_LIBM(y1)
 #undef GS_FUNCTION
 #undef GS_EXACT
 #undef GS_APPROXIMATE
+#undef GS_ROUNDING
 #undef GS_FROM_LIBM
 
 GS_FORMULA rsqrt(V x) { return V(1) / sqrt(x); }

@@ -100,7 +100,7 @@ def test_lengths_that_follow_from_others_are_relations():
 def test_the_plan_of_a_launch():
     source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
     expected = """
-        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false samples_races=false scatters=true local_bytes=0
+        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false race_check=none scatters=true local_bytes=0
         input type=float32 like=0
         input type=float32 like=1
         input type=int64

@@ -44,7 +44,7 @@ def test_loops_version_1():
             a[threadIdx.x] = ~b
     """
     assert_text(loop_printing.show(program.parameters, program.body), expected)
-    later = {"version": "loops 2", "checks_gradients": False}
+    later = {"version": "loops 3", "checks_gradients": False}
     assert json.loads(formats.write_loops(formats.read(text))) == json.loads(text) | later
 
 

@@ -81,7 +81,7 @@ def test_models_load_in_a_process_that_never_sees_the_source(tmp_path):
     own = keras.Sequential([keras.Input((3,)), Gate()])
     own.export(tmp_path / "saved", verbose=False)
     stored = (tmp_path / "saved/saved_model.pb").read_bytes()
-    assert b'"version":"loops 2"' in stored
+    assert b'"version":"loops 3"' in stored
     assert not any(word in stored for word in (b"secret", b"__global__", b"tanhf", b"KERNEL_LOOP"))
 
     inputs, fixed = keras.Input((3,), 12), {"n": 36, "width": 3, "grid": 2, "block": 8}
@@ -124,7 +124,7 @@ def changed(path, value):
 @pytest.mark.parametrize(
     "path, value, message",
     [
-        (["version"], "loops 3", "format version 'loops 3'.*upgrade"),
+        (["version"], "loops 4", "format version 'loops 4'.*upgrade"),
         (["declarations", 0, 0], INJECTION, "damaged"),
         (["results"], [2], "damaged"),
         (["flat", 0], True, "more axes than the loops allow"),

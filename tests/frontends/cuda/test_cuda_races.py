@@ -51,16 +51,33 @@ def test_the_first_gradient_looks_for_races():
     assert slopes(gs.cuda_kernel(RACES, check_races=False))[0].shape == [81]
 
 
-def test_only_a_sample_is_looked_through():
+def test_a_sample_is_looked_through_for_each_new_launch():
     kernel = gs.cuda_kernel("""__global__ void k(float* y, int racy) {
         y[blockIdx.x == racy ? 0 : blockIdx.x * blockDim.x + threadIdx.x] *= 2;
     }""")
     y = tf.ones(2000)
+    gradients(lambda y: kernel(y, 1000, 1000, 2), [y])
     with stops("a race"):
         gradients(lambda y: kernel(y, 999, 1000, 2), [y])
-    gradients(lambda y: kernel(y, 77, 1000, 2), [y])
     with stops("a race"):
         kernel.check_races(y, 77, 1000, 2)
+
+
+@pytest.mark.parametrize("place", ["index[i]", "int(in[i])", "in[i] == i ? i : 0"])
+def test_stores_by_data_are_looked_through_in_every_call(place):
+    kernel = gs.cuda_kernel(f"""__global__ void k(const float* in, const int* index, float* out) {{
+        const int i = blockIdx.x * blockDim.x + threadIdx.x;
+        out[{place}] += in[i] * in[i];
+    }}""")
+
+    def slopes(index):
+        return gradients(lambda x: kernel(x, index, 0 * x, 500, 4), [tf.cast(index, tf.float32)])[0]
+
+    index = np.arange(2000, dtype=np.int32)
+    assert_close(slopes(index), 2 * index, 0)
+    index[333] = 0
+    with stops(r"a race: line 3 (reads|writes) out\[0\]"):
+        slopes(index)
 
 
 @pytest.mark.quick_on_this_cpu

@@ -21,8 +21,8 @@ REFUSED = [
     ("y[0] = ^__int_as_float(0x5f3759df - (__float_as_int(y[1]) >> 1));", "on the bits of a real"),
     ("^((half*)y)[1] = 2;", "y holds float32, and takes no float16"),
     (
-        "extern __shared__ float s[]; s[0] = *y; *n = ^*(int*)s;",
-        "s is read as int32, but only other",
+        "extern __shared__ float s[]; s[0] = *y; ^*y = *(int*)s;",
+        "arithmetic on the bits of a real has no gradient",
     ),
     ("y[0] = *^(float*)(long)*n;", "from a number to a pointer"),
     ("auto f = ^*n ? fabsf : sqrtf; y[0] = f(1);", "must not depend on the run"),

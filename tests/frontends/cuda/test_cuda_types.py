@@ -89,12 +89,10 @@ def test_untyped_pointers_take_the_type_of_their_tensors():
 
 
 @pytest.mark.parametrize("name, dtype", [("half", tf.float16), ("__nv_bfloat16", tf.bfloat16)])
-def test_narrow_reals_sum_in_float32(name, dtype):
+def test_atomics_on_narrow_reals_sum_in_float32(name, dtype):
     kernel = gs.cuda_kernel(
         """template <class T> __global__ void k(const T* x, const float* w, T* total) {
-             T own = 0;
-             for (int j = 0; j < 512; ++j) own = __hadd(own, x[j] * T(*w));
-             atomicAdd(total, own);
+             for (int j = 0; j < 512; ++j) atomicAdd(total, x[j] * T(*w));
            }""",
         template_args=[name],
     )

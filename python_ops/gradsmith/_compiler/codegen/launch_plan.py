@@ -26,6 +26,11 @@ def _adds_reals_atomically(s: Statement) -> bool:
     return s.atomic and s.array.space != "local" and s.array.type.kind == "f"
 
 
+def _race_check(suspect: Launch | None) -> str:
+    """The blocks that a gradient looks through."""
+    return "none" if not suspect else "all" if suspect.stores_by_data else "sample"
+
+
 def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
     only_checks = call.check_races and not call.sources
     if cuda and only_checks:
@@ -50,7 +55,7 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
         barriers=any(map(waits, launch.body)),
         loops=holds(launch.body, Loop),
         serial=only_checks or launch.is_serial,
-        samples_races=launch.suspect is not None,
+        race_check=_race_check(launch.suspect),
         scatters=any(map(_adds_reals_atomically, walk(launch.body))),
         local_bytes=writer.local_bytes if isinstance(writer, OnGpu) else 0,
     )

@@ -1,4 +1,4 @@
-"""The stored loops. Version 2 only adds statements, operators and one field to version 1.
+"""The stored loops. Later versions only add statements, operators and one field to version 1.
 
 It may come from any file. Reading checks every name, type and limit, and generated code checks
 every index, so the worst that a forged program can do is to give nonsense or never to end.
@@ -41,7 +41,7 @@ from gradsmith._compiler.loops.statements import (
     Vote,
 )
 
-VERSIONS = ("loops 1", "loops 2")
+VERSIONS = ("loops 1", "loops 2", "loops 3")
 
 # Each order of derivative doubles a program, so these are well above what a user may write.
 MAX_PARAMETERS, MAX_NESTING, MAX_ELEMENTS = 200, 100, 1 << 18

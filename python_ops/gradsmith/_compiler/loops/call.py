@@ -28,7 +28,7 @@ class Call:
     results: Sequence[int]
     # In a gradient: the parameters whose gradients are the outputs.
     sources: Sequence[int] = ()
-    # A value is then run only to look for races. A gradient first looks in a sample of the blocks.
+    # A value is then run only to look for races. A gradient looks for them first.
     check_races: bool = False
     # Whether its gradients are to have `check_races`.
     checks_gradients: bool = False

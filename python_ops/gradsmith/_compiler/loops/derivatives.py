@@ -8,6 +8,7 @@ from typing import Any
 from gradsmith._compiler import elementwise as ops
 from gradsmith._compiler.elementwise import FORMULAS, Derivative, Operand
 from gradsmith._compiler.loops.expressions import Apply, Expression, apply, constant
+from gradsmith._compiler.loops.operators import ROUNDINGS
 
 
 class _Term(Operand):
@@ -88,7 +89,7 @@ _SLOPES: dict[str, Callable[..., Any]] = {
 _DERIVATIVES: dict[str, tuple[Derivative | None, ...]] = {
     **{op: (_by_slope(slope),) for op, slope in _SLOPES.items()},
     **dict.fromkeys(["trunc", "rint", "as_float", "as_double"], (None,)),
-    "cast": (lambda d, x: d,),
+    **dict.fromkeys(["cast", *ROUNDINGS.values()], (lambda d, x: d,)),
     "fabs": ops.abs.derivatives,
     "erfc": (lambda d, x: ops.negative(ops.erf.derivatives[0](d, x)),),  # type: ignore[misc]
     "fmax": _either_side(_share(ops.greater)),

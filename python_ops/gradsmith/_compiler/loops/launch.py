@@ -35,6 +35,7 @@ from gradsmith._compiler.loops.statements import (
 )
 from gradsmith._compiler.loops.sums import with_sums
 from gradsmith._compiler.loops.unrolling import in_registers
+from gradsmith._compiler.loops.varying import varying_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +102,14 @@ class Launch:
         """The summed arrays that nothing loads from, or stores to."""
         stored = {s.array for s in walk(self.body) if isinstance(s, Store)}
         return self.summed - stored - loaded_by(self.body)
+
+    @functools.cached_property
+    def stores_by_data(self) -> bool:
+        """Whether the index of a store depends on arrays or reals, so that any call may race."""
+        reals = (x for x in self.call.program.parameters if x.type.kind == "f")
+        data = varying_variables(self.body, {*self.arrays, *reals})
+        stores = (s for s in walk(self.body) if isinstance(s, Store) and s.array.space != "local")
+        return any(s.index.variables & data for s in stores)
 
 
 def _plain(call: Call, in_gangs: bool) -> Body:

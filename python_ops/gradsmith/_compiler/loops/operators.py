@@ -79,6 +79,8 @@ LIBRARY = {
 }
 # Only derivatives use these. Generated code defines them.
 HELPERS = {"up": 2, "both": 2, "sign": 1, "tanh_slope": 1}
+# To the nearest 16-bit real, by its dtype. The result stays a float, and the slope is 1.
+ROUNDINGS = {"float16": "to_half", "bfloat16": "to_bfloat"}
 # From a real to its bits, and back. Generated code defines these too.
 BIT_CASTS = {
     "float_bits": Operator(1, "f", result=UNSIGNED),
@@ -91,6 +93,7 @@ PREFIX_PRECEDENCE = 14
 
 OPERATORS: dict[str, Operator] = {
     **{name: Operator(arity, "f") for name, arity in (LIBRARY | HELPERS).items()},
+    **dict.fromkeys(ROUNDINGS.values(), Operator(1, "f")),
     **BIT_CASTS,
     "negative": Operator(1, "iuf", "-", PREFIX_PRECEDENCE, operator.neg),
     "bit_not": Operator(1, "iu", "~", PREFIX_PRECEDENCE, operator.invert),

@@ -37,6 +37,18 @@ __device__ inline float as_float(unsigned bits) { return same_bits<float>(bits);
 
 __device__ inline double as_double(unsigned long long bits) { return same_bits<double>(bits); }
 
+// The nearest __half. A sum with 2^13 times its own power of two drops the bits that a half lacks.
+__device__ inline float to_half(float x) {
+  const float shifter = fmaxf(as_float(float_bits(x) & 0x7f800000), 1.f / 16384) * 8192;
+  return copysignf(fabsf(x) >= 65520 ? as_float(0x7f800000) : fabsf(x) + shifter - shifter, x);
+}
+
+// The nearest __nv_bfloat16.
+__device__ inline float to_bfloat(float x) {
+  const unsigned bits = float_bits(x);
+  return x == x ? as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : x;
+}
+
 // Leaves 0 there. Of several threads that stored one value, only one gets its gradient.
 template <class T>
 __device__ T take(T* element) {

@@ -55,5 +55,5 @@ class WithRaceCheck(OnCpu):
         super().functions()
 
     def unpack(self) -> None:
-        self.line("if (launch.is_sample) return look_for_races(launch);")
+        self.line("if (launch.race_check != gs::RaceCheck::kNone) return look_for_races(launch);")
         super().unpack()

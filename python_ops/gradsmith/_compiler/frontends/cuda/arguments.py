@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.cuda.bits import SCALARS
 from gradsmith._compiler.frontends.cuda.lowered import Choices, Parameter
-from gradsmith._compiler.loops.operators import C_TYPES, FLOAT, storage_type
+from gradsmith._compiler.loops.operators import C_TYPES, FLOAT, ROUNDINGS, storage_type
 from gradsmith._convert import FLOAT_TYPES, as_array, typed, widest_array_type
 
 _TENSORS = (tf.Tensor, keras.KerasTensor)
@@ -101,6 +101,8 @@ class Arguments:
     tensors: dict[int, Any]
     # Whether `float` is to mean double.
     is_wide: bool
+    # The dtypes of the 16-bit reals that are to mean a wider one, as they were given one.
+    widened: tuple[str, ...]
 
     @staticmethod
     def choices(declared: Sequence[Parameter], values: Sequence[Any]) -> Choices:
@@ -130,7 +132,7 @@ class Arguments:
         for name, dtype in reals.items():
             reals[name] = dtype or (tf.float64 if is_wide else tf.as_dtype(name))
         tensors = {x.position: _tensor(x, value, reals, is_wide) for x, value in given}
-        return Arguments(tensors, is_wide)
+        return Arguments(tensors, is_wide, tuple(x for x in ROUNDINGS if is_wide or reals[x] != x))
 
     def nested(self, parameter: Parameter, value: Any) -> Any:
         """The value as it was given, but with tensors for its arrays and its reals."""

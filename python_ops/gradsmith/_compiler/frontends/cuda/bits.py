@@ -10,6 +10,7 @@ from gradsmith._compiler.loops.expressions import (
     apply,
     cast,
     constant,
+    is_constant,
     operands_of,
 )
 from gradsmith._compiler.loops.operators import (
@@ -18,6 +19,7 @@ from gradsmith._compiler.loops.operators import (
     DOUBLE,
     FLOAT,
     INT,
+    ROUNDINGS,
     UNSIGNED,
     UNSIGNED_LONG,
     Type,
@@ -53,6 +55,12 @@ _REALS = {"half": HALF, "bfloat": BFLOAT, "float": Scalar.of(FLOAT), "double": S
 TO_BITS = {f"{name}_bits": scalar for name, scalar in _REALS.items()}
 FROM_BITS = {f"as_{name}": scalar for name, scalar in _REALS.items()}
 _NAMES = {scalar: name for name, scalar in _REALS.items()}
+
+
+def rounded(value: Expression, scalar: Scalar) -> Expression:
+    """Converted to that type. A float holds more digits than a 16-bit real may have."""
+    value, op = cast(value, scalar.type), ROUNDINGS.get(scalar.name)
+    return apply(op, value) if op and not is_constant(value, 0) else value
 
 
 def word_type(size: int) -> Type:

@@ -1,5 +1,6 @@
 """Lowers the functions that the prelude declares without a body."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from gradsmith._compiler.frontends.cuda import bits, c_types, libclang
 from gradsmith._compiler.frontends.cuda.bits import Scalar
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind
+from gradsmith._compiler.frontends.cuda.meetings import MaskedBallot, MaskedShuffle
 from gradsmith._compiler.frontends.cuda.operations import Operations
 from gradsmith._compiler.frontends.cuda.places import Value, address_of, as_address
 from gradsmith._compiler.frontends.cuda.pointers import Address
@@ -16,7 +18,7 @@ from gradsmith._compiler.frontends.cuda.refusals import Unsupported
 from gradsmith._compiler.frontends.cuda.source import is_users
 from gradsmith._compiler.loops.expressions import Expression, Variable, apply, cast, constant
 from gradsmith._compiler.loops.operators import BOOL, INT, LIBRARY, LONG, UNSIGNED, UNSIGNED_LONG
-from gradsmith._compiler.loops.statements import Ballot, Barrier, Require, Shuffle, Vote
+from gradsmith._compiler.loops.statements import Barrier, Require, Vote
 
 _ATOMICS = {
     **{f"atomic{x.title()}": x for x in ("add", "max", "min", "and", "or", "xor")},
@@ -50,8 +52,8 @@ class BuiltIns(Operations):
             "__builtin_assume": lambda _: None,
             "__builtin_unreachable": lambda: None,
             "__syncthreads": lambda: self.builder.emit(Barrier()),
-            "__syncthreads_count": lambda x: self._vote(Vote, "count", INT, x),
-            "__gs_ballot": lambda x: self._vote(Ballot, "ballot", UNSIGNED, x),
+            "__syncthreads_count": self._vote,
+            "__gs_ballot": self._ballot,
             "__gs_shuffle": self._shuffle,
             "__gs_assert": self._assert,
             "__gs_same_bits": lambda x: self._same_bits(x, function.result_type.get_canonical()),
@@ -67,12 +69,19 @@ class BuiltIns(Operations):
     def _assert(self, condition: Cursor) -> None:
         self.builder.emit(Require(self.condition(condition), f"the assertion on {self.site} fails"))
 
-    def _vote(self, make: Any, name: str, type: Any, condition: Cursor) -> Variable:
-        self.builder.emit(make(result := Variable(name, type), self.condition(condition)))
+    def _vote(self, condition: Cursor) -> Variable:
+        self.builder.emit(Vote(count := Variable("count", INT), self.condition(condition)))
+        return count
+
+    def _ballot(self, mask: Cursor, condition: Cursor) -> Variable:
+        result, expected = Variable("ballot", UNSIGNED), self.value(mask)
+        holds = self.condition(condition)
+        self.builder.emit(MaskedBallot(result, holds, expected=expected, site=self.site))
         return result
 
-    def _shuffle(self, value: Cursor, lanes: Cursor) -> Value:
-        given, distance = self.value(value), self.value(lanes)
+    def _shuffle(self, mask: Cursor, value: Cursor, lanes: Cursor) -> Value:
+        expected, given, distance = map(self.value, (mask, value, lanes))
+        shuffle = functools.partial(MaskedShuffle, expected=expected, site=self.site)
 
         def shuffled(x: Any) -> Any:
             if isinstance(x, list):
@@ -80,7 +89,7 @@ class BuiltIns(Operations):
             if not isinstance(x, Expression):
                 raise Unsupported("a pointer cannot be shuffled; shuffle an offset")
             wide = cast(x, INT) if x.type.itemsize < 4 else x
-            self.builder.emit(Shuffle(result := Variable("shuffled", wide.type), wide, distance))
+            self.builder.emit(shuffle(result := Variable("shuffled", wide.type), wide, distance))
             return cast(result, x.type)
 
         return shuffled(given)

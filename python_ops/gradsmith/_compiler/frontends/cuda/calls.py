@@ -149,7 +149,8 @@ class Calls(BuiltIns):
                 place = self.pinned(argument)
             else:
                 type = c_types.referred(type)
-                place = self.holding(name, type, self.converted(self.value(argument), type))
+                value = self.converted(self.value(argument), type_of(argument), type)
+                place = self.holding(name, type, value)
             frame.places[libclang.identity(parameter)] = place
 
     @staticmethod

@@ -167,7 +167,8 @@ class CudaKernel:
             sizes, flat = launch_sizes(grid, block, shared_bytes)
             if not (returned := variant.returned(arguments.tensors)):
                 raise ValueError("every pointer that it returns is None")
-        kernel = variant.kernel(tuple(arguments.tensors), arguments.is_wide, flat, check_races)
+        types = arguments.is_wide, arguments.widened
+        kernel = variant.kernel(tuple(arguments.tensors), *types, flat, check_races)
         inputs = [*arguments.tensors.values(), sizes]
         return _Prepared(bound, variant, arguments, inputs, kernel, returned)
 
@@ -269,7 +270,7 @@ def cuda_kernel(
         template_args: For a template: numbers, names of C++ types, or dtypes.
         defines: Macros, by name. None as a value defines one as 1.
         outputs: The pointers whose final values a call returns. The default is all that it writes.
-        check_races: Whether the first gradient on the CPU looks for races in a few blocks.
+        check_races: Whether a gradient on the CPU first looks for races.
 
     Raises:
         ValueError: For all that is not supported, each with its line and column.

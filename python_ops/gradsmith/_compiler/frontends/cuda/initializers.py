@@ -50,7 +50,7 @@ def written_initializers(constructor: Cursor) -> dict[str | None, Cursor]:
 
 
 class Initializers(Reader):
-    def converted(self, value: Any, type: CType) -> Any:
+    def converted(self, value: Any, old: CType, type: CType) -> Any:
         raise NotImplementedError
 
     def construct(
@@ -158,7 +158,7 @@ class Initializers(Reader):
         else:
             if kind(item) in _NAMES_A_PLACE:
                 c_types.check_plain_copy(type)
-            self.places.write(place, type, self.converted(self.value(item), type))
+            self.places.write(place, type, self.converted(self.value(item), type_of(item), type))
 
     def each_element(self, place: Place, type: CType, fill: Callable[[Place, CType], None]) -> None:
         def fill_one(index: Expression) -> None:

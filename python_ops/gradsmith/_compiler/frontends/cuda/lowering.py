@@ -6,19 +6,29 @@ from gradsmith._compiler.frontends.cuda import libclang
 from gradsmith._compiler.frontends.cuda.control import Control
 from gradsmith._compiler.frontends.cuda.libclang import Cursor, name_of
 from gradsmith._compiler.frontends.cuda.lowered import Choices, Lowered
-from gradsmith._compiler.frontends.cuda.moves import Moves, has_bit_casts, lost_gradients
+from gradsmith._compiler.frontends.cuda.meetings import with_meetings
+from gradsmith._compiler.frontends.cuda.moves import (
+    Moves,
+    has_bit_casts,
+    losing_gradients,
+    lost_gradients,
+)
 from gradsmith._compiler.frontends.cuda.parameters import Parameters
 from gradsmith._compiler.frontends.cuda.reader import Frame
 from gradsmith._compiler.frontends.cuda.refusals import Consequence, OverLimit
 from gradsmith._compiler.frontends.cuda.source import Source
+from gradsmith._compiler.loops.expressions import apply, cast, constant
+from gradsmith._compiler.loops.operators import BOOL
 from gradsmith._compiler.loops.simplify import simplified
 from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
+    Assign,
     Atomic,
     Body,
     Load,
     Program,
+    Require,
     Statement,
     loaded_by,
     read_anywhere,
@@ -27,6 +37,8 @@ from gradsmith._compiler.loops.statements import (
     walk,
     written_by,
 )
+
+_NO_GRADIENT = "arithmetic on the bits of a real has no gradient, and a result needs one here"
 
 
 def read(
@@ -69,6 +81,7 @@ class _Lowering(Control):
             self.storage.settle()
             parameters, is_given = maker.settled()
             body = self._with_moves_followed(Program(parameters, self.builder.finished()))
+            body = with_meetings(Program(parameters, body))
             needed = simplified(body, parameters)
             self._check(body, needed)
             changed = written_by(needed)
@@ -79,20 +92,29 @@ class _Lowering(Control):
         return None
 
     def _with_moves_followed(self, program: Program) -> Body:
-        shared = (x.arrays for x in self.storage.buffers if x.space == "shared")
-        views = {array: arrays for arrays in shared for array in arrays.values()}
-        if not has_bit_casts(program.body) and all(len(x) == 1 for x in views.values()):
+        if not has_bit_casts(program.body):
             return program.body
-        locations = self.builder.locations
-        body = Moves(program.body, views, locations).followed()
-        integers = self.storage.integer_fields()
-        overlaid = {x for x, others in views.items() if any(y.is_real for y in others)}
-        for s in lost_gradients(Program(program.parameters, body), overlaid, integers):
-            self.refusals.add(
-                locations[s] or self.location,
-                "arithmetic on the bits of a real has no gradient, and a result needs one here",
+        storage, locations = self.storage, self.builder.locations
+        program = Program(program.parameters, Moves(program.body, locations).followed())
+        integers = storage.integer_fields()
+        beside_reals = (x for x in storage.overlays if any(y.is_real for y in x.arrays))
+        overlaid = {array for buffer in beside_reals for array in buffer.arrays.values()}
+        # Only the run tells whether these are ever loaded, so it is the run that refuses them.
+        doubtful = set().union(*(x.reinterpreted for x in storage.overlays.values()))
+        for s in lost_gradients(program, overlaid, integers | doubtful):
+            self.refusals.add(locations[s] or self.location, _NO_GRADIENT)
+        refused = doubtful and doubtful & losing_gradients(program, integers)
+
+        def refusing(s: Statement) -> Body:
+            if not isinstance(s, Load) or s.target not in refused:
+                return [s]
+            complaint = (
+                f"{s.site} reads {s.source.name} as another type than it wrote: {_NO_GRADIENT}"
             )
-        return simplified(body, program.parameters) if has_bit_casts(program.body) else body
+            is_zero = apply("not", cast(s.target, BOOL))  # As when any type was used to clear it.
+            return [s, Require(is_zero, complaint), Assign(s.target, constant(0, s.target.type))]
+
+        return simplified(rewritten(program.body, refusing), program.parameters)
 
     def _check(self, body: Body, needed: Body) -> None:
         for old_sum in self.old_sums.keys() & reads_of(needed):
@@ -103,7 +125,7 @@ class _Lowering(Control):
         loaded, written = loaded_by(needed), written_by(body)
         for buffer in self.storage.buffers:
             arrays = buffer.arrays.items()
-            if buffer.is_recast and buffer.space in ("shared", "constant") and len(arrays) > 1:
+            if buffer.is_recast and buffer.space == "constant" and len(arrays) > 1:
                 for scalar, array in arrays:
                     if array in loaded and array not in written:
                         self.refusals.add(

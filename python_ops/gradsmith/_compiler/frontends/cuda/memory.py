@@ -6,7 +6,7 @@ all accesses are known.
 - A tensor has its own type, and other types go through its bits.
 - So does a local or shared buffer that is reached as several types. It holds the narrowest.
 - Any other buffer gets an array for each type. So does shared memory that people cut up by type,
-  as they do with `extern __shared__` and with bytes.
+  as they do with `extern __shared__` and with bytes, and `overlays.py` ties those together.
 """
 
 import collections
@@ -19,6 +19,7 @@ from gradsmith._compiler.frontends.cuda import bits
 from gradsmith._compiler.frontends.cuda.bits import Scalar
 from gradsmith._compiler.frontends.cuda.builder import Builder
 from gradsmith._compiler.frontends.cuda.c_types import POINTER_SIZE
+from gradsmith._compiler.frontends.cuda.overlays import Overlay
 from gradsmith._compiler.frontends.cuda.pointers import Address, Buffer, Targets
 from gradsmith._compiler.frontends.cuda.refusals import OverLimit, Unsupported
 from gradsmith._compiler.loops.expressions import (
@@ -48,7 +49,10 @@ from gradsmith._compiler.loops.statements import (
 MAX_ELEMENTS = {"local": 16_384, "shared": 65_536, "constant": 16_384}
 
 # The two halves of a pointer that lies in memory.
-_WHICH, _OFFSET = Scalar("array", INT, POINTER_SIZE), Scalar("offset", LONG, POINTER_SIZE)
+_POINTER = _WHICH, _OFFSET = (
+    Scalar("array", INT, POINTER_SIZE),
+    Scalar("offset", LONG, POINTER_SIZE),
+)
 
 # Gives the statements for one array, and the type that it holds.
 _Maker: TypeAlias = Callable[[Array, Scalar], Body]
@@ -62,7 +66,9 @@ class Storage:
         self._accesses: list[tuple[Targets, Scalar]] = []
         self._recast: list[Targets] = []
         self._loaded: list[tuple[Variable, Scalar, Targets]] = []
-        self._updated: list[Targets] = []
+        self._stored: list[tuple[Targets, Scalar]] = []
+        self._updated: list[tuple[Targets, Scalar]] = []
+        self.overlays: dict[Buffer, Overlay] = {}
         # Where pointers were stored to or loaded from, and what those point into.
         self._stored_pointers: list[tuple[Targets, Targets]] = []
         self._loaded_pointers: list[tuple[Targets, Targets]] = []
@@ -98,7 +104,7 @@ class Storage:
         target = self._builder.temporary(f"{address.name}_value", scalar.type)
 
         def make(array: Array, held: Scalar) -> Body:
-            indices = _indices(address, scalar, held)
+            indices = address.indices(scalar, held)
             if held == scalar:
                 return [Load(target, array, indices[0], site)]
             parts: Any = [Variable(f"{array.name}_value", array.type) for _ in indices]
@@ -112,7 +118,12 @@ class Storage:
                 value = apply("where", is_this, other, value)
             return [*loads, Assign(target, value)]
 
-        self._access(address, scalar, site, make)
+        def overlaid(buffer: Buffer, held: Scalar) -> Body:
+            return self.overlays[buffer].load(
+                address, held, site, lambda x: make(buffer.arrays[x], x)
+            )
+
+        self._access(address, scalar, site, make, overlaid)
         self._loaded.append((target, scalar, address.targets))
         return target
 
@@ -133,17 +144,22 @@ class Storage:
             if held.size > scalar.size:
                 raise Unsupported(f"{array.name} holds {held.name}, and takes no {scalar.name}")
             parts = [value] if held == scalar else bits.split(value, scalar, held)
-            indices = _indices(address, scalar, held)
+            indices = address.indices(scalar, held)
             return [Store(array, i, part, site) for i, part in zip(indices, parts, strict=True)]
 
-        self._access(address, scalar, site, make)
+        def overlaid(buffer: Buffer, held: Scalar) -> Body:
+            marking = self.overlays[buffer].store(address, held, value, site)
+            return [*make(buffer.arrays[held], held), *marking]
+
+        self._access(address, scalar, site, make, overlaid)
+        self._stored.append((address.targets, scalar))
 
     def update(
         self, address: Address, scalar: Scalar, operation: str, site: str, *operands: Expression
     ) -> Variable:
         """An atomic, which gives the old value. A comparing one has the expected value first."""
         old = self._builder.temporary("old", scalar.type)
-        self._updated.append(address.targets)
+        self._updated.append((address.targets, scalar))
 
         def make(array: Array, held: Scalar) -> Body:
             if held.is_real and not scalar.is_real:
@@ -156,7 +172,7 @@ class Storage:
                 raise Unsupported(
                     f"{array.name} holds {held.name}, and takes no atomic on {scalar.name}"
                 )
-            (index,) = _indices(address, scalar, held)
+            (index,) = address.indices(scalar, held)
             expected, value = cast(operands[0], held.type), cast(operands[-1], held.type)
             if held.is_real or array.space == "local":
                 if operation != "add":
@@ -168,7 +184,11 @@ class Storage:
                 Assign(old, cast(found, old.type)),
             ]
 
-        self._access(address, scalar, site, make)
+        def overlaid(buffer: Buffer, held: Scalar) -> Body:
+            marking = self.overlays[buffer].update(address, held, site)
+            return [*marking, *make(buffer.arrays[held], held)]
+
+        self._access(address, scalar, site, make, overlaid)
         return old
 
     def keep_in_step(self, address: Address) -> None:
@@ -179,7 +199,7 @@ class Storage:
 
     def load_pointer(self, address: Address, unit: int, site: str) -> Address:
         self._loaded_pointers.append((address.targets, targets := Targets([])))
-        which, offset = (self.load(address, half, site) for half in (_WHICH, _OFFSET))
+        which, offset = (self.load(address, half, site) for half in _POINTER)
         return Address(targets, which, offset, unit, address.name)
 
     def store_pointer(self, address: Address, pointer: Address, site: str) -> None:
@@ -199,18 +219,47 @@ class Storage:
                     is_settled = False
         for buffer in Targets([*self._recast]).buffers():
             buffer.is_recast = True
-        for buffer in Targets([*self._updated]).buffers():
-            buffer.takes_atomics = True
-        used: dict[Buffer, dict[Scalar, None]] = {buffer: {} for buffer in self.buffers}
-        for targets, scalar in dict.fromkeys(self._accesses):
-            for buffer in targets.buffers():
-                used[buffer][scalar] = None
-        for buffer, scalars in used.items():
-            _give_arrays(buffer, list(scalars))
+        used, written = _by_buffer(self._accesses), _by_buffer(self._stored + self._updated)
+        updated = _by_buffer(self._updated)
+        for buffer in self.buffers:
+            kinds = [_kinds(x[buffer]) for x in (written, updated)]
+            buffer.takes_atomics = bool(updated[buffer])
+            _give_arrays(buffer, used[buffer], kinds[0])
+            if buffer.space == "shared" and buffer.is_recast and not buffer.home and kinds[0]:
+                views: Any = ([_view_for(buffer, x) for x in scalars] for scalars in kinds)
+                self.overlays[buffer] = Overlay(buffer, *views)
 
-    def _access(self, address: Address, scalar: Scalar, site: str, make: _Maker) -> None:
+    def _access(
+        self,
+        address: Address,
+        scalar: Scalar,
+        site: str,
+        make: _Maker,
+        overlaid: Callable[[Buffer, Scalar], Body],
+    ) -> None:
+        def within(buffer: Buffer) -> Body:
+            held = _view_for(buffer, scalar) or buffer.home
+            if not held or (held != scalar and scalar in _POINTER):
+                raise Unsupported(f"{buffer.name} is a tensor, which cannot hold pointers")
+            if buffer in self.overlays and scalar not in _POINTER:
+                return overlaid(buffer, held)
+            return make(buffer.arrays[held], held)
+
         self._accesses.append((address.targets, scalar))
-        self._builder.emit(functools.partial(_chain, address, scalar, site, make))
+        self._builder.emit(functools.partial(_chain, address, site, within))
+
+
+def _by_buffer(accesses: list[tuple[Targets, Scalar]]) -> dict[Buffer, list[Scalar]]:
+    found: dict[Buffer, list[Scalar]] = collections.defaultdict(list)
+    for targets, scalar in dict.fromkeys(accesses):
+        for buffer in targets.buffers():
+            found[buffer] += [scalar] * (scalar not in found[buffer])
+    return found
+
+
+def _kinds(scalars: list[Scalar]) -> list[Scalar]:
+    """One number of each kind that needs an array."""
+    return list({_kind_of(x): x for x in scalars if x not in _POINTER}.values())
 
 
 def _start_of(buffer: Buffer, unit: int) -> Address:
@@ -231,8 +280,8 @@ def _is_cut_up(shared: Buffer, used: list[Scalar]) -> bool:
     return shared.takes_atomics or (any(x.is_real for x in used) and not is_even)
 
 
-def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
-    numbers = [x for x in used if x not in (_WHICH, _OFFSET)]
+def _give_arrays(buffer: Buffer, used: list[Scalar], written: list[Scalar]) -> None:
+    numbers = [x for x in used if x not in _POINTER]
     if buffer.space == "global" and not buffer.home:
         buffer.home = usual_scalar(numbers) or Scalar.of(INT)
     elif buffer.space == "local" and buffer.is_recast and numbers:
@@ -240,15 +289,15 @@ def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
         buffer.home = min(numbers, key=lambda x: (x.size, x.is_real))
     elif buffer.space == "shared" and buffer.is_recast and not _is_cut_up(buffer, numbers):
         buffer.home = usual_scalar(numbers)
+    elif buffer.space == "shared" and buffer.is_recast and len(written) == 1:
+        (buffer.home,) = written
     held = [buffer.home] if buffer.home else numbers
     for scalar in held + [x for x in used if x not in numbers and buffer.space != "global"]:
         if _view_for(buffer, scalar):
             continue
-        length = None if buffer.size is None else buffer.size // scalar.size
-        unit = scalar.size if buffer.space == "shared" and length is None else 0
-        array = buffer.arrays[scalar] = Array(buffer.name, scalar.type, buffer.space, length, unit)
+        array = buffer.arrays[scalar] = buffer.array_of(scalar, buffer.name)
         if buffer.space == "constant":
-            given = (buffer.values.get(i * scalar.size) for i in range(length or 0))
+            given = (buffer.values.get(i * scalar.size) for i in range(array.length or 0))
             array.values = tuple(
                 constant(x.value if x and x.type == scalar.type else 0, scalar.type).value
                 for x in given
@@ -257,27 +306,14 @@ def _give_arrays(buffer: Buffer, used: list[Scalar]) -> None:
 
 def _kind_of(x: Scalar) -> Scalar | int:
     """Integers of one size share an array, whatever their signs."""
-    return x.size if x.type.kind in "iu" and x not in (_WHICH, _OFFSET) else x
+    return x.size if x.type.kind in "iu" and x not in _POINTER else x
 
 
 def _view_for(buffer: Buffer, scalar: Scalar) -> Scalar | None:
     return next((x for x in buffer.arrays if _kind_of(x) == _kind_of(scalar)), None)
 
 
-def _indices(address: Address, scalar: Scalar, held: Scalar) -> list[Expression]:
-    """The indices of the elements that a number there lies in."""
-    first = address.in_units(held.size).offset
-    count = max(scalar.size // held.size, 1)
-    return [apply("add", first, constant(i, first.type)) for i in range(count)]
-
-
-def _chain(address: Address, scalar: Scalar, site: str, make: _Maker) -> Body:
-    def within(buffer: Buffer) -> Body:
-        held = _view_for(buffer, scalar) or buffer.home
-        if not held or (held != scalar and scalar in (_WHICH, _OFFSET)):
-            raise Unsupported(f"{buffer.name} is a tensor, which cannot hold pointers")
-        return make(buffer.arrays[held], held)
-
+def _chain(address: Address, site: str, within: Callable[[Buffer], Body]) -> Body:
     buffers = address.targets.buffers()
     if len(buffers) == len(address.targets.known()) == 1:
         return within(buffers[0])

@@ -10,7 +10,7 @@ its bits, and has no gradient; `lost_gradients` finds where that matters.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Any
 
 from gradsmith._compiler.frontends.cuda.bits import (
@@ -31,7 +31,6 @@ from gradsmith._compiler.loops.expressions import (
     apply,
     cast,
     constant,
-    is_constant,
 )
 from gradsmith._compiler.loops.operators import BOOL, LONG
 from gradsmith._compiler.loops.statements import (
@@ -104,20 +103,6 @@ def _carried(x: Expression, real: Scalar) -> Iterator[Named | Scalar]:
                 yield from _carried(operand, real)
 
 
-def _always_zero(body: Body) -> set[Named]:
-    assigned: set[Named] = set()
-    others: set[Named] = set()
-    copies = []
-    for s in walk(body):
-        if isinstance(s, Assign) and (isinstance(s.value, Variable) or is_constant(s.value, 0)):
-            assigned |= s.changes
-            copies += [(x, s.target) for x in s.value.variables]
-        elif not isinstance(s, If | Loop):
-            others |= s.changes
-    given = (x for x, _ in copies if x not in assigned)
-    return assigned - _reached([*others, *given], copies)
-
-
 def _settable(x: Expression) -> int:
     """A mask of the bits that may be set in a whole number."""
     every = 2 ** (8 * x.type.itemsize) - 1
@@ -145,34 +130,20 @@ class Moves:
 
     Args:
         body: It may hold the operators of `bits.py`.
-        views: For each array in shared memory, all those that lie in the same place.
         locations: Where each statement stands in the source. New statements are added to it.
     """
 
-    def __init__(
-        self,
-        body: Body,
-        views: Mapping[Array, Mapping[Scalar, Array]],
-        locations: dict[Statement, Any],
-    ) -> None:
+    def __init__(self, body: Body, locations: dict[Statement, Any]) -> None:
         self._body, self._locations = body, locations
-        self._scalars = {x: scalar for others in views.values() for scalar, x in others.items()}
         # By what carries a real: its shadows, by the first bit of the real and its kind.
         self._shadows: dict[Any, dict[tuple[int, Scalar], Variable]] = collections.defaultdict(dict)
         self._arrays: dict[Array, dict[Scalar, Array]] = collections.defaultdict(dict)
-        for array, others in views.items():
-            for real, other in others.items():
-                if real.is_real and other is not array and real.size <= self._scalar(array).size:
-                    self._arrays[array][real] = other
-        self._views = set(views)
-        self._zeros = _always_zero(body)
         atomics = {s.array for s in walk(body) if isinstance(s, Accumulate | Atomic)}
         self._carriers: dict[Scalar, set[Any]] = {}
         for real in TO_BITS.values():
-            overlaid = [array for array, others in self._arrays.items() if real in others]
             edges = _flows(body, lambda x, real=real: _carried(x, real))  # type: ignore[misc]
             kept = ((a, b) for a, b in edges if b not in atomics and not _is_global(b))
-            self._carriers[real] = _reached([real, *overlaid], kept)
+            self._carriers[real] = _reached([real], kept)
 
     def followed(self) -> Body:
         """A shadow may call for others, of what was assigned before."""
@@ -183,9 +154,6 @@ class Moves:
 
     def _shadow_count(self) -> int:
         return sum(map(len, self._shadows.values())) + sum(map(len, self._arrays.values()))
-
-    def _scalar(self, x: Named) -> Scalar:
-        return self._scalars.get(x) or Scalar.of(x.type)  # type: ignore[call-overload]
 
     def _rewritten(self, body: Body) -> list[Statement]:
         result: list[Statement] = []
@@ -229,24 +197,20 @@ class Moves:
 
     def _shadow_stores(self, s: Store, index: Expression) -> Iterator[Store]:
         for real, shadow in list(self._arrays[s.array].items()):
-            # People cut shared memory up by type, so only what is moved shows in another view.
-            is_moved = not self._carriers[real].isdisjoint(_carried(s.value, real))
-            clears = is_constant(s.value, 0) or s.value in self._zeros
-            if is_moved or clears or shadow not in self._views:
-                for at in range(0, self._scalar(s.array).width, real.width):
-                    value = self._real_in(s.value, at, real)
-                    yield Store(shadow, self._shadow_index(s.array, index, at, real), value, s.site)
+            for at in range(0, 8 * s.array.type.itemsize, real.width):
+                value = self._real_in(s.value, at, real)
+                yield Store(shadow, self._shadow_index(s.array, index, at, real), value, s.site)
 
     def _shadow_array(self, array: Array, real: Scalar) -> Array:
         if real not in self._arrays[array]:
-            ratio = self._scalar(array).size // real.size
+            ratio = array.type.itemsize // real.size
             length = None if array.length is None else array.length * ratio
             unit = real.size if array.unit else 0
             self._arrays[array][real] = Array(array.name, real.type, array.space, length, unit)
         return self._arrays[array][real]
 
     def _shadow_index(self, array: Array, index: Expression, at: int, real: Scalar) -> Expression:
-        ratio = constant(self._scalar(array).size // real.size, LONG)
+        ratio = constant(array.type.itemsize // real.size, LONG)
         return apply(
             "add", apply("multiply", cast(index, LONG), ratio), constant(at // real.width, LONG)
         )
@@ -319,6 +283,22 @@ def _sources(x: Expression) -> Set[Variable]:
     return set() if x.type == BOOL or is_rounded else set().union(*map(_sources, x.operands))
 
 
+def _varied(program: Program, edges: list[tuple[Any, Any]], excepted: Set[Variable]) -> set[Any]:
+    reals = [x for x in program.parameters if x.type.kind == "f"]
+    return _reached(reals, ((start, end) for start, end in edges if end not in excepted))
+
+
+def _made_of_bits(
+    program: Program, edges: list[tuple[Any, Any]]
+) -> Iterator[tuple[Statement, Set[Variable]]]:
+    """The statements on the way to a real result, and what they take as bits or whole numbers."""
+    reals = [x for x in program.parameters if x.type.kind == "f"]
+    useful = _reached(reals, ((end, start) for start, end in edges if start.type.kind == "f"))
+    for s in walk(program.body):
+        if isinstance(s, _Giving) and s.changes & useful:
+            yield s, set().union(*map(_sources, _wholes_behind(s.value)))
+
+
 def lost_gradients(
     program: Program, overlaid: Set[Array], integers: Set[Variable]
 ) -> Iterator[Statement]:
@@ -327,16 +307,18 @@ def lost_gradients(
     An atomic on such bits counts too, in an `overlaid` array, which lies where reals do. The
     `integers` are known to hold no such bits.
     """
-    reals = [x for x in program.parameters if x.type.kind == "f"]
-    edges = list(_flows(program.body, _sources))
-    varied = _reached(reals, ((start, end) for start, end in edges if end not in integers))
-    useful = _reached(reals, ((end, start) for start, end in edges if start.type.kind == "f"))
+    varied = _varied(program, edges := list(_flows(program.body, _sources)), integers)
     for s in walk(program.body):
         if isinstance(s, Atomic) and s.array in overlaid and _sources(s.value) & varied:
             yield s
-        is_useful = isinstance(s, _Giving) and s.changes & useful
-        if is_useful and any(_sources(x) & varied for x in _wholes_behind(s.expressions["value"])):
-            yield s
+    yield from (s for s, sources in _made_of_bits(program, edges) if sources & varied)
+
+
+def losing_gradients(program: Program, integers: Set[Variable]) -> set[Variable]:
+    """The variables through which those statements get the bits."""
+    edges = list(_flows(program.body, _sources))
+    taken = (x for _, sources in _made_of_bits(program, edges) for x in sources)
+    return _varied(program, edges, integers) & _reached(taken, ((b, a) for a, b in edges))
 
 
 def _wholes_behind(x: Expression) -> Iterator[Expression]:

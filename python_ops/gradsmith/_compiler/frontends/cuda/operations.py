@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gradsmith._compiler.frontends.cuda import c_types, libclang
+from gradsmith._compiler.frontends.cuda import bits, c_types, libclang
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.declarations import Declarations
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, children, kind
@@ -79,6 +79,11 @@ def _is_same(a: CType, b: CType) -> bool:
     if c_types.is_array(a) and c_types.is_array(b):
         return _is_same(a.element_type, b.element_type)
     return kind(a) == kind(b) and a.get_declaration() == b.get_declaration()
+
+
+def _held_as(value: Any, type: CType) -> Any:
+    """The result of a conversion or an operator, rounded as its type demands."""
+    return bits.rounded(value, c_types.stored(type)) if c_types.is_scalar(type) else value
 
 
 def _is_reference_cast(cast: Cursor) -> bool:
@@ -170,7 +175,7 @@ class Operations(Declarations):
             else cast(value, BOOL)
         )
 
-    def converted(self, value: Any, type: CType) -> Any:
+    def converted(self, value: Any, old: CType, type: CType) -> Any:
         if kind(type) == "RECORD" or (c_types.is_callable(type) and isinstance(value, Reference)):
             return value
         if c_types.is_pointer(type) or c_types.is_array(type):
@@ -179,7 +184,9 @@ class Operations(Declarations):
             if isinstance(value, Pointer):
                 return value
         elif not isinstance(value, Pointer):
-            return cast(value, c_types.scalar(type))
+            return (
+                cast(value, c_types.scalar(type)) if _is_same(old, type) else _held_as(value, type)
+            )
         elif kind(type) == "BOOL":
             return apply("not", are_equal(value, NULL))
         else:
@@ -214,7 +221,7 @@ class Operations(Declarations):
         if isinstance(value, Pointer) and is_data and value != NULL:
             is_recast = not _is_same(c_types.pointee(old), type.get_pointee())
             return self._recast(value, type.get_pointee()) if is_recast else value
-        return self.converted(value, type)
+        return self.converted(value, old, type)
 
     def _recast(self, pointer: Pointer, pointee: CType) -> Pointer:
         return self.storage.recast(as_address(pointer), c_types.unit(pointee), self.site)
@@ -267,7 +274,8 @@ class Operations(Declarations):
             place = self.place(operand)
             old = self.places.read(place, type)
             result = self._held(old, type) if is_postfix else place
-            self.places.write(place, type, self._arithmetic(symbol[0], old, constant(1, INT), type))
+            new = self._arithmetic(symbol[0], old, constant(1, INT), type)
+            self.places.write(place, type, _held_as(new, type))
             return result
         if symbol == "+":
             return self.value(operand)
@@ -304,7 +312,7 @@ class Operations(Declarations):
                 else:
                     pointer = left if isinstance(value, Pointer) else right
                     value = self._arithmetic(symbol, value, self.value(right), type_of(pointer))
-                value = self.bounded(value)
+                value = self.bounded(_held_as(value, type_of(operation)))
         return value
 
     def _short_circuit(self, op: str, left: Expression, right: Cursor) -> Expression:
@@ -349,7 +357,9 @@ class Operations(Declarations):
             value = self._held(value, type_of(right))
             self.builder.splice(block)
         if symbol:
-            value = self._arithmetic(symbol, self.places.read(place, type), value, type)
+            value = _held_as(
+                self._arithmetic(symbol, self.places.read(place, type), value, type), type
+            )
         self.places.write(place, type, value)
         return place
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from gradsmith._compiler.frontends.cuda import c_types
-from gradsmith._compiler.frontends.cuda.bits import SCALARS
+from gradsmith._compiler.frontends.cuda.bits import SCALARS, rounded
 from gradsmith._compiler.frontends.cuda.c_types import type_of
 from gradsmith._compiler.frontends.cuda.libclang import CType, Cursor, name_of
 from gradsmith._compiler.frontends.cuda.lowered import Choices, Parameter
@@ -73,7 +73,8 @@ class Parameters:
         if c_types.is_pointer(type):
             return self._pointer(name, type, place)
         if c_types.is_scalar(type):
-            places.write(place, type, variable := Variable(name, c_types.scalar(type)))
+            variable = Variable(name, c_types.scalar(type))
+            places.write(place, type, rounded(variable, c_types.stored(type)))
             return self._leaf(name, "number", variable, holds=c_types.stored(type).name)
         if c_types.is_array(type):
             members = enumerate(places.members(place, type))

@@ -35,6 +35,12 @@ class Buffer:
     # For constant memory: what lies at each byte.
     values: dict[int, Constant] = dataclasses.field(default_factory=dict)
 
+    def array_of(self, scalar: Scalar, name: str) -> Array:
+        """A new one that spans it."""
+        length = None if self.size is None else self.size // scalar.size
+        unit = scalar.size if self.space == "shared" and length is None else 0
+        return Array(name, scalar.type, self.space, length, unit)
+
 
 @dataclasses.dataclass(eq=False)
 class Targets:
@@ -85,6 +91,12 @@ class Address:
         else:
             offset = shifted(self.offset, self.unit.bit_length() - unit.bit_length())
         return dataclasses.replace(self, offset=offset, unit=unit)
+
+    def indices(self, scalar: Scalar, held: Scalar) -> list[Expression]:
+        """Those of the elements of type `held` that a number here lies in."""
+        first = self.in_units(held.size).offset
+        count = max(scalar.size // held.size, 1)
+        return [apply("add", first, constant(i, first.type)) for i in range(count)]
 
     def as_number(self) -> Expression:
         """As if each buffer began at a multiple of 2**44, which is enough to test alignment."""

@@ -9,8 +9,8 @@ from gradsmith._compiler.frontends.cuda.bits import for_doubles
 from gradsmith._compiler.frontends.cuda.lowered import Lowered, Parameter
 from gradsmith._compiler.kernels import Kernel, load
 from gradsmith._compiler.loops.call import Call
-from gradsmith._compiler.loops.expressions import FALSE, TRUE, substituted
-from gradsmith._compiler.loops.operators import DOUBLE, FLOAT
+from gradsmith._compiler.loops.expressions import FALSE, TRUE, operands_of, substituted
+from gradsmith._compiler.loops.operators import DOUBLE, FLOAT, ROUNDINGS
 from gradsmith._compiler.loops.simplify import simplified
 from gradsmith._compiler.loops.statements import Array, Assign, Program, rewritten, with_expressions
 
@@ -38,7 +38,12 @@ class Variant:
         return self._kernels[key]
 
     def _specialized(
-        self, positions: Sequence[int], is_wide: bool, flat: Sequence[bool], check_races: bool
+        self,
+        positions: Sequence[int],
+        is_wide: bool,
+        widened: Sequence[str],
+        flat: Sequence[bool],
+        check_races: bool,
     ) -> Kernel:
         program, is_given = self._lowered.program, self._lowered.is_given
         given = [program.parameters[i] for i in positions]
@@ -50,8 +55,12 @@ class Variant:
             changed = {field: nulls[array] for field, array in fields.items() if array in nulls}
             return [dataclasses.replace(statement, **changed)]
 
+        def unrounded(x: Any) -> Any:
+            return next((y for name in widened for y in operands_of(x, ROUNDINGS[name])), x)
+
+        body = with_expressions(program.body, lambda x: substituted(x, unrounded))
         facts = [Assign(flag, FALSE if x in nulls else TRUE) for x, flag in is_given.items()]
-        body = simplified(facts + rewritten(program.body, without_nulls), [], keep_accesses=True)
+        body = simplified(facts + rewritten(body, without_nulls), [], keep_accesses=True)
         if is_wide:
             body = with_expressions(body, lambda x: substituted(x, for_doubles))
         results = list(map(positions.index, self.returned(positions)))

@@ -36,7 +36,7 @@ struct WarpReduce {
   template <class Op>
   __device__ T Reduce(T value, Op op, int valid = kWidth) {
     for (int distance = 1; distance < kWidth; distance *= 2) {
-      const T other = __gs_shuffle(value, distance);
+      const T other = __gs_shuffle(__gs_group(kWidth), value, distance);
       if (valid >= kWidth || (__gs_lane(kWidth) ^ distance) < valid) value = op(value, other);
     }
     return value;
@@ -49,12 +49,12 @@ struct WarpScan {
   static_assert((kWidth & (kWidth - 1)) == 0, "a logical warp must have a power of two of threads");
   __GS_COLLECTIVE(WarpScan)
 
-  __device__ T Broadcast(T value, int lane) { return __shfl_sync(~0u, value, lane, kWidth); }
+  __device__ T Broadcast(T value, int lane) { return __shfl_sync(__gs_group(kWidth), value, lane, kWidth); }
 
   template <class Op>
   __device__ void Scan(T in, T& inclusive, T& exclusive, Op op) {
     inclusive = __gs_scan_lanes(in, op, kWidth);
-    exclusive = __shfl_up_sync(~0u, inclusive, 1, kWidth);
+    exclusive = __shfl_up_sync(__gs_group(kWidth), inclusive, 1, kWidth);
   }
   template <class Op>
   __device__ void InclusiveScan(T in, T& out, Op op) { out = __gs_scan_lanes(in, op, kWidth); }

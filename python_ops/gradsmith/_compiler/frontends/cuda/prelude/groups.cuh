@@ -54,17 +54,18 @@ struct thread_block_tile {
     static_assert(kSize <= warpSize, "a tile of more than 32 threads cannot shuffle, vote or reduce");
     return kSize;
   }
-  template <class T> __device__ static T shfl(T x, int rank) { return __shfl_sync(~0u, x, rank, width()); }
-  template <class T> __device__ static T shfl_up(T x, unsigned by) { return __shfl_up_sync(~0u, x, by, width()); }
-  template <class T> __device__ static T shfl_down(T x, unsigned by) { return __shfl_down_sync(~0u, x, by, width()); }
-  template <class T> __device__ static T shfl_xor(T x, unsigned bits) { return __shfl_xor_sync(~0u, x, bits, width()); }
+  __device__ static unsigned mask() { return __gs_group(width()); }
+  template <class T> __device__ static T shfl(T x, int rank) { return __shfl_sync(mask(), x, rank, width()); }
+  template <class T> __device__ static T shfl_up(T x, unsigned by) { return __shfl_up_sync(mask(), x, by, width()); }
+  template <class T> __device__ static T shfl_down(T x, unsigned by) { return __shfl_down_sync(mask(), x, by, width()); }
+  template <class T> __device__ static T shfl_xor(T x, unsigned bits) { return __shfl_xor_sync(mask(), x, bits, width()); }
 
   // From a bit for each lane of the warp to one for each of the tile.
   __device__ static unsigned own(unsigned bits) { return bits >> (__gs_lane() & -width()) & ~0u >> (32 - kSize); }
-  __device__ static unsigned ballot(int holds) { return own(__gs_ballot(holds)); }
+  __device__ static unsigned ballot(int holds) { return own(__gs_ballot(mask(), holds)); }
   __device__ static int any(int holds) { return ballot(holds) != 0; }
   __device__ static int all(int holds) { return ballot(!holds) == 0; }
-  template <class T> __device__ static unsigned match_any(T x) { return own(__match_any_sync(~0u, x)); }
+  template <class T> __device__ static unsigned match_any(T x) { return own(__match_any_sync(mask(), x)); }
 };
 
 __device__ inline thread_block this_thread_block() { return {}; }

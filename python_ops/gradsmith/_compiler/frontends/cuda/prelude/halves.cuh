@@ -1,4 +1,16 @@
-// The 16-bit reals, and pairs of them. They compute as floats do, and round only in their tensors.
+// The 16-bit reals, and pairs of them. Each operation computes as a float, and rounds its result.
+
+// To a T of so many digits and this least exponent. `whole` rounds to an integer in the same way.
+template <class T, int kDigits, int kLeast, class Whole>
+__GS_ANY T __gs_rounded(float x, Whole whole) {
+  const T nearest = x;
+  if (nearest == x || x != x) return nearest;
+  const float largest = ldexpf(2 - ldexpf(1, 1 - kDigits), 1 - kLeast);
+  if (fabsf(x) > largest) return copysignf(whole(copysignf(.75f, x)) ? INFINITY : largest, x);
+  const int exponent = ilogbf(x);
+  const float step = ldexpf(1, (exponent > kLeast ? exponent : kLeast) + 1 - kDigits);
+  return nearest - (rintf(x / step) - whole(x / step)) * step;
+}
 
 #define __GS_PAIR(Pair, T)                            \
   struct alignas(4) Pair {                            \
@@ -28,10 +40,16 @@ using half2 = __half2;
 #define __GS_COMPARISON(T, Pair, name, op)                                    \
   __GS_ANY inline bool __h##name(T a, T b) { return a op b; }                 \
   __GS_ANY inline Pair __h##name##2(Pair a, Pair b) { return {T(a.x op b.x), T(a.y op b.y)}; }
+#define __GS_DIGITS_OF_half 11, -14
+#define __GS_DIGITS_OF_bfloat16 8, -126
+#define __GS_rn(T, word, x, rounded) x
+#define __GS_rz(T, word, x, rounded) __gs_rounded<T, __GS_DIGITS_OF_##word>(x, [](float y) { return rounded(y); })
+#define __GS_ru __GS_rz
+#define __GS_rd __GS_rz
 #define __GS_NARROW_ROUNDING(T, word, mode, rounded)                          \
-  __GS_ANY inline T __float2##word##_##mode(float x) { return x; }            \
-  __GS_ANY inline T __int2##word##_##mode(int x) { return x; }                \
-  __GS_ANY inline T __uint2##word##_##mode(unsigned x) { return x; }          \
+  __GS_ANY inline T __float2##word##_##mode(float x) { return __GS_##mode(T, word, x, rounded); } \
+  __GS_ANY inline T __int2##word##_##mode(int x) { return __float2##word##_##mode(x); } \
+  __GS_ANY inline T __uint2##word##_##mode(unsigned x) { return __float2##word##_##mode(x); } \
   __GS_ANY inline int __##word##2int_##mode(T x) { return rounded(x); }
 
 // `word` stands for the type in CUDA's names.

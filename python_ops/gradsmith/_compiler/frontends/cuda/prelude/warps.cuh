@@ -1,5 +1,5 @@
-// Barriers, shuffles and votes. All threads of a block come to each one together, so a mask only
-// says whose votes count. A thread that is not there gives 0.
+// Barriers, shuffles and votes. meetings.py brings the lanes of a mask together. A thread that is not
+// there gives 0.
 
 __device__ void __syncthreads();
 __device__ int __syncthreads_count(int holds);
@@ -12,42 +12,46 @@ __device__ inline void __nanosleep(unsigned) {}
 __device__ void __threadfence(), __threadfence_system();
 
 // The value of lane `own ^ distance`.
-template <class T> __device__ T __gs_shuffle(T value, int distance);
-__device__ unsigned __gs_ballot(bool holds);
+template <class T> __device__ T __gs_shuffle(unsigned mask, T value, int distance);
+__device__ unsigned __gs_ballot(unsigned mask, bool holds);
 
 __device__ inline unsigned __gs_thread() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 __device__ inline unsigned __gs_threads() { return blockDim.x * blockDim.y * blockDim.z; }
 __device__ inline int __gs_lane(int width = warpSize) { return __gs_thread() & (width - 1); }
-
-template <class T>
-__device__ T __shfl_sync(unsigned, T value, int lane, int width = warpSize) {
-  return __gs_shuffle(value, (__gs_thread() ^ lane) & (width - 1));
+// The mask of a thread's own group of `width` lanes.
+__device__ inline unsigned __gs_group(int width) {
+  return width == warpSize ? ~0u : ~(~0u << width) << (__gs_lane() & -width);
 }
 
 template <class T>
-__device__ T __shfl_up_sync(unsigned, T value, unsigned delta, int width = warpSize) {
-  const unsigned lane = __gs_lane(width);
-  return __gs_shuffle(value, lane >= delta ? lane ^ (lane - delta) : 0);
+__device__ T __shfl_sync(unsigned mask, T value, int lane, int width = warpSize) {
+  return __gs_shuffle(mask, value, (__gs_thread() ^ lane) & (width - 1));
 }
 
 template <class T>
-__device__ T __shfl_down_sync(unsigned, T value, unsigned delta, int width = warpSize) {
+__device__ T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
   const unsigned lane = __gs_lane(width);
-  return __gs_shuffle(value, delta < width - lane ? lane ^ (lane + delta) : 0);
+  return __gs_shuffle(mask, value, lane >= delta ? lane ^ (lane - delta) : 0);
+}
+
+template <class T>
+__device__ T __shfl_down_sync(unsigned mask, T value, unsigned delta, int width = warpSize) {
+  const unsigned lane = __gs_lane(width);
+  return __gs_shuffle(mask, value, delta < width - lane ? lane ^ (lane + delta) : 0);
 }
 
 // It reaches earlier groups of `width` lanes, but no later ones.
 template <class T>
-__device__ T __shfl_xor_sync(unsigned, T value, int bits, int width = warpSize) {
+__device__ T __shfl_xor_sync(unsigned mask, T value, int bits, int width = warpSize) {
   bits &= warpSize - 1;
   const int lane = __gs_lane();
-  return __gs_shuffle(value, bits < width || (lane ^ bits) < lane ? bits : 0);
+  return __gs_shuffle(mask, value, bits < width || (lane ^ bits) < lane ? bits : 0);
 }
 
-__device__ inline unsigned __activemask() { return __gs_ballot(true); }
-__device__ inline unsigned __ballot_sync(unsigned mask, int holds) { return __gs_ballot(holds) & mask; }
+__device__ inline unsigned __activemask() { return __gs_ballot(0, true); }
+__device__ inline unsigned __ballot_sync(unsigned mask, int holds) { return __gs_ballot(mask, holds) & mask; }
 __device__ inline int __any_sync(unsigned mask, int holds) { return __ballot_sync(mask, holds) != 0; }
 __device__ inline int __all_sync(unsigned mask, int holds) { return __ballot_sync(mask, !holds) == 0; }
 __device__ inline int __uni_sync(unsigned mask, int holds) {
@@ -58,7 +62,7 @@ template <class T>
 __device__ unsigned __match_any_sync(unsigned mask, T value) {
   unsigned peers = 0;
   for (int distance = 0; distance < warpSize; ++distance) {
-    peers |= unsigned(__gs_shuffle(value, distance) == value) << (__gs_lane() ^ distance);
+    peers |= unsigned(__gs_shuffle(mask, value, distance) == value) << (__gs_lane() ^ distance);
   }
   return peers & __ballot_sync(mask, true);
 }
@@ -92,17 +96,17 @@ __GS_REDUCE(and, a & b) __GS_REDUCE(or, a | b) __GS_REDUCE(xor, a ^ b)
 template <class T, class Op>
 __device__ T __gs_scan_lanes(T value, Op op, int width) {
   for (int delta = 1; delta < width; delta *= 2) {
-    const T before = __shfl_up_sync(~0u, value, delta, width);
+    const T before = __shfl_up_sync(__gs_group(width), value, delta, width);
     if (__gs_lane(width) >= delta) value = op(before, value);
   }
   return value;
 }
 
-// The forms from before the masks.
-#define __shfl(...) __shfl_sync(~0u, __VA_ARGS__)
-#define __shfl_up(...) __shfl_up_sync(~0u, __VA_ARGS__)
-#define __shfl_down(...) __shfl_down_sync(~0u, __VA_ARGS__)
-#define __shfl_xor(...) __shfl_xor_sync(~0u, __VA_ARGS__)
-#define __ballot(holds) __ballot_sync(~0u, holds)
-#define __any(holds) __any_sync(~0u, holds)
-#define __all(holds) __all_sync(~0u, holds)
+// The forms from before the masks wait for no lane.
+#define __shfl(...) __shfl_sync(0, __VA_ARGS__)
+#define __shfl_up(...) __shfl_up_sync(0, __VA_ARGS__)
+#define __shfl_down(...) __shfl_down_sync(0, __VA_ARGS__)
+#define __shfl_xor(...) __shfl_xor_sync(0, __VA_ARGS__)
+#define __ballot(holds) __gs_ballot(0, holds)
+#define __any(holds) int(__ballot(holds) != 0)
+#define __all(holds) int(__ballot(!(holds)) == 0)
