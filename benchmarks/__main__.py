@@ -23,6 +23,7 @@ from benchmarks import (
     sweep,
     xla,
 )
+from benchmarks.fit import timing as fit
 from benchmarks.programs import timing as programs
 from gradsmith import _native
 
@@ -31,6 +32,7 @@ SUITES = {
     "steps": accelerate.run_steps,
     "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
+    "fit": fit.run,
     "programs": programs.run,
     "cliffs": cliffs.run,
     "kernels": kernels.run,

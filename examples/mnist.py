@@ -68,7 +68,8 @@ def main() -> None:
         sys.exit(f"cannot read x_train, y_train, x_test and y_test from {source}: {error}")
 
     keras.utils.set_random_seed(0)
-    model, updates = network(), arguments.epochs * len(x) * (1 - VALIDATION_SHARE) / 128
+    model = gs.accelerate(network())
+    updates = arguments.epochs * len(x) * (1 - VALIDATION_SHARE) / 128
     schedule = keras.optimizers.schedules.CosineDecay(0.01, max(updates, 1))
     model.compile(optimizer(schedule), gs.losses.SoftmaxCrossEntropy(), metrics=["accuracy"])
     verbose = 1 if sys.stdout.isatty() else 2

@@ -267,6 +267,16 @@ add("MatrixSetDiagV3", left=_ALIGNED, input=SQUARES, diagonal=ROWS, k=0)
 _OUR_REDUCTIONS = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceLogsumexp Norm"
 for _op in _OUR_REDUCTIONS.split():
     add(f"Gradsmith{_op}", {"axes": [], "all_axes": True}, *flags("keepdims"), x=ROWS, axes=[0])
+add(
+    "GradsmithMse",
+    {"axes": [], "all_axes": True},
+    *flags("keepdims"),
+    y_true=ROWS,
+    y_pred=ROWS,
+    axes=[0],
+)
+add("GradsmithSoftmaxCrossEntropy", labels=In((N, 3), made=finite), logits=ROWS)
+add("GradsmithSparseSoftmaxCrossEntropy", labels=index(N, below=3), logits=ROWS)
 add("GradsmithMatmul", *flags("transpose_a transpose_b"), a=In((3, 3)), b=In((3, 3)))
 add("GradsmithSoftmax GradsmithLogSoftmax", {"axis": 0}, logits=ROWS)
 

@@ -128,12 +128,13 @@ bool signal_has_raised() {
 }
 
 // For the main thread, while Ctrl-C has its usual meaning. `stops` is a cpu::Stops.
-py::object call_until_sigint(int stops, const py::function& function) {
-  const cpu::SigintRelay relay(static_cast<cpu::Stops>(stops));
+py::object call_until_sigint(int stops, std::vector<std::string> labels,
+                             const py::function& function) {
+  const cpu::SigintRelay relay(static_cast<cpu::Stops>(stops), std::move(labels));
   try {
     return function();
   } catch (const py::error_already_set&) {
-    if (cpu::stops_now() == cpu::Stops::kNone) throw;
+    if (!relay.has_fired()) throw;
     if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
     throw py::error_already_set();
   }
@@ -239,7 +240,7 @@ PYBIND11_MODULE(_native, module) {
       runs_here[backend->name.c_str()] = backend->runs_here;
     return runs_here;
   });
-  module.def("call_until_sigint", call_until_sigint, "stops"_a, "function"_a);
+  module.def("call_until_sigint", call_until_sigint, "stops"_a, "labels"_a, "function"_a);
   module.def("current_backend", [] { return cpu::current_backend().name; });
   module.def("use_backend", cpu::use_backend, "name"_a);
   module.def("op_names", [] {

@@ -1,5 +1,6 @@
 // GradsmithKernel and GradsmithLaunch, the ops behind every user's kernel and all its gradients.
 #include "core/kernel.h"
+#include "cpu/sigint.h"
 #include "tensorflow/core/framework/op.h"
 #include "tf/context.h"
 
@@ -66,6 +67,7 @@ class Kernel final : public tensorflow::OpKernel {
 
   void Compute(OpKernelContext* context) override {
     const tsl::port::ScopedFlushDenormal flush;
+    const cpu::Running running(label_);
     const auto run = [&] {
       Tensors inputs = inputs_of(context);
       if (sizes_input_) inputs[*sizes_input_].is_on_host = true;

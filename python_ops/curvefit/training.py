@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import gradsmith as gs
 from curvefit.reading import Curve
@@ -92,12 +91,14 @@ def _model(activation: str, x: np.ndarray, random: np.random.Generator) -> keras
     return model
 
 
-def _batches(x: np.ndarray, y: np.ndarray, random: np.random.Generator) -> tf.data.Dataset:
-    """Endless batches. A small curve is one batch."""
-    size = min(len(x), BATCH)
-    count = -(-len(x) // size)
-    order = np.resize(random.permutation(len(x)), (count, size))
-    return tf.data.Dataset.from_tensor_slices((x[order], y[order])).repeat()
+def _show_progress(activation: str, losses: list[float], epochs: int, steps: int) -> None:
+    is_last = len(losses) == epochs
+    if sys.stderr.isatty() or is_last or len(losses) % 10 == 0:
+        line = (
+            f"{activation}: step {len(losses) * steps} of {epochs * steps}, loss {losses[-1]:.3e}"
+        )
+        end = "\r" if sys.stderr.isatty() and not is_last else "\n"
+        print(line, end=end, file=sys.stderr, flush=True)
 
 
 def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
@@ -111,30 +112,23 @@ def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0, 0.95 * steps, warmup_target=0.01, warmup_steps=0.05 * steps
     )
-    model = _model(activation, x, random)
-    model.compile(
-        keras.optimizers.Adam(schedule),
-        gs.losses.MeanSquaredError(),
-        steps_per_execution=steps_per_epoch,
-    )
+    model = gs.accelerate(_model(activation, x, random))
+    model.compile(keras.optimizers.Adam(schedule), gs.losses.MeanSquaredError())
 
-    def show_progress(epoch: int, logs: dict[str, float]) -> None:
-        done, last = (epoch + 1) * steps_per_epoch, epoch + 1 == epochs
-        if sys.stderr.isatty() or last or epoch % 10 == 9:
-            end = "\r" if sys.stderr.isatty() and not last else "\n"
-            line = (
-                f"{activation}: step {done} of {epochs * steps_per_epoch}, loss {logs['loss']:.3e}"
-            )
-            print(line, end=end, file=sys.stderr, flush=True)
+    losses: list[float] = []
 
-    history = model.fit(
-        _batches(x, y, random),
-        epochs=epochs,
-        steps_per_epoch=steps_per_epoch,
-        shuffle=False,
-        verbose=0,
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=show_progress)],
-    )
+    def note_epoch(_: int, logs: dict[str, float]) -> None:
+        losses.append(logs["loss"])
+        _show_progress(activation, losses, epochs, steps_per_epoch)
+
+    # The rows come round in one order. A small curve is one batch, and a large one many epochs.
+    order, size = random.permutation(len(x)), min(len(x), BATCH)
+    length = steps_per_epoch * size
+    repeats = epochs if len(x) <= length else 1
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note_epoch)]
+    for start in range(0, epochs // repeats * length, length):
+        rows = order.take(np.arange(start, start + length), mode="wrap")
+        model.fit(x[rows], y[rows], size, repeats, verbose=0, callbacks=callbacks, shuffle=False)
 
     def predict(inputs: np.ndarray) -> np.ndarray:
         parts = np.array_split(inputs, 1 + len(inputs) // 65536)
@@ -150,6 +144,6 @@ def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
         x=line,
         y=y_scale.restore(predict(features(line))),
         steps=steps_per_epoch * np.arange(1, epochs + 1),
-        losses=history.history["loss"],
+        losses=losses,
         least_x=features.least_x,
     )

@@ -129,10 +129,73 @@ def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(m
     assert seen == [*range(35)] * 3
 
 
+class StopsItself(keras.Sequential):
+    def train_step(self, data):
+        logs = super().train_step(data)
+        stop = lambda step: setattr(self, "stop_training", bool(step >= 7))  # noqa: E731
+        tf.py_function(stop, [self.optimizer.iterations], [])
+        return logs
+
+
+class CentresOnItsFirstBatch(keras.Sequential):
+    centre = None
+
+    def train_step(self, data):
+        if self.centre is None:
+            self.centre = tf.Variable(tf.reduce_mean(data[0]), trainable=False)
+        return super().train_step((data[0] - self.centre, data[1]))
+
+
+class StopsAsAnEpochBegins(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        self.model.stop_training = epoch == 1
+
+
+class WrapsTheStep(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        step = self.model.train_function
+        self.model.train_function = lambda batches: step(iter([next(batches)]))
+
+
+@pytest.mark.parametrize(
+    "kind, callback",
+    [
+        (StopsItself, keras.callbacks.Callback),
+        (CentresOnItsFirstBatch, keras.callbacks.Callback),
+        (keras.Sequential, StopsAsAnEpochBegins),
+        (keras.Sequential, WrapsTheStep),
+    ],
+)
+def test_what_needs_single_steps_gets_them(kind, callback):
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(kind([keras.Input((5,)), layers.Dense(5)]))
+        model.compile("sgd", "mse")
+        model.fit(X, X, 2, epochs=2, verbose=0, callbacks=[callback()])
+        return [[model.optimizer.iterations.numpy(), *model.get_weights()]]
+
+    assert_as_tensorflow(outcome(gs.accelerate), outcome(lambda model: model), 1e-5)
+
+
 def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
     model = gs.accelerate(classifier(), verbose=True)
     model.compile("adam", "sparse_categorical_crossentropy")
     model.fit(X[:64], Y[:64], 32, verbose=0)
+    report = capsys.readouterr().out
+    assert "1 kernel in the place" in report and "While" not in report
+
+
+@pytest.mark.parametrize("loss", [gs.losses.MeanSquaredError, gs.losses.SoftmaxCrossEntropy])
+def test_the_steps_of_a_network_of_our_own_layers_are_one_kernel(loss, capsys):
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(keras.Sequential([keras.Input((5,)), gs.layers.Dense(5, "tanh")]))
+        model.compile("sgd", loss())
+        model.fit(X[:64], abs(X[:64]), 32, verbose=0)
+        return [model.get_weights()]
+
+    found = outcome(lambda model: gs.accelerate(model, verbose=True))
+    assert_as_tensorflow(found, outcome(lambda model: model), 1e-5)
     report = capsys.readouterr().out
     assert "1 kernel in the place" in report and "While" not in report
 

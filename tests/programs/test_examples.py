@@ -64,6 +64,20 @@ def test_the_examples_of_loops(name, percent, tmp_path):
     assert last_figure(name, folder=tmp_path)[1] < percent
 
 
+def test_posterior(tmp_path, monkeypatch):
+    """Beside the means by quadrature, with each school's own effect integrated out."""
+    monkeypatch.chdir(tmp_path)
+    names = run("posterior")
+    mean, spread = np.meshgrid(np.linspace(-25, 35, 300), np.arange(0.05, 80, 0.1))
+    variances = spread[..., None] ** 2 + names["ERRORS"].numpy() ** 2
+    misfits = (names["EFFECTS"].numpy() - mean[..., None]) ** 2 / variances + np.log(variances)
+    density = np.exp(-(misfits.sum(-1) + (mean / 5) ** 2) / 2) / (1 + (spread / 5) ** 2)
+    for name, values in {"mean": mean, "spread": spread}.items():
+        assert names[name].mean() == pytest.approx(np.average(values, weights=density), abs=0.05)
+    traced = names["advance"].get_concrete_function(tf.zeros((64, 10)), tf.constant(0))
+    assert "While" not in " ".join(ops_that_run(traced)) and (tmp_path / "posterior.png").exists()
+
+
 @pytest.mark.full
 def test_mnist(data, tmp_path):
     label, percent = last_figure("mnist", "--data", data / "mnist.npz", folder=tmp_path)

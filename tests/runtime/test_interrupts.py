@@ -5,7 +5,8 @@ import json
 from support import run_python
 
 PROGRAM = '''
-import json, os, signal, sys, threading, time
+import faulthandler, json, os, signal, sys, threading, time
+from concurrent.futures import ThreadPoolExecutor
 import tensorflow as tf, gradsmith as gs
 
 delays = {}
@@ -60,7 +61,20 @@ chain = repeated(lambda x: tf.math.zeta(tf.sin(x) ** 2 + 2, 1.0))  # TensorFlow'
 training(tf.constant(2)), chain(tf.constant(2))
 interrupted("training", lambda: training(tf.constant(2**31 - 1)))
 assert steps.numpy() == 2
-interrupted("chain", lambda: chain(tf.constant(2**31 - 1)))
+faulthandler.register(signal.SIGINT, file=open(os.devnull, "w"), chain=True)
+is_done = threading.Event()
+@gs.accelerate
+def aside(x):
+    return tf.cumsum(tf.sin(x) * x + 1)
+def work_aside():
+    while not is_done.is_set():
+        aside(tf.ones(5000))
+aside(tf.ones(5000))
+with ThreadPoolExecutor() as pool:
+    bystander = pool.submit(work_aside)
+    interrupted("chain", lambda: chain(tf.constant(2**31 - 1)))
+    is_done.set(), bystander.result()
+faulthandler.unregister(signal.SIGINT)
 interrupted("source", lambda: gs.cuda_kernel(
     "#define A0\\n" + "".join(f"#define A{i + 1} A{i} A{i}\\n" for i in range(60)) + "A60"
 ))
@@ -98,3 +112,24 @@ def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
         "compile",
         "own handler",
     ]
+
+
+NESTED_CHOICES = """
+import signal
+import tensorflow as tf, gradsmith as gs
+
+tf.config.threading.set_inter_op_parallelism_threads(1)
+signal.alarm(300)
+v = tf.Variable(0.0)
+
+@gs.accelerate
+def step(x):
+    inner = lambda: tf.cond(x > 0, lambda: v.assign_add(x), lambda: v.assign_sub(x))
+    return tf.cond(x > 5, lambda: v.assign(x), inner)
+
+print([float(step(tf.constant(1.0))) for _ in range(3)])
+"""
+
+
+def test_choices_never_wait_for_a_thread_of_the_pool():
+    assert run_python("-c", NESTED_CHOICES).stdout.strip() == "[1.0, 2.0, 3.0]"

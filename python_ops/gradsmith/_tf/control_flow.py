@@ -90,9 +90,13 @@ def producer(tensor: tf.Tensor) -> tf.Tensor:
 
 def eager_source(tensor: tf.Tensor) -> tf.Tensor | None:
     """The eager tensor that it is a capture of. An argument of a function has none."""
-    if not tf.is_symbolic_tensor(tensor := producer(tensor)):
-        return tensor
-    return next((x for x, inner in getattr(tensor.graph, "captures", ()) if inner is tensor), None)
+    if tf.is_symbolic_tensor(source := producer(tensor)):
+        captures = getattr(source.graph, "captures", ())
+        source = next((x for x, inner in captures if inner is source), None)
+    is_argument = source is not None and graphs.is_argument(
+        source, tf.compat.v1.get_default_graph()
+    )
+    return None if is_argument else source
 
 
 def maker_of(tensor: tf.Tensor) -> tf.Operation | None:

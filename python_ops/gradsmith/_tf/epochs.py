@@ -32,6 +32,11 @@ class Run:
     stop: int
 
 
+def iterator_of(batches: Any, row: int) -> Iterator[Any]:
+    """What Keras's own function takes for one step."""
+    return iter([tf.nest.map_structure(lambda x: x[row], batches)])
+
+
 def needs_each_batch(callbacks: Any, phase: str) -> bool:
     """`phase` is "train" or "test"."""
     hooks = [f"on_{phase}_batch_{end}" for end in ("begin", "end")]
@@ -48,8 +53,11 @@ def needs_each_batch(callbacks: Any, phase: str) -> bool:
     return any(map(listens, tf.nest.flatten(callbacks or [])))
 
 
-def in_runs(epochs: Any, run_length: Callable[[], int]) -> None:
-    """Changes Keras's iterator to give Runs of about that length, if its data allows that."""
+def in_runs(epochs: Any, run_length: Callable[[], int | None]) -> None:
+    """Changes Keras's iterator to give Runs of about that length, if its data allows that.
+
+    While the length is None, it gives an iterator of one batch for each step.
+    """
     adapter = epochs.data_adapter
     if type(epochs) is not trainer.TFEpochIterator or type(adapter) is not ArrayDataAdapter:
         return
@@ -108,12 +116,16 @@ def _batches(block: Any, size: int) -> Iterator[tuple[Any, int]]:
         yield part(slice(count * size, None), 1, rest)
 
 
-def _runs(blocks: Callable[[], Any], size: int, run_length: Callable[[], int]) -> Iterator[Any]:
+def _runs(
+    blocks: Callable[[], Any], size: int, run_length: Callable[[], int | None]
+) -> Iterator[Any]:
     for step, *last, iterator in blocks():
         for batches, count in _batches(next(iterator), size):
             run = Run(batches, 0, 0)
             while run.stop < count:
-                run = Run(batches, run.stop, min(run.stop + run_length(), count))
+                length = run_length()
+                run = Run(batches, run.stop, min(run.stop + (length or 1), count))
                 first, step = step, step + run.stop - run.start
+                given = run if length else iterator_of(batches, run.start)
                 # Before 3.11, Keras takes one number for a run.
-                yield (first, step - 1, run) if last else (step - 1, run)
+                yield (first, step - 1, given) if last else (step - 1, given)

@@ -54,6 +54,9 @@ def _is_large(x: tf.Tensor) -> bool:
 
 def _gains_in_turn(ops: list[tf.Operation]) -> bool:
     """That executor does not tell a kernel which outputs are read, so it stores all."""
+    # An If would block one of the pool's threads until another has run its branch.
+    if any(op.type.endswith("If") for op in ops):
+        return False
     busy = [op for op in ops if op.type not in (*_IDLE, *_CONTROL)]
     large = [y for op in busy for y in op.outputs if _is_large(y)]
     return len(large) < 2 and all(y.consumers() for y in large)
@@ -68,6 +71,8 @@ class Manner:
     # Whether one thread takes the ops in turn, which halves what each costs. Kernels still use all.
     is_in_turn: bool
     stops: Stops
+    # Those of its kernels, by which Ctrl-C tells them from the work of other threads.
+    labels: list[bytes]
 
     @staticmethod
     def of(trace: ConcreteFunction) -> "Manner":
@@ -75,15 +80,16 @@ class Manner:
         has_switches = any(op.type.endswith("Switch") for op in graph.get_operations())
         is_xlas = trace._attrs.get("_XlaMustCompile")
         if has_switches or is_xlas or not all(map(_is_plain, ops := list(_all_ops(graph)))):
-            return Manner(False, Stops.NONE)
+            return Manner(False, Stops.NONE, [])
         is_in_turn = _gains_in_turn(ops) and not EagerOps.suits(graph)
         for op in ops if is_in_turn else ():
             kernel_op.expect_with_saved(op)
+        labels = list({op.get_attr("label") for op in ops if op.type in kernel_op.OP_TYPES})
         if not any(graphs.has_effects(op) and op.type.startswith(_WRITES) for op in ops):
-            return Manner(is_in_turn, Stops.ALL)
+            return Manner(is_in_turn, Stops.ALL, labels)
         # Variables must not be left as a part of a step has made them.
         is_whole = hasattr(graph, "_gradsmith_assigns_after_a_loop")
-        return Manner(is_in_turn, Stops.LONG if is_whole else Stops.NONE)
+        return Manner(is_in_turn, Stops.LONG if is_whole else Stops.NONE, labels)
 
     def run(self, function: Callable[[], Any]) -> Any:
         runtime = context.context()
@@ -92,7 +98,7 @@ class Manner:
             if self.is_in_turn and not usual.executor_type and len(runtime.devices()) == 1:
                 runtime.function_call_options = _in_turn(usual.config_proto_serialized)
             if self.stops and _would_be_interrupted():
-                return _native.call_until_sigint(self.stops, function)
+                return _native.call_until_sigint(self.stops, self.labels, function)
             return function()
         finally:
             runtime.function_call_options = usual

@@ -251,6 +251,13 @@ def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:
     return value
 
 
+def is_argument(handle: tf.Tensor, graph: tf.Graph) -> bool:
+    """A function is traced with the variables of its first call, but later takes any others."""
+    if not hasattr(graph, "outer_graph"):
+        return False
+    return handle in graph._resource_tensor_inputs or is_argument(handle, graph.outer_graph)
+
+
 def read_variable(handle: tf.Tensor, dtype: tf.DType, reader: Any = None) -> tf.Tensor:
     """A tape watches the variable if the graph `reader` has read it."""
     for variable in reader._watched_variables if reader else ():

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,16 @@ _AT_WORK: contextvars.ContextVar[tuple[Any, str | None]] = contextvars.ContextVa
 )
 
 
+class _MadeFromData(Exception):
+    """A variable starts as a tensor of the step, which only Keras's own first call can give it."""
+
+
+def _unless_from_data(create: Callable[..., Any], **options: Any) -> Any:
+    if tf.is_symbolic_tensor(options.get("initial_value")):
+        raise _MadeFromData
+    return create(**options)
+
+
 class Steps:
     """Stands for Keras's function of an iterator, and takes a Run too.
 
@@ -33,7 +44,13 @@ class Steps:
         self._model, self._phase, self._usual = model, phase, usual
         self._loops: dict[str, Any] = {}
         # So many steps fit in a run, to judge by the latest.
-        self.length = 1
+        self._length = 1
+
+    def next_length(self) -> int:
+        """Keras looks at the flag that stops it only between runs."""
+        flag = "stop_training" if self._phase == "train" else "stop_evaluating"
+        is_stepwise = self._one_by_one in self._loops.values()  # Then a step may set the flag.
+        return 1 if is_stepwise or getattr(self._model, flag, False) else self._length
 
     def __call__(self, given: Any) -> Any:
         if not isinstance(given, Run):
@@ -44,24 +61,37 @@ class Steps:
         start = time.perf_counter()
         logs = self._loops[key](given.batches, tf.constant(given.start), tf.constant(given.stop))
         fitting = int((given.stop - given.start) * _SECONDS_A_RUN / (time.perf_counter() - start))
-        if given.stop - given.start == self.length or fitting > self.length:
-            self.length = min(max(fitting, 1), _MAX_GROWTH * self.length)
+        if given.stop - given.start == self._length or fitting > self._length:
+            self._length = min(max(fitting, 1), _MAX_GROWTH * self._length)
         return logs
 
     def _step(self, batch: Any) -> Any:
         step = getattr(self._model, f"{self._phase}_step")
         return self._model.distribute_strategy.run(step, args=(batch,))
 
-    def _loop(self, batch: Any) -> Any:
-        if not _has_usual_steps(self._model, self._phase):
-            return self._one_by_one
+    def _logs(self, batch: Any) -> Any:
+        """The types of what a step returns, or None if it cannot be the body of a loop."""
+
         # This also makes the variables that a first step makes, which a loop could not.
-        with inlining.inlined():
-            traced = tf.function(self._step, autograph=False).get_concrete_function(batch)
+        def step(batch: Any) -> Any:
+            with tf.variable_creator_scope(_unless_from_data):
+                return self._step(batch)
+
+        try:
+            with inlining.inlined():
+                traced = tf.function(step, autograph=False).get_concrete_function(batch)
+        except _MadeFromData:
+            return None
+        whole = traced.graph.as_graph_def()
+        nodes = itertools.chain(whole.node, *(x.node_def for x in whole.library.function))
         logs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
-        if not all(
+        is_fixed = all(
             type(x) is tf.TensorSpec and x.shape.is_fully_defined() for x in tf.nest.flatten(logs)
-        ):
+        )
+        return logs if is_fixed and not any("PyFunc" in node.op for node in nodes) else None
+
+    def _loop(self, batch: Any) -> Any:
+        if not _has_usual_steps(self._model, self._phase) or (logs := self._logs(batch)) is None:
             return self._one_by_one
 
         def steps(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
@@ -82,7 +112,7 @@ class Steps:
 
     def _one_by_one(self, batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
         for i in range(start, stop):
-            logs = self._usual(iter([tf.nest.map_structure(lambda x: x[i], batches)]))  # noqa: B023
+            logs = self._usual(epochs.iterator_of(batches, i))
         return logs
 
 
@@ -152,5 +182,10 @@ class CompiledSteps(views.ModelView):
         """It is where Keras shows us the iterator that it has just made."""
         self._of._maybe_symbolic_build(self, iterator, **kwargs)
         model, phase = _AT_WORK.get()
+
+        def run_length() -> int | None:
+            steps = getattr(self, f"{phase}_function")  # A callback may have wrapped it.
+            return steps.next_length() if isinstance(steps, Steps) else None
+
         if iterator is not None and model is self and phase:
-            epochs.in_runs(iterator, lambda: getattr(self, f"{phase}_function").length)
+            epochs.in_runs(iterator, run_length)

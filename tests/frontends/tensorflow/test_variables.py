@@ -1,5 +1,7 @@
 """A loop that assigns variables is one kernel, and leaves what TensorFlow's would."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -111,6 +113,33 @@ def test_variables_that_may_be_the_same_one_stay_tensorflows():
     v = tf.Variable(1)
     twice(v, v)
     assert v.numpy() == 15
+
+
+def test_a_later_argument_may_be_a_variable_that_it_captures():
+    v = tf.Variable(10.0)
+
+    @gs.accelerate
+    def add(u):
+        for _ in tf.range(3):
+            v.assign_add(tf.abs(u * 2) / 2)
+
+    add(tf.Variable(0.0)), add(v)
+    assert v.numpy() == 80
+
+
+def test_threads_may_add_to_one_variable():
+    total = tf.Variable(0.0, dtype=tf.float64)
+
+    @gs.accelerate
+    def add(x):
+        for row in x:
+            total.assign_add(tf.reduce_sum(row))
+
+    add(x := tf.ones((200, 1000), tf.float64))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(add, [x] * 199))
+    assert total.numpy() == 200**2 * 1000
+    assert "While" not in ops_that_run(add.get_concrete_function(x))
 
 
 def test_lengths_that_turn_out_to_differ_take_tensorflows_loop():

@@ -112,9 +112,10 @@ class _Pairing:
         barriers = 0
         for position, s in enumerate(side):
             barriers += holds([s], Barrier)
-            if isinstance(s, MaskedShuffle | MaskedBallot) and _waits(s):
-                if not (mask := self._resolved(s.expected)).variables & branch.changes:
-                    yield (type(s), s.value.type, mask, barriers), position
+            if not (isinstance(s, MaskedShuffle | MaskedBallot) and _waits(s)):
+                continue
+            if not (mask := self._resolved(s.expected)).variables & branch.changes:
+                yield (type(s), s.value.type, mask, barriers), position
 
     def _around_pairs(self, s: If) -> list[Statement]:
         result: list[Statement] = []
@@ -179,7 +180,7 @@ class _Attendance:
         here, waiting = Variable("here", UNSIGNED), Variable("waiting", UNSIGNED)
         taken, waits = Variable("taken", BOOL), Variable("waits", BOOL)
         is_late = apply("and", cast(waiting, BOOL), apply("not", waits))
-        result = [
+        result: list[Statement] = [
             Assign(taken, s.condition),
             s.with_bodies(by_some),
             Ballot(here, TRUE),

@@ -18,7 +18,7 @@ from gradsmith._compiler.loops.expressions import Expression, Variable, apply, c
 from gradsmith._compiler.loops.operators import BOOL, INT
 from gradsmith._compiler.loops.statements import Array, Body, If, Load, Require, Store, walk
 
-_UNMARKED = constant(0, INT)
+_UNMARKED: Expression = constant(0, INT)
 # Part of a store's mark if its value was not 0. Atomics of any type may go on from zeros.
 _NONZERO = constant(1, INT)
 _TYPES = constant(~1, INT)
@@ -31,7 +31,9 @@ class Overlay:
         self, buffer: Buffer, written: Sequence[Scalar], updated: Sequence[Scalar]
     ) -> None:
         self._buffer = buffer
-        self._mark_of = {x: constant(2 << i, INT) for i, x in enumerate(written)}
+        self._mark_of: dict[Scalar, Expression] = {
+            x: constant(2 << i, INT) for i, x in enumerate(written)
+        }
         self._part = Scalar(
             "part", np.min_scalar_type(1 << len(written)), min(x.size for x in written)
         )

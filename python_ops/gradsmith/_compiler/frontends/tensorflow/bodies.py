@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, folding, sparsity
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
@@ -20,13 +21,23 @@ from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal, producer
+from gradsmith._tf.pullbacks import Pullback, pullback_of
 
 # The op that reads such a one takes it in.
 _READ_BY_OTHERS = ("ReadVariableOp", "NoOp", "StatelessRandomGetKeyCounter")
 
 
+def _needed_pullback(op: tf.Operation) -> Pullback | None:
+    """A gradient op that has no form is derived from the op that it is the gradient of."""
+    if not (pullback := pullback_of(op)) or costs.has_own_gradient(pullback.op):
+        return None
+    return None if op.inputs[0].op.type in TABLE else pullback
+
+
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
     inputs = (control_flow.usual_case_of(op) or op).inputs
+    if pullback := _needed_pullback(op):
+        inputs = [*pullback.op.inputs, *pullback.upstreams.values()]
     return (x.op for x in inputs if tf.is_symbolic_tensor(x) and x.graph is op.graph)
 
 
@@ -115,6 +126,8 @@ class Inliner:
             raise Refusal(dataclasses.replace(left, reason=f"holds a {op.type} that {left.reason}"))
         if reason := costs.reason_to_leave(op, self._in_loop, bool(self.variables.initials)):
             raise Refusal(Left(f"holds a {op.type} that {reason}"))
+        if pullback := _needed_pullback(op):
+            self._folds.pullbacks[op] = pullback
         try:
             if any(x.dtype == tf.variant for x in op.inputs):
                 self._on_list(op)

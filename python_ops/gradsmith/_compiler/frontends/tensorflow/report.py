@@ -25,7 +25,7 @@ def _count(number: int, noun: str) -> str:
 
 def _place(op: tf.Operation) -> tuple[str, int]:
     frame = authors_frame(op.traceback or ())
-    return (frame.filename, frame.lineno or 0) if frame else ("an unknown file", 0)
+    return (frame.filename, frame.lineno or 0) if frame else ("", 0)
 
 
 def _quoted(file: str, line: int) -> str:
@@ -76,7 +76,8 @@ def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
         if why.is_lack or not (only_lacks or op.type in _UNREMARKABLE)
     )
     return [
-        f"{op_type}{f' (x{count})' * (count > 1)} {reason}, at {_quoted(*place)}"
+        f"{op_type}{f' (x{count})' * (count > 1)} {reason}"
+        + (f", at {_quoted(*place)}" if any(place) else "")
         for (op_type, reason, place), count in counts.items()
     ]
 

@@ -4,7 +4,8 @@
         assign_add(v, f(read(v)))   ->    while i < n: s = s + f(s)
                                           assign(v, s)
 
-So a loop that fails, or is interrupted, leaves its variables as they were before it.
+So a loop that fails, or is interrupted, leaves its variables as they were before it. One that is
+only added to gets its sum by one `assign_add`, so that other threads may add to it meanwhile.
 """
 
 import math
@@ -30,6 +31,11 @@ def _handles(function: Function) -> dict[Any, tf.Tensor]:
     return {inner.ref(): outer for inner, outer in pairs if inner.dtype == tf.resource}
 
 
+def _sees_values(op: tf.Operation) -> bool:
+    is_unused = op.type == READ and not op.outputs[0].consumers()
+    return op.type not in (*UPDATES, "Identity") and not is_unused
+
+
 class Variables:
     """With no `functions`, or if two of their variables might be the same one, it holds none."""
 
@@ -51,8 +57,15 @@ class Variables:
                     )
         if not all(x.shape.is_fully_defined() for x in self._reads.values()):
             raise Unsupported("assigns a variable whose shape may change")
-        self.initials = [importer.lift(x).node for x in self._reads.values()]
+        ops = (op for function in functions for op in function.graph.get_operations())
+        used = (graphs.before_identities(x) for op in ops if _sees_values(op) for x in op.inputs)
+        # The variables that are only added to.
+        self._tallies = self._handles.keys() - {self._keys.get(x.ref()) for x in used}
+        self.initials = [importer.lift(x).node for x in self._starts()]
         self.values = self.initials
+
+    def _starts(self) -> list[tf.Tensor]:
+        return [tf.zeros_like(x) if key in self._tallies else x for key, x in self._reads.items()]
 
     @property
     def size(self) -> int:
@@ -90,13 +103,16 @@ class Variables:
         return True
 
     def read(self) -> list[tf.Tensor]:
-        """Their values at this point of the current graph."""
-        pairs = zip(self._handles.values(), self._reads.values(), strict=True)
-        return [graphs.read_variable(handle, x.dtype) for handle, x in pairs]
+        """What to `assign` so that they stay as they are at this point of the current graph."""
+        return [
+            start if key in self._tallies else graphs.read_variable(handle, start.dtype)
+            for (key, handle), start in zip(self._handles.items(), self._starts(), strict=True)
+        ]
 
     def assign(self, results: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Assigns the last results, and gives the others."""
         count = len(results) - len(self._handles)
-        for handle, value in zip(self._handles.values(), results[count:], strict=True):
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        for (key, handle), value in zip(self._handles.items(), results[count:], strict=True):
+            write = "AssignAddVariableOp" if key in self._tallies else ASSIGN
+            getattr(tf.raw_ops, write)(resource=handle, value=value)
         return list(results[:count])

@@ -64,6 +64,11 @@ def _reduction(name: str) -> Callable[..., Traced]:
     return reduce
 
 
+def _mse(a: Traced, b: Traced, *, axes: list[int], all_axes: bool, keepdims: bool) -> Traced:
+    squares = gs.square(same_shape(a, b) - b)
+    return gs.reduce_mean(squares, axis=None if all_axes else axes, keepdims=keepdims)
+
+
 _OTHERS: dict[str, Callable[..., Any]] = {
     "ReduceSum": _reduction("reduce_sum"),
     "ReduceMean": _reduction("reduce_mean"),
@@ -71,6 +76,11 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "ReduceMin": _reduction("reduce_min"),
     "ReduceLogsumexp": _reduction("reduce_logsumexp"),
     "Norm": _reduction("norm"),
+    "Mse": _mse,
+    "SoftmaxCrossEntropy": lambda labels, logits: gs.softmax_cross_entropy(labels, logits),
+    "SparseSoftmaxCrossEntropy": lambda labels, logits: gs.softmax_cross_entropy(
+        same_shape(labels, logits[..., 0]), logits
+    ),
     "Softmax": lambda x, *, axis: gs.softmax(x, axis),
     "LogSoftmax": lambda x, *, axis: gs.log_softmax(x, axis),
     "Matmul": lambda a, b, *, transpose_a, transpose_b: gs.matmul(a, b, transpose_a, transpose_b),
