@@ -82,6 +82,8 @@ def is_same(case, order, ours, stock):
         return np.asarray(ours == stock)
     tolerance = 0 if case.op in EXACT and not order else TOLERANCE[stock.dtype.name]
     ours, stock = as_float64(ours), as_float64(stock)
+    if case.op == "Softmax":  # Eigen's row is all NaN, where oneDNN's has zeros beside one.
+        stock = np.where(np.isnan(stock).any(-1, keepdims=True), np.nan, stock)
     scale = np.abs(stock[np.isfinite(stock)]).max(initial=1)
     is_close = np.isclose(ours, stock, tolerance, tolerance * scale, equal_nan=True)
     if order or "Grad" in case.op or case.op in LOSES_NUMBERS:
