@@ -93,7 +93,7 @@ def test_a_change_to_loops_is_refused_or_sound():
 
 
 def test_a_change_to_loops_with_warps_is_refused_or_sound():
-    body = """int all = __syncthreads_count(*x > 0) + __gs_ballot(true);
-        y[atomicMax(n, all)] = __gs_shuffle(*x, 1);"""
+    body = """int all = __syncthreads_count(*x > 0) + __gs_ballot(0, true);
+        y[atomicMax(n, all)] = __gs_shuffle(0, *x, 1);"""
     source = call("const float* x, float* y, int* n", body)
     assert_refused_or_sound(formats.write_loops(source), [])

@@ -119,7 +119,7 @@ def test_a_short_array_becomes_variables():
 
 def test_a_loop_of_shuffles_keeps_its_count_inside_a_branch():
     loops = program(
-        XY, "if (threadIdx.x < n) for (int j = 0; j < n; ++j) y[j] = __gs_shuffle(x[j], 1);"
+        XY, "if (threadIdx.x < n) for (int j = 0; j < n; ++j) y[j] = __gs_shuffle(0, x[j], 1);"
     )
     expected = """
         active = threadIdx.x < uint32(n)
