@@ -316,7 +316,8 @@ OURS = [
     *(ours(formula) for formula in FORMULAS.values() if formula.native),
     *each(gs, "reduce_sum reduce_mean reduce_max reduce_min reduce_logsumexp norm", kinks),
     *each(gs, "softmax log_softmax", reals),
-    *each(gs, "dot outer cross", reals, reals),
+    *each(gs, "dot outer cross mse softmax_cross_entropy", reals, reals),
+    (lambda x: gs.softmax_cross_entropy(tf.argmin(x, -1), x), [reals()]),
     (lambda x, w, b: gs.matmul(gs.dense(x, w, b, "tanh"), w), [reals(), reals(3, 3), reals(3)]),
     (
         lambda x, y: gs._tf.records.sum_like(gs._tf.records.broadcast_like(y, x) * x, y),
