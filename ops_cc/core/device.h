@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <variant>
 
 #include "core/formula.h"
 #include "core/tensor.h"
@@ -129,6 +130,11 @@ inline int64_t segment_rows_for(int64_t rows) {
   return even_share(rows, std::clamp<int64_t>(rows / 64, least, 4096));
 }
 
+// The same for rows that go through all steps of a loop, so that even a few repay a thread.
+inline int64_t segment_rows_of_loop(int64_t rows) {
+  return even_share(rows, std::max(std::clamp<int64_t>(rows / 2, 4, 24), rows / 16));
+}
+
 struct NetworkLayer {
   int inputs, outputs;
   const void *weights, *bias;
@@ -220,16 +226,16 @@ struct ScatterCopies {
   DType dtype;
 };
 
-// Compiled nests and matrix products that treat each row alone, but for sums over all rows.
+// Compiled nests, matrix products and loops of those, which treat each row alone but for sums over
+// all rows.
 struct StripsJob {
-  // Every strip reads all of a buffer, or has its own rows of it, or has rows that no other sees,
-  // or adds to its segment's copy.
-  enum class Role { kWhole, kCut, kPrivate, kTotal };
+  // All strips see one buffer, or each has rows that no other sees, or adds to its segment's copy.
+  enum class Role { kShared, kPrivate, kTotal };
 
   struct Buffer {
     Role role;
     void* data;
-    int64_t bytes;      // Of one row, or of one copy.
+    int64_t bytes;      // Of one private row, or of one copy.
     int64_t start = 0;  // Where a private one lies, in bytes for each row.
   };
 
@@ -239,22 +245,33 @@ struct StripsJob {
     int64_t of(int64_t rows) const { return fixed + each_row * rows; }
   };
 
-  struct Step {
-    // Those of a product are its result, each left and right factor, and any bias.
+  struct Nest {
     std::vector<int64_t> buffers;
-    // Of a nest.
-    const void* code = nullptr;
+    const void* code;
     Size items, sweep;
-    // A product applies weights of this shape to rows, or sums over the rows to give that shape.
+  };
+
+  // It applies weights of this shape to rows, or sums over the rows to give that shape.
+  struct Product {
+    // Its result, each left and right factor, and any bias.
+    std::vector<int64_t> buffers;
     int64_t inputs, outputs;
-    bool sums_rows, transposes_weights;
+    bool sums_rows, transposes_weights, accumulates;
+  };
+
+  // Its body is the steps after it, up to `end`. Its positions depend on the loops around it.
+  struct Repeat {
+    int64_t counter;
+    std::function<Steps(const Frame&)> positions;
+    size_t end;
   };
 
   DType dtype = DType::kFloat32;
   int64_t rows, segments, segment_rows, private_row_bytes;
-  int64_t counter;  // The number of the length that tells nests the rows of a strip.
+  // The numbers of the lengths that tell nests how many rows a strip has, and its first.
+  int64_t counter, first;
   std::vector<Buffer> buffers;
-  std::vector<Step> steps;
+  std::vector<std::variant<Nest, Product, Repeat>> steps;
 };
 
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.

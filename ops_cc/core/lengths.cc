@@ -26,12 +26,12 @@ std::optional<int64_t> combined(const Dimensions& dimensions, const Lengths& len
 }
 
 // With the root of the steps, the tape and the checkpoints are of one size, and their sum is least.
-int64_t chunk_length(const Dimensions& terms, const Lengths& lengths) {
+int64_t chunk_length(const Dimensions& terms, int64_t stretch, const Lengths& lengths) {
   double state = 1;
   for (size_t i = 1; i < terms.size(); ++i)
     state *= std::max<int64_t>(length_of(terms[i], lengths), 1);
   const double steps = std::max<int64_t>(length_of(terms[0], lengths), 1);
-  return std::min(steps, std::max(std::ceil(std::sqrt(steps)), kTapeElements / state));
+  return std::min(steps, std::max(std::ceil(std::sqrt(steps)), kTapeElements * stretch / state));
 }
 
 }  // namespace
@@ -111,7 +111,7 @@ bool LengthRules::derive(const Relation& relation, Lengths& lengths) const {
   if (!total || !divisor) return false;
   if (*total == kUnknown || *divisor == kUnknown) return true;
   if (relation.kind == Relation::Kind::kChunk) {
-    return bind(relation.result, chunk_length(relation.terms, lengths), lengths);
+    return bind(relation.result, chunk_length(relation.terms, *divisor, lengths), lengths);
   }
   const int64_t dividend = *total + relation.offset;
   if (*divisor == 0) return is_product && dividend == 0;

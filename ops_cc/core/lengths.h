@@ -44,7 +44,7 @@ class LengthRules {
   // A sum:     result = (the sum of the terms + offset) / the divisors' product, rounded down.
   // A product: result = the product of the terms / the divisors' product, with nothing left over.
   // A chunk:   result = how many of the first term's steps a tape holds, where the other terms
-  //            multiply to the size of a state.
+  //            multiply to the size of a step's row. The divisors make it so many times as long.
   struct Relation {
     enum class Kind { kSum, kProduct, kChunk } kind;
     Dimension result;

@@ -51,8 +51,14 @@ void Nests::read_commands(const Plan& plan) {
   std::vector<size_t> open;
   for (const auto& record : plan.records()) {
     const auto dimension = [&](const char* field) { return rules_.read_dimension(record[field]); };
-    const bool is_in_strips =
-        !open.empty() && std::holds_alternative<Strips>(commands_[open.back()]);
+    const bool is_in_strips = std::any_of(open.begin(), open.end(), [&](size_t i) {
+      return std::holds_alternative<Strips>(commands_[i]);
+    });
+    const bool needs_host = record.name() == "strips" || record.name() == "measure" ||
+                            (record.name() == "repeat" && record["is_while"].flag());
+    if (is_in_strips && needs_host) {
+      reject("the plan of the compiled code is damaged: strips hold a ", record.name());
+    }
     if (record.name() == "product") {
       commands_.push_back(read_product(record));
     } else if (record.name() == "nest") {
@@ -63,15 +69,11 @@ void Nests::read_commands(const Plan& plan) {
         if (slot.use == Use::kUpdate) slot.use = Use::kPlain;  // It needs no copies.
       }
       commands_.push_back(nest);
-    } else if (is_in_strips) {
-      if (record.name() != "end")
-        reject("the plan of the compiled code is damaged: strips have no end");
-      std::get<Strips>(commands_[open.back()]).end = commands_.size();
-      open.pop_back();
     } else if (record.name() == "strips") {
-      Strips strips{rules_.read_counter(record["counter"]), dimension("rows"), {}, 0};
-      for (const auto& item : record["cut"].list(buffers_.size())) {
-        strips.cut.push_back(item.index(buffers_.size()));
+      const auto counter = [&](const char* field) { return rules_.read_counter(record[field]); };
+      Strips strips{counter("counter"), counter("first"), dimension("rows"), {}, 0};
+      for (const auto& item : record["totals"].list(buffers_.size())) {
+        strips.totals.push_back(item.index(buffers_.size()));
       }
       open.push_back(commands_.size());
       commands_.push_back(strips);
@@ -90,7 +92,8 @@ void Nests::read_commands(const Plan& plan) {
                                  record["is_while"].flag(), 0});
     } else if (record.name() == "end") {
       if (open.empty()) reject("the plan of the compiled code is damaged: an end has no repeat");
-      std::get<Repeat>(commands_[open.back()]).end = commands_.size();
+      auto* const strips = std::get_if<Strips>(&commands_[open.back()]);
+      (strips ? strips->end : std::get<Repeat>(commands_[open.back()]).end) = commands_.size();
       open.pop_back();
     }
   }
@@ -180,6 +183,12 @@ std::vector<int64_t> Nests::lay_out(const std::vector<int64_t>& sizes) const {
   for (size_t i = 0; i < sizes.size(); ++i) starts.push_back(slots[temporaries[i].arena_slot]);
   starts.push_back(slots.back());
   return starts;
+}
+
+Steps Nests::Repeat::positions(const int64_t* lengths) const {
+  const auto value = [&](Dimension x) { return x.is_fixed ? x.value : lengths[x.value]; };
+  return {value(start), value(length),   value(limit), std::max<int64_t>(value(stride), 1),
+          reverse,      skips_last_chunk};
 }
 
 // The state of one run.
@@ -279,11 +288,7 @@ class Nests::Call {
   }
 
   void run_repeat(const Repeat& repeat, size_t body) {
-    const auto value = [&](Dimension dimension) { return length_of(dimension, lengths_); };
-    const Steps steps{value(repeat.start), value(repeat.length),
-                      value(repeat.limit), std::max<int64_t>(value(repeat.stride), 1),
-                      repeat.reverse,      repeat.skips_last_chunk};
-    for (const int64_t position : steps) {
+    for (const int64_t position : repeat.positions(lengths_.data())) {
       device_.poll();
       given_[repeat.counter] = lengths_[repeat.counter] = frame_.lengths[repeat.counter] = position;
       run(body, repeat.end);

@@ -61,6 +61,8 @@ class Nests final : public Executable {
     Dimension start, length, limit, stride;
     bool reverse, skips_last_chunk, is_while;
     size_t end;
+
+    Steps positions(const int64_t* lengths) const;
   };
 
   struct Measure {
@@ -72,14 +74,14 @@ class Nests final : public Executable {
     Dimensions lengths;
     // As in a StripsJob. The products of several pairs are added up.
     std::vector<int64_t> buffers;
-    bool transpose_a, transpose_b;
+    bool transpose_a, transpose_b, accumulates;
   };
 
   // The commands after it, up to `end`, take a few of the rows at a time.
   struct Strips {
-    int64_t counter;
+    int64_t counter, first;
     Dimension rows;
-    std::vector<int64_t> cut;
+    std::vector<int64_t> totals;
     size_t end;
   };
 

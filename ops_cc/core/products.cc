@@ -8,7 +8,8 @@ Nests::Product Nests::read_product(const Plan::Record& record) const {
   Product product{rules_.read_dimensions(record["lengths"]),
                   {},
                   record["transpose_a"].flag(),
-                  record["transpose_b"].flag()};
+                  record["transpose_b"].flag(),
+                  record["accumulates"].flag()};
   for (const auto& item : record["buffers"].list(Frame::kMaxBuffers)) {
     product.buffers.push_back(item.index(buffers_.size()));
     const DType dtype = buffers_[product.buffers.back()].dtype;
@@ -32,7 +33,10 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
     return {tensor(i, transposed ? Shape{columns, rows} : Shape{rows, columns}), transposed};
   };
   const Tensor result = tensor(0, {1, m, n});
-  const Tensor partial = terms == 1 ? result : scratch(device, result.dtype, {terms, m, n});
+  const int64_t parts = terms + product.accumulates;
+  const Tensor partial = parts == 1 ? result : scratch(device, result.dtype, {parts, m, n});
+  if (product.accumulates)
+    device.fill(partial.rows(terms, parts).data, result.data, result.bytes());
   Epilogue epilogue;
   if (product.buffers.size() == 4) epilogue.bias = tensor(3, {n});
   for (int64_t i = 0; i < terms; ++i) {
@@ -40,7 +44,7 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
              factor(2 * i + 2, k, n, product.transpose_b), partial.rows(i, i + 1).reshaped({m, n}),
              epilogue);
   }
-  if (terms > 1) reduce(device, Fold::kSum, {partial}, result);
+  if (parts > 1) reduce(device, Fold::kSum, {partial}, result);
 }
 
 // Each segment of the rows has totals of its own, and the engines merge those in order.
@@ -48,10 +52,12 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
                        Frame& frame) const {
   using Role = StripsJob::Role;
   const Strips& strips = std::get<Strips>(commands_[command]);
+  const auto body = commands_.begin() + command + 1, end = commands_.begin() + strips.end;
+  const bool repeats = std::any_of(body, end, [](auto& x) { return std::get_if<Repeat>(&x); });
   StripsJob job;
-  job.counter = strips.counter;
+  job.counter = strips.counter, job.first = strips.first;
   job.rows = length_of(strips.rows, lengths);
-  job.segment_rows = segment_rows_for(job.rows);
+  job.segment_rows = repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows);
   job.segments = ceil_div(job.rows, job.segment_rows);
 
   const auto size_of_strip = [&](const Dimensions& dimensions) -> StripsJob::Size {
@@ -60,17 +66,33 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
     lengths[job.counter] = 1;
     return {fixed, shape_of(dimensions, lengths).size() - fixed};
   };
-  for (const Tensor& buffer : buffers) job.buffers.push_back({Role::kWhole, buffer.data, 0});
+  for (const Tensor& buffer : buffers) job.buffers.push_back({Role::kShared, buffer.data, 0});
   const auto note_private = [&](int64_t i) {
+    if (buffers[i].size() > 0) return;  // Outside strips, a private one has no rows.
     const int64_t elements = size_of_strip(buffers_[i].dimensions).each_row;
     if (elements > 0)
       job.buffers[i] = {Role::kPrivate, nullptr, elements * size_of(buffers[i].dtype)};
   };
-  for (size_t i = command + 1; i < strips.end; ++i) {
-    if (const auto* nest = std::get_if<Nest>(&commands_[i])) {
-      for (const Slot& slot : nest->slots) note_private(slot.buffer);
+  // The totals that hold something already, which the first segment goes on from.
+  std::vector<int64_t> begun;
+  for (auto step = body; step < end; ++step) {
+    if (const auto* nest = std::get_if<Nest>(&*step)) {
+      StripsJob::Nest own{{}, nest->code, size_of_strip(nest->grid), size_of_strip(nest->sweep)};
+      for (const Slot& slot : nest->slots) own.buffers.push_back(slot.buffer);
+      std::for_each(own.buffers.begin(), own.buffers.end(), note_private);
+      job.steps.push_back(std::move(own));
+    } else if (const auto* product = std::get_if<Product>(&*step)) {
+      const auto& [shape, used, sums_rows, transposes_weights, accumulates] = *product;
+      job.dtype = buffers[used[0]].dtype;
+      std::for_each(used.begin(), used.end(), note_private);
+      job.steps.push_back(StripsJob::Product{used, length_of(shape[!sums_rows], lengths),
+                                             length_of(shape[2], lengths), sums_rows,
+                                             transposes_weights, accumulates});
+      if (accumulates) begun.push_back(used[0]);
     } else {
-      for (const int64_t buffer : std::get<Product>(commands_[i]).buffers) note_private(buffer);
+      const Repeat& repeat = std::get<Repeat>(*step);
+      const auto positions = [&repeat](const Frame& own) { return repeat.positions(own.lengths); };
+      job.steps.push_back(StripsJob::Repeat{repeat.counter, positions, repeat.end - command - 1});
     }
   }
   const size_t first_temporary = input_count_ + outputs_.size();
@@ -80,39 +102,20 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
   const std::vector<int64_t> starts = lay_out(row_bytes);
   for (size_t i = 0; i < row_bytes.size(); ++i) job.buffers[first_temporary + i].start = starts[i];
   job.private_row_bytes = starts.back();
-  for (const int64_t i : strips.cut) {
-    const int64_t bytes = buffers[i].size() * size_of(buffers[i].dtype);
-    job.buffers[i] = {Role::kCut, buffers[i].data, bytes / std::max<int64_t>(job.rows, 1)};
-  }
-  std::vector<std::pair<Tensor, Tensor>> totals;
-  const auto add_total = [&](int64_t i) {
-    const Tensor whole = buffers[i].reshaped({buffers[i].size()});
-    const Tensor copies =
-        job.segments == 1 ? whole : scratch(device, whole.dtype, {job.segments, whole.size()});
-    job.buffers[i] = {Role::kTotal, copies.data, whole.size() * size_of(whole.dtype)};
-    if (job.segments != 1) totals.emplace_back(copies, whole);
-  };
 
-  while (++command < strips.end) {
-    StripsJob::Step& step = job.steps.emplace_back();
-    if (const auto* nest = std::get_if<Nest>(&commands_[command])) {
-      step.code = nest->code;
-      step.items = size_of_strip(nest->grid);
-      step.sweep = size_of_strip(nest->sweep);
-      for (const auto& [buffer, use] : nest->slots) {
-        step.buffers.push_back(buffer);
-        if (use == Use::kSum && job.buffers[buffer].role == Role::kWhole) add_total(buffer);
-      }
-      continue;
-    }
-    const Product& product = std::get<Product>(commands_[command]);
-    job.dtype = buffers[product.buffers[0]].dtype;
-    step.buffers = product.buffers;
-    step.sums_rows = product.transpose_a;
-    step.transposes_weights = product.transpose_b;
-    step.inputs = length_of(product.lengths[step.sums_rows ? 0 : 1], lengths);
-    step.outputs = length_of(product.lengths[2], lengths);
-    if (step.sums_rows) add_total(product.buffers[0]);
+  std::vector<std::pair<Tensor, Tensor>> totals;
+  for (const int64_t i : strips.totals) {
+    const Tensor whole = buffers[i].reshaped({buffers[i].size()});
+    const bool is_begun = std::count(begun.begin(), begun.end(), i);
+    const bool is_in_place = job.segments == 1 || (is_begun && job.segments == 0);
+    const Tensor copies =
+        is_in_place ? whole : scratch(device, whole.dtype, {job.segments, whole.size()});
+    job.buffers[i] = {Role::kTotal, copies.data, whole.bytes()};
+    if (is_in_place) continue;
+    totals.emplace_back(copies, whole);
+    if (!is_begun) continue;
+    device.fill(copies.data, whole.data, whole.bytes());
+    device.fill(copies.rows(1, job.segments).data, nullptr, copies.bytes() - whole.bytes());
   }
   if (job.rows > 0) device.run_strips(job, frame);
   for (const auto& [copies, whole] : totals) reduce(device, Fold::kSum, {copies}, whole);

@@ -1,4 +1,4 @@
-// Takes a strip of rows through many nests and products, while it is in cache.
+// Takes a strip of rows through many nests and products, and loops of them, while it is in cache.
 #include <map>
 #include <utility>
 
@@ -12,111 +12,196 @@ using Role = StripsJob::Role;
 // What the private buffers of a strip should stay within.
 constexpr int64_t kCacheBytes = 128 << 10;
 
+// Adds the products a.T b of many steps to a total. It gathers their rows first, since a product
+// of a few rows would spend its time on reading and writing the total.
 template <class T>
-class Strips {
+class RowSum {
  public:
-  Strips(const Kernels<T>& kernels, const StripsJob& job)
-      : kernels_(kernels), job_(job), packer_(kernels) {
-    const int64_t fitting = kCacheBytes / std::max<int64_t>(job.private_row_bytes, 1);
-    strip_rows_ = std::clamp(fitting - fitting % kStripRows, 2 * kStripRows, kMaxStripRows);
-    std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
-    for (const auto& step : job.steps) {
-      RightFactor<T>& weights = weights_.emplace_back();
-      if (step.code || step.sums_rows) continue;
-      const auto [entry, is_new] = packed.try_emplace({step.buffers[2], step.transposes_weights});
-      if (is_new) entry->second = pack(step);
-      weights = entry->second;
-    }
-    for (const auto& buffer : job.buffers) {
-      if (buffer.role == Role::kTotal) total_bytes_ += buffer.bytes;
+  RowSum(const Kernels<T>& kernels, const StripsJob::Product& product, T* total)
+      : kernels_(kernels),
+        inputs_(product.inputs),
+        outputs_(product.outputs),
+        total_(total),
+        memory_(allocate_aligned(kRows * (inputs_ + outputs_) * sizeof(T))),
+        b_(static_cast<T*>(memory_.get())),
+        a_(b_ + kRows * outputs_) {}
+
+  void add(const T* a, const T* b, int64_t rows) {
+    for (int64_t row = 0, taken; row < rows; row += taken) {
+      taken = std::min(rows - row, kRows - held_);
+      std::copy_n(a + row * inputs_, taken * inputs_, a_ + held_ * inputs_);
+      std::copy_n(b + row * outputs_, taken * outputs_, b_ + held_ * outputs_);
+      if ((held_ += taken) == kRows) flush();
     }
   }
 
-  void run(int64_t segment, Frame frame) const {
-    const int64_t private_bytes = job_.private_row_bytes * strip_rows_;
-    const auto memory = allocate_aligned(private_bytes + total_bytes_);
-    char* const start = static_cast<char*>(memory.get());
-    std::vector<char*> places(job_.buffers.size());
-    const int64_t begin = segment * job_.segment_rows;
-    const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
-    for (int64_t first = begin; first < end; first += strip_rows_) {
-      const int64_t rows = frame.lengths[job_.counter] = std::min(strip_rows_, end - first);
-      for (size_t i = 0; i < places.size(); ++i) {
-        const auto [role, data, bytes, offset] = job_.buffers[i];
-        const int64_t before = role == Role::kCut ? first : role == Role::kTotal ? segment : 0;
-        places[i] = role == Role::kPrivate ? start + offset * strip_rows_
-                                           : static_cast<char*>(data) + before * bytes;
-      }
-      for (size_t i = 0; i < job_.steps.size(); ++i) {
-        const Strip strip{places.data(), rows, first > begin};
-        job_.steps[i].code ? run_nest(job_.steps[i], strip, frame, start + private_bytes)
-                           : multiply(job_.steps[i], strip, weights_[i]);
-      }
-    }
+  void flush() {
+    if (held_ == 0) return;
+    multiply_in_cache(kernels_, {a_, 1, inputs_}, inputs_, {b_, held_, outputs_}, total_, total_);
+    held_ = 0;
   }
 
  private:
-  struct Strip {
-    char* const* places;
-    int64_t rows;
-    // Whether the totals hold those of earlier strips.
-    bool adds;
+  static constexpr int64_t kRows = 2 * kStripRows;
 
-    T* operator[](int64_t buffer) const { return reinterpret_cast<T*>(places[buffer]); }
-  };
+  const Kernels<T>& kernels_;
+  const int64_t inputs_, outputs_;
+  T* const total_;
+  const std::shared_ptr<void> memory_;
+  T *const b_, *const a_;
+  int64_t held_ = 0;
+};
 
-  RightFactor<T> pack(const StripsJob::Step& product) {
-    const T* w = static_cast<const T*>(job_.buffers[product.buffers[2]].data);
-    const Strided<T> weights = product.transposes_weights ? Strided<T>{w, 1, product.inputs}
+// What all segments share.
+template <class T>
+struct Preparation {
+  Preparation(const Kernels<T>& kernels, const StripsJob& job)
+      : kernels(kernels), job(job), packer(kernels), weights(job.steps.size()) {
+    const int64_t fitting = kCacheBytes / std::max<int64_t>(job.private_row_bytes, 1);
+    strip_rows = std::clamp(fitting - fitting % kStripRows, 2 * kStripRows, kMaxStripRows);
+    strip_rows = std::min(strip_rows, round_up(job.segment_rows, kVectorBytes / sizeof(float)));
+    std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const auto* product = std::get_if<StripsJob::Product>(&job.steps[i]);
+      if (!product || product->sums_rows) continue;
+      const auto [entry, is_new] =
+          packed.try_emplace({product->buffers[2], product->transposes_weights});
+      if (is_new) entry->second = pack(*product);
+      weights[i] = entry->second;
+    }
+    for (const auto& buffer : job.buffers) {
+      if (buffer.role == Role::kTotal) total_bytes += buffer.bytes;
+    }
+  }
+
+  RightFactor<T> pack(const StripsJob::Product& product) {
+    const T* w = static_cast<const T*>(job.buffers[product.buffers[2]].data);
+    const Strided<T> strided = product.transposes_weights ? Strided<T>{w, 1, product.inputs}
                                                           : Strided<T>{w, product.outputs, 1};
-    return packer_.pack(weights, product.inputs, product.outputs);
+    return packer.pack(strided, product.inputs, product.outputs);
   }
 
-  void multiply(const StripsJob::Step& product, Strip strip, RightFactor<T> weights) const {
-    const auto& buffers = product.buffers;
-    T* const result = strip[buffers[0]];
-    if (!product.sums_rows) {
-      return multiply_in_cache(kernels_, {strip[buffers[1]], product.inputs, 1}, strip.rows,
-                               weights, result, buffers.size() > 3 ? strip[buffers[3]] : nullptr);
+  const Kernels<T>& kernels;
+  const StripsJob& job;
+  Packer<T> packer;
+  // For each step.
+  std::vector<RightFactor<T>> weights;
+  int64_t strip_rows, total_bytes = 0;
+};
+
+// The work of one task.
+template <class T>
+class Segment {
+ public:
+  Segment(const Preparation<T>& shared, int64_t number, const Frame& frame)
+      : shared_(shared), job_(shared.job), number_(number), frame_(frame) {
+    const int64_t private_bytes = job_.private_row_bytes * shared.strip_rows;
+    memory_ = allocate_aligned(private_bytes + shared.total_bytes);
+    char* const start = static_cast<char*>(memory_.get());
+    spare_ = start + private_bytes;
+    for (const auto& [role, data, bytes, offset] : job_.buffers) {
+      places_.push_back(role == Role::kPrivate ? start + offset * shared.strip_rows
+                                               : static_cast<char*>(data) + number * bytes);
     }
+  }
+
+  void run() {
+    const int64_t begin = number_ * job_.segment_rows;
+    const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
+    for (first_ = begin; first_ < end; first_ += shared_.strip_rows) {
+      rows_ = frame_.lengths[job_.counter] = std::min(shared_.strip_rows, end - first_);
+      frame_.lengths[job_.first] = first_;
+      adds_ = first_ > begin;
+      run(0, job_.steps.size());
+    }
+    for (auto& [_, sum] : sums_) sum.flush();
+  }
+
+ private:
+  void run(size_t begin, size_t end) {
+    for (size_t i = begin; i < end; ++i) {
+      if (const auto* nest = std::get_if<StripsJob::Nest>(&job_.steps[i])) {
+        run_nest(*nest);
+      } else if (const auto* product = std::get_if<StripsJob::Product>(&job_.steps[i])) {
+        product->sums_rows ? sum_rows(*product) : apply(*product, shared_.weights[i]);
+      } else {
+        const auto& repeat = std::get<StripsJob::Repeat>(job_.steps[i]);
+        for (const int64_t position : repeat.positions(frame_)) {
+          frame_.watch->check();
+          frame_.lengths[repeat.counter] = position;
+          run(i + 1, repeat.end);
+        }
+        i = repeat.end - 1;
+      }
+    }
+  }
+
+  T* whole(int64_t buffer) const { return reinterpret_cast<T*>(places_[buffer]); }
+
+  // The rows of this strip, in a matrix of this width.
+  T* own_rows(int64_t buffer, int64_t width) const {
+    return whole(buffer) + (job_.buffers[buffer].role == Role::kPrivate ? 0 : first_ * width);
+  }
+
+  void apply(const StripsJob::Product& product, RightFactor<T> weights) const {
+    const auto& [buffers, inputs, outputs] =
+        std::tie(product.buffers, product.inputs, product.outputs);
+    multiply_in_cache(shared_.kernels, {own_rows(buffers[1], inputs), inputs, 1}, rows_, weights,
+                      own_rows(buffers[0], outputs),
+                      buffers.size() > 3 ? whole(buffers[3]) : nullptr);
+  }
+
+  void sum_rows(const StripsJob::Product& product) {
+    const auto& [buffers, inputs, outputs] =
+        std::tie(product.buffers, product.inputs, product.outputs);
+    T* const total = whole(buffers[0]);
     for (size_t i = 1; i < buffers.size(); i += 2) {
-      multiply_in_cache(kernels_, {strip[buffers[i]], 1, product.inputs}, product.inputs,
-                        {strip[buffers[i + 1]], strip.rows, product.outputs}, result,
-                        strip.adds || i > 1 ? result : nullptr);
+      const T *a = own_rows(buffers[i], inputs), *b = own_rows(buffers[i + 1], outputs);
+      if (product.accumulates) {
+        sums_.try_emplace(total, shared_.kernels, product, total).first->second.add(a, b, rows_);
+      } else {
+        multiply_in_cache(shared_.kernels, {a, 1, inputs}, inputs, {b, rows_, outputs}, total,
+                          adds_ || i > 1 ? total : nullptr);
+      }
     }
   }
 
-  // A nest overwrites its totals, so those of a later strip go by way of `spare`.
-  void run_nest(const StripsJob::Step& nest, Strip strip, Frame& frame, char* spare) const {
+  // A nest overwrites its totals, so those of a later strip go by way of spare memory.
+  void run_nest(const StripsJob::Nest& nest) {
     const auto for_slots = [&](auto visit) {
-      char* next = spare;
+      char* next = spare_;
       for (size_t slot = 0; slot < nest.buffers.size(); ++slot) {
         const auto& buffer = job_.buffers[nest.buffers[slot]];
-        const bool is_added = strip.adds && buffer.role == Role::kTotal;
-        visit(slot, strip.places[nest.buffers[slot]], is_added ? next : nullptr, buffer.bytes);
+        const bool is_added = adds_ && buffer.role == Role::kTotal;
+        visit(slot, places_[nest.buffers[slot]], is_added ? next : nullptr, buffer.bytes);
         if (is_added) next += buffer.bytes;
       }
     };
     for_slots([&](size_t slot, char* own, char* other, int64_t) {
-      frame.buffers[slot] = other ? other : own;
+      frame_.buffers[slot] = other ? other : own;
     });
-    frame.segment_length = nest.sweep.of(strip.rows);
-    if (const int64_t items = nest.items.of(strip.rows); items > 0) {
-      reinterpret_cast<CpuNest>(nest.code)(frame, 0, items, 0);
+    frame_.segment_length = nest.sweep.of(rows_);
+    if (const int64_t items = nest.items.of(rows_); items > 0) {
+      reinterpret_cast<CpuNest>(nest.code)(frame_, 0, items, 0);
     }
     for_slots([&](size_t, char* own, char* other, int64_t bytes) {
       if (!other) return;
-      add_into(kernels_, reinterpret_cast<T*>(other), bytes / sizeof(T), reinterpret_cast<T*>(own),
-               true);
+      add_into(shared_.kernels, reinterpret_cast<T*>(other), bytes / sizeof(T),
+               reinterpret_cast<T*>(own), true);
     });
   }
 
-  const Kernels<T>& kernels_;
+  const Preparation<T>& shared_;
   const StripsJob& job_;
-  Packer<T> packer_;
-  // For each step.
-  std::vector<RightFactor<T>> weights_;
-  int64_t strip_rows_, total_bytes_ = 0;
+  const int64_t number_;
+  Frame frame_;
+  std::shared_ptr<void> memory_;
+  char* spare_;
+  std::vector<char*> places_;
+  std::map<T*, RowSum<T>> sums_;
+  // The strip at hand, and whether the totals hold those of earlier ones.
+  int64_t first_, rows_;
+  bool adds_;
 };
 
 }  // namespace
@@ -124,8 +209,8 @@ class Strips {
 void CpuDevice::run_strips(const StripsJob& job, Frame& frame) {
   frame.watch = &interruption_;
   with_compute_type(job.dtype, [&](auto zero) {
-    const Strips strips(kernels_for<decltype(zero)>(variant_), job);
-    parallel_for(job.segments, [&](int64_t segment) { strips.run(segment, frame); });
+    const Preparation shared(kernels_for<decltype(zero)>(variant_), job);
+    parallel_for(job.segments, [&](int64_t number) { Segment(shared, number, frame).run(); });
   });
 }
 

@@ -62,7 +62,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.quick_for("Adam")
+@pytest.mark.quick_for("Nadam")
 def test_each_optimizer(name, capsys):
     def compiling():
         return {"optimizer": getattr(keras.optimizers, name)(0.01, global_clipnorm=0.5)}
@@ -112,7 +112,7 @@ def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(m
         return [history["loss"], *model.get_weights()]
 
     def counted(self, given):
-        runs.append(given)
+        runs.append(given.item)
         return call(self, given)
 
     runs, call, seen = [], Steps.__call__, []
@@ -120,13 +120,88 @@ def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(m
     monkeypatch.setattr(epochs, "_BLOCK_BYTES", 1000)
     found, expected = outcome(gs.accelerate), outcome(lambda model: model)
     assert_as_tensorflow([found], [expected], 1e-5)
-    assert sum(run.stop - run.start for run in runs) == 105 and {
-        len(x.batches[0]) for x in runs
-    } == {12, 11}
+    assert sum(run.stop - run.start for run in runs) == 105 > 5 * len(runs)
+    assert {len(run.batches[0]) for run in runs} == {12, 11}
 
     watcher = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: seen.append(batch))
     assert_as_tensorflow([outcome(gs.accelerate, watcher)], [expected], 1e-5)
     assert seen == [*range(35)] * 3
+
+
+def test_predict_takes_many_batches_in_a_call_and_keeps_them_apart(monkeypatch):
+    def counted(self, given):
+        calls.append(given)
+        return call(self, given)
+
+    x = keras.Input((5,), name="x")
+    centred = layers.Lambda(lambda x: x - keras.ops.mean(x, 0))(layers.Dense(20, "tanh")(x))
+    model = keras.Model({"x": x}, {"centred": centred, "best": keras.ops.argmax(centred, 1)})
+    calls, call, fast = [], Steps.__call__, gs.accelerate(model)
+    monkeypatch.setattr(Steps, "__call__", counted)
+    for rows, count in (70, 2), (4, 1), (1, 1):
+        found, expected = (one.predict({"x": X[:rows]}, 4, verbose=0) for one in (fast, model))
+        assert_as_tensorflow([tf.nest.flatten(found)], [tf.nest.flatten(expected)], 1e-5)
+        assert len(calls) == count
+        calls.clear()
+
+    seen = []
+    watcher = keras.callbacks.Callback()
+    watcher.on_predict_batch_end = lambda batch, logs: seen.append(len(logs["best"]))
+    fast.predict({"x": X}, 30, verbose=0, callbacks=[watcher])
+    assert seen == [30, 30, 10]
+
+
+def test_a_callback_may_use_another_model():
+    other, seen = classifier(), []
+    callback = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: seen.append(other.predict(X, verbose=0))
+    )
+    fast = gs.accelerate(keras.Sequential([keras.Input((5,)), layers.Dense(5, "tanh")]))
+    fast.compile("sgd", "mse")
+    fast.fit(X, X, 2, verbose=0, callbacks=[callback])
+    assert_close(seen[0], other(X), 1e-5)
+
+
+class Cell(layers.Layer):
+    state_size = 20
+
+    def build(self, shape):
+        self.kernel = self.add_weight((shape[-1] + 20, 40))
+
+    def call(self, x, states):
+        gate, new = keras.ops.split(keras.ops.concatenate([x, *states], -1) @ self.kernel, 2, -1)
+        state = states[0] + keras.ops.sigmoid(gate) * (keras.ops.tanh(new) - states[0])
+        return state, [state]
+
+
+RECURRENT = {
+    "lstm": lambda: [layers.LSTM(28)],
+    "simple": lambda: [layers.SimpleRNN(24)],
+    "both_ways": lambda: [layers.Bidirectional(layers.GRU(28, reset_after=False))],
+    "dropout": lambda: [layers.LSTM(20, dropout=0.2, recurrent_dropout=0.3)],
+    "stack": lambda: [layers.LSTM(28, return_sequences=True), layers.GRU(20)],
+    "own_cell": lambda: [layers.RNN(Cell())],
+    "wide": lambda: [layers.LSTM(256)],
+}
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.quick_for("lstm")
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_the_steps_of_a_recurrent_network_on_words_are_one_kernel(name, capsys):
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Embedding(3000, 18, mask_zero=True), *RECURRENT[name](), layers.Dense(1)]
+        model = wrap(keras.Sequential([keras.Input((9,), dtype="int32"), *stack]))
+        model.compile("adam", "mse")
+        history = model.fit(words, X[:48, :1], 24, epochs=2, verbose=0).history
+        return [[history["loss"], *model.get_weights()]]
+
+    words = np.random.default_rng(0).integers(0, 6, (48, 9)) * 500
+    found = outcome(lambda model: gs.accelerate(model, verbose=True))
+    assert_as_tensorflow(found, outcome(lambda model: model), 1e-5)
+    report = capsys.readouterr().out
+    assert "1 kernel in the place" in report and "While" not in report
 
 
 class StopsItself(keras.Sequential):

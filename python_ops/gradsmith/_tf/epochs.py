@@ -1,20 +1,32 @@
 """Has Keras go through an epoch of arrays in runs of many steps, for one call each.
 
-Keras's own loop, shuffling and slicing stay. It is only told to slice blocks of many batches.
+Keras's own loop, conversion and shuffling stay. Its dataset does not: one takes tens of
+milliseconds to make, and longer to hand over a batch than a small step takes.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
-from keras.src.backend.tensorflow import trainer
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src import tree
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
+from keras.src.trainers.epoch_iterator import EpochIterator
 
+from gradsmith._tf.patches import Patches
+
+# The batches of one block are gathered together.
 _BLOCK_BYTES = 1 << 24
+# Before 3.11, Keras takes just the last step of a run, and not its first too.
+_TAKES_ONE_NUMBER = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 11)
 # These hear of each batch, but do nothing then unless they are told to save by batches.
 _BY_EPOCH = (
     keras.callbacks.ProgbarLogger,
@@ -32,13 +44,12 @@ class Run:
     stop: int
 
 
-def iterator_of(batches: Any, row: int) -> Iterator[Any]:
-    """What Keras's own function takes for one step."""
-    return iter([tf.nest.map_structure(lambda x: x[row], batches)])
+# Tells how many of a block's batches the next Run should take, or None for a plain batch.
+RunLength: TypeAlias = Callable[[Any], int | None]
 
 
 def needs_each_batch(callbacks: Any, phase: str) -> bool:
-    """`phase` is "train" or "test"."""
+    """`phase` is "train", "test" or "predict"."""
     hooks = [f"on_{phase}_batch_{end}" for end in ("begin", "end")]
     hooks += ["on_batch_begin", "on_batch_end"] * (phase == "train")
 
@@ -53,35 +64,6 @@ def needs_each_batch(callbacks: Any, phase: str) -> bool:
     return any(map(listens, tf.nest.flatten(callbacks or [])))
 
 
-def in_runs(epochs: Any, run_length: Callable[[], int | None]) -> None:
-    """Changes Keras's iterator to give Runs of about that length, if its data allows that.
-
-    While the length is None, it gives an iterator of one batch for each step.
-    """
-    adapter = epochs.data_adapter
-    if type(epochs) is not trainer.TFEpochIterator or type(adapter) is not ArrayDataAdapter:
-        return
-    if (
-        "_enumerate_iterator" in vars(epochs)
-        or epochs.steps_per_epoch
-        or adapter._shuffle == "batch"
-    ):
-        return
-    specs, size = tf.nest.flatten(epochs._distributed_dataset.element_spec), adapter._batch_size
-    if not all(type(x) is tf.TensorSpec and x.shape[1:].is_fully_defined() for x in specs):
-        return
-    batch_bytes = size * sum(math.prod(x.shape[1:]) * x.dtype.size for x in specs)
-    if (count := min(_BLOCK_BYTES // max(batch_bytes, 1), adapter.num_batches)) < 2:
-        return
-    adapter._batch_size = min(count * size, adapter._num_samples)
-    adapter._partial_batch_size = adapter._num_samples % adapter._batch_size
-    epochs._distributed_dataset, epochs.steps_per_execution = adapter.get_tf_dataset(), count
-    if count == adapter.num_batches:
-        epochs._get_iterator = functools.partial(_kept, epochs._get_iterator, {})
-    blocks = epochs._enumerate_iterator
-    epochs._enumerate_iterator = functools.partial(_runs, blocks, size, run_length)
-
-
 def _is_pure(dataset: Any) -> bool:
     graphs = (wrapper.function.graph for wrapper in dataset._functions())
     is_fed = (
@@ -92,40 +74,130 @@ def _is_pure(dataset: Any) -> bool:
     return not any(is_fed) and all(map(_is_pure, dataset._inputs()))
 
 
-def _kept(get_dataset: Callable[[], Any], blocks: dict[Any, Any]) -> Any:
-    """A dataset takes milliseconds to start, so one that always gives the same is read once."""
-    if (dataset := get_dataset()) not in blocks:
-        blocks.clear()
-        blocks[dataset] = list(dataset) if _is_pure(dataset) else dataset
-    return blocks[dataset]
+def _order(count: int) -> Any:
+    """Keras's own iterator, with one batch of the numbers of so many rows, shuffled."""
+    rows, strategy = np.arange(count, dtype="int64"), tf.distribute.get_strategy()
+    order = TFEpochIterator(strategy, x=rows, batch_size=count, shuffle=True)
+    order.reset()
+    return order
 
 
-def _batches(block: Any, size: int) -> Iterator[tuple[Any, int]]:
-    """Its whole batches and their number, and then the same for a short last one."""
-    count, rest = divmod(len(tf.nest.flatten(block)[0]), size)
-
-    def part(rows: slice, *lengths: int) -> Any:
-        def reshaped(x: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(x[rows] if rest else x, [*lengths, *x.shape[1:]])
-
-        return tf.nest.map_structure(reshaped, block), lengths[0]
-
-    if count:
-        yield part(slice(count * size), count, size)
-    if rest:
-        yield part(slice(count * size, None), 1, rest)
+def _next_order(order: Any) -> tf.Tensor:
+    (rows,) = (next(iterator) for *_, iterator in order)
+    return rows
 
 
-def _runs(
-    blocks: Callable[[], Any], size: int, run_length: Callable[[], int | None]
-) -> Iterator[Any]:
-    for step, *last, iterator in blocks():
-        for batches, count in _batches(next(iterator), size):
-            run = Run(batches, 0, 0)
-            while run.stop < count:
-                length = run_length()
-                run = Run(batches, run.stop, min(run.stop + (length or 1), count))
-                first, step = step, step + run.stop - run.start
-                given = run if length else iterator_of(batches, run.start)
-                # Before 3.11, Keras takes one number for a run.
-                yield (first, step - 1, given) if last else (step - 1, given)
+@functools.lru_cache(maxsize=2)
+def _fixed_order(count: int) -> tf.Tensor | None:
+    """Some releases of Keras shuffle so many rows in the same way every time."""
+    return _next_order(order) if _is_pure((order := _order(count))._get_iterator()) else None
+
+
+class _Arrays:
+    def __init__(self, adapter: Any, tensors: Any, run_length: RunLength) -> None:
+        self._tensors, self._run_length = tensors, run_length
+        self._count, self._size = adapter._num_samples, adapter._batch_size
+        self._order = _fixed_order(self._count) if adapter._shuffle else None
+        self._orders = _order(self._count) if adapter._shuffle and self._order is None else None
+
+    def _blocks(self) -> Iterator[Any]:
+        """Each has a row for each of its batches. A short last batch is a block by itself."""
+        order = _next_order(self._orders) if self._orders else self._order
+        row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.size for x in tree.flatten(self._tensors))
+        rows = self._size * max(_BLOCK_BYTES // max(self._size * row_bytes, 1), 1)
+        whole = self._count - self._count % self._size
+        ends = sorted({*range(0, whole, rows), whole, self._count})
+
+        def block(start: int, stop: int, x: tf.Tensor) -> tf.Tensor:
+            part = x if order is None else order
+            part = part if stop - start == self._count else part[start:stop]
+            size = min(self._size, stop - start)
+            part = part if order is None else tf.gather(x, part)
+            return tf.reshape(part, [(stop - start) // size, size, *x.shape[1:]])
+
+        for start, stop in itertools.pairwise(ends):
+            with tf.device("CPU"):
+                batches = tree.map_structure(functools.partial(block, start, stop), self._tensors)
+            yield batches
+
+    def epoch(self) -> Iterator[Any]:
+        """What Keras's iterator gives: the numbers of some steps, and an iterator of their data."""
+        step = 0
+        for batches in self._blocks():
+            count, start = len(tree.flatten(batches)[0]), 0
+            while start < count:
+                length = self._run_length(batches) if count > 1 else None
+                stop = min(start + (length or 1), count)
+                given = Run(batches, start, stop) if length else batch_of(batches, start)
+                numbers = step, step + stop - start - 1
+                step, start = numbers[1] + 1, stop
+                yield *numbers[_TAKES_ONE_NUMBER:], Single(given)
+
+
+def batch_of(batches: Any, row: int) -> Any:
+    return tree.map_structure(lambda x: tf.gather(x, row), batches)
+
+
+class Single:
+    """An iterator of one batch or one Run, which can be looked at."""
+
+    def __init__(self, item: Any) -> None:
+        self.item, self._rest = item, iter([item])
+
+    def __iter__(self) -> "Single":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._rest)
+
+
+def in_runs(epochs: Any, run_length: RunLength) -> bool:
+    """Changes Keras's iterator to give Runs, and tells whether its data allows that."""
+    adapter = epochs.data_adapter
+    if "_enumerate_iterator" in vars(epochs):
+        return True
+    if type(epochs) is not TFEpochIterator or epochs.steps_per_epoch:
+        return False
+    if type(adapter) is not array_data_adapter.ArrayDataAdapter or adapter._shuffle == "batch":
+        return False
+    arrays = tree.lists_to_tuples(array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"))
+    are_dense = all(isinstance(x, np.ndarray | tf.Tensor) for x in tree.flatten(arrays))
+    if not (are_dense and adapter._num_samples):
+        return False
+    with tf.device("CPU"):
+        tensors = tree.map_structure(tf.convert_to_tensor, arrays)
+    epochs._enumerate_iterator = _Arrays(adapter, tensors, run_length).epoch
+    return True
+
+
+# For the iterator that this thread is about to make.
+_AWAITED: contextvars.ContextVar[RunLength | None] = contextvars.ContextVar("awaited", default=None)
+
+
+def _sparing_the_dataset(initialize: Callable[..., None]) -> Callable[..., None]:
+    def initialized(epochs: Any, *args: Any, **options: Any) -> None:
+        run_length = _AWAITED.get()
+        _AWAITED.set(None)
+        data = [options.get(name) for name in ("x", "y", "sample_weight")]
+        if run_length and not args and array_data_adapter.can_convert_arrays(data):
+            own = {name: x for name, x in options.items() if name != "distribute_strategy"}
+            EpochIterator.__init__(epochs, **own)
+            if in_runs(epochs, run_length):
+                return
+        initialize(epochs, *args, **options)
+
+    return initialized
+
+
+_spared = Patches((TFEpochIterator, "__init__", _sparing_the_dataset))
+
+
+@contextlib.contextmanager
+def first_in_runs(run_length: RunLength) -> Iterator[None]:
+    """The first iterator that Keras makes inside it gives Runs if it can, and has no dataset."""
+    token = _AWAITED.set(run_length)
+    try:
+        with _spared():
+            yield
+    finally:
+        _AWAITED.reset(token)

@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import itertools
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,24 +16,20 @@ import tensorflow as tf
 from gradsmith._tf import epochs, inlining, views
 from gradsmith._tf.epochs import Run
 
-# Keras's progress bar moves about so often, and Ctrl-C waits no longer.
-_SECONDS_A_RUN = 0.05
+# The progress bar moves about so often, and Ctrl-C waits no longer. A run copies all variables.
+_SECONDS_A_RUN = 0.2
 _MAX_GROWTH = 16
+# A run of `predict` has at most so many steps, and so many meetings of a weight with an input.
+_MAX_PREDICTED, _WORK_OF_PREDICTING = 64, 1 << 36
 
-# The view whose `fit` or `evaluate` is the innermost at work, and its phase if it may take Runs.
-_AT_WORK: contextvars.ContextVar[tuple[Any, str | None]] = contextvars.ContextVar(
+# The methods that go through an epoch, by their phases.
+_METHODS = {"train": "fit", "test": "evaluate", "predict": "predict"}
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+# The view whose method is the innermost at work, and the lengths of its Runs if it may take any.
+_AT_WORK: contextvars.ContextVar[tuple[Any, epochs.RunLength | None]] = contextvars.ContextVar(
     "at_work", default=(None, None)
 )
-
-
-class _MadeFromData(Exception):
-    """A variable starts as a tensor of the step, which only Keras's own first call can give it."""
-
-
-def _unless_from_data(create: Callable[..., Any], **options: Any) -> Any:
-    if tf.is_symbolic_tensor(options.get("initial_value")):
-        raise _MadeFromData
-    return create(**options)
 
 
 class Steps:
@@ -46,24 +44,36 @@ class Steps:
         # So many steps fit in a run, to judge by the latest.
         self._length = 1
 
-    def next_length(self) -> int:
-        """Keras looks at the flag that stops it only between runs."""
-        flag = "stop_training" if self._phase == "train" else "stop_evaluating"
-        is_stepwise = self._one_by_one in self._loops.values()  # Then a step may set the flag.
-        return 1 if is_stepwise or getattr(self._model, flag, False) else self._length
+    def next_length(self, batches: Any) -> int | None:
+        """None if the step cannot be the body of a loop."""
+        if not self._loop_for(batches):
+            return None
+        if getattr(self._model, _STOP_FLAGS[self._phase], False):  # Keras looks after a run.
+            return 1
+        if self._phase != "predict":
+            return self._length
+        # Steps that hand nothing on become one batch, whose sums may round by its size.
+        elements = sum(math.prod(x.shape[1:]) for x in tf.nest.flatten(batches))
+        work = elements * sum(math.prod(x.shape) for x in self._model.weights)
+        return min(max(_WORK_OF_PREDICTING // max(work, 1), 1), _MAX_PREDICTED)
 
     def __call__(self, given: Any) -> Any:
-        if not isinstance(given, Run):
+        """`predict` gives a list of what an iterator has given."""
+        run = given[0] if isinstance(given, list) else getattr(given, "item", None)
+        if not isinstance(run, Run):
             return self._usual(given)
-        batch = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), given.batches)
-        if (key := repr(batch)) not in self._loops:
-            self._loops[key] = self._loop(batch)
-        start = time.perf_counter()
-        logs = self._loops[key](given.batches, tf.constant(given.start), tf.constant(given.stop))
-        fitting = int((given.stop - given.start) * _SECONDS_A_RUN / (time.perf_counter() - start))
-        if given.stop - given.start == self._length or fitting > self._length:
+        loop, count, start = self._loop_for(run.batches), run.stop - run.start, time.perf_counter()
+        results = loop(run.batches, tf.constant(run.start), tf.constant(run.stop))
+        fitting = int(count * _SECONDS_A_RUN / (time.perf_counter() - start))
+        if count == self._length or fitting > self._length:
             self._length = min(max(fitting, 1), _MAX_GROWTH * self._length)
-        return logs
+        return results
+
+    def _loop_for(self, batches: Any) -> Any:
+        key = repr(tf.nest.map_structure(lambda x: (x._shape_tuple()[1:], x.dtype), batches))
+        if key not in self._loops:
+            self._loops[key] = self._loop(epochs.batch_of(batches, 0))
+        return self._loops[key]
 
     def _step(self, batch: Any) -> Any:
         step = getattr(self._model, f"{self._phase}_step")
@@ -72,16 +82,13 @@ class Steps:
     def _logs(self, batch: Any) -> Any:
         """The types of what a step returns, or None if it cannot be the body of a loop."""
 
-        # This also makes the variables that a first step makes, which a loop could not.
-        def step(batch: Any) -> Any:
-            with tf.variable_creator_scope(_unless_from_data):
-                return self._step(batch)
+        # This also makes the variables that a first step makes, which a loop could not. They may
+        # start from its data, which is therefore no argument.
+        def step() -> Any:
+            return self._step(tf.nest.map_structure(tf.identity, batch))
 
-        try:
-            with inlining.inlined():
-                traced = tf.function(step, autograph=False).get_concrete_function(batch)
-        except _MadeFromData:
-            return None
+        with inlining.inlined():
+            traced = tf.function(step, autograph=False).get_concrete_function()
         whole = traced.graph.as_graph_def()
         nodes = itertools.chain(whole.node, *(x.node_def for x in whole.library.function))
         logs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
@@ -92,28 +99,38 @@ class Steps:
 
     def _loop(self, batch: Any) -> Any:
         if not _has_usual_steps(self._model, self._phase) or (logs := self._logs(batch)) is None:
-            return self._one_by_one
+            return None
+        if self._phase == "predict" and not all(x.shape.rank for x in tf.nest.flatten(logs)):
+            return None
 
-        def steps(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
-            def step(i: tf.Tensor, _: Any) -> Any:
-                found = self._step(tf.nest.map_structure(lambda x: tf.gather(x, i), batches))
-                return i + 1, tf.nest.map_structure(tf.convert_to_tensor, found)
+        def step(batches: Any, i: tf.Tensor) -> Any:
+            found = self._step(tf.nest.map_structure(lambda x: tf.gather(x, i), batches))
+            return tf.nest.map_structure(tf.convert_to_tensor, found)
 
+        def last_logs(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
             none = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), logs)
-            return tf.while_loop(lambda i, _: i < stop, step, (start, none), parallel_iterations=1)[
-                1
-            ]
+            return tf.while_loop(
+                lambda i, _: i < stop,
+                lambda i, _: (i + 1, step(batches, i)),
+                (start, none),
+                parallel_iterations=1,
+            )[1]
+
+        def all_outputs(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
+            each = functools.partial(step, batches)
+            numbers = tf.range(start, stop)
+            rows = tf.map_fn(each, numbers, fn_output_signature=logs, parallel_iterations=1)
+            return tf.nest.map_structure(
+                lambda x, y: tf.reshape(x, [(stop - start) * y.shape[0], *y.shape[1:]]), rows, logs
+            )
 
         rows = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape], x.dtype), batch)
         bound = tf.TensorSpec((), tf.int32)
         return self._model._compiler.function(
-            steps, input_signature=[rows, bound, bound], autograph=False
+            all_outputs if self._phase == "predict" else last_logs,
+            input_signature=[rows, bound, bound],
+            autograph=False,
         )
-
-    def _one_by_one(self, batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
-        for i in range(start, stop):
-            logs = self._usual(epochs.iterator_of(batches, i))
-        return logs
 
 
 def _is_distributed(model: Any) -> bool:
@@ -123,7 +140,7 @@ def _is_distributed(model: Any) -> bool:
 
 def _has_usual_steps(model: Any, phase: str) -> bool:
     """Whether a model goes through an epoch as Keras's own class does, in a plain graph."""
-    names = f"make_{phase}_function", "fit" if phase == "train" else "evaluate"
+    names = f"make_{phase}_function", _METHODS[phase]
     return (
         all(getattr(model.__class__, name) is getattr(keras.Model, name) for name in names)
         and not (model.run_eagerly or model.jit_compile or _is_distributed(model))
@@ -152,40 +169,42 @@ class CompiledSteps(views.ModelView):
         with views.in_place_of_tf_function(self._compiler.function):
             result = make(self, *args, **kwargs)
         is_new = getattr(self, name) is not before
-        if is_new and phase != "predict" and isinstance(self, keras.Model):
+        if is_new and isinstance(self, keras.Model):
             setattr(self, name, Steps(self, phase, getattr(self, name)))
         return result
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        with self._at_work("train", keras.Model.fit, args, kwargs):
-            return self._of.fit(self, *args, **kwargs)  # type: ignore[attr-defined]
+        return self._through_epochs("train", args, kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._at_work("test", keras.Model.evaluate, args, kwargs):
-            return self._of.evaluate(self, *args, **kwargs)  # type: ignore[attr-defined]
+        return self._through_epochs("test", args, kwargs)
 
-    @contextlib.contextmanager
-    def _at_work(self, phase: str, method: Any, args: Any, kwargs: Any) -> Iterator[None]:
-        given = (
-            dict(zip(inspect.signature(method).parameters, (self, *args), strict=False)) | kwargs
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_epochs("predict", args, kwargs)
+
+    def _through_epochs(self: Any, phase: str, args: Any, kwargs: Any) -> Any:
+        names = inspect.signature(getattr(keras.Model, _METHODS[phase])).parameters
+        given = dict(zip(names, (self, *args), strict=False)) | kwargs
+        is_watched = epochs.needs_each_batch(given.get("callbacks"), phase)
+
+        def run_length(batches: Any) -> int | None:
+            steps = getattr(self, f"{phase}_function")  # A callback may have wrapped it.
+            length = steps.next_length(batches) if isinstance(steps, Steps) else None
+            return length and (1 if is_watched else length)
+
+        # With several steps to an execution, Keras tells its callbacks of every so many.
+        takes_runs = _has_usual_steps(self, phase) and not (
+            is_watched and getattr(self, "steps_per_execution", 1) > 1
         )
-        takes_runs = _has_usual_steps(self, phase) and not epochs.needs_each_batch(
-            given.get("callbacks"), phase
-        )
-        token = _AT_WORK.set((self, phase if takes_runs else None))
-        try:
-            yield
-        finally:
-            _AT_WORK.reset(token)
+        with contextlib.ExitStack() as stack:
+            stack.callback(_AT_WORK.reset, _AT_WORK.set((self, run_length if takes_runs else None)))
+            if takes_runs and not given.get("_use_cached_eval_dataset"):
+                stack.enter_context(epochs.first_in_runs(run_length))
+            return getattr(self._of, _METHODS[phase])(self, *args, **kwargs)
 
     def _maybe_symbolic_build(self: Any, iterator: Any = None, **kwargs: Any) -> None:
-        """It is where Keras shows us the iterator that it has just made."""
+        """It is where Keras shows us the iterator that `fit` has made for `evaluate`."""
         self._of._maybe_symbolic_build(self, iterator, **kwargs)
-        model, phase = _AT_WORK.get()
-
-        def run_length() -> int | None:
-            steps = getattr(self, f"{phase}_function")  # A callback may have wrapped it.
-            return steps.next_length() if isinstance(steps, Steps) else None
-
-        if iterator is not None and model is self and phase:
+        model, run_length = _AT_WORK.get()
+        if iterator is not None and model is self and run_length:
             epochs.in_runs(iterator, run_length)

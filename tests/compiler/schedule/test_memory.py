@@ -72,3 +72,41 @@ def test_the_rows_that_a_loop_emits_share_no_slot_with_what_its_steps_use():
     """)
     (slot,) = re.findall(r"tmp\d+: float32\[n0, n1, 1\]  # slot (\d+)", found)
     assert found.count(f"# slot {slot}") == 1, found
+
+
+def in_a_loop(after):
+    return scheduled(f"""
+        def kernel(xs: float32[t], h0: float32[n, k], w: float32[k, k]):
+            step = Step(xs, number=0, reverse=False)
+            h = State(step, h0, slot=0)
+            layer = Tanh(MatrixProduct(h, w, transpose_a=False, transpose_b=False))
+            return Final(Scan(step, h, {after}, states=1), slot=0)
+    """)
+
+
+def test_a_strip_of_rows_goes_through_all_steps_unless_a_step_mixes_the_rows():
+    assert re.search(r"^parallel for n. rows.*\n(    .*\n)*    repeat", in_a_loop("layer"), re.M)
+    assert "\nrepeat" in in_a_loop("Subtract(layer, ReduceSum(layer, axes=(0,)))")
+
+
+@pytest.mark.parametrize(
+    "after, rows",
+    [("Add(Sin(h), h)", 1), ("Add(h[::-1], h)", 2), ("Add(h, ReduceSum(h, axes=(0,)))", 1)],
+)
+def test_a_state_has_one_row_if_no_step_reads_an_element_after_writing_it(after, rows):
+    found = scheduled(f"""
+        def kernel(xs: float32[t], h0: float32[n]):
+            step = Step(xs, number=0, reverse=False)
+            h = State(step, h0, slot=0)
+            return Final(Scan(step, h, {after}, states=1), slot=0)
+    """)
+    assert re.findall(r"float32\[(\d), n\d\].*padded", found) == [str(rows)]
+
+
+@pytest.mark.parametrize("rows, has_table", [(9999, False), (99, True)])
+def test_a_few_rows_that_are_added_to_zeros_get_no_table(rows, has_table):
+    found = scheduled(f"""
+        def kernel(x: float32[{rows}, 20], u: float32[30, 20], i: int64[30]):
+            return Add(x, ScatterInto(BroadcastLike(float32(0), x), u, i))
+    """)
+    assert bool(re.search(r"tmp\d: float32\[n0, ", found)) == has_table

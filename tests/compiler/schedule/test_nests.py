@@ -137,7 +137,7 @@ def test_layers_run_in_strips_whose_temporaries_have_few_rows():
         tmp0: float32[n4, n2]  # slot 0
         tmp1: float32[n4, n2]  # slot 1
 
-        parallel for n4 rows at a time of n0:
+        parallel for n4 rows from n5 of n0:
             tmp0 = in0 @ in1 + in2
             parallel for segment:
                 for i0 in n4 * n2[segment]:  # along the lanes

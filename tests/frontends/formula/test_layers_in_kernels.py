@@ -38,6 +38,44 @@ def test_two_orders(name):
     assert " @ " in kernel.source("loops")
 
 
+# Each takes a state (N, 28), a row of inputs like it, w (28, 28) and b (28,).
+CELLS = {
+    "gated": lambda ops, h, x, w, b: h * ops.sigmoid(x @ w) + ops.tanh(h @ w + x @ w + b),
+    "two_layers": lambda ops, h, x, w, b: h + ops.matmul(ops.sin(h @ w + b) * x, w, False, True),
+    "normalised": lambda ops, h, x, w, b: (
+        (z := h @ w + x) / ops.sqrt(1 + ops.reduce_mean(z * z, 1, keepdims=True)) * b
+    ),
+    "across_rows": lambda ops, h, x, w, b: ops.tanh(h @ w + b) * x - ops.reduce_mean(h, 0),
+}
+
+
+def recurrent(name, ops, loop, xs, w, b):
+    return getattr(ops, loop)(lambda h, x: CELLS[name](ops, h, x, w, b), xs, xs[0] * b)
+
+
+@pytest.mark.quick_for("gated-foldl")
+@pytest.mark.parametrize("loop", ["foldl", "scan"])
+@pytest.mark.parametrize("name", CELLS)
+def test_layers_in_a_loop(name, loop):
+    kernel = gs.kernel(lambda *inputs: recurrent(name, gs, loop, *inputs))
+    for steps, rows in (5, 37), (4, 28), (2, 1700):
+        inputs = drawn((steps, rows, 28), (28, 28), (28,))
+        expected = orders(lambda *inputs: recurrent(name, tf, loop, *inputs), inputs)
+        assert_as_tensorflow(orders(kernel, inputs), expected, 1e-11)
+    assert ("\nrepeat" in kernel.source("loops", gradient=True)) == (name == "across_rows")
+
+
+@pytest.mark.full
+def test_layers_in_a_loop_that_is_longer_than_its_tape():
+    def total(ops, x, w, b):
+        step = lambda h, _: CELLS["two_layers"](ops, h, x / 99, w, b)  # noqa: E731
+        return ops.foldl(step, ops.range(90), x)
+
+    inputs = drawn((4001, 28), (28, 28), (28,))
+    found = orders(gs.kernel(lambda *inputs: total(gs, *inputs)), inputs, count=1)
+    assert_as_tensorflow(found, orders(lambda *x: total(tf, *x), inputs, count=1), 1e-11)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("width", [1, 7, 9, 23, 41, 130])
 def test_every_shape_of_tile(instruction_set, width):
@@ -87,10 +125,10 @@ def test_a_jacobian():
 
 
 @pytest.mark.full
-def test_the_layers_take_no_memory():
+def test_layers_that_the_gradient_computes_again_take_no_memory():
     script = """
 import resource, tensorflow as tf, gradsmith as gs
-w = [tf.Variable(tf.ones(shape) / 64) for shape in [(1, 64), (64, 64), (64, 1)]]
+w = [tf.Variable(tf.ones(shape) / 24) for shape in [(1, 24), (24, 24), (24, 1)]]
 def step(rows):
     with tf.GradientTape() as tape:
         y = gs.mlp(tf.ones((rows, 1)), w, None, gs.sin)
@@ -98,4 +136,4 @@ def step(rows):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 print(-step(100) + step(2_000_000))
 """
-    assert float(run_python("-c", script).stdout) < 100  # One layer would take 512 MB.
+    assert float(run_python("-c", script).stdout) < 100  # One layer would take 192 MB.

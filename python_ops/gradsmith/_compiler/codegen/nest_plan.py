@@ -62,8 +62,10 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
             elif isinstance(item, Strips):
-                cut = [numbers[buffer] for buffer in item.cut]
-                plan.add("strips", counter=item.counter, rows=item.rows, cut=cut)
+                totals = [numbers[buffer.actual] for buffer in item.totals]
+                plan.add(
+                    "strips", counter=item.counter, first=item.first, rows=item.rows, totals=totals
+                )
                 add(item.body)
                 plan.add("end")
             elif isinstance(item, Measure):
@@ -105,6 +107,7 @@ def _describe_product(product: Product, numbers: dict[Buffer, int]) -> dict[str,
         "buffers": [numbers[buffer.actual] for buffer in (product.buffer, *product.operands)],
         "transpose_a": product.transpose_a,
         "transpose_b": product.transpose_b,
+        "accumulates": product.accumulates,
     }
 
 

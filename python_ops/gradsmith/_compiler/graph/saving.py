@@ -23,7 +23,7 @@ from gradsmith._compiler.graph.primitives.reductions import (
 )
 
 # A product of so few terms is computed again, in cache, faster than it is written and read.
-_MAX_REPEATED_TERMS = 24
+MAX_REPEATED_TERMS = 24
 # The same for a sum for each pair, which also costs the forward op a second pass.
 _MAX_REPEATED_TERMS_OF_A_PAIR = 48
 # With more pairs, memory matters more than time.
@@ -76,7 +76,7 @@ def _is_costly(node: Node) -> bool:
     primitive = node.primitive
     if isinstance(primitive, MatrixProduct):
         terms = node.operands[0].shape[not primitive.transpose_a].length
-        return terms is None or terms > _MAX_REPEATED_TERMS
+        return terms is None or terms > MAX_REPEATED_TERMS
     if isinstance(primitive, Reduce):
         axes, kept = primitive.axes, node.shape
     elif isinstance(primitive, ArgTopK):

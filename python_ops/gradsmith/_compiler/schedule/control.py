@@ -10,7 +10,8 @@ A step leads from one *boundary* to the next, and boundary p lies before positio
 A gradient goes the other way, and needs the state of each step. So the steps are cut into *chunks*.
 The pass that gives the loop's results keeps a checkpoint of each, and the whole of the last on a
 *tape*, which the gradient reads. Each earlier chunk is then taken again onto the tape. If all
-states are small, there is just one chunk, and no step is taken twice.
+states are small, there is just one chunk, and no step is taken twice. A tape also holds the deep
+products of each step, which the gradient would otherwise compute again.
 """
 
 import contextlib
@@ -22,14 +23,24 @@ from typing import Any
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
-from gradsmith._compiler.graph.primitives.control import At, Final, Parts, Stacked, Total, body_of
+from gradsmith._compiler.graph.primitives.control import (
+    At,
+    Final,
+    Parts,
+    Stacked,
+    Total,
+    body_of,
+    copy_body,
+)
 from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
-from gradsmith._compiler.schedule.reductions import update
+from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.state_buffers import StateBuffers
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
+from gradsmith._compiler.schedule.updates import update
 
 
 def _read_for(loop: Parts, sources: Iterable[Node]) -> list[Node]:
@@ -66,6 +77,8 @@ class _Tape:
     size: Extent
     checkpoints: StateBuffers
     rows: StateBuffers
+    # Beside the state that a step was given, its deep products.
+    products: StateBuffers
     shared: dict[Node, Callable[[Position], Expr]]
     # Whether the rows still hold the last chunk.
     is_fresh: bool = True
@@ -75,9 +88,13 @@ class Loops:
     """`readers` has those of each node that the `roots` need."""
 
     def __init__(
-        self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]
+        self,
+        scope: Storage,
+        readers: dict[Node, list[Node]],
+        roots: Sequence[Node],
+        products: Products,
     ) -> None:
-        self._scope, self._readers = scope, readers
+        self._scope, self._readers, self._products = scope, readers, products
         self._histories = {x for x, found in readers.items() if _is_history(x, found)} - set(roots)
         self._tapes: dict[tuple[Body, Node], _Tape] = {}
 
@@ -160,17 +177,22 @@ class Loops:
         taped = [x for x in states if x in needed]
         untaped = [x for x in states if x not in needed]
         rows: StateBuffers = yield from self._start(loop, untaped, first)
-        totals = StateBuffers(
-            scope, (x for x in results if isinstance(x.primitive, Total)), 1, lambda _: zero
-        )
+        added = [x for x in results if isinstance(x.primitive, Total)]
+        # The engine adds a product to a plain buffer by itself.
+        sums = {x: scope.temporary(x) for x in added if self._products.sums_rows(_source(x))}
+        totals = StateBuffers(scope, (x for x in added if x not in sums), 1, lambda _: zero)
         stacked = {x: scope.temporary(x) for x in results if isinstance(x.primitive, Stacked)}
         yield from totals.write(zero, lambda *_: _constant(b.constant(0.0)))
+        for buffer in sums.values():
+            scope.clear(buffer)
 
         def add_to_total(total: Node, index: Position) -> Element:
             return b.formula("Add", totals.read(total, zero, index), (yield _source(total), index))
 
         def emit(position: Expr) -> Steps:
             yield from totals.write(zero, add_to_total)
+            for total, buffer in sums.items():
+                yield from self._products.add_to(buffer, _source(total))
             for result, buffer in stacked.items():
                 source = _source(result)
                 element = functools.partial(requested, source)
@@ -181,8 +203,10 @@ class Loops:
         steps = functools.partial(self._steps, loop, shared, emit=emit)
         holders = dict.fromkeys(states, rows)
         if taped:
-            tape = self._tapes[scope.body, node] = self._new_tape(loop, taped, count, shared)
-            yield from self._record(tape, lambda span, own: steps(span, [rows, own]))
+            tape = self._tapes[scope.body, node] = self._new_tape(node, taped, count, shared)
+            yield from self._record(
+                tape, lambda span, own: steps(span, [rows, own], kept=tape.products)
+            )
             holders.update((state, tape.checkpoints) for state in taped)
         elif reads := self._history_reads(loop, sources):
             yield from self._play_back(reads, lambda span, read: steps(span, [rows], read))
@@ -195,10 +219,10 @@ class Loops:
                 reader = functools.partial(
                     holders[_source(x)].read, _source(x), last if is_scan else zero
                 )
-            elif isinstance(x.primitive, Total):
+            elif x in totals.buffers:
                 reader = functools.partial(totals.read, x, zero)
             else:
-                reader = functools.partial(scope.load, stacked[x], kind_of(x.dtype))
+                reader = functools.partial(scope.load, (sums | stacked)[x], kind_of(x.dtype))
             scope.body.given[x] = reader
 
     def _is_updated_in_place(self, state: Node, after: Node) -> bool:
@@ -224,7 +248,9 @@ class Loops:
         holders: Sequence[StateBuffers],
         tape: dict[Node, Callable[[Expr, Position], Expr]] | None = None,
         emit: Callable[[Expr], Steps] | None = None,
+        kept: StateBuffers | None = None,
     ) -> Steps:
+        """What is `kept` goes beside the states of the last holder, as each step finds them."""
         scope, b = self._scope, self._scope.builder
         body = Body(loop.step, scope.body)
         counter = scope.space.counter(body.depth)
@@ -241,8 +267,11 @@ class Loops:
         nexts = dict(zip(loop.states, loop.nexts, strict=True))
         with scope.inside(body):
             for rows in holders:
+                for buffer in (x for x in rows.buffers.values() if x.extents[0] == 2):
+                    buffer.takes_turns = counter
                 yield from rows.write(after, lambda x, at: requested(nexts[x], at), rows.in_place)
             yield from emit(position) if emit else ()
+            yield from kept.with_rows(holders[-1].row_of).write(before, requested) if kept else ()
             updates = []  # They come last, since all else reads the states as they were.
             for rows in holders:
                 for state in rows.in_place:
@@ -267,18 +296,43 @@ class Loops:
         reads = [x for x in rows if x.operands[1] is loop.step and self._needs_tape(x.operands[0])]
         return [x for x in reads if x.operands[0].operands == reads[0].operands[0].operands]
 
-    def _new_tape(self, loop: Parts, states: list[Node], count: Extent, shared: Any) -> _Tape:
+    def _twins(self, node: Node, back: Node, values: Sequence[Node]) -> dict[Node, Node]:
+        """For these values of a loop's body, the nodes by which a gradient computes them again."""
+        loop = Parts.of(node)
+        given = {x: At()(Stacked(slot)(node), back) for slot, x in enumerate(loop.states)}
+        copies = copy_body(loop.step, values, {loop.step: back, **given})
+        return {x: copies[x] for x in values}
+
+    def _worth_taping(self, node: Node, states: list[Node]) -> list[Node]:
+        """The sums of deep products in these states' steps, of which a gradient reads the last."""
+        loop = Parts.of(node)
+        own = [x for x in _read_for(loop, states) if x.steps == loop.step.steps | node.steps]
+        sums, found = self._products.costly_sums(own), set[Node]()
+        histories = (x for x in self._readers[node] if self._needs_tape(x))
+        for back in {self._readers[x][0].operands[1] for x in histories} if sums else ():
+            twins = self._twins(node, back, sums)
+            found.update(
+                x
+                for x, twin in twins.items()
+                if set(self._readers.get(twin, ())) - {*twins.values()}
+            )
+        return [x for x in sums if x in found]
+
+    def _new_tape(self, node: Node, states: list[Node], count: Extent, shared: Any) -> _Tape:
         scope, b, space = self._scope, self._scope.builder, self._scope.space
-        rough_size = StateBuffers(scope, states, 1, lambda x: x).rough_size
-        length = b.length(size := space.derived("chunk", (count, *rough_size)))
+        loop, products = Parts.of(node), self._worth_taping(node, states)
+        rough_size = StateBuffers(scope, states + products, 1, lambda x: x).rough_size
+        longer = (costs.TAPE_OF_PRODUCTS,) * bool(products)
+        length = b.length(size := space.derived("chunk", (count, *rough_size), longer))
 
         def number_of(boundary: Expr) -> Expr:
             return b.divided(b.plus(boundary, b.shifted(length, -1)), length)[0]
 
         room = space.derived("sum", (count, size, size), (size,), offset=-1)
         checkpoints = StateBuffers(scope, states, room, number_of)
-        rows = StateBuffers(scope, states, space.derived("sum", (size, 1)), lambda x: x)
-        return _Tape(loop, count, size, checkpoints, rows, shared)
+        boundaries = space.derived("sum", (size, 1))
+        rows, kept = (StateBuffers(scope, x, boundaries, lambda x: x) for x in (states, products))
+        return _Tape(loop, count, size, checkpoints, rows, kept, shared)
 
     @contextlib.contextmanager
     def _chunks(self, tape: _Tape, reverse: bool) -> Iterator[tuple[Span, Expr, Expr]]:
@@ -317,17 +371,17 @@ class Loops:
         with self._chunks(tape, not tape.loop.is_reversed) as (span, start, end):
             rows = tape.rows.with_rows(lambda x: b.minus(x, start))
 
-            def read(state: Node, position: Expr, index: Position) -> Expr:
-                return rows.read(
-                    state, _ends(tape.loop, position, b.shifted(position, 1))[0], index
-                )
+            def read(source: Node, position: Expr, index: Position) -> Expr:
+                holder = rows if source in rows.buffers else tape.products.with_rows(rows.row_of)
+                before = _ends(tape.loop, position, b.shifted(position, 1))[0]
+                return holder.read(source, before, index)
 
             yield from rows.copy(tape.checkpoints, _ends(tape.loop, start, end)[0])
-            yield from self._steps(tape.loop, tape.shared, span, [rows])
+            yield from self._steps(tape.loop, tape.shared, span, [rows], kept=tape.products)
             again: Any = scope.statements[-1]
-            yield from steps(
-                span, {x: functools.partial(read, _source(x.operands[0])) for x in reads}
-            )
+            twins = self._twins(node, reads[0].operands[1], list(tape.products.buffers))
+            sources = {x: _source(x.operands[0]) for x in reads} | {y: x for x, y in twins.items()}
+            yield from steps(span, {x: functools.partial(read, y) for x, y in sources.items()})
         # Only now is it sure that no other gradient has gone before this one.
         again.skips_last_chunk, tape.is_fresh = tape.is_fresh and runs_once, False
 

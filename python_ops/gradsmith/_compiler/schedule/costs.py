@@ -54,8 +54,12 @@ SMALL_CELL = 256
 NARROW_LAYER, WIDEST_LAYER = 128, 512
 # One over so few terms is no more work than writing its result.
 FEW_TERMS = 8
-# A loop's gradient takes each step again, which a layer of more multiplications does not repay.
-LAYER_IN_LOOP = 2**19
+# A recurrent layer has the columns of all its gates in one matrix.
+WIDEST_CELL = 2048
+# A step with deep products is costly to take again, so its tape may be so many times the cache.
+TAPE_OF_PRODUCTS = 16
+# In each step of a loop, fewer rows do not repay laying out their strips.
+ROWS_OF_STRIPS_IN_A_STEP = 128
 
 # Branches. Any formula on so few elements takes about as long as TensorFlow's If.
 FEW_ELEMENTS = 4096
@@ -84,10 +88,15 @@ def is_long_code(expr: Expr) -> bool:
     return is_costly(expr) and expr.data not in ("Divide", "Sqrt")
 
 
+def is_cell(inputs: float, outputs: float) -> bool:
+    """Whether weights of this shape are at most those of a wide recurrent layer."""
+    return min(inputs, outputs) <= WIDEST_LAYER and max(inputs, outputs) <= WIDEST_CELL
+
+
 def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
     """Whether a product with weights of this shape is for the engine, and not a fused sum."""
     if in_loop:
-        return inputs * outputs > SMALL_CELL and max(inputs, outputs) <= WIDEST_LAYER
+        return inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
     is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
     return is_large and max(inputs, outputs) <= WIDEST_LAYER
 

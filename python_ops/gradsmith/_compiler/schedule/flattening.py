@@ -6,15 +6,12 @@ A clamp for each lane would take a vector apart. So on a CPU a load is *speculat
 the size of its buffer as a second argument, and may read any element where its value is unused.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Sequence
 
 from gradsmith._compiler.graph.primitives.common import replaced
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
 from gradsmith._compiler.schedule.program import Nest
-from gradsmith._compiler.schedule.statements import Buffer, Lowered
-
-_Extents: TypeAlias = Callable[[Buffer], Sequence[Extent]]
+from gradsmith._compiler.schedule.statements import Lowered
 
 
 def address(b: Builder, index: Expr, extents: Sequence[Extent], speculates: bool) -> list[Expr]:
@@ -27,28 +24,20 @@ def address(b: Builder, index: Expr, extents: Sequence[Extent], speculates: bool
     return [b.ravel(replaced(position, axis, (entry,)), extents), b.length(*extents)]
 
 
-def with_offsets(
-    b: Builder, roots: Sequence[Expr], speculates: bool, extents: _Extents = lambda x: x.extents
-) -> list[Expr]:
+def with_offsets(b: Builder, roots: Sequence[Expr], speculates: bool) -> list[Expr]:
     new: dict[Expr, Expr] = {}
     for x in reachable(roots):
         args = [new[arg] for arg in x.args]
         if x.op == "load":
-            args = address(b, args[0], extents(x.data), speculates)
+            args = address(b, args[0], x.data.extents, speculates)
         new[x] = x if tuple(args) == x.args else b.with_args(x, args)
     return [new[root] for root in roots]
 
 
 def flatten_accesses(lowered: Lowered, nest: Nest) -> None:
-    b, strips = lowered.builder, nest.strips
-
-    def extents(buffer: Buffer) -> Sequence[Extent]:
-        if strips and buffer.actual in strips.cut:
-            return strips.counter, *buffer.extents[1:]
-        return buffer.extents
-
+    b = lowered.builder
     nest.statements = [
-        statement.rewritten(lambda roots: with_offsets(b, roots, not lowered.gpu, extents))
+        statement.rewritten(lambda roots: with_offsets(b, roots, not lowered.gpu))
         for statement in nest.statements
     ]
     for statement in nest.statements:

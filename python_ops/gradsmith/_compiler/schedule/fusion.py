@@ -11,7 +11,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr
@@ -28,40 +28,45 @@ from gradsmith._compiler.schedule.statements import (
     Strips,
     as_store,
 )
-from gradsmith._compiler.schedule.strips import Item, in_stages
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
 
+Item: TypeAlias = Statement | Product
 # For each item, its level and the buffers that it uses.
 _Levels: TypeAlias = dict[Any, tuple[int, dict[Buffer, None]]]
 
 
-def fuse(lowered: Lowered, body: list[Any], items: tuple[Expr, ...] | None = None) -> Program:
-    """Nothing moves past a Repeat or a Measure. `items` are those of the nest around the body."""
+def fuse(lowered: Lowered, body: list[Any], around: Nest | Strips | None = None) -> Program:
+    """Nothing moves past a Repeat, Strips or a Measure. One thread runs all that is `around`."""
     program: Program = []
     for kind, group in itertools.groupby(body, lambda x: isinstance(x, Item) or type(x)):
         if kind is Repeat:
-            program += (_fuse_repeat(lowered, repeat, items) for repeat in group)
+            program += (_fuse_repeat(lowered, repeat, around) for repeat in group)
+        elif kind is Strips:
+            program += (dataclasses.replace(x, body=fuse(lowered, x.body, x)) for x in group)
         elif kind is Measure:
             program += group
-        elif items is None:
-            program += _fuse_stages(lowered, list(group), is_step=body is not lowered.body)
+        elif isinstance(around, Nest):
+            program += _fuse_parts(lowered.builder, list(group), around.grid)
         else:
-            program += _fuse_parts(lowered.builder, list(group), items)
+            program += (fused := _fuse(lowered, list(group), not (lowered.gpu or around)))
+            for nest in nests_in(fused):
+                nest.is_in_strips = bool(around)
     return program
 
 
-def _fuse_repeat(lowered: Lowered, repeat: Repeat, items: tuple[Expr, ...] | None) -> Nest | Repeat:
-    def fused(items: tuple[Expr, ...] | None) -> Repeat:
-        return dataclasses.replace(repeat, body=fuse(lowered, repeat.body, items))
+def _fuse_repeat(lowered: Lowered, repeat: Repeat, around: Nest | Strips | None) -> Nest | Repeat:
+    def fused(around: Nest | Strips | None) -> Repeat:
+        return dataclasses.replace(repeat, body=fuse(lowered, repeat.body, around))
 
-    if items is None and (own := independent_items(repeat)) is not None:
-        nest = Nest(own, None, 0, repeat=fused(own))
+    if not around and (items := independent_items(repeat)) is not None:
+        nest = Nest(items, None, 0)
+        nest.repeat = fused(nest)
         for part in nest.parts:
             nest.buffers |= part.buffers
         if len(nest.buffers) <= MAX_BUFFERS:
             return nest
-    return fused(items)
+    return fused(around)
 
 
 def _weight(item: Item) -> float:
@@ -76,11 +81,11 @@ def _levels(items: Sequence[Item], weight: Callable[[Item], float] = _weight) ->
     """List scheduling. The lightest items go first, so that more heavy ones meet in a pass."""
     waits: dict[Item, set[Item]] = {}
     used: dict[Item, dict[Buffer, None]] = {}
-    writers: dict[Buffer, Item] = {}
+    writers: dict[Buffer | None, Item] = {}
     followers = collections.defaultdict(list)
     for item in items:
         reads = item.reads()
-        waits[item] = {writers[buffer] for buffer in reads if buffer in writers}
+        waits[item] = {writers[buffer] for buffer in (*reads, item.buffer) if buffer in writers}
         if isinstance(item, Statement) and item.action == "update" and item.buffer:
             waits[item].update(x for x in used if item.buffer.actual in used[x])
         used[item] = dict.fromkeys(x.actual for x in [*reads, item.buffer] if x)
@@ -109,20 +114,6 @@ def _fuse_parts(b: Builder, statements: list[Statement], items: tuple[Expr, ...]
         part.statements.append(as_store(b, statement) if statement.action == "fold" else statement)
         part.buffers |= used
     return [parts[level] for level in sorted(parts)]
-
-
-def _fuse_stages(
-    lowered: Lowered, items: list[Item], is_step: bool
-) -> Iterator[Nest | Product | Strips]:
-    has_strips = not (lowered.gpu or is_step) and any(isinstance(item, Product) for item in items)
-    for stage in in_stages(lowered, items) if has_strips else [items]:
-        if isinstance(stage, Strips):
-            stage.body = _fuse(lowered, stage.body, has_tiles=False)
-            for nest in nests_in(stage.body):
-                nest.strips = stage
-            yield stage
-        else:
-            yield from _fuse(lowered, stage, has_tiles=not lowered.gpu)
 
 
 def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | Product]:

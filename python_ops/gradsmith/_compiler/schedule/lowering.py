@@ -61,14 +61,20 @@ class _Lowering(Storage):
         readers, self._size = self.graph.readers(roots), len(self.graph.nodes)
         self._products = Products(self, readers, roots)
         self._reused = worth_storing(self.graph, self.space, roots, self._products.factors)
-        self._loops = Loops(self, readers, roots)
+        self._loops = Loops(self, readers, roots, self._products)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
             else:
                 buffer.extents = (0,)
         return Lowered(
-            self.builder, self.space, self.compute_type, self._gpu, inputs, outputs, self.statements
+            self.builder,
+            self.space,
+            self.compute_type,
+            self.gpu,
+            inputs,
+            outputs,
+            [*self.statements],
         )
 
     def _drive(self, steps: Steps) -> None:

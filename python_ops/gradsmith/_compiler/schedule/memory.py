@@ -13,7 +13,7 @@ from typing import Any
 
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.schedule.program import Nest, Program
-from gradsmith._compiler.schedule.statements import Buffer, Lowered, Measure, Repeat, Strips
+from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat, Strips
 
 
 def _used_by(item: Any) -> list[Buffer]:
@@ -22,7 +22,7 @@ def _used_by(item: Any) -> list[Buffer]:
         return [buffer for inner in item.body for buffer in _used_by(inner)]
     if isinstance(item, Nest):
         return list(item.buffers)
-    return [x.actual for x in (item.buffer, *(() if isinstance(item, Measure) else item.operands))]
+    return [x.actual for x in (item.buffer, *item.reads())]
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:

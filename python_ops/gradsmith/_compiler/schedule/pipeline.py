@@ -12,6 +12,7 @@ from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.flattening import flatten_accesses
 from gradsmith._compiler.schedule.fusion import fuse
 from gradsmith._compiler.schedule.hoisting import hoist
+from gradsmith._compiler.schedule.in_place import update_in_place
 from gradsmith._compiler.schedule.interleaving import interleave
 from gradsmith._compiler.schedule.lowering import lower
 from gradsmith._compiler.schedule.memory import plan_memory
@@ -21,6 +22,7 @@ from gradsmith._compiler.schedule.peeling import peel
 from gradsmith._compiler.schedule.program import Nest, Program, all_nests, nests_in
 from gradsmith._compiler.schedule.searches import share_searches
 from gradsmith._compiler.schedule.statements import Lowered
+from gradsmith._compiler.schedule.strips import block_by_rows
 from gradsmith._compiler.schedule.teams import assign_teams
 from gradsmith._compiler.schedule.tiling import tile
 from gradsmith._compiler.schedule.ungating import add_quick_form
@@ -83,8 +85,13 @@ def _fused(
         if not gpu:
             share_searches(lowered)
             _check(lowered, lowered.body, share_searches)
+            block_by_rows(lowered)
+            _check(lowered, lowered.body, block_by_rows)
         program = fuse(lowered, lowered.body)
         _check(lowered, program, fuse)
+        if not gpu:
+            update_in_place(program)
+            _check(lowered, program, update_in_place)
         _apply(lowered, program, _INTO_CODE)
         # Memory is spent where that is the only way to keep the time from growing faster.
         if not (repeated := _repeated_reductions(program) - stored):

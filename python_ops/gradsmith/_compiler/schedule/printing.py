@@ -57,12 +57,13 @@ def _product(product: Product, names: dict[Buffer, str]) -> str:
         f"{a}{'.T' * product.transpose_a} @ {b}{'.T' * product.transpose_b}"
         for a, b in zip(operands[::2], operands[1::2], strict=False)
     ]
-    return f"{names[product.buffer.actual]} = {' + '.join(terms + operands[2 * len(terms) :])}"
+    total = " + ".join(terms + operands[2 * len(terms) :])
+    return f"{names[product.buffer.actual]} {'+' * product.accumulates}= {total}"
 
 
 def _head(repeat: Repeat | Strips) -> str:
     if isinstance(repeat, Strips):
-        return f"parallel for {repeat.counter} rows at a time of {repeat.rows}:"
+        return f"parallel for {repeat.counter} rows from {repeat.first} of {repeat.rows}:"
     if repeat.is_while:
         return f"repeat {repeat.counter} while signalled:"
     start, length, limit = repeat.span

@@ -22,9 +22,11 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.graph.saving import MAX_REPEATED_TERMS
+from gradsmith._compiler.graph.scalars import Extent
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import Buffer, Product
-from gradsmith._compiler.schedule.storage import Steps, Storage, requested
+from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
 
 _ADD, _SUM_OF_ROWS = Elementwise("Add"), MatrixProduct(transpose_a=True, transpose_b=False)
 _COPIES = (BroadcastLike, EnsureShape, StopGradient, StraightThrough, SumLike)
@@ -36,11 +38,17 @@ class _Sum(NamedTuple):
     bias: Node | None = None
 
 
+def _size(extents: Sequence[Extent]) -> float:
+    return math.prod(n if isinstance(n, int) else math.inf for n in extents)
+
+
 class Products:
     def __init__(
         self, scope: Storage, readers: dict[Node, list[Node]], roots: Sequence[Node]
     ) -> None:
         self._scope, self._readers, self._roots = scope, readers, set(roots)
+        # The factors that have been copied, since they lie elsewhere in another layout or type.
+        self._copies: dict[tuple[Body, Node], Buffer] = {}
         # What the engine computes.
         self.sums: dict[Node, _Sum] = {}
         for node in (node for node in scope.graph.nodes if node in readers):
@@ -52,10 +60,13 @@ class Products:
         self.factors = {self._copied(x)[-1] for x in factors}
 
     def _needs_engine(self, product: Node) -> bool:
-        """In a loop, a product with a small matrix is a sum, which keeps the items apart."""
-        extents = (self._scope.extents(x.shape) for x in (product, *product.operands))
-        sizes = (math.prod(n if isinstance(n, int) else math.inf for n in one) for one in extents)
-        return not product.steps or min(sizes) > costs.SMALL_CELL
+        """In a loop, a product with small weights or few rows is faster as a sum."""
+        result, left, right = (self._scope.extents(x.shape) for x in (product, *product.operands))
+        weights, other = (result, right) if product.primitive == _SUM_OF_ROWS else (right, result)
+        are_few = (
+            _size(left[:1]) < costs.LANES and min(map(_size, (left, other))) <= costs.SMALL_CELL
+        )
+        return not product.steps or (_size(weights) > costs.SMALL_CELL and not are_few)
 
     def _copied(self, node: Node) -> list[Node]:
         """The chain of views that ends in `node`, from the last to the first."""
@@ -94,17 +105,39 @@ class Products:
     def element(self, node: Node, index: Position) -> Element:
         scope = self._scope
         if node not in scope.buffers:
-            terms, bias = self.sums[node]
-            operands = []
-            for x in [*(x for term in terms for x in term.operands), *filter(None, [bias])]:
-                operands.append((yield from self._buffer_of(x)))
-            kind: Any = terms[0].primitive
-            result, depth = scope.temporary(node), operands[0].extents[not kind.transpose_a]
-            scope.statements.append(
-                Product(result, operands, depth, kind.transpose_a, kind.transpose_b)
-            )
+            yield from self._multiply(self.sums[node], result := scope.temporary(node))
             scope.buffers[node] = [result]
         return scope.read(node, index)
+
+    def sums_rows(self, node: Node) -> bool:
+        """Whether it is a product that `add_to` takes, and that has no other reader."""
+        total = self._absorbed(node, node)
+        return bool(total and total.terms[0].primitive == _SUM_OF_ROWS)
+
+    def add_to(self, total: Buffer, node: Node) -> Steps:
+        yield from self._multiply(self.sums[self._copied(node)[-1]], total, accumulates=True)
+
+    def costly_sums(self, nodes: Sequence[Node]) -> list[Node]:
+        """Those of these nodes, in order, that are a deep product with whatever is added to it."""
+        extents, found = self._scope.extents, list[Node]()
+        for node in nodes:
+            if isinstance(product := node.primitive, MatrixProduct):
+                depth = extents(node.operands[0].shape)[not product.transpose_a]
+                found += [node] * (node in self.sums and _size([depth]) > MAX_REPEATED_TERMS)
+            elif node.primitive == _ADD or isinstance(node.primitive, _COPIES):
+                parts = (x for x in node.operands[node.primitive.reads] if x in found)
+                found += [node] * any(extents(x.shape) == extents(node.shape) for x in parts)
+        return found
+
+    def _multiply(self, total: _Sum, result: Buffer, accumulates: bool = False) -> Steps:
+        operands = []
+        for x in [*(x for term in total.terms for x in term.operands), *filter(None, [total.bias])]:
+            operands.append((yield from self._buffer_of(x)))
+        kind: Any = total.terms[0].primitive
+        depth = operands[0].extents[not kind.transpose_a]
+        self._scope.statements.append(
+            Product(result, operands, depth, kind.transpose_a, kind.transpose_b, accumulates)
+        )
 
     def _buffer_of(self, node: Node) -> Steps:
         """A buffer that holds all its elements, in the compute type."""
@@ -112,9 +145,10 @@ class Products:
         buffer = scope.temporary(node)
         for index in scope.space.cover(buffer.extents)[1][:1]:
             yield source, index  # Which has it stored, if it is to be.
-        with scope.inside(scope.home(source)):
+        with scope.inside(home := scope.home(source)):
             held: list[Buffer] = scope.buffers.get(source, [])
             if len(held) == 1 and held[0].dtype == buffer.dtype:
                 return held[0]
-            yield from scope.fill(buffer, source, functools.partial(requested, source))
-        return buffer
+            if (home, source) not in self._copies:
+                yield from scope.fill(buffer, source, functools.partial(requested, source))
+        return self._copies.setdefault((home, source), buffer)

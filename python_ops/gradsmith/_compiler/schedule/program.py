@@ -37,7 +37,7 @@ class Nest:
     # In place of statements, the steps that each item takes. Their parts have the same grid.
     repeat: Repeat | None = None
     is_part: bool = False
-    strips: Strips | None = None
+    is_in_strips: bool = False
     # If it runs over pairs a tile at a time, the axis of those that lies along the lanes.
     tile_rows: Expr | None = None
 

@@ -7,7 +7,6 @@ it is needed, in a loop of its own. A reduction over a short axis is unrolled.
 import collections
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
@@ -21,8 +20,9 @@ from gradsmith._compiler.graph.primitives.movement import SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce, ReduceSum
 from gradsmith._compiler.graph.scalars import Builder, Expr
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Statement, costly_variables
-from gradsmith._compiler.schedule.storage import Steps, Storage, requested
+from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
+from gradsmith._compiler.schedule.storage import Steps, Storage
+from gradsmith._compiler.schedule.updates import scattered_into
 
 _ADD = Elementwise("Add")
 
@@ -298,35 +298,6 @@ def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
     return b.sum_of(terms)
 
 
-def update(
-    scope: Storage, node: Node, buffer: Buffer, place: Callable[[Position], Position]
-) -> Steps:
-    """The statements that add a ScatterInto's updates to a buffer with its first operand."""
-    b, (_, updates, *coordinates) = scope.builder, node.operands
-    sizes = [scope.length(node, axis) for axis in range(len(coordinates))]
-    # The operands are stored first, since they may be computed from what is about to change.
-    staged = {x: scope.temporary(x) for x in (updates, *coordinates)}
-    for x, copy in staged.items():
-        yield from scope.fill(copy, x, functools.partial(requested, x))
-    for x, size in zip(coordinates, sizes, strict=True):
-        yield from scope.check(x, size)
-    (loops, sources), rank = scope.space.cover(scope.extents(updates.shape)), coordinates[0].rank
-    entries = []
-    for source in sources if b.constant(0) not in sizes else ():
-        point = (scope.load(staged[x], "int", source[:rank]) for x in coordinates)
-        target = place((*map(b.clamp, point, sizes), *source[rank:]))
-        entries.append(scope.entry(buffer, target, scope.load(staged[updates], "real", source)))
-    owned = frozenset(x for x in loops if entries and x in sources[0][rank:])
-    return [Statement("update", buffer, loops, entries, owned=owned)] if entries else []
-
-
-def _scatter_into(scope: Storage, node: Node, index: Position) -> Element:
-    if node not in scope.buffers:
-        yield from scope.store_flat(node, functools.partial(requested, node.operands[0]))
-        scope.statements.extend((yield from update(scope, node, scope.buffers[node][0], tuple)))
-    return scope.read(node, index)
-
-
 def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Position) -> Element:
     """A routine leaves its result in registers, which no variable can choose among. One that runs
     along a few columns would have it called again and again."""
@@ -353,7 +324,7 @@ def element(scope: Storage, node: Node, index: Position) -> Element:
     if isinstance(primitive, MatrixFunction):
         return _of_matrix(primitive, scope, node, index)
     if isinstance(primitive, ScatterInto):
-        return _scatter_into(scope, node, index)
+        return scattered_into(scope, node, index)
     if isinstance(primitive, ScatterAdd) or primitive == _ADD:
         return _scatter_add(scope, node, index)
     return primitive.element(scope, node, index)

@@ -12,14 +12,7 @@ from collections.abc import Iterator
 
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.space import MAX_LISTED
-from gradsmith._compiler.schedule.statements import (
-    Buffer,
-    Measure,
-    Product,
-    Repeat,
-    Statement,
-    flattened,
-)
+from gradsmith._compiler.schedule.statements import Buffer, Repeat, Statement, flattened
 
 
 def _is_long(variable: Expr) -> bool:
@@ -35,7 +28,7 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Expr]]:
 def independent_items(repeat: Repeat) -> tuple[Expr, ...] | None:
     """The variables of its items. None if a step has other long loops, or needs the host."""
     statements = [x for x in flattened(repeat.body) if not isinstance(x, Repeat)]
-    if any(isinstance(x, Measure | Product) or x.action == "scatter" for x in statements):
+    if any(not isinstance(x, Statement) or x.action == "scatter" for x in statements):
         return None
     written = {x.buffer for x in statements if x.buffer}
     loops = dict.fromkeys(loop for x in statements for loop in x.loops)

@@ -53,7 +53,10 @@ class _Uses:
             self.passes[node].add(depth[node])
         for node in reversed(self.nodes):
             for x in node.operands[node.primitive.reads]:
-                self.passes[x] |= {depth[node] - 1} if self.sweeps(node) else self.passes[node]
+                if isinstance(node.primitive, Loop):  # It stores each as soon as it can.
+                    self.passes[x].add(depth[x])
+                else:
+                    self.passes[x] |= {depth[node] - 1} if self.sweeps(node) else self.passes[node]
 
     def _long_axes(self, node: Node) -> int:
         extents = self._space.extents(node.shape)

@@ -70,7 +70,7 @@ class Rule(NamedTuple):
     """A `Relation`, between extents.
 
     A "chunk" is how many of `terms[0]` steps a tape holds, if the other terms multiply to the size
-    of a state.
+    of a step's row. The divisors make it so many times as long.
     """
 
     kind: str
@@ -129,7 +129,7 @@ class Space:
             x.shape[0].root: x for x in graph.needed() if isinstance(x.primitive, Trips)
         }
         self.counters: list[Dynamic] = []
-        self._counter_at: dict[int, Dynamic] = {}
+        self._counter_for: dict[int | str, Dynamic] = {}
         _require_free(graph)
         for root in self.measured:
             self._symbols[root] = self.new_counter()
@@ -191,11 +191,11 @@ class Space:
         self.counters.append(self._new_length())
         return self.counters[-1]
 
-    def counter(self, depth: int) -> Dynamic:
-        """The counter of the Repeats that lie so deep. Strips have that of depth 0."""
-        if depth not in self._counter_at:
-            self._counter_at[depth] = self.new_counter()
-        return self._counter_at[depth]
+    def counter(self, purpose: int | str) -> Dynamic:
+        """The counter that all Repeats of one depth share, or that all Strips do by one name."""
+        if purpose not in self._counter_for:
+            self._counter_for[purpose] = self.new_counter()
+        return self._counter_for[purpose]
 
     def derived(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
+from gradsmith._compiler.schedule.costs import MOST_LANES
 from gradsmith._compiler.schedule.statements import Buffer
 from gradsmith._compiler.schedule.storage import Steps, Storage
 
@@ -39,6 +40,9 @@ class StateBuffers:
             long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
             long *= node not in in_place  # Without padding, it can be the result as it lies.
             for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
+                if axis == 1 and long > 1 and isinstance(length := extents[-1], int):
+                    spare = -length % MOST_LANES  # Each row then starts on a whole vector.
+                    padding = spare + padding * ((length + spare) % (4 * MOST_LANES) == 0)
                 extents[-axis] = scope.space.derived("sum", (extents[-axis], padding))
             buffer.extents, buffer.is_state, buffer.is_padded = tuple(extents), True, long > 0
 

@@ -21,6 +21,8 @@ class Buffer:
     alias: "Buffer | None" = None
     # Whether it holds states, so that what a step writes is for the next step to read.
     is_state: bool = False
+    # If its two rows take turns as a state before and after a step, the counter of those steps.
+    takes_turns: Dynamic | None = None
     # Whether its last axis has room for a vector past its end.
     is_padded: bool = False
     # Its place in the arena, which temporaries share if they are never live at once.
@@ -133,20 +135,31 @@ class Product:
     terms: Extent
     transpose_a: bool
     transpose_b: bool
+    # Whether it adds to what the buffer holds, as each step of a loop does to a total.
+    accumulates: bool = False
+
+    @property
+    def rows(self) -> Extent:
+        """The first axis of its left factor, as that lies in memory."""
+        return self.terms if self.transpose_a else self.buffer.extents[0]
 
     def reads(self) -> list[Buffer]:
-        return self.operands
+        return [*self.operands, *[self.buffer] * self.accumulates]
 
 
 @dataclasses.dataclass(eq=False)
 class Strips:
-    """Runs its body on a few of the rows at a time. The length `counter` says how many."""
+    """Runs its body on a few of the rows at a time: so many as `counter` says, from `first` on.
+
+    A buffer with `counter` among its extents is private to a strip.
+    """
 
     counter: Dynamic
+    first: Dynamic
     rows: Extent
-    # The buffers that have all the rows. Those that no other part uses have `counter` rows.
-    cut: list[Buffer]
-    # Products, and statements or later nests.
+    # The buffers that every strip adds to.
+    totals: list[Buffer]
+    # Products and Repeats, and statements or later nests.
     body: list[Any]
 
 
@@ -185,6 +198,9 @@ class Measure:
     length: Extent
     buffer: Buffer
 
+    def reads(self) -> list[Buffer]:
+        return [self.buffer]
+
 
 def flattened(body: Iterable[Any]) -> Iterator[Any]:
     """Each item, and after a Repeat or Strips those of its body."""
@@ -203,7 +219,7 @@ class Lowered:
     gpu: bool
     inputs: list[Buffer]
     outputs: list[Buffer]
-    body: list[Statement | Product | Repeat | Measure]
+    body: list[Statement | Product | Strips | Repeat | Measure]
 
     @property
     def statements(self) -> list[Statement]:

@@ -47,7 +47,7 @@ class Storage:
     """An `ir.Scope`. `stored` has the numbers of reductions that get a buffer at any size."""
 
     def __init__(self, graph: Graph, stored: set[int], gpu: bool, max_unrolled: int) -> None:
-        self.graph, self.stored, self._gpu = graph, stored, gpu
+        self.graph, self.stored, self.gpu = graph, stored, gpu
         self.builder = Builder()
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
@@ -87,7 +87,7 @@ class Storage:
         return self.builder.length(self.extent(node.shape[axis]))
 
     def buffer_as(self, node: Node) -> Buffer:
-        is_widened = node.dtype.endswith("float16") and not self._gpu
+        is_widened = node.dtype.endswith("float16") and not self.gpu
         return Buffer("float32" if is_widened else node.dtype, self.extents(node.shape))
 
     def temporary(self, node: Node) -> Buffer:
@@ -130,7 +130,7 @@ class Storage:
         if cover := self.space.cover_flat(self.extents(node.shape)):
             loop, index = cover
             value = (yield from element(index)) if element else (yield node, index)
-            steps = reachable(with_offsets(self.builder, [value], not self._gpu))
+            steps = reachable(with_offsets(self.builder, [value], not self.gpu))
             if not any(expr.op in ("quotient", "remainder") for expr in steps):
                 return loop, index, value
         return None
@@ -157,6 +157,13 @@ class Storage:
         entries = []
         for index in indices:
             entries.append(self.entry(buffer, place(index), (yield from element(index))))
+        self.statements.append(Statement("store", buffer, loops, entries))
+
+    def clear(self, buffer: Buffer) -> None:
+        flat = self.space.cover_flat(buffer.extents)
+        loops, indices = ((flat[0],), [flat[1]]) if flat else self.space.cover(buffer.extents)
+        zero = self.builder.constant(0.0 if kind_of(buffer.dtype) == "real" else 0)
+        entries = [self.entry(buffer, index, zero) for index in indices]
         self.statements.append(Statement("store", buffer, loops, entries))
 
     def store_flat(self, node: Node, element: Callable[[Position], Element]) -> Steps:

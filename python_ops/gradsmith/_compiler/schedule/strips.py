@@ -1,22 +1,27 @@
-"""Finds the products and statements that treat each row alone, and can take a few rows at a time.
+"""Blocks by rows: the products, statements and loops that treat each row alone take a few at once.
 
-    tmp0 = in0 @ in1                             for n3 rows at a time of n0:
+    tmp0 = in0 @ in1                             for n3 rows from n4 of n0:
     for i0 in n0 * n2:                  ->           tmp0 = in0 @ in1
         tmp1[i0] = Tanh(tmp0[i0])                    for i0 in n3 * n2:
     out0 = tmp1.T @ in2                                  tmp1[i0] = Tanh(tmp0[i0])
                                                      out0 += tmp1.T @ in2
 
-What lies between two layers of a network then stays in cache, and takes no memory. The runtime
-(ops_cc/cpu/strips.cc) moves the buffers along, so the code just sees a problem of fewer rows.
+What lies between two layers of a network then stays in cache, and takes no memory. A thread takes
+its rows through all steps of a recurrent layer, with weights that it has packed once, and waits
+for no other. ops_cc/cpu/strips.cc runs the result.
 """
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent, reachable
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import (
     Buffer,
+    Entry,
     Lowered,
     Measure,
     Product,
@@ -26,130 +31,215 @@ from gradsmith._compiler.schedule.statements import (
     flattened,
 )
 
-Item: TypeAlias = Statement | Product
-# A strip has its own rows of a buffer, or reads all of it, or adds to it.
-Role: TypeAlias = Literal["cut", "whole", "total"]
+_Item: TypeAlias = Statement | Product | Repeat
+# The axis of a buffer along which a strip keeps to its own rows. Or it reads any, or adds to all.
+_Role: TypeAlias = int | Literal["whole", "total"]
 
 
 class _ByRows(NamedTuple):
+    """How some items run on a part of the rows."""
+
     rows: Extent
-    roles: dict[Buffer, Role]
-    # A statement's loop over the rows or over all their elements.
-    loop: Expr | None = None
+    roles: dict[Buffer, _Role]
+    written: set[Buffer]
+    # Each statement's loop over the rows or over all their elements.
+    loops: dict[Statement, Expr]
 
 
-def in_stages(lowered: Lowered, items: Sequence[Item]) -> Iterator[Strips | list[Item]]:
-    """Strips, and the items between them, in an order in which they can run."""
-    choices = [way.rows for x in items if isinstance(x, Product) and (way := _product_by_rows(x))]
-    counter = lowered.space.counter(depth=0)
-    ways = {item: _by_rows(lowered.builder, item, choices) for item in items}
-    stages: dict[tuple[int, Extent | None], list[Item]] = collections.defaultdict(list)
-    roles: dict[tuple[int, Extent | None], dict[Buffer, Role]] = collections.defaultdict(dict)
-    made_in: dict[Buffer, tuple[int, Extent | None]] = {}
-    # Strips have the odd numbers.
+def block_by_rows(lowered: Lowered) -> None:
+    uses = collections.Counter(_buffers(lowered.body) + lowered.inputs + lowered.outputs)
+
+    def blocked(body: list[Any], is_step: bool) -> Iterator[Any]:
+        choices = [x.rows for x in flattened(body) if isinstance(x, Product)]
+        ways = {item: _by_rows(lowered.builder, item, choices) for item in body}
+
+        def may_move(item: Any) -> bool:
+            return bool(ways[item]) or isinstance(item, Statement | Product)
+
+        for movable, group in itertools.groupby(body, may_move):
+            if not movable:
+                for item in (items := list(group)):
+                    if isinstance(item, Repeat):
+                        item.body = list(blocked(item.body, is_step=True))
+                yield from items
+                continue
+            for items, way in _stages({item: ways[item] for item in group}):
+                is_blocked = way and _repays(items, way.rows, is_step)
+                yield from [_strips(lowered, items, way, uses)] if way and is_blocked else items
+
+    lowered.body = list(blocked(lowered.body, is_step=False))
+
+
+def _buffers(body: Iterable[Any]) -> list[Buffer]:
+    """Each buffer, once for each statement or product that uses it."""
+    steps = (x for x in flattened(body) if not isinstance(x, Repeat))
+    return [y.actual for x in steps for y in (x.buffer, *x.reads()) if y]
+
+
+def _has_product(body: Iterable[Any]) -> bool:
+    return any(isinstance(x, Product) for x in flattened(body))
+
+
+def _repays(items: list[_Item], rows: Extent, is_step: bool) -> bool:
+    if any(isinstance(x, Repeat) for x in items):
+        return True
+    are_few = is_step and isinstance(rows, int) and rows < costs.ROWS_OF_STRIPS_IN_A_STEP
+    return len(items) > 1 and _has_product(items) and not are_few
+
+
+def _stages(ways: dict[_Item, _ByRows | None]) -> Iterator[tuple[list[_Item], _ByRows | None]]:
+    """Items that can share strips, and those between them, in an order in which they can run."""
+    stages: dict[tuple[int, Extent | None], list[_Item]] = collections.defaultdict(list)
+    joint: dict[tuple[int, Extent | None], _ByRows | None] = {}
+    # The stages that have read each buffer, and those that have written it.
+    readers, writers = (collections.defaultdict[Buffer, set[Any]](set) for _ in range(2))
     for item, way in ways.items():
-        rows, own = (way.rows, way.roles) if way else (None, {})
-        sources = [made_in[x] for x in item.reads() if x in made_in]
-        number = max((at + (other != rows) for at, other in sources), default=0)
-        number += number % 2 != bool(way)
-        while any(roles[number, rows].get(x, role) != role for x, role in own.items()) or any(
-            roles[number, rows].get(x) == "total" for x in item.reads()
-        ):
+        steps = [x for x in flattened([item]) if not isinstance(x, Repeat)]
+        reads, writes = {y for x in steps for y in x.reads()}, {x.buffer for x in steps if x.buffer}
+        before = [*(writers[x] for x in reads | writes), *(readers[x] for x in writes)]
+        rows = way.rows if way else None
+        number = max((at + (other != rows) for at, other in set().union(*before)), default=0)
+        number += number % 2 != bool(way)  # Strips have the odd numbers.
+        while (number, rows) in joint and way and not _joined([joint[number, rows], way]):
             number += 2
-        stages[number, rows].append(item)
-        roles[number, rows] |= own
-        if item.buffer:
-            made_in[item.buffer] = number, rows
-
-    for key in sorted(stages, key=lambda key: key[0]):
-        members, rows = stages[key], key[1]
-        if rows is None or len(members) < 2 or all(isinstance(x, Statement) for x in members):
-            yield members
-        else:
-            yield _strips(lowered, counter, rows, {x: ways[x] for x in members}, roles[key])
+        key = number, rows
+        stages[key].append(item)
+        joint[key] = _joined([joint[key], way]) if key in joint else way
+        for users, buffers in ((readers, reads), (writers, writes)):
+            for buffer in buffers:
+                users[buffer].add(key)
+    return ((stages[key], joint[key]) for key in sorted(stages, key=lambda key: key[0]))
 
 
-def _strips(
-    lowered: Lowered,
-    counter: Dynamic,
+def _joined(ways: Sequence[_ByRows | None]) -> _ByRows | None:
+    """None if one would use the rows of another strip, or a total that is not yet complete."""
+    if not (parts := list(filter(None, ways))) or len(parts) < len(ways):
+        return None
+    loops = {statement: x for way in parts for statement, x in way.loops.items()}
+    uses = [use for way in parts for use in way.roles.items()]
+    return _checked(parts[0].rows, uses, set().union(*(way.written for way in parts)), loops)
+
+
+def _checked(
     rows: Extent,
-    ways: dict[Item, _ByRows | None],
-    roles: dict[Buffer, Role],
-) -> Strips:
-    b, shared = lowered.builder, {*lowered.inputs, *lowered.outputs}
-    for other in flattened(lowered.body):
-        if not isinstance(other, Repeat) and other not in ways:
-            reads = [] if isinstance(other, Measure) else other.reads()
-            shared.update(x.actual for x in [other.buffer, *reads] if x)
-    cut = [x for x, role in roles.items() if role == "cut"]
-    for buffer in cut:
-        if buffer.actual not in shared:
-            buffer.extents = (counter, *buffer.extents[1:])
-
-    def for_strip(item: Item, way: _ByRows | None) -> Item:
-        if isinstance(item, Product) or not (way and way.loop):
-            return item
-        new = {way.loop: b.variable((counter, *way.loop.extents[1:]), "outer")}
-        return item.rewritten(lambda roots: b.replace(roots, new))
-
-    body = [for_strip(item, way) for item, way in ways.items()]
-    return Strips(counter, rows, [x.actual for x in cut if x.actual in shared], body)
+    uses: Iterable[tuple[Buffer, _Role]],
+    written: set[Buffer],
+    loops: dict[Statement, Expr],
+) -> _ByRows | None:
+    roles: dict[Buffer, _Role] = {}
+    for buffer, role in uses:
+        roles[buffer] = role if roles.get(buffer, role) == role else "whole"
+    is_sound = all(roles[buffer] != "whole" for buffer in written)
+    return _ByRows(rows, roles, written, loops) if is_sound else None
 
 
-def _by_rows(b: Builder, item: Item, choices: Sequence[Extent]) -> _ByRows | None:
+def _by_rows(b: Builder, item: Any, choices: Sequence[Extent]) -> _ByRows | None:
     if isinstance(item, Product):
         return _product_by_rows(item)
-    loops = (x for x in item.loops if x.extents[0] in choices and not x.is_serial)
-    return next(filter(None, (_statement_by_rows(b, item, loop) for loop in loops)), None)
-
-
-def _with_roles(
-    rows: Extent, uses: Sequence[tuple[Buffer, Role]], loop: Expr | None = None
-) -> _ByRows | None:
-    return _ByRows(rows, dict(uses), loop) if len(set(uses)) == len(dict(uses)) else None
+    if isinstance(item, Statement):
+        return _statement_by_rows(b, item, choices)
+    products = [x for x in flattened([item]) if isinstance(x, Product)]
+    if isinstance(item, Measure) or len(rows := {x.rows for x in products}) != 1:
+        return None
+    parts = list(flattened([item]))
+    if any(isinstance(x, Measure) or (isinstance(x, Repeat) and x.is_while) for x in parts):
+        return None
+    return _joined([_by_rows(b, x, list(rows)) for x in parts if not isinstance(x, Repeat)])
 
 
 def _product_by_rows(product: Product) -> _ByRows | None:
     left, *others = product.operands
-    uses: list[tuple[Buffer, Role]] = [(left, "cut")]
+    uses: list[tuple[Buffer, _Role]] = [(left, 0)]
     if not product.transpose_a:
-        uses += [(product.buffer, "cut"), *((x, "whole") for x in others)]
+        uses += [(product.buffer, 0), *((x, "whole") for x in others)]
+    elif not product.transpose_b:
+        uses += [(product.buffer, "total"), *((x, 0) for x in others)]
     else:
-        uses += [(product.buffer, "total"), *((x, "cut") for x in others)]
+        return None
+    return _checked(product.rows, uses, {product.buffer}, {})
+
+
+def _role(b: Builder, buffer: Buffer, index: Expr, loop: Expr) -> _Role:
+    if len(loop.extents) == 1:
+        is_own = loop in index.args and (buffer.is_state or loop.extents[0] in buffer.extents)
+        return index.args.index(loop) if is_own else "whole"
+    spanning = (*buffer.extents[:1], *(x for x in buffer.extents[1:] if x != 1))
     return (
-        None if product.transpose_a and product.transpose_b else _with_roles(left.extents[0], uses)
+        0 if loop.extents == spanning and b.ravel(index.args, buffer.extents) is loop else "whole"
     )
 
 
-def _statement_by_rows(b: Builder, statement: Statement, loop: Expr) -> _ByRows | None:
-    def within_row(buffer: Buffer, index: Expr) -> Sequence[Expr] | None:
-        """What else says which element it is, if that lies in the loop's own row."""
-        if buffer.extents[:1] != loop.extents[:1]:
-            return None
-        position, is_flat = index.args, b.ravel(index.args, buffer.extents) is loop
-        if is_flat and loop.extents[1:] == tuple(x for x in buffer.extents[1:] if x != 1):
-            return []
-        return position[1:] if position[:1] == (loop,) and len(loop.extents) == 1 else None
-
-    def values_in(x: Expr) -> Sequence[Expr]:
-        if x.op == "load":
-            rest = within_row(x.data, x.args[0])
-            return x.args if rest is None else rest
-        return x.args
-
-    if not statement.buffer or statement.action not in ("store", "fold"):
+def _statement_by_rows(
+    b: Builder, statement: Statement, choices: Sequence[Extent]
+) -> _ByRows | None:
+    if statement.action not in ("store", "fold", "check"):
         return None
-    sums_rows = statement.action == "fold" and statement.loops[-1] is loop
-    roots = [x for entry in statement.entries for x in entry[1:]]
-    for index, *_ in statement.entries:
-        rest = within_row(statement.buffer, index)
-        roots += [index] if rest is None else rest
-    # Any other use of the loop needs the true number of a row.
-    values = reachable(roots, values_in)
-    if loop in values or (sums_rows and statement.formula != "Add"):
-        return None
-    uses: list[tuple[Buffer, Role]] = [(statement.buffer, "total" if sums_rows else "cut")]
-    for access in (x for x in values if x.op in ("load", "address")):
-        is_own = access.op == "load" and within_row(access.data, access.args[0]) is not None
-        uses.append((access.data, "cut" if is_own else "whole"))
-    return _with_roles(loop.extents[0], uses, loop)
+    buffer, accesses = statement.buffer, statement.expressions()
+
+    def along(loop: Expr) -> _ByRows | None:
+        uses = [(x.data, _role(b, x.data, x.args[0], loop)) for x in accesses if x.op == "load"]
+        uses += [(x.data, "whole") for x in accesses if x.op == "address"]
+        if buffer and statement.action == "fold" and statement.loops[-1] is loop:
+            uses += [(buffer, "total" if statement.formula == "Add" else "whole")]
+        elif buffer:
+            uses += [(buffer, _role(b, buffer, x.at, loop)) for x in statement.entries]
+        written = {buffer} if buffer and statement.entries else set()
+        return _checked(loop.extents[0], uses, written, {statement: loop})
+
+    # Where two axes are of one length, the rows are likely to be the first.
+    place = statement.entries[0].at.args if buffer and statement.entries else ()
+    loops = sorted(statement.loops, key=lambda x: place.index(x) if x in place else -1)
+    fitting = (x for x in loops if x.extents[0] in choices and not x.is_serial)
+    return next(filter(None, map(along, fitting)), None)
+
+
+def _strips(
+    lowered: Lowered, items: list[_Item], way: _ByRows, uses: collections.Counter[Buffer]
+) -> Strips:
+    b, own_uses = lowered.builder, collections.Counter(_buffers(items))
+    count, first = lowered.space.counter("rows"), lowered.space.counter("first row")
+    axes = {x: axis for x in way.written if isinstance(axis := way.roles[x], int)}
+    # A buffer that nothing else uses needs the rows of one strip only.
+    private = {x: axis for x, axis in axes.items() if own_uses[x.actual] == uses[x.actual]}
+    for buffer, axis in axes.items():
+        # The room past the end of a strip's rows belongs to the next strip.
+        buffer.is_padded &= axis < len(buffer.extents) - 1
+    for buffer, axis in private.items():
+        buffer.extents = (*buffer.extents[:axis], count, *buffer.extents[axis + 1 :])
+
+    def in_strip(item: Any) -> Any:
+        if isinstance(item, Repeat):
+            return dataclasses.replace(item, body=list(map(in_strip, item.body)))
+        if isinstance(item, Product):
+            return item
+        loop = way.loops[item]
+        own = b.variable((count, *loop.extents[1:]), "outer")
+        return _moved(b, item, loop, own, b.length(first, *loop.extents[1:]), private)
+
+    totals = [x for x, role in way.roles.items() if role == "total"]
+    return Strips(count, first, way.rows, totals, list(map(in_strip, items)))
+
+
+def _moved(
+    b: Builder, statement: Statement, loop: Expr, own: Expr, start: Expr, private: dict[Buffer, int]
+) -> Statement:
+    """The statement for `own` steps of the loop from `start` on. Private rows count from 0."""
+    changes = {loop: b.plus(start, own)}
+
+    def index_of(buffer: Buffer | None, index: Expr) -> Expr:
+        if buffer not in private:
+            return b.replace([index], changes)[0]
+        moved, local = b.replace(index.args, changes), b.replace(index.args, {loop: own})
+        is_local = [len(loop.extents) > 1 or i == private[buffer] for i in range(len(moved))]
+        return b.with_args(index, (x[own] for *x, own in zip(moved, local, is_local, strict=True)))
+
+    for x in reachable(part for entry in statement.entries for part in entry):
+        if x.op == "load" and x.data in private:
+            changes[x] = b.with_args(x, [index_of(x.data, x.args[0])])
+    values = iter(b.replace([x for entry in statement.entries for x in entry[1:]], changes))
+    result = statement.rewritten(lambda roots: [own if x is loop else x for x in roots])
+    result.entries = [
+        Entry(index_of(statement.buffer, entry.at), next(values), next(values))
+        for entry in statement.entries
+    ]
+    return result

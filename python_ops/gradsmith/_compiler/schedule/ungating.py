@@ -15,7 +15,10 @@ from gradsmith._compiler.schedule.statements import Lowered
 
 
 def add_quick_form(lowered: Lowered, nest: Nest) -> None:
-    if not nest.strips or any(statement.action != "store" for statement in nest.statements):
+    reads = {buffer for statement in nest.statements for buffer in statement.reads()}
+    if not nest.is_in_strips or any(x.action != "store" for x in nest.statements):
+        return
+    if any(statement.buffer in reads for statement in nest.statements):  # It may run twice.
         return
     b, steps = lowered.builder, {x for one in nest.statements for x in one.expressions()}
     if sum(x.op == "formula" and x.data in GATED for x in steps) >= costs.MANY_GATED:

@@ -23,12 +23,12 @@ from gradsmith._compiler.schedule.costs import (
     FEW_ELEMENTS,
     FEW_TERMS,
     LANES,
-    LAYER_IN_LOOP,
     MAX_SELECTED,
     NARROW_LAYER,
     SMALL_CELL,
     WIDEST_LAYER,
     formula_cost,
+    is_cell,
 )
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX
@@ -106,8 +106,7 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
         rows, terms, columns = sizes
         if op.type in MATMULS and op.outputs[0].shape.rank == 2:
             inputs = rows if op.get_attr("transpose_a") else terms
-            is_small = not in_loop or rows * terms * columns <= LAYER_IN_LOOP
-            if is_small and max(inputs, columns) <= NARROW_LAYER:
+            if is_cell(inputs, columns) if in_loop else max(inputs, columns) <= NARROW_LAYER:
                 return None
             if trains and sorted(sizes)[1] <= WIDEST_LAYER:
                 return None
