@@ -125,8 +125,11 @@ inline constexpr int64_t kStripRows = 48;
 
 // The rows of one task. There are enough for the threads, each repays its own copy of the totals,
 // and none is so long that its sums would drift. They depend on the shape alone, as results must.
-inline int64_t segment_rows_for(int64_t rows) {
-  const int64_t least = std::clamp<int64_t>(rows / 4, 2 * kStripRows, 8 * kStripRows);
+// Each row meets so many weights.
+inline int64_t segment_rows_for(int64_t rows, int64_t weights) {
+  const int64_t worth_a_thread = std::max<int64_t>((1 << 18) / std::max<int64_t>(weights, 1), 16);
+  const int64_t least = std::min(std::clamp<int64_t>(rows / 4, 2 * kStripRows, 8 * kStripRows),
+                                 std::max(rows / 2, worth_a_thread));
   return even_share(rows, std::clamp<int64_t>(rows / 64, least, 4096));
 }
 

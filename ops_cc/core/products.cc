@@ -53,12 +53,9 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
   using Role = StripsJob::Role;
   const Strips& strips = std::get<Strips>(commands_[command]);
   const auto body = commands_.begin() + command + 1, end = commands_.begin() + strips.end;
-  const bool repeats = std::any_of(body, end, [](auto& x) { return std::get_if<Repeat>(&x); });
   StripsJob job;
   job.counter = strips.counter, job.first = strips.first;
   job.rows = length_of(strips.rows, lengths);
-  job.segment_rows = repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows);
-  job.segments = ceil_div(job.rows, job.segment_rows);
 
   const auto size_of_strip = [&](const Dimensions& dimensions) -> StripsJob::Size {
     lengths[job.counter] = 0;
@@ -75,6 +72,8 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
   };
   // The totals that hold something already, which the first segment goes on from.
   std::vector<int64_t> begun;
+  int64_t weights = 0;
+  bool repeats = false;
   for (auto step = body; step < end; ++step) {
     if (const auto* nest = std::get_if<Nest>(&*step)) {
       StripsJob::Nest own{{}, nest->code, size_of_strip(nest->grid), size_of_strip(nest->sweep)};
@@ -88,13 +87,17 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
       job.steps.push_back(StripsJob::Product{used, length_of(shape[!sums_rows], lengths),
                                              length_of(shape[2], lengths), sums_rows,
                                              transposes_weights, accumulates});
+      weights += length_of(shape[!sums_rows], lengths) * length_of(shape[2], lengths);
       if (accumulates) begun.push_back(used[0]);
     } else {
       const Repeat& repeat = std::get<Repeat>(*step);
       const auto positions = [&repeat](const Frame& own) { return repeat.positions(own.lengths); };
       job.steps.push_back(StripsJob::Repeat{repeat.counter, positions, repeat.end - command - 1});
+      repeats = true;
     }
   }
+  job.segment_rows = repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows, weights);
+  job.segments = ceil_div(job.rows, job.segment_rows);
   const size_t first_temporary = input_count_ + outputs_.size();
   std::vector<int64_t> row_bytes;
   for (size_t i = first_temporary; i < buffers.size(); ++i)

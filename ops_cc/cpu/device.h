@@ -15,7 +15,7 @@ inline constexpr int64_t kTaskElements = 32768;
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const Variant& variant, Threads threads = {})
-      : variant_(variant), threads_(std::move(threads)) {}
+      : variant_(variant), crew_(std::move(threads)) {}
 
   std::shared_ptr<void> allocate(int64_t bytes) override { return allocate_aligned(bytes); }
   void map(const MapJob& job) override;
@@ -63,7 +63,7 @@ class CpuDevice final : public Device {
 
  private:
   void parallel_for(int64_t tasks, const std::function<void(int64_t)>& task) const {
-    threads_.parallel_for(tasks, interruption_, task);
+    crew_.parallel_for(tasks, interruption_, task);
   }
 
   // Calls run(begin, end) on ranges that cover [0, count), each of about `per_task` items.
@@ -76,11 +76,17 @@ class CpuDevice final : public Device {
     });
   }
 
+  template <class Packer>
+  void pack(const Packer& packer) const {
+    for_ranges(packer.panels(), packer.panels_to_a_task(),
+               [&](int64_t begin, int64_t end) { packer.fill(begin, end); });
+  }
+
   template <class T>
   void reduce_as(const ReduceJob& job);
 
   const Variant& variant_;
-  Threads threads_;
+  mutable Crew crew_;
   mutable Interruption interruption_;
 };
 

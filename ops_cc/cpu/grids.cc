@@ -201,7 +201,7 @@ ThreadError CpuDevice::run_grid(const void* code, const LaunchJob& job) {
   const int64_t tasks = ceil_div(blocks, per_task);
   std::vector<ThreadError> errors(tasks);
   const int64_t affordable = LaunchJob::kMaxTapeBytes / (kOpenPerThread * tape_bytes(job) + 1);
-  const int threads = std::clamp<int64_t>(affordable, 1, threads_.count);
+  const int threads = std::clamp<int64_t>(affordable, 1, crew_.size());
   TaskQueue queue(job, interruption_, tasks, threads);
 
   parallel_for(std::min<int64_t>(threads, tasks), [&](int64_t) {

@@ -74,9 +74,9 @@ void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
     return nest(frame, 0, size.items, 0);
   double wanted = task_cost / item_cost;
   // Each thread's share of the states should stay in its cache, and no other should take it over.
-  if (size.is_step) wanted = std::max<double>(wanted, ceil_div(size.items, threads_.count));
+  if (size.is_step) wanted = std::max<double>(wanted, ceil_div(size.items, crew_.size()));
   if (size.repeats > 0) {
-    const double share = ceil_div(size.items, threads_.count);
+    const double share = ceil_div(size.items, crew_.size());
     wanted = std::max(wanted, std::min(kStepCost * size.repeats / item_cost, share));
   }
   const int64_t items = round_up(std::clamp<double>(wanted, 1, size.items), item_unit(size));

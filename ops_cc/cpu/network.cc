@@ -11,8 +11,8 @@ struct Weights {
     for (int i = 0; i < job.layer_count; ++i) {
       const NetworkLayer& layer = job.layers[i];
       const Strided<T> w{static_cast<const T*>(layer.weights), layer.outputs, 1};
-      if (!job.recalls()) forward[i] = packer.pack(w, layer.inputs, layer.outputs);
-      if (job.upstream) backward[i] = packer.pack(w.transposed(), layer.outputs, layer.inputs);
+      if (!job.recalls()) forward[i] = packer.reserve(w, layer.inputs, layer.outputs);
+      if (job.upstream) backward[i] = packer.reserve(w.transposed(), layer.outputs, layer.inputs);
     }
   }
 
@@ -171,6 +171,7 @@ void CpuDevice::run_network(const NetworkJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
     const auto& kernels = kernels_for<decltype(zero)>(variant_);
     const Weights weights(kernels, job);
+    pack(weights.packer);
     parallel_for(job.segments,
                  [&](int64_t segment) { Network(kernels, job, weights).run(segment); });
   });

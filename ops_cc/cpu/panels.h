@@ -63,20 +63,40 @@ class Packer {
  public:
   explicit Packer(const Kernels<T>& kernels) : kernels_(kernels) {}
 
-  RightFactor<T> pack(Strided<T> b, int64_t rows, int64_t columns) {
+  // The factor may be read once `fill` has run for each of the `panels`.
+  RightFactor<T> reserve(Strided<T> b, int64_t rows, int64_t columns) {
     const int64_t size = rows * round_up(columns, kernels_.lanes);
     T* out = static_cast<T*>(memory_.emplace_back(allocate_aligned(size * sizeof(T))).get());
     for_panels(kernels_, columns, [&](int64_t first, int64_t count, int64_t vectors) {
-      if (count == 0) return;
-      kernels_.pack_panel(b.values + first * b.column_stride, rows, b.row_stride, count,
-                          b.column_stride, vectors * kernels_.lanes, out + first * rows);
+      const Strided<T> part{b.values + first * b.column_stride, b.row_stride, b.column_stride};
+      if (count > 0) panels_.push_back({part, rows, count, vectors, out + first * rows});
     });
+    elements_ += size;
     return {out, rows, columns, true};
   }
 
+  int64_t panels() const { return panels_.size(); }
+  int64_t panels_to_a_task() const { return panels() * kTaskElements / (elements_ + 1); }
+
+  void fill(int64_t begin, int64_t end) const {
+    for (int64_t i = begin; i < end; ++i) {
+      const auto& [from, rows, columns, vectors, to] = panels_[i];
+      kernels_.pack_panel(from.values, rows, from.row_stride, columns, from.column_stride,
+                          vectors * kernels_.lanes, to);
+    }
+  }
+
  private:
+  struct Panel {
+    Strided<T> from;
+    int64_t rows, columns, vectors;
+    T* to;
+  };
+
   const Kernels<T>& kernels_;
   std::vector<std::shared_ptr<void>> memory_;
+  std::vector<Panel> panels_;
+  int64_t elements_ = 0;
 };
 
 // c = a b + base, where `base` is null, c itself or a bias.

@@ -169,10 +169,9 @@ void CpuDevice::multiply(const ProductJob& job) {
     // Columns are cut to fit the workspace. Then the longer side is cut until there are a few
     // blocks for each thread, which evens out their late starts.
     const int64_t panel = kernels.lanes * kernels.tile_vectors;
-    const int64_t wanted =
-        threads_.count == 1
-            ? 1
-            : std::min<double>(ceil_div(8 * threads_.count, slots), products / kTaskProducts);
+    const int64_t wanted = crew_.size() == 1 ? 1
+                                             : std::min<double>(ceil_div(8 * crew_.size(), slots),
+                                                                products / kTaskProducts);
     int64_t row_parts = 1, column_parts = ceil_div(job.n, kPackedBytes / kMaxDepth / sizeof(T));
     while (row_parts * column_parts < wanted) {
       const bool wide = job.n / column_parts > std::max(panel, job.m / row_parts);

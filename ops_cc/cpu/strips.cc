@@ -78,7 +78,7 @@ struct Preparation {
     const T* w = static_cast<const T*>(job.buffers[product.buffers[2]].data);
     const Strided<T> strided = product.transposes_weights ? Strided<T>{w, 1, product.inputs}
                                                           : Strided<T>{w, product.outputs, 1};
-    return packer.pack(strided, product.inputs, product.outputs);
+    return packer.reserve(strided, product.inputs, product.outputs);
   }
 
   const Kernels<T>& kernels;
@@ -210,6 +210,7 @@ void CpuDevice::run_strips(const StripsJob& job, Frame& frame) {
   frame.watch = &interruption_;
   with_compute_type(job.dtype, [&](auto zero) {
     const Preparation shared(kernels_for<decltype(zero)>(variant_), job);
+    pack(shared.packer);
     parallel_for(job.segments, [&](int64_t number) { Segment(shared, number, frame).run(); });
   });
 }

@@ -57,6 +57,12 @@ GS_SHARED_CODE Out load_ragged(const Stored* from, int64_t stride, int count) {
   return from_lanes<Out, T>(GS_LANE(i) { return from[i < count ? i * stride : 0]; });
 }
 
+// A byte for each lane, and the same as integers that are as wide as a T.
+template <class T>
+using Bytes = typename Register<uint8_t, kLanes<T>>::Type;
+template <class T>
+using WideBytes = typename Register<typename Encoding<T>::Signed, kLanes<T>>::Type;
+
 template <class Out, class Stored, class T>
 GS_INLINE Out load(const Stored* from, Run<T> at) {
   from += at.first;
@@ -64,6 +70,18 @@ GS_INLINE Out load(const Stored* from, Run<T> at) {
   if constexpr (kSame<Out, Vec<Stored>>) {
     if (at.stride == 1 && is_ragged) return Out::load(from, at.count);
     if (at.stride == 1) return prefetch(from, kPrefetchBytes), Out::load(from);
+  }
+  if constexpr (kSame<Out, Mask<T>> && kSame<Stored, uint8_t>) {
+    if (at.stride == 1 && !is_ragged) {
+      const auto wide = __builtin_convertvector(read_register<Bytes<T>>(from), WideBytes<T>);
+#ifdef __AVX512F__
+      const auto bytes = (__m512i)wide;
+      return {sizeof(T) == 4 ? _mm512_test_epi32_mask(bytes, bytes)
+                             : __mmask16(_mm512_test_epi64_mask(bytes, bytes))};
+#else
+      return {wide != 0};
+#endif
+    }
   }
   if (is_ragged) return load_ragged<Out, T>(from, at.stride, at.count);
   return from_lanes<Out, T>(GS_LANE(i) { return from[i * at.stride]; });
@@ -95,6 +113,12 @@ GS_INLINE void store(Stored* to, int64_t at, Values values) {
   to[at] = lane_of(values, 0);
 }
 
+// Only a serial loop stores at a place that comes from data, and there all lanes agree.
+template <class Stored, class T, class Values>
+GS_INLINE void store(Stored* to, Integers<T> at, Values values) {
+  store(to, at[0], values);
+}
+
 template <class T, class Stored, class Values>
 GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Values values) {
   if (count == kLanes<T>) {
@@ -110,6 +134,13 @@ GS_INLINE void store(Stored* to, Run<T> at, Values values) {
     if (__builtin_expect(at.stride == 1 && at.count == kLanes<T>, 1))
       return prefetch(to + at.first, kPrefetchBytes), values.store(to + at.first);
     if (GS_VECTOR_BYTES == 64 && at.stride == 1) return values.store(to + at.first, at.count);
+  }
+  if constexpr (kSame<Values, Mask<T>> && kSame<Stored, uint8_t>) {
+    if (at.stride == 1 && at.count == kLanes<T>) {
+      const auto bits = (WideBytes<T>)select(values, Vec<T>(2), Vec<T>(0)).lanes;
+      const auto ones = bits >> (8 * sizeof(T) - 2);  // The one bit of a 2.
+      return write_register(__builtin_convertvector(ones, Bytes<T>), to + at.first);
+    }
   }
   store_apart<T>(to + at.first, at.stride, at.count, values);
 }

@@ -1,5 +1,7 @@
 """The view of a model: what it shares, what is its own, and its compiled steps."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from stored_kernels import keras_model
 from support import ROOT, assert_as_tensorflow, assert_close, run_python
 
 import gradsmith as gs
-from gradsmith._tf import epochs
+from gradsmith._tf import runs as run_rules
 from gradsmith._tf.model_steps import Steps
 
 RANDOM = np.random.default_rng(0)
@@ -117,7 +119,7 @@ def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(m
 
     runs, call, seen = [], Steps.__call__, []
     monkeypatch.setattr(Steps, "__call__", counted)
-    monkeypatch.setattr(epochs, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(run_rules, "BLOCK_BYTES", 1000)
     found, expected = outcome(gs.accelerate), outcome(lambda model: model)
     assert_as_tensorflow([found], [expected], 1e-5)
     assert sum(run.stop - run.start for run in runs) == 105 > 5 * len(runs)
@@ -126,6 +128,52 @@ def test_an_epoch_of_arrays_takes_few_calls_unless_a_callback_needs_each_batch(m
     watcher = keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: seen.append(batch))
     assert_as_tensorflow([outcome(gs.accelerate, watcher)], [expected], 1e-5)
     assert seen == [*range(35)] * 3
+
+
+def rows_in_batches(size):
+    return tf.data.Dataset.from_tensor_slices((X, X)).batch(size)
+
+
+def reading_the_model(model):
+    step = model.optimizer.iterations.value
+    data = rows_in_batches(4).map(lambda x, y: (x, y * tf.cast(step, y.dtype)))
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return {"x": data.with_options(options)}
+
+
+def failing(_):
+    checked = lambda x, y: (x, y + tf.gather(tf.zeros(1), 4 - tf.shape(x)[0]))  # noqa: E731
+    return {"x": rows_in_batches(4).map(checked)}
+
+
+# With the most calls that its three epochs may take.
+DATASETS = {
+    "plain": (lambda _: {"x": rows_in_batches(4), "validation_data": rows_in_batches(7)}, 20),
+    "of_unknown_length": (lambda _: {"x": rows_in_batches(4).filter(lambda x, y: True)}, 15),
+    "endless": (lambda _: {"x": rows_in_batches(7).repeat(), "steps_per_epoch": 13}, 10),
+    "too_short": (lambda _: {"x": rows_in_batches(7), "steps_per_epoch": 7}, 10),
+    "reading_the_model": (reading_the_model, 54),
+    "failing": (failing, 3),
+}
+
+
+@pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.filterwarnings("ignore:Your input ran out")
+def test_a_dataset_takes_few_calls_and_the_same_steps(name, monkeypatch):
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(keras.Sequential([keras.Input((5,)), layers.Dense(5, "tanh")]))
+        model.compile("sgd", "mse")
+        with pytest.raises(tf.errors.OpError) if name == "failing" else contextlib.nullcontext():
+            model.fit(epochs=3, verbose=0, shuffle=False, **options(model))
+        figures = [model.optimizer.iterations.numpy(), *model.history.history.values()]
+        return [[*figures, *model.get_weights(), model.predict(rows_in_batches(7), verbose=0)]]
+
+    (options, most), calls, call = DATASETS[name], [], Steps.__call__
+    monkeypatch.setattr(Steps, "__call__", lambda *args: calls.append(1) or call(*args))
+    assert_as_tensorflow(outcome(gs.accelerate), outcome(lambda model: model), 1e-5)
+    assert len(calls) <= most + 1
 
 
 def test_predict_takes_many_batches_in_a_call_and_keeps_them_apart(monkeypatch):
@@ -149,6 +197,13 @@ def test_predict_takes_many_batches_in_a_call_and_keeps_them_apart(monkeypatch):
     watcher.on_predict_batch_end = lambda batch, logs: seen.append(len(logs["best"]))
     fast.predict({"x": X}, 30, verbose=0, callbacks=[watcher])
     assert seen == [30, 30, 10]
+
+
+def test_a_batch_size_is_taken_or_refused_as_by_keras():
+    fast = gs.accelerate(model := classifier())
+    assert_close(fast.predict(X, tf.constant(70), verbose=0), model(X), 1e-5)
+    with pytest.raises(ValueError):
+        fast.predict(X, -1)
 
 
 def test_a_callback_may_use_another_model():

@@ -59,7 +59,7 @@ void set_input(NetworkJob& job, const Device& device, const Tensor& x) {
   job.rows = x.shape.before(-1).size() / job.parts;
   // Enough segments to keep a GPU busy, and none so long that its sums would drift.
   job.segment_rows = device.prefers_tiles()
-                         ? segment_rows_for(job.rows)
+                         ? segment_rows_for(job.rows, job.parameter_count)
                          : std::clamp<int64_t>(round_up(job.rows / 512, 16), 16, 4096);
   job.segments = ceil_div(job.rows, job.segment_rows);
 }

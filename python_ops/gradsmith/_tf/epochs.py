@@ -1,19 +1,17 @@
-"""Has Keras go through an epoch of arrays in runs of many steps, for one call each.
+"""Has Keras go through an epoch in runs of many steps, for one call each.
 
-Keras's own loop, conversion and shuffling stay. Its dataset does not: one takes tens of
+Keras's own loop, conversion and shuffling stay. Its dataset of arrays does not: one takes tens of
 milliseconds to make, and longer to hand over a batch than a small step takes.
 """
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from keras.src import tree
@@ -21,57 +19,9 @@ from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.trainers.epoch_iterator import EpochIterator
 
+from gradsmith._tf import runs
 from gradsmith._tf.patches import Patches
-
-# The batches of one block are gathered together.
-_BLOCK_BYTES = 1 << 24
-# Before 3.11, Keras takes just the last step of a run, and not its first too.
-_TAKES_ONE_NUMBER = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 11)
-# These hear of each batch, but do nothing then unless they are told to save by batches.
-_BY_EPOCH = (
-    keras.callbacks.ProgbarLogger,
-    keras.callbacks.ModelCheckpoint,
-    keras.callbacks.BackupAndRestore,
-)
-
-
-@dataclasses.dataclass
-class Run:
-    """The steps from `start` up to `stop`. Each tensor of `batches` has a row for each step."""
-
-    batches: Any
-    start: int
-    stop: int
-
-
-# Tells how many of a block's batches the next Run should take, or None for a plain batch.
-RunLength: TypeAlias = Callable[[Any], int | None]
-
-
-def needs_each_batch(callbacks: Any, phase: str) -> bool:
-    """`phase` is "train", "test" or "predict"."""
-    hooks = [f"on_{phase}_batch_{end}" for end in ("begin", "end")]
-    hooks += ["on_batch_begin", "on_batch_end"] * (phase == "train")
-
-    def listens(callback: Any) -> bool:
-        if isinstance(callback, keras.callbacks.CallbackList):
-            return any(map(listens, callback.callbacks))
-        idle = [keras.callbacks.Callback]
-        idle += _BY_EPOCH if getattr(callback, "save_freq", "epoch") == "epoch" else ()
-        own = {hook: getattr(getattr(callback, hook), "__func__", None) for hook in hooks}
-        return any(all(x is not getattr(kind, hook) for kind in idle) for hook, x in own.items())
-
-    return any(map(listens, tf.nest.flatten(callbacks or [])))
-
-
-def _is_pure(dataset: Any) -> bool:
-    graphs = (wrapper.function.graph for wrapper in dataset._functions())
-    is_fed = (
-        op._is_stateful and not op.type.endswith("Dataset")
-        for graph in graphs
-        for op in graph.get_operations()
-    )
-    return not any(is_fed) and all(map(_is_pure, dataset._inputs()))
+from gradsmith._tf.runs import Run, RunLength
 
 
 def _order(count: int) -> Any:
@@ -90,7 +40,7 @@ def _next_order(order: Any) -> tf.Tensor:
 @functools.lru_cache(maxsize=2)
 def _fixed_order(count: int) -> tf.Tensor | None:
     """Some releases of Keras shuffle so many rows in the same way every time."""
-    return _next_order(order) if _is_pure((order := _order(count))._get_iterator()) else None
+    return _next_order(order) if runs.is_pure((order := _order(count))._get_iterator()) else None
 
 
 class _Arrays:
@@ -104,7 +54,7 @@ class _Arrays:
         """Each has a row for each of its batches. A short last batch is a block by itself."""
         order = _next_order(self._orders) if self._orders else self._order
         row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.size for x in tree.flatten(self._tensors))
-        rows = self._size * max(_BLOCK_BYTES // max(self._size * row_bytes, 1), 1)
+        rows = self._size * max(runs.BLOCK_BYTES // max(self._size * row_bytes, 1), 1)
         whole = self._count - self._count % self._size
         ends = sorted({*range(0, whole, rows), whole, self._count})
 
@@ -121,44 +71,25 @@ class _Arrays:
             yield batches
 
     def epoch(self) -> Iterator[Any]:
-        """What Keras's iterator gives: the numbers of some steps, and an iterator of their data."""
         step = 0
         for batches in self._blocks():
             count, start = len(tree.flatten(batches)[0]), 0
+            first = runs.batch_of(batches, 0)
             while start < count:
-                length = self._run_length(batches) if count > 1 else None
+                length = self._run_length(first) if count > 1 else None
                 stop = min(start + (length or 1), count)
-                given = Run(batches, start, stop) if length else batch_of(batches, start)
-                numbers = step, step + stop - start - 1
-                step, start = numbers[1] + 1, stop
-                yield *numbers[_TAKES_ONE_NUMBER:], Single(given)
+                given = Run(batches, start, stop) if length else runs.batch_of(batches, start)
+                yield runs.steps_of(given, step, stop - start)
+                step, start = step + stop - start, stop
 
 
-def batch_of(batches: Any, row: int) -> Any:
-    return tree.map_structure(lambda x: tf.gather(x, row), batches)
-
-
-class Single:
-    """An iterator of one batch or one Run, which can be looked at."""
-
-    def __init__(self, item: Any) -> None:
-        self.item, self._rest = item, iter([item])
-
-    def __iter__(self) -> "Single":
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._rest)
-
-
-def in_runs(epochs: Any, run_length: RunLength) -> bool:
-    """Changes Keras's iterator to give Runs, and tells whether its data allows that."""
+def _arrays_in_runs(epochs: Any, run_length: RunLength) -> bool:
+    """Tells whether its data allows that."""
     adapter = epochs.data_adapter
-    if "_enumerate_iterator" in vars(epochs):
-        return True
-    if type(epochs) is not TFEpochIterator or epochs.steps_per_epoch:
-        return False
     if type(adapter) is not array_data_adapter.ArrayDataAdapter or adapter._shuffle == "batch":
+        return False
+    size = adapter._batch_size
+    if epochs.steps_per_epoch or not (isinstance(size, int | np.integer) and size > 0):
         return False
     arrays = tree.lists_to_tuples(array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"))
     are_dense = all(isinstance(x, np.ndarray | tf.Tensor) for x in tree.flatten(arrays))
@@ -168,6 +99,22 @@ def in_runs(epochs: Any, run_length: RunLength) -> bool:
         tensors = tree.map_structure(tf.convert_to_tensor, arrays)
     epochs._enumerate_iterator = _Arrays(adapter, tensors, run_length).epoch
     return True
+
+
+def in_runs(epochs: Any, run_length: RunLength) -> None:
+    """Changes Keras's iterator to give Runs, if its data allows that."""
+    if type(epochs) is not TFEpochIterator or "_enumerate_iterator" in vars(epochs):
+        return
+    if _arrays_in_runs(epochs, run_length) or epochs.steps_per_execution > 1:
+        return
+    if not isinstance(dataset := epochs._get_iterator(), tf.data.Dataset):
+        return
+    specs = tf.nest.flatten(dataset.element_spec)
+    if all(type(x) is tf.TensorSpec and x.shape[1:].is_fully_defined() for x in specs):
+        # A dataset with state may depend on the steps before, which must then have been taken.
+        epochs._enumerate_iterator = functools.partial(
+            runs.from_dataset, epochs._enumerate_iterator, runs.is_pure(dataset), run_length
+        )
 
 
 # For the iterator that this thread is about to make.
@@ -182,9 +129,11 @@ def _sparing_the_dataset(initialize: Callable[..., None]) -> Callable[..., None]
         if run_length and not args and array_data_adapter.can_convert_arrays(data):
             own = {name: x for name, x in options.items() if name != "distribute_strategy"}
             EpochIterator.__init__(epochs, **own)
-            if in_runs(epochs, run_length):
+            if _arrays_in_runs(epochs, run_length):
                 return
         initialize(epochs, *args, **options)
+        if run_length:
+            in_runs(epochs, run_length)
 
     return initialized
 
@@ -194,7 +143,7 @@ _spared = Patches((TFEpochIterator, "__init__", _sparing_the_dataset))
 
 @contextlib.contextmanager
 def first_in_runs(run_length: RunLength) -> Iterator[None]:
-    """The first iterator that Keras makes inside it gives Runs if it can, and has no dataset."""
+    """The first iterator that Keras makes inside it gives Runs, if it can."""
     token = _AWAITED.set(run_length)
     try:
         with _spared():

@@ -8,13 +8,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from gradsmith._tf import epochs, inlining, views
-from gradsmith._tf.epochs import Run
+from gradsmith._tf import epochs, inlining, runs, views
+from gradsmith._tf.runs import Run
 
 # The progress bar moves about so often, and Ctrl-C waits no longer. A run copies all variables.
 _SECONDS_A_RUN = 0.2
@@ -27,9 +27,22 @@ _METHODS = {"train": "fit", "test": "evaluate", "predict": "predict"}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 # The view whose method is the innermost at work, and the lengths of its Runs if it may take any.
-_AT_WORK: contextvars.ContextVar[tuple[Any, epochs.RunLength | None]] = contextvars.ContextVar(
+_AT_WORK: contextvars.ContextVar[tuple[Any, runs.RunLength | None]] = contextvars.ContextVar(
     "at_work", default=(None, None)
 )
+
+
+class _Loop(NamedTuple):
+    """The functions for batches of one shape."""
+
+    # It takes the batches, the start and the stop of a Run.
+    many: Callable[..., Any]
+    # In a loop of one step, all of a step becomes one kernel, with even its sparse updates.
+    one: Callable[[Any], Any]
+
+
+def _key(batches: Any, axis: int = 0) -> str:
+    return repr(tf.nest.map_structure(lambda x: (x._shape_tuple()[axis:], x.dtype), batches))
 
 
 class Steps:
@@ -40,40 +53,42 @@ class Steps:
 
     def __init__(self, model: Any, phase: str, usual: Callable[[Any], Any]) -> None:
         self._model, self._phase, self._usual = model, phase, usual
-        self._loops: dict[str, Any] = {}
+        self._loops: dict[str, _Loop | None] = {}
         # So many steps fit in a run, to judge by the latest.
         self._length = 1
 
-    def next_length(self, batches: Any) -> int | None:
+    def next_length(self, batch: Any) -> int | None:
         """None if the step cannot be the body of a loop."""
-        if not self._loop_for(batches):
+        if (key := _key(batch)) not in self._loops:
+            self._loops[key] = self._loop(batch)
+        if not self._loops[key]:
             return None
         if getattr(self._model, _STOP_FLAGS[self._phase], False):  # Keras looks after a run.
             return 1
         if self._phase != "predict":
             return self._length
         # Steps that hand nothing on become one batch, whose sums may round by its size.
-        elements = sum(math.prod(x.shape[1:]) for x in tf.nest.flatten(batches))
+        elements = sum(math.prod(x.shape) for x in tf.nest.flatten(batch))
         work = elements * sum(math.prod(x.shape) for x in self._model.weights)
         return min(max(_WORK_OF_PREDICTING // max(work, 1), 1), _MAX_PREDICTED)
 
     def __call__(self, given: Any) -> Any:
         """`predict` gives a list of what an iterator has given."""
         run = given[0] if isinstance(given, list) else getattr(given, "item", None)
-        if not isinstance(run, Run):
-            return self._usual(given)
-        loop, count, start = self._loop_for(run.batches), run.stop - run.start, time.perf_counter()
-        results = loop(run.batches, tf.constant(run.start), tf.constant(run.stop))
+        if isinstance(run, Run):
+            return self._take(run)
+        is_training = self._phase == "train" and isinstance(given, runs.Single)
+        loop = self._loops.get(_key(run)) if is_training else None
+        return loop.one(run) if loop else self._usual(given)
+
+    def _take(self, run: Run) -> Any:
+        loop: Any = self._loops[_key(run.batches, axis=1)]
+        count, start = run.stop - run.start, time.perf_counter()
+        results = loop.many(run.batches, tf.constant(run.start), tf.constant(run.stop))
         fitting = int(count * _SECONDS_A_RUN / (time.perf_counter() - start))
         if count == self._length or fitting > self._length:
             self._length = min(max(fitting, 1), _MAX_GROWTH * self._length)
         return results
-
-    def _loop_for(self, batches: Any) -> Any:
-        key = repr(tf.nest.map_structure(lambda x: (x._shape_tuple()[1:], x.dtype), batches))
-        if key not in self._loops:
-            self._loops[key] = self._loop(epochs.batch_of(batches, 0))
-        return self._loops[key]
 
     def _step(self, batch: Any) -> Any:
         step = getattr(self._model, f"{self._phase}_step")
@@ -97,40 +112,43 @@ class Steps:
         )
         return logs if is_fixed and not any("PyFunc" in node.op for node in nodes) else None
 
-    def _loop(self, batch: Any) -> Any:
+    def _loop(self, batch: Any) -> _Loop | None:
         if not _has_usual_steps(self._model, self._phase) or (logs := self._logs(batch)) is None:
             return None
         if self._phase == "predict" and not all(x.shape.rank for x in tf.nest.flatten(logs)):
             return None
 
-        def step(batches: Any, i: tf.Tensor) -> Any:
-            found = self._step(tf.nest.map_structure(lambda x: tf.gather(x, i), batches))
-            return tf.nest.map_structure(tf.convert_to_tensor, found)
+        def step(batch: Any) -> Any:
+            return tf.nest.map_structure(tf.convert_to_tensor, self._step(batch))
 
-        def last_logs(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
+        def last_logs(batch_at: Callable[[tf.Tensor], Any], start: Any, stop: Any) -> Any:
             none = tf.nest.map_structure(lambda x: tf.zeros(x.shape, x.dtype), logs)
-            return tf.while_loop(
-                lambda i, _: i < stop,
-                lambda i, _: (i + 1, step(batches, i)),
-                (start, none),
-                parallel_iterations=1,
-            )[1]
+            body = lambda i, _: (i + 1, step(batch_at(i)))  # noqa: E731
+            return tf.while_loop(lambda i, _: i < stop, body, (start, none), parallel_iterations=1)[
+                1
+            ]
 
-        def all_outputs(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
-            each = functools.partial(step, batches)
-            numbers = tf.range(start, stop)
-            rows = tf.map_fn(each, numbers, fn_output_signature=logs, parallel_iterations=1)
+        def many(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
+            batch_at = functools.partial(runs.batch_of, batches)
+            if self._phase != "predict":
+                return last_logs(batch_at, start, stop)
+            rows = tf.map_fn(
+                lambda i: step(batch_at(i)),
+                tf.range(start, stop),
+                fn_output_signature=logs,
+                parallel_iterations=1,
+            )
             return tf.nest.map_structure(
                 lambda x, y: tf.reshape(x, [(stop - start) * y.shape[0], *y.shape[1:]]), rows, logs
             )
 
+        def one(batch: Any) -> Any:
+            return last_logs(lambda _: batch, 0, 1)
+
         rows = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape], x.dtype), batch)
         bound = tf.TensorSpec((), tf.int32)
-        return self._model._compiler.function(
-            all_outputs if self._phase == "predict" else last_logs,
-            input_signature=[rows, bound, bound],
-            autograph=False,
-        )
+        compiled = functools.partial(self._model._compiler.function, autograph=False)
+        return _Loop(compiled(many, input_signature=[rows, bound, bound]), compiled(one))
 
 
 def _is_distributed(model: Any) -> bool:
@@ -185,12 +203,12 @@ class CompiledSteps(views.ModelView):
     def _through_epochs(self: Any, phase: str, args: Any, kwargs: Any) -> Any:
         names = inspect.signature(getattr(keras.Model, _METHODS[phase])).parameters
         given = dict(zip(names, (self, *args), strict=False)) | kwargs
-        is_watched = epochs.needs_each_batch(given.get("callbacks"), phase)
+        is_watched = runs.needs_each_batch(given.get("callbacks"), phase)
 
-        def run_length(batches: Any) -> int | None:
+        def run_length(batch: Any) -> int | None:
             steps = getattr(self, f"{phase}_function")  # A callback may have wrapped it.
-            length = steps.next_length(batches) if isinstance(steps, Steps) else None
-            return length and (1 if is_watched else length)
+            length = steps.next_length(batch) if isinstance(steps, Steps) else None
+            return None if is_watched else length
 
         # With several steps to an execution, Keras tells its callbacks of every so many.
         takes_runs = _has_usual_steps(self, phase) and not (

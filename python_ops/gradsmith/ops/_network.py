@@ -23,7 +23,7 @@ from gradsmith._tf.kernel_op import run_with_saved
 from gradsmith._tf.portable import portable
 from gradsmith._tf.records import Record, differentiate
 from gradsmith.ops._activations import DEFAULT_LEAK
-from gradsmith.ops._products import FUSED_ACTIVATIONS, activate, as_matrix, dense
+from gradsmith.ops._products import FUSED_ACTIVATIONS, activate, as_matrix, dense, fuses_in_steps
 
 Layer = tuple[tf.Tensor, tf.Tensor]
 
@@ -225,8 +225,11 @@ def _runs(layers: list[Layer], activations: list[str]) -> Iterator[slice]:
 
 
 def network(x: tf.Tensor, layers: list[Layer], activations: list[str]) -> tf.Tensor:
-    """In as few native kernels as will hold it."""
-    for part in _runs(layers, activations):
+    """In as few native kernels as will hold it. Under `accelerate`, narrow layers fuse anyway."""
+    fuses = x.shape.rank == 2 and all(fuses_in_steps(w, b) for w, b in layers)
+    for part in (
+        [slice(i, i + 1) for i in range(len(layers))] if fuses else _runs(layers, activations)
+    ):
         run, (*hidden, last) = layers[part], activations[part]
         if not hidden:
             x = dense(x, *run[0], last)

@@ -194,15 +194,11 @@ _DENSE = Record(
 )
 
 
-def _is_narrow_layer(x: tf.Tensor, w: tf.Tensor, b: tf.Tensor) -> bool:
-    is_layer = (x.shape.rank, b.shape.rank) == (2, 1) and w.shape.is_fully_defined()
+def fuses_in_steps(w: tf.Tensor, b: tf.Tensor) -> bool:
+    """Whether `accelerate` is tracing, and would fuse this layer's steps with other ops."""
+    is_layer = w.shape.rank == 2 and w.shape.is_fully_defined() and w.shape[1:] == b.shape
     # In steps, a 16-bit layer would be rounded three times.
-    return (
-        x.dtype.size > 2
-        and is_layer
-        and w.shape == [x.shape[1], *b.shape]
-        and max(w.shape) <= NARROW_LAYER
-    )
+    return is_inlining() and is_layer and w.dtype.size > 2 and max(w.shape) <= NARROW_LAYER
 
 
 @public
@@ -226,7 +222,6 @@ def dense(
         x, w = floats("dense", x, w)
         b = no_bias(w)
     x, w, b = floats("dense", x, w, b)
-    if is_inlining() and _is_narrow_layer(x, w, b):
-        # Under `accelerate`, these steps are fused with their neighbours.
+    if fuses_in_steps(w, b) and x.shape.rank == 2 and x.shape[1] == w.shape[0]:
         return activate(add(matmul(x, w), b), activation)
     return _DENSE.kernel(x, w, b, activation, name)[0]

@@ -176,3 +176,19 @@ def test_a_bad_graph_is_refused_when_a_model_is_loaded(tmp_path):
     file.write_bytes(file.read_bytes().replace(b'"Erf"', b'"Err"'))
     with pytest.raises(ValueError, match="'Err', which is no primitive"):
         tf.saved_model.load(tmp_path)
+
+
+@pytest.mark.parametrize("second", [tf.zeros_like, tf.sin])
+def test_a_few_rows_that_are_added_to_a_large_table(second):
+    def added(x, rows, updates):
+        table = tf.stack([tf.zeros_like(x), second(x)], 1)
+        table = table if second is tf.sin else tf.zeros(tf.shape(table), x.dtype)
+        table = tf.tensor_scatter_nd_add(table, tf.cast(rows, tf.int32), updates)
+        return table[:, 0] + x * table[:, 1]
+
+    random = np.random.default_rng(0)
+    x, updates = (tf.constant(random.normal(size=shape)) for shape in [(2000, 20), (30, 2, 20)])
+    rows = tf.constant(random.choice([0.0, 7, 1000, 1999], (30, 1)))
+    kernel = gs.kernel(added)
+    assert_close(kernel(x, rows, updates), added(x, rows, updates), 1e-14)
+    assert ("int64[n0]" in kernel.source("loops")) == (second is tf.zeros_like)

@@ -34,6 +34,16 @@ def test_draws_of_any_shape_with_their_gradients(dtype, tolerance, device):
         assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, noisy)), tolerance)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-12)])
+def test_draws_whose_rows_hold_whole_blocks(dtype, tolerance, device):
+    signature = [tf.TensorSpec([None, 36], dtype), tf.TensorSpec([2], tf.int32)]
+    fast = gs.accelerate(noisy, input_signature=signature, strict=True)
+    assert not draws_left(fast)
+    for rows in 23, 0:
+        inputs = [tf.constant(np.random.default_rng(0).normal(size=(rows, 36)), dtype), SEED]
+        assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, noisy)), tolerance)
+
+
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_counter_carries_into_its_upper_half(portable):
     def bits(state):

@@ -92,6 +92,10 @@ class Draft:
 def finals_of(draft: Draft, most: Node | None = None) -> list[Node]:
     """The states after the last step, of which there are at `most` so many."""
     counted = Counted.of(draft, most)
+    if counted and counted.count.value == 1:  # A loop of one step is its body.
+        start = draft.initials | {draft.step: draft.step.graph.add(Constant("int64", 0))}
+        copies = copy_body(draft.step, list(draft.nexts.values()), start)
+        return [copies.get(after, after) for after in draft.nexts.values()]
     finals = counted.run()[1] if counted else _until_all_stop(draft, most)
     return [finals[state] for state in draft.nexts]
 

@@ -42,6 +42,9 @@ MAX_INLINED, MAX_INLINED_ELEMENTS = 48, 150
 # Scatters. A table so many times as large as its updates is better updated than summed into.
 SPARSE = 8
 
+# Draws. A row of so many fills vectors with whole blocks, which are then stored up to a limit.
+LEAST_DRAWN_ROW, MAX_STORED_DRAW = 32, 1 << 22
+
 # Selections. A new best moves all that is kept. Past so many for each lane, a heap is faster.
 MAX_SELECTED = 16
 

@@ -24,10 +24,18 @@ from gradsmith._compiler.graph.primitives.indexing import (
     SearchSorted,
 )
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
-from gradsmith._compiler.graph.primitives.movement import ALL, Index, IndexAdjoint, SumLike
+from gradsmith._compiler.graph.primitives.movement import (
+    ALL,
+    Index,
+    IndexAdjoint,
+    Regroup,
+    Stack,
+    SumLike,
+)
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
+from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
 from gradsmith._compiler.schedule.space import Space
@@ -94,6 +102,16 @@ class _Uses:
 
         return any(map(picks, self.readers[node]))
 
+    def is_block_of_draws(self, node: Node) -> bool:
+        """Whether it has random words side by side, which a reader of one would all compute."""
+        is_merged = all(isinstance(x.primitive, Regroup) for x in self.readers[node])
+        if not (isinstance(node.primitive, Stack) and is_merged):
+            return False
+        formulas = reachable(
+            node.operands, lambda x: x.operands * (x.rank == node.rank - 1 and not self.sweeps(x))
+        )
+        return any(x.primitive.name == "Philox" and x.rank for x in formulas)
+
     def is_broadcast(self, node: Node) -> bool:
         return any(self._rank[reader] > self._rank[node] for reader in self.readers[node])
 
@@ -143,7 +161,8 @@ def worth_storing(
         )
         is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)
         gains = is_hoisted or (is_repeated and uses.is_long(node))
-        if node in factors or (gains and not graph.is_broadcast(node.shape)):
+        must = node in factors or uses.is_block_of_draws(node)
+        if must or (gains and not graph.is_broadcast(node.shape)):
             stored.add(node)
             work[node] = {}
     return stored

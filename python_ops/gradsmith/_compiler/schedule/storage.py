@@ -91,7 +91,9 @@ class Storage:
         return Buffer("float32" if is_widened else node.dtype, self.extents(node.shape))
 
     def temporary(self, node: Node) -> Buffer:
-        dtype = self.compute_type if node.is_floating else "int64"
+        dtype = (
+            self.compute_type if node.is_floating else "bool" if node.dtype == "bool" else "int64"
+        )
         return Buffer(dtype, self.extents(node.shape))
 
     def entry(self, buffer: Buffer, index: Position, value: Expr, condition: Any = None) -> Entry:

@@ -172,7 +172,7 @@ def _role(b: Builder, buffer: Buffer, index: Expr, loop: Expr) -> _Role:
 def _statement_by_rows(
     b: Builder, statement: Statement, choices: Sequence[Extent]
 ) -> _ByRows | None:
-    if statement.action not in ("store", "fold", "check"):
+    if statement.action not in ("store", "fold", "check") or statement.is_shared_search:
         return None
     buffer, accesses = statement.buffer, statement.expressions()
 

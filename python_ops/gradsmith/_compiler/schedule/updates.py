@@ -14,6 +14,9 @@ from collections.abc import Callable
 
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Element, Node, Position
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike
+from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
+from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import Buffer, Statement
@@ -43,8 +46,12 @@ def update(
 
 
 def _is_sparse(scope: Storage, node: Node) -> bool:
-    """Whether it has few updates of whole rows, at the lengths of the call at hand."""
-    _, _, rows, *others = node.operands
+    """Whether it adds a few whole rows to zeros, at the lengths of the call at hand."""
+    base, _, rows, *others = node.operands
+    while isinstance(base.primitive, BroadcastLike | EnsureShape):
+        base = base.operands[0]
+    if base.primitive != Constant.of(0.0, base.dtype):
+        return False
     if scope.gpu or others or rows.rank != 1 or node in scope.graph.outputs:
         return False
     count, (length, *row) = rows.shape[0].length or 0, (n or 0 for n in lengths_of(node.shape))
@@ -78,7 +85,7 @@ def _store_rows(scope: Storage, node: Node) -> Steps:
 def scattered_into(scope: Storage, node: Node, index: Position) -> Element:
     if node in scope.buffers:
         return scope.read(node, index)
-    if _is_sparse(scope, node) and (yield node.operands[0], index) is scope.builder.constant(0.0):
+    if _is_sparse(scope, node):
         read = scope.body.given[node] = yield from _store_rows(scope, node)
         return read(index)
     yield from scope.store_flat(node, functools.partial(requested, node.operands[0]))

@@ -1,12 +1,14 @@
 """Stateless draws, with the bits that TensorFlow's own kernels give on a CPU and on a GPU.
 
 A key and a counter stand for an endless stream of 32-bit words, in blocks of four. Each element
-finds its own words from its place in the result, so a draw is a formula like any other.
+finds its own words from its place in the result, so a draw is a formula like any other. Where long
+rows hold whole blocks, the four elements of each are computed together.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -21,7 +23,10 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     gs,
 )
 from gradsmith._compiler.frontends.tracing.index_forms import iota
-from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.frontends.tracing.tracer import Tracer
+from gradsmith._compiler.graph.primitives.movement import Reshape
+from gradsmith._compiler.schedule.costs import LEAST_DRAWN_ROW, MAX_STORED_DRAW
 
 # Of `tf.random.Algorithm`. Outside XLA, the automatic choice is Philox.
 _PHILOX = (1, 3)
@@ -41,48 +46,79 @@ def key_and_counter(seed: Traced) -> list[Traced]:
     return [key[None], gs.stack([seed.tracer.constant(0, "int64"), counter])]
 
 
+def _bit(flag: Traced | bool) -> Traced | int:
+    return int(flag) if isinstance(flag, bool) else gs.cast(flag, "int64")
+
+
+def _places(t: Tracer, shape: Sequence[Any]) -> Traced:
+    """The number of each element, in row-major order."""
+    place = iota(t, shape[0]) if shape else t.constant(0, "int64")
+    for length in shape[1:]:
+        row = gs.wrapping_multiply(place, t.lift(length, "int64"))
+        place = gs.wrapping_add(row[..., None], iota(t, length))
+    return place
+
+
 @dataclasses.dataclass
 class _Stream:
     key: Traced
     counter: Traced
-    # Of each element of the result, in row-major order.
-    place: Traced
+    # An element's place is four times `quad`, plus 2 if it `is_late`, plus 1 if it `is_odd`.
+    quad: Traced
+    is_late: Traced | bool
+    is_odd: Traced | bool
 
-    @staticmethod
-    def of(shape: Any, key: Traced, counter: Traced, algorithm: int) -> "_Stream":
-        if algorithm not in _PHILOX:
-            raise Unsupported("is compiled for the algorithm Philox only")
-        if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
-            raise Unsupported("needs a key of one integer, and a counter of two")
-        t = key.tracer
-        place = iota(t, shape[0]) if shape else t.constant(0, "int64")
-        for length in shape[1:]:
-            row = gs.wrapping_multiply(place, t.lift(length, "int64"))
-            place = gs.wrapping_add(row[..., None], iota(t, length))
-        return _Stream(key, counter, place)
+    def _half(self, block: Traced, is_last: Traced | bool) -> Traced:
+        return gs.philox(self.key[0], self.counter[0], self.counter[1], block, _bit(is_last))
 
-    def _half(self, block: Traced, is_last: Any) -> Traced:
-        return gs.philox(self.key[0], self.counter[0], self.counter[1], block, is_last)
+    def _long_block(self) -> Traced:
+        return gs.wrapping_add(gs.wrapping_add(self.quad, self.quad), _bit(self.is_late))
 
-    @property
-    def is_odd(self) -> Traced:
-        return gs.bitwise_and(self.place, 1) != 0
+    def if_odd(self, odd: Traced, even: Traced) -> Traced:
+        if isinstance(self.is_odd, bool):
+            return odd if self.is_odd else even
+        return gs.where(self.is_odd, odd, even)
 
     def pair(self) -> Traced:
         """The two words that an element shares with its neighbour, the first in the lower bits."""
-        return self._half(gs.right_shift(self.place, 2), gs.bitwise_and(self.place, 2))
+        return self._half(self.quad, self.is_late)
 
     def word(self) -> Traced:
         """One word for each element, in the lower bits."""
-        return gs.where(self.is_odd, gs.right_shift(pair := self.pair(), 32), pair)
+        return self.if_odd(gs.right_shift(pair := self.pair(), 32), pair)
 
     def long_word(self) -> Traced:
         """Two words for each element."""
-        return self._half(gs.right_shift(self.place, 1), gs.bitwise_and(self.place, 1))
+        return self._half(self._long_block(), self.is_odd)
 
     def long_pair(self) -> list[Traced]:
         """The two long words that an element shares with its neighbour."""
-        return [self._half(gs.right_shift(self.place, 1), is_last) for is_last in (0, 1)]
+        return [self._half(self._long_block(), is_last) for is_last in (False, True)]
+
+
+def _goes_by_blocks(shape: Sequence[Any]) -> bool:
+    """Such a draw is stored, so it must not be huge."""
+    known = [n.known if isinstance(n, Length) else n for n in shape]
+    row, size = (known[-1] if known else None) or 0, math.prod(n or 1 for n in known)
+    return row % 4 == 0 and row >= LEAST_DRAWN_ROW and size <= MAX_STORED_DRAW
+
+
+def _drawn(
+    shape: Any, key: Traced, counter: Traced, algorithm: int, draw: Callable[[_Stream], Traced]
+) -> Traced:
+    if algorithm not in _PHILOX:
+        raise Unsupported("is compiled for the algorithm Philox only")
+    if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
+        raise Unsupported("needs a key of one integer, and a counter of two")
+    t = key.tracer
+    if not _goes_by_blocks(shape):
+        place = _places(t, shape)
+        bits = (gs.bitwise_and(place, bit) != 0 for bit in (2, 1))
+        return draw(_Stream(key, counter, gs.right_shift(place, 2), *bits))
+    quads = _places(t, [*shape[:-1], int(shape[-1]) // 4])
+    streams = (_Stream(key, counter, quads, *x) for x in itertools.product([False, True], repeat=2))
+    blocks = gs.stack(list(map(draw, streams)), -1)
+    return t.add(Reshape(quads.ndim - 1, 2, (int(shape[-1]),)), blocks)
 
 
 def _fraction(word: Traced, digits: int, dtype: str = "float32") -> Traced:
@@ -110,7 +146,7 @@ def _normal(stream: _Stream, dtype: tf.DType) -> Traced:
         first, second = (_fraction(word, _DIGITS["float32"]) for word in words)
     radius = gs.sqrt(-2 * gs.log(gs.maximum(first, _LEAST_UNIFORM)))
     # An odd element takes the cosine, which is the sine of a quarter turn less the angle.
-    turns = gs.where(stream.is_odd, 0.25 - second, second)
+    turns = stream.if_odd(0.25 - second, second)
     return gs.cast(gs.sin(math.tau * turns) * radius, dtype)
 
 
@@ -121,7 +157,7 @@ def _any_integer(stream: _Stream, dtype: tf.DType) -> Traced:
 def _draws(op_type: str, draw: Callable[[_Stream, tf.DType], Traced]) -> None:
     @decomposes(op_type)
     def drawn(shape: Lengths, key: Bits, counter: Bits, alg: Ints, *, dtype: tf.DType) -> Traced:
-        return draw(_Stream.of(shape, key, counter, alg), dtype)
+        return _drawn(shape, key, counter, alg, lambda stream: draw(stream, dtype))
 
 
 _draws("StatelessRandomUniformV2", _uniform)
@@ -134,10 +170,13 @@ def _integer_between(
     shape: Lengths, key: Bits, counter: Bits, alg: Ints, low: Ints, high: Ints, *, dtype: tf.DType
 ) -> Traced:
     """The remainder of an integer without a sign."""
-    stream, count = _Stream.of(shape, key, counter, alg), high - low
-    if not 0 < count <= 2**62:
+    if not 0 < (count := high - low) <= 2**62:
         raise Unsupported("needs bounds that are in order, and at most 2**62 apart")
-    if dtype == tf.int32:
-        return gs.cast(gs.bitwise_and(stream.word(), 2**32 - 1) % count + low, dtype)
-    words = stream.long_word()
-    return (words % count + gs.cast(words < 0, dtype) * (2**64 % count)) % count + low
+
+    def draw(stream: _Stream) -> Traced:
+        if dtype == tf.int32:
+            return gs.cast(gs.bitwise_and(stream.word(), 2**32 - 1) % count + low, dtype)
+        words = stream.long_word()
+        return (words % count + gs.cast(words < 0, dtype) * (2**64 % count)) % count + low
+
+    return _drawn(shape, key, counter, alg, draw)
