@@ -49,7 +49,7 @@ class _ByRows(NamedTuple):
 def block_by_rows(lowered: Lowered) -> None:
     uses = collections.Counter(_buffers(lowered.body) + lowered.inputs + lowered.outputs)
 
-    def blocked(body: list[Any], is_step: bool) -> Iterator[Any]:
+    def blocked(body: list[Any], around: Repeat | None) -> Iterator[Any]:
         choices = [x.rows for x in flattened(body) if isinstance(x, Product)]
         ways = {item: _by_rows(lowered.builder, item, choices) for item in body}
 
@@ -60,14 +60,14 @@ def block_by_rows(lowered: Lowered) -> None:
             if not movable:
                 for item in (items := list(group)):
                     if isinstance(item, Repeat):
-                        item.body = list(blocked(item.body, is_step=True))
+                        item.body = list(blocked(item.body, item))
                 yield from items
                 continue
-            for items, way in _stages({item: ways[item] for item in group}):
-                is_blocked = way and _repays(items, way.rows, is_step)
+            for items, way in _stages({item: ways[item] for item in group}, around):
+                is_blocked = way and _repays(items, way.rows, is_step=bool(around))
                 yield from [_strips(lowered, items, way, uses)] if way and is_blocked else items
 
-    lowered.body = list(blocked(lowered.body, is_step=False))
+    lowered.body = list(blocked(lowered.body, None))
 
 
 def _buffers(body: Iterable[Any]) -> list[Buffer]:
@@ -87,7 +87,7 @@ def _repays(items: list[_Item], rows: Extent, is_step: bool) -> bool:
     return len(items) > 1 and _has_product(items) and not are_few
 
 
-def _stages(ways: dict[_Item, _ByRows | None]) -> Iterator[tuple[list[_Item], _ByRows | None]]:
+def _stages(ways: dict[_Item, _ByRows | None], around: Repeat | None) -> Iterator[tuple[list[_Item], _ByRows | None]]:
     """Items that can share strips, and those between them, in an order in which they can run."""
     stages: dict[tuple[int, Extent | None], list[_Item]] = collections.defaultdict(list)
     joint: dict[tuple[int, Extent | None], _ByRows | None] = {}
@@ -96,6 +96,8 @@ def _stages(ways: dict[_Item, _ByRows | None]) -> Iterator[tuple[list[_Item], _B
     for item, way in ways.items():
         steps = [x for x in flattened([item]) if not isinstance(x, Repeat)]
         reads, writes = {y for x in steps for y in x.reads()}, {x.buffer for x in steps if x.buffer}
+        if around:  # A step reads its states in one row, and writes them in the other.
+            reads = {x for x in reads if x.takes_turns != around.counter}
         before = [*(writers[x] for x in reads | writes), *(readers[x] for x in writes)]
         rows = way.rows if way else None
         number = max((at + (other != rows) for at, other in set().union(*before)), default=0)

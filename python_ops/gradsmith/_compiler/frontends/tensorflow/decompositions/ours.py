@@ -16,7 +16,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
 from gradsmith._compiler.frontends.tracing.forms import elementwise
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
-from gradsmith._compiler.graph.primitives.pointwise import ElementwiseGradient
+from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.saving import is_cut
 from gradsmith._compiler.kernels import load
 from gradsmith._tf.kernel_op import GRADIENT_LABEL
@@ -38,15 +38,15 @@ def _enter_formula(formula: Formula) -> None:
         return elementwise(formula.op_type, tracer(), *operands)
 
     def gradients(upstream: Traced, *operands: Traced, skip: list[int]) -> list[Traced]:
-        upstream = _like_result(upstream, *operands)
-        t, slopes = (
-            tracer(),
-            map(functools.partial(ElementwiseGradient, formula.op_type), range(formula.arity)),
-        )
-        return [
-            t.add(SumLike(), t.add(slope, upstream, *operands), x)
-            for slope, x in zip(slopes, operands, strict=True)
-        ]
+        t, upstream = tracer(), _like_result(upstream, *operands)
+
+        def slope(i: int) -> Traced:
+            if not (formula.inline and formula.derivatives[i]):
+                return t.add(ElementwiseGradient(formula.op_type, i), upstream, *operands)
+            op = Elementwise(formula.op_type)
+            return Traced(t, op.derivative(t.add(op, *operands).node, upstream.node, i))
+
+        return [t.add(SumLike(), slope(i), x) for i, x in enumerate(operands)]
 
     if any(formula.derivatives) and formula.op_type != "Where":
         decomposes(f"{PREFIX}{formula.op_type}Grad")(gradients)
