@@ -210,6 +210,14 @@ add(
 add("UnsortedSegmentSum", data=ROWS, segment_ids=index(N, below=4, start=-1), num_segments=4)
 add("ScatterNd", left=IGNORING, indices=index(N, 2, below=3), updates=X, shape=[4, 3])
 add("TensorScatterAdd", left=IGNORING, tensor=ROWS, indices=index(N, 1, below=3), updates=ROWS)
+add(
+    "TensorScatterUpdate",
+    {"indices": index(1, 2, below=3), "updates": In((1,))},
+    left=[*IGNORING, {"indices": np.array([[0], [0]], "int32"), "updates": In((2, 3))}],
+    tensor=In((4, 3)),
+    indices=index(1, 1, below=4),
+    updates=In((1, 3)),
+)
 
 add("BiasAdd", {"value": In((2, N, 2)), "data_format": "NCHW"}, value=In((2, N)), bias=X)
 add("BiasAddGrad", {"data_format": "NCHW"}, out_backprop=In((N, 3, 2)))

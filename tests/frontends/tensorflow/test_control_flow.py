@@ -222,3 +222,19 @@ def test_a_recurrent_layer_takes_its_steps_once():
     graph = gs.accelerate(lambda x: layer(x)).get_concrete_function(x).graph
     texts = [op.get_attr("graph") for op in graph.get_operations() if op.type == "GradsmithKernel"]
     assert {text.count(b'"Scan"') for text in texts} == {1}
+
+
+def test_a_loop_with_a_memory_of_its_steps_as_a_sampler_has():
+    data, slots = normal(300, 5), tf.constant([2, 0, 1, 0, 2, 3])
+
+    def run(w):
+        instructions = tf.TensorArray(tf.int32, 6, clear_after_read=False).unstack(slots)
+
+        def step(i, w, memory):
+            w = w - tf.linalg.matvec(data, tf.tanh(tf.linalg.matvec(data, w)), True) / 99
+            memory = tf.tensor_scatter_nd_update(memory, [instructions.gather([i])], [w])
+            return i + 1, w + memory[0], memory
+
+        return tf.while_loop(lambda i, *_: i < 6, step, (0, w, tf.zeros((4, 3, 5), w.dtype)))[2]
+
+    assert_compiled(run, [normal(3, 5)])

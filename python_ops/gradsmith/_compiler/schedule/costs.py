@@ -57,6 +57,8 @@ SMALL_CELL = 256
 NARROW_LAYER, WIDEST_LAYER = 128, 512
 # One over so few terms is no more work than writing its result.
 FEW_TERMS = 8
+# So many multiplications take no longer as a sum than TensorFlow takes to start a step of a loop.
+SMALL_PRODUCT = 2**17
 # A recurrent layer has the columns of all its gates in one matrix.
 WIDEST_CELL = 2048
 # A step with deep products is costly to take again, so its tape may be so many times the cache.

@@ -87,7 +87,9 @@ def _repays(items: list[_Item], rows: Extent, is_step: bool) -> bool:
     return len(items) > 1 and _has_product(items) and not are_few
 
 
-def _stages(ways: dict[_Item, _ByRows | None], around: Repeat | None) -> Iterator[tuple[list[_Item], _ByRows | None]]:
+def _stages(
+    ways: dict[_Item, _ByRows | None], around: Repeat | None
+) -> Iterator[tuple[list[_Item], _ByRows | None]]:
     """Items that can share strips, and those between them, in an order in which they can run."""
     stages: dict[tuple[int, Extent | None], list[_Item]] = collections.defaultdict(list)
     joint: dict[tuple[int, Extent | None], _ByRows | None] = {}

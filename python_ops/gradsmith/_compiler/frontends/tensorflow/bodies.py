@@ -139,7 +139,7 @@ class Inliner:
     def _on_list(self, op: tf.Operation) -> None:
         source = graphs.before_identities(op.inputs[0])
         rows = self._lists.get(source.ref())
-        if op.type == "TensorListGetItem" and rows is not None:
+        if op.type in ("TensorListGetItem", "TensorListGather") and rows is not None:
             item = Gather(axis=0, batch_dims=0)(self.node(rows), self.node(op.inputs[1]))
             self.importer.bind(op.outputs[0], Traced(self.importer.tracer, item))
         elif op.type == "TensorListSetItem" and self._lists.get(source.ref(), op) is None:

@@ -26,6 +26,7 @@ from gradsmith._compiler.schedule.costs import (
     MAX_SELECTED,
     NARROW_LAYER,
     SMALL_CELL,
+    SMALL_PRODUCT,
     WIDEST_LAYER,
     formula_cost,
     is_cell,
@@ -102,8 +103,15 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
         *batch, k = op.outputs[0].shape
         if k > MAX_SELECTED * min(max(math.prod(batch), 1), LANES) and op.inputs[0].shape[-1] != k:
             return "picks many values from few rows, for which a heap is faster"
+    if (
+        op.type == "TensorScatterUpdate"
+        and (op.inputs[0].shape.num_elements() or math.inf) > FEW_ELEMENTS
+    ):
+        return "changes a part of a large tensor, which a kernel would copy"
     if sizes := _product_sizes(op):
         rows, terms, columns = sizes
+        if in_loop and rows * terms * columns <= SMALL_PRODUCT:
+            return None
         if op.type in MATMULS and op.outputs[0].shape.rank == 2:
             inputs = rows if op.get_attr("transpose_a") else terms
             if is_cell(inputs, columns) if in_loop else max(inputs, columns) <= NARROW_LAYER:

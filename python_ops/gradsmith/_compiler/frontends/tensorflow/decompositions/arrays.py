@@ -20,7 +20,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
-from gradsmith._compiler.frontends.tracing.index_forms import frame
+from gradsmith._compiler.frontends.tracing.index_forms import frame, iota
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.primitives.common import replaced
 from gradsmith._compiler.graph.primitives.indexing import ScatterInto
@@ -261,6 +261,19 @@ def _scatter_into(x: Traced, indices: Traced, updates: Traced) -> Traced:
     indices = gs.cast(compiled_in(indices, indices.ndim - 1), "int64")
     coordinates = (indices[..., i] for i in range(_known_length(indices, -1)))
     return x.tracer.add(ScatterInto(), x, updates, *coordinates)
+
+
+@decomposes("TensorScatterUpdate")
+def _replace_one(x: Traced, indices: Traced, updates: Traced) -> Traced:
+    if indices.ndim != 2 or indices.node.shape[0].known != 1:
+        raise Unsupported("is compiled for one update")
+    depth, point = _known_length(indices, -1), compiled_in(indices, 1)[0]
+    part = same_shape(updates[0], frame(x.tracer, x.shape[depth:]))
+    is_there = x.tracer.constant(True, "bool")
+    for axis in range(depth):
+        places = iota(x.tracer, x.shape[axis])
+        is_there = is_there[..., None] & (places == gs.gather(places, point[axis]))
+    return gs.where(is_there[(..., *[None] * (x.ndim - depth))], part, x)
 
 
 @decomposes("ScatterNd")
