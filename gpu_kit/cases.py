@@ -56,6 +56,12 @@ def _noisy(x: Any, seed: Any) -> Any:
     return tf.nn.experimental.stateless_dropout(tf.sin(x + noise), 0.25, seed + 1)
 
 
+@gs.kernel
+def _recurrent(xs: Any, w: Any) -> Any:
+    """Its gradient adds a product to a total in each step."""
+    return gs.foldl(lambda h, x: gs.tanh(h @ w + x), xs)
+
+
 _seeds = itertools.count()
 
 
@@ -92,6 +98,8 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
             arrays = [x.numpy() for x in work.inputs]
             yield Work(name, "loops", gs.kernel(work.function), arrays, kernel_types)
     yield Work("roots", "loops", _roots, [np.linspace(0.01, 50, 300)], kernel_types)
+    layers = [np.linspace(-1, 1, 5 * 37 * 28).reshape(5, 37, 28), np.eye(28) / 2]
+    yield Work("layers", "loops", _recurrent, layers, kernel_types)
     yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)
 
 

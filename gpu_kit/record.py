@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import pathlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -117,11 +118,29 @@ def record(works: Iterable[cases.Work]) -> Kit:
     return kit
 
 
+def _features(case: Case) -> set[tuple[str, ...]]:
+    """Its built-in ops, and what the plans of its kernels ask of the runtime."""
+    words = (word for step in case.steps for word in re.findall(r"[a-z_=]{3,}", step.plan))
+    ops = (step.name for step in case.steps if not step.source)
+    return {(case.family, name) for name in (*ops, *words)}
+
+
+def by_novelty(found: list[Case]) -> list[Case]:
+    """First the cases that show something new, so a run that is cut short has seen all once."""
+    seen: set[tuple[str, ...]] = set()
+    first, later = list[Case](), list[Case]()
+    for case in sorted(found, key=lambda case: (case.is_large, "float32" not in case.name)):
+        (later if (features := _features(case)) <= seen else first).append(case)
+        seen |= features
+    return first + later
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m gpu_kit.record", description=__doc__)
     parser.add_argument("kit", type=pathlib.Path)
     path = parser.parse_args().kit
     kit = record([*cases.small(), *cases.large()])
+    kit.cases = by_novelty(kit.cases)
     kit.save(path)
     print(f"{path} has {len(kit.cases)} cases in {path.stat().st_size / 1e6:.1f} MB")
     if path.stat().st_size > MAX_BYTES:

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "driver.h"
-#include "gpu.h"
+#include "scratch.h"
 
 namespace gs::cuda {
 
@@ -10,12 +10,12 @@ namespace gs::cuda {
 class CudaDevice final : public Device {
  public:
   CudaDevice(const Card& card, Handle stream, Allocator allocator, bool allows_tf32)
-      : card_(card), stream_(stream), allocator_(std::move(allocator)), allows_tf32_(allows_tf32) {}
+      : card_(card), stream_(stream), scratch_(std::move(allocator)), allows_tf32_(allows_tf32) {}
 
   // Why this build cannot run on a card, and what to do about it. It is empty if it can.
   static const std::string& obstacle_on(const Card& card);
 
-  std::shared_ptr<void> allocate(int64_t bytes) override { return allocator_(bytes); }
+  std::shared_ptr<void> allocate(int64_t bytes) override { return scratch_.allocate(bytes); }
   void map(const MapJob& job) override;
   void reduce(const ReduceJob& job) override;
   bool try_softmax(const SoftmaxJob& job) override;
@@ -42,6 +42,7 @@ class CudaDevice final : public Device {
     return {atomic_copies(frame, result.size()), result.dtype};
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
+  int64_t most_unread_steps() const override { return 16; }
   std::string entry_for(int64_t threads) const override {
     return threads <= Launch::kNarrowBlock ? "kernel" : "wide_kernel";
   }
@@ -50,7 +51,7 @@ class CudaDevice final : public Device {
  private:
   const Card& card_;
   Stream stream_;
-  Allocator allocator_;
+  Scratch scratch_;
   bool allows_tf32_;
 };
 

@@ -15,6 +15,8 @@ toolchains.EXTRA["emulator"] = toolchains.host(
     ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
 os.environ.setdefault("GRADSMITH_VERIFY", "1")
+# The emulator is a new card after each of its settings.
+os.environ.setdefault("GRADSMITH_SELF_TEST", "0")
 os.environ.setdefault("GRADSMITH_CACHE", str(ROOT / "build/cache"))
 
 hypothesis.settings.register_profile(

@@ -153,14 +153,25 @@ class DefaultRounding {
   std::fenv_t before_;
 };
 
+// A graph is bytes to Python.
+struct Graph {
+  const std::string& text;
+};
+
+py::bytes for_python(Graph graph) { return graph.text; }
+
+template <class Value>
+const Value& for_python(const Value& value) {
+  return value;
+}
+
 // Calls a method of the Python object, from any thread. No Python exception leaves it.
 template <class Result, class... Arguments>
-Result call(py::handle object, const char* method, const std::string& graph,
-            const Arguments&... arguments) {
+Result call(py::handle object, const char* method, const Arguments&... arguments) {
   const py::gil_scoped_acquire lock;
   const DefaultRounding rounding;
   try {
-    return object.attr(method)(py::bytes(graph), arguments...).template cast<Result>();
+    return object.attr(method)(for_python(arguments)...).template cast<Result>();
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) {  // KeyboardInterrupt or SystemExit
       raise_soon(error);
@@ -182,7 +193,8 @@ void offer_compiler(py::object object) {
     for (const auto& shape : inputs)
       given.push_back(shape ? std::optional(lengths_of(*shape)) : std::nullopt);
     OpenShapes shapes;
-    for (const auto& lengths : call<decltype(given)>(handle, "output_shapes", graph, given)) {
+    for (const auto& lengths :
+         call<decltype(given)>(handle, "output_shapes", Graph{graph}, given)) {
       shapes.push_back(lengths ? std::optional(Shape::of(*lengths)) : std::nullopt);
     }
     return shapes;
@@ -191,8 +203,8 @@ void offer_compiler(py::object object) {
                               const std::vector<bool>& wanted, const std::string& target) {
     std::vector<Integers> shapes;
     for (const Tensor& input : inputs) shapes.push_back(lengths_of(input.shape));
-    const auto [plan, path] =
-        call<std::pair<std::string, std::string>>(handle, "compile", graph, shapes, wanted, target);
+    const auto [plan, path] = call<std::pair<std::string, std::string>>(
+        handle, "compile", Graph{graph}, shapes, wanted, target);
     return Compiler::Code{plan, path};
   };
   compiler.run_in_stock_ops = [handle](const std::string& graph, const Tensors& inputs,
@@ -203,8 +215,8 @@ void offer_compiler(py::object object) {
       const py::dtype dtype(kTypeNames[static_cast<int>(input.dtype)]);
       arrays.emplace_back(dtype, lengths_of(input.shape), input.data);
     }
-    const auto results =
-        call<std::optional<decltype(arrays)>>(handle, "run_in_stock_ops", graph, arrays, cause);
+    const auto results = call<std::optional<decltype(arrays)>>(handle, "run_in_stock_ops",
+                                                               Graph{graph}, arrays, cause);
     for (size_t i = 0; results && i < results->size(); ++i) {
       const Tensor from = view_of((*results)[i]);
       const Tensor to = outputs.allocate(i, from.shape, Outputs::kNoInput);
@@ -212,6 +224,13 @@ void offer_compiler(py::object object) {
       std::copy_n(static_cast<const char*>(from.data), from.bytes(), static_cast<char*>(to.data));
     }
     return results.has_value();
+  };
+  compiler.trial = [handle] {
+    using Given = std::tuple<std::string, std::vector<Integers>, std::vector<std::string>>;
+    const auto [graph, inputs, forms] = call<Given>(handle, "trial");
+    Compiler::Trial trial{graph, {}, forms};
+    for (const Integers& lengths : inputs) trial.inputs.push_back(Shape::of(lengths));
+    return trial;
   };
   set_compiler(std::make_shared<Compiler>(std::move(compiler)));
 }

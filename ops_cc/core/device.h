@@ -334,6 +334,8 @@ class Device {
   }
   // Between the steps of a loop. It throws Interrupted if they must stop.
   virtual void poll() {}
+  // How many steps of a `while` it would rather take in vain than wait to learn of its end.
+  virtual int64_t most_unread_steps() const { return 1; }
   // The name of the code for a user's CUDA kernel that suits a block of so many threads.
   virtual std::string entry_for(int64_t /*threads*/) const { return "kernel"; }
   // Runs a grid that is not empty, and waits to learn how it went.

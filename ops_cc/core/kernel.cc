@@ -93,6 +93,11 @@ void set_compiler(std::shared_ptr<const Compiler> compiler) {
   std::atomic_store(&compiler_slot(), std::move(compiler));
 }
 
+std::optional<Compiler::Trial> trial_kernel() {
+  const auto compiler = current_compiler();
+  return compiler && compiler->trial ? std::optional(compiler->trial()) : std::nullopt;
+}
+
 struct UserKernel::Loaded {
   const std::string* graph;
   std::mutex mutex;

@@ -17,6 +17,13 @@ struct Compiler {
     std::string plan, path;
   };
 
+  // A kernel of float32 tensors, with an output for each form of schedule.
+  struct Trial {
+    std::string graph;
+    std::vector<Shape> inputs;
+    std::vector<std::string> forms;
+  };
+
   std::function<OpenShapes(const std::string& graph, const OpenShapes& inputs)> output_shapes;
   std::function<Code(const std::string& graph, const Tensors& inputs,
                      const std::vector<bool>& wanted, const std::string& target)>
@@ -26,9 +33,13 @@ struct Compiler {
   std::function<bool(const std::string& graph, const Tensors& inputs, Outputs& outputs,
                      const std::string& cause)>
       run_in_stock_ops = nullptr;
+  std::function<Trial()> trial = nullptr;
 };
 
 void set_compiler(std::shared_ptr<const Compiler> compiler);
+
+// The compiler's, if there is one.
+std::optional<Compiler::Trial> trial_kernel();
 
 class UserKernel {
  public:

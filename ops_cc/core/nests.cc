@@ -287,16 +287,22 @@ class Nests::Call {
     resize_temporaries();
   }
 
+  // Steps past the end of a `while` change nothing. A quarter more of them spare most of the waits.
   void run_repeat(const Repeat& repeat, size_t body) {
+    int64_t taken = 0, next_read = 1;
     for (const int64_t position : repeat.positions(lengths_.data())) {
       device_.poll();
       given_[repeat.counter] = lengths_[repeat.counter] = frame_.lengths[repeat.counter] = position;
+      const bool is_read = repeat.is_while && ++taken == next_read;
+      if (is_read) clear_signal();
       run(body, repeat.end);
-      if (!repeat.is_while) continue;
+      if (!is_read) continue;
       if (!read_fault().goes_on) return;
-      device_.fill(&frame_.fault->goes_on, nullptr, sizeof(Fault::goes_on));
+      next_read += std::clamp<int64_t>(taken / 4, 1, device_.most_unread_steps());
     }
   }
+
+  void clear_signal() { device_.fill(&frame_.fault->goes_on, nullptr, sizeof(Fault::goes_on)); }
 
   const Nests& code_;
   Device& device_;

@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "core/trials.h"
+
 namespace gs {
 namespace {
 
@@ -60,6 +62,12 @@ std::map<std::string, int64_t> fallbacks() {
   return tally().by_reason;
 }
 
+std::string Placement::obstacle(bool for_kernel) {
+  if (!gpu_->device || !gpu_->trials) return gpu_->obstacle;
+  const std::string of_engines = gpu_->trials->of_engines(*host_, *gpu_);
+  return of_engines.empty() && for_kernel ? gpu_->trials->of_kernels(*host_, *gpu_) : of_engines;
+}
+
 void Placement::stand_in(const std::string& reason, Tensors inputs, Outputs& outputs,
                          const Work& work) {
   count_fallback(reason);
@@ -79,10 +87,10 @@ void Placement::stand_in(const std::string& reason, Tensors inputs, Outputs& out
 
 void Placement::run(const Op& op, const Attributes& attributes, Tensors inputs, Outputs& outputs) {
   if (!gpu_) return op.run(*host_, attributes, std::move(inputs), outputs);
-  if (gpu_->device && !(gpu_->is_deterministic && op.scatters)) {
-    return op.run(*gpu_->device, attributes, std::move(inputs), outputs);
-  }
-  stand_in(gpu_->device ? kAtomicSums : gpu_->obstacle, std::move(inputs), outputs,
+  std::string reason = obstacle(/*for_kernel=*/false);
+  if (reason.empty() && gpu_->is_deterministic && op.scatters) reason = kAtomicSums;
+  if (reason.empty()) return op.run(*gpu_->device, attributes, std::move(inputs), outputs);
+  stand_in(reason, std::move(inputs), outputs,
            [&](const Tensors& in, Outputs& out) { op.run(*host_, attributes, in, out); });
 }
 
@@ -94,7 +102,9 @@ void Placement::run(const UserKernel& kernel, const Tensors& inputs, int output_
     kernel.run_on_host(*host_, in, wanted, out);
   };
   if (!gpu_) return on_host(inputs, outputs);
-  if (!gpu_->device) return stand_in(gpu_->obstacle, inputs, outputs, on_host);
+  if (const std::string reason = obstacle(/*for_kernel=*/true); !reason.empty()) {
+    return stand_in(reason, inputs, outputs, on_host);
+  }
 
   const Executable* executable;
   try {

@@ -19,6 +19,8 @@ class Transfers {
   virtual void wait() = 0;
 };
 
+class Trials;
+
 class Placement {
  public:
   struct Gpu {
@@ -28,6 +30,8 @@ class Placement {
     std::unique_ptr<Transfers> transfers;
     // Whether results must repeat bit for bit, which those of atomic sums do not.
     bool is_deterministic;
+    // Null if the card is to be trusted without any.
+    Trials* trials = nullptr;
   };
 
   explicit Placement(std::unique_ptr<Device> host, std::optional<Gpu> gpu = std::nullopt)
@@ -38,6 +42,8 @@ class Placement {
 
  private:
   using Work = std::function<void(const Tensors& inputs, Outputs& outputs)>;
+  // Why the GPU cannot be used, or nothing.
+  std::string obstacle(bool for_kernel);
   void stand_in(const std::string& reason, Tensors inputs, Outputs& outputs, const Work& work);
 
   std::unique_ptr<Device> host_;

@@ -14,6 +14,8 @@ struct Host {
   bool is_deterministic = false;
   // Whether a GPU may round the factors of a float32 product to 10 bits.
   bool allows_tf32 = false;
+  // Whether a GPU must first pass its trials.
+  bool tests_gpu = false;
 };
 
 struct Variant;

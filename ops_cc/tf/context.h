@@ -150,7 +150,7 @@ class ContextOutputs final : public Outputs {
 
 inline cpu::Host host_with(cpu::Threads threads) {
   return {std::move(threads), tensorflow::OpDeterminismRequired(),
-          tensorflow::tensor_float_32_execution_enabled()};
+          tensorflow::tensor_float_32_execution_enabled(), /*tests_gpu=*/true};
 }
 
 inline cpu::Host host_of(OpKernelContext* context) {

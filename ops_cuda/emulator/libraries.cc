@@ -73,6 +73,7 @@ int launch_kernel(const Kernel* kernel, unsigned blocks, unsigned, unsigned, uns
                   unsigned z, unsigned shared_bytes, void*, void** arguments, void**) {
   if (int(x * y * z) > kernel->max_threads) return kOutOfResources;
   if (int(shared_bytes) > kernel->max_shared_bytes) return kInvalidValue;
+  if (mock.skips_compiled) return 0;
   launch({blocks}, {x, y, z}, [&] { kernel->entry(arguments[0]); }, shared_bytes);
   return 0;
 }
@@ -117,7 +118,8 @@ int multiply(void*, int transpose_a, int transpose_b, int m, int n, int k, const
         for (int64_t i = 0; i < m; ++i) {
           double sum = 0;
           for (int64_t p = 0; p < k; ++p) sum += rows[i * k + p] * column[p];
-          static_cast<S*>(c)[batch * c_stride + j * ldc + i] = S(number(alpha) * sum);
+          static_cast<S*>(c)[batch * c_stride + j * ldc + i] =
+              S(number(alpha) * sum + mock.blas_error);
         }
       }
     }

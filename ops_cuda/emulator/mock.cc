@@ -32,7 +32,8 @@ bool gs_emulator_set(const char* name, int64_t value) {
       GS_SETTING(multiprocessors), GS_SETTING(max_blocks),     GS_SETTING(memory_bytes),
       GS_SETTING(max_allocation),  GS_SETTING(driver_version), GS_SETTING(probe_status),
       GS_SETTING(load_status),     GS_SETTING(blas_status),    GS_SETTING(has_blas),
-      GS_SETTING(runs_kernels),    GS_SETTING(keeps_log)};
+      GS_SETTING(runs_kernels),    GS_SETTING(keeps_log),      GS_SETTING(blas_error),
+      GS_SETTING(skips_compiled)};
 #undef GS_SETTING
   if (name && !kSettings.count(name)) return false;
   if (name) mock.*kSettings.at(name) = value;

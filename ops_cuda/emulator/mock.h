@@ -19,6 +19,8 @@ struct Mock {
   // What these steps fail with, unless it is 0.
   int64_t probe_status = 0, load_status = 0, blas_status = 0;
   int64_t has_blas = true;
+  // To give wrong numbers: what cuBLAS adds to each, and whether compiled kernels do nothing.
+  int64_t blas_error = 0, skips_compiled = false;
   // Without kernels, only the log tells anything, but a job of any size takes no time.
   int64_t runs_kernels = true, keeps_log = false;
 };

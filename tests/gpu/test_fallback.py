@@ -70,6 +70,24 @@ def test_a_card_that_works_needs_no_stand_in(gpu):
     assert fallbacks_of(assert_right) == []
 
 
+@pytest.mark.parametrize(
+    "fault, subject",
+    [
+        ({}, None),
+        ({"blas_error": 1}, "large products"),
+        ({"runs_kernels": False}, "elementwise ops"),
+        ({"skips_compiled": True}, "kernels with elementwise formulas"),
+    ],
+)
+def test_a_card_that_gives_wrong_numbers_fails_its_self_test(gpu, monkeypatch, fault, subject):
+    monkeypatch.setenv("GRADSMITH_SELF_TEST", "1")
+    gpu.configure(keeps_log=True, **fault)
+    reasons = fallbacks_of(assert_right)
+    assert [f"wrong results for {subject} in" in x for x in reasons] == [True] * bool(subject)
+    launches = gpu.events_of(lambda: gs.sin(X))["launch"]
+    assert len(launches) == (subject is None or subject.startswith("kernels"))
+
+
 def test_errors_are_still_reported(gpu):
     gpu.configure(probe_status=209)
     with pytest.raises(tf.errors.InvalidArgumentError, match="index 7 is out of range"):

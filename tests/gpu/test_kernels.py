@@ -1,5 +1,6 @@
 """Users' kernels on a card: teams and tiles for formulas, and the launches of CUDA source."""
 
+import functools
 import re
 
 import numpy as np
@@ -153,6 +154,28 @@ def test_a_call_waits_once(gpu, mode):
     function = call if mode == "eager" else tf.function(call, signature, jit_compile=mode == "xla")
     events = gpu.events_of(lambda: assert_close(function(tf.ones(8)), np.sin(np.ones(8)), 1e-6))
     assert len(events["wait"]) == 1
+
+
+def test_the_scratch_memory_of_a_loop_does_not_grow_with_its_steps(gpu):
+    kernel = gs.kernel(lambda xs, h: gs.foldl(lambda h, x: h * x / gs.reduce_sum(h), xs, h))
+    compiled = tf.function(kernel, jit_compile=True, autograph=False)
+
+    def allocated(steps):
+        call = functools.partial(compiled, tf.ones(steps), tf.ones(40_000))
+        return gpu.events_of(lambda: assert_close(call(), np.full(40_000, 1 / 40_000), 1e-5))[
+            "allocate"
+        ]
+
+    assert len(few := allocated(20)) > 1 and allocated(30) == few
+
+
+def test_a_long_while_waits_after_few_of_its_steps(gpu):
+    @gs.kernel
+    def raised(x):
+        return gs.while_loop(lambda x: gs.reduce_sum(x) < 50 * 200, lambda x: x + 1, [x])[0]
+
+    events = gpu.events_of(lambda: assert_close(raised(tf.zeros(50)), np.full(50, 200), 0))
+    assert len(events["wait"]) < 40
 
 
 def test_more_shared_memory_is_asked_for(gpu):

@@ -9,6 +9,7 @@ from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.kernels import Kernel, Shapes, load
 from gradsmith._runtime import ahead, cache
 from gradsmith._runtime.toolchains import find_compiler, toolchain_for
+from gradsmith._runtime.trial import trial
 
 
 @functools.lru_cache(maxsize=32)
@@ -47,6 +48,8 @@ def _output_shapes(text: bytes, shapes: Shapes) -> Shapes:
 
 class Compiler:
     """On the native side an unknown length is -1."""
+
+    trial = staticmethod(trial)
 
     @staticmethod
     def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int] | None]:
