@@ -23,6 +23,7 @@ from benchmarks import (
     sweep,
     xla,
 )
+from benchmarks.fit import feeding
 from benchmarks.fit import timing as fit
 from benchmarks.programs import timing as programs
 from gradsmith import _native
@@ -33,6 +34,7 @@ SUITES = {
     "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
     "fit": fit.run,
+    "feeding": feeding.run,
     "programs": programs.run,
     "cliffs": cliffs.run,
     "kernels": kernels.run,

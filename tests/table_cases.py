@@ -213,7 +213,7 @@ add("TensorScatterAdd", left=IGNORING, tensor=ROWS, indices=index(N, 1, below=3)
 add(
     "TensorScatterUpdate",
     {"indices": index(1, 2, below=3), "updates": In((1,))},
-    left=[*IGNORING, {"indices": np.array([[0], [0]], "int32"), "updates": In((2, 3))}],
+    left=[*IGNORING, {"indices": [[0], [0]], "updates": In((2, 3))}],
     tensor=In((4, 3)),
     indices=index(1, 1, below=4),
     updates=In((1, 3)),

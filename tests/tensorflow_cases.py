@@ -282,6 +282,7 @@ FAMILIES = {
         (lambda x, i: tf.math.unsorted_segment_sum(x, i, 4), [reals(), indices(4, 19, low=-1)]),
         (lambda i, x: tf.scatter_nd(i, x, [4, 5, 3]), [indices(4, 19, 2), reals()]),
         (tf.tensor_scatter_nd_add, [reals(4, 3), indices(4, 19, 1), reals()]),
+        (tf.tensor_scatter_nd_update, [reals(4, 3), indices(4, 1, 1), reals(1, 3)]),
         (
             lambda x: [tf.linalg.band_part(x, *band) for band in [(-1, 0), (1, 1), (0, -1)]],
             [reals(2, 4, 5)],

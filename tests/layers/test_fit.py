@@ -91,7 +91,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("name", FITS)
-@pytest.mark.quick_for("weighted")
+@pytest.mark.full
 def test_the_options_of_fit(name, capsys):
     assert_trains_as_stock(capsys, classifier, fitting=FITS[name])
 
@@ -101,6 +101,7 @@ def test_mixed_precision(capsys):
     assert_trains_as_stock(capsys, lambda: classifier(policy="mixed_bfloat16"), tolerance=3e-2)
 
 
+@pytest.mark.full
 def test_several_steps_in_an_execution(capsys):
     assert_trains_as_stock(capsys, classifier, lambda: {"steps_per_execution": 2})
 
@@ -159,6 +160,7 @@ DATASETS = {
 
 
 @pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.quick_for("of_unknown_length", "reading_the_model", "failing")
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_a_dataset_takes_few_calls_and_the_same_steps(name, monkeypatch):
     def outcome(wrap):
@@ -307,6 +309,29 @@ def test_what_needs_single_steps_gets_them(kind, callback):
     assert_as_tensorflow(outcome(gs.accelerate), outcome(lambda model: model), 1e-5)
 
 
+@pytest.mark.full
+def test_each_callback_of_keras_sees_what_it_would(tmp_path):
+    def outcome(wrap, folder):
+        folder.mkdir()
+        own, model = keras.callbacks, wrap(classifier())
+        callbacks = [
+            own.BackupAndRestore(folder / "backup"),
+            own.CSVLogger(folder / "log.csv"),
+            own.EarlyStopping(min_delta=9, patience=2, restore_best_weights=True),
+            own.ModelCheckpoint(folder / "{epoch}.weights.h5", save_weights_only=True),
+            own.ReduceLROnPlateau(min_delta=9, patience=1),
+            own.SwapEMAWeights(),
+            own.TerminateOnNaN(),
+        ]
+        model.compile(keras.optimizers.SGD(use_ema=True), "sparse_categorical_crossentropy")
+        model.fit(X[:64], Y[:64], 16, 9, verbose=0, callbacks=callbacks, validation_split=0.5)
+        log = np.loadtxt(folder / "log.csv", delimiter=",", skiprows=1)
+        return [[log, len(list(folder.glob("*.h5"))), *model.get_weights()]]
+
+    found = outcome(gs.accelerate, tmp_path / "ours")
+    assert_as_tensorflow(found, outcome(lambda model: model, tmp_path / "stock"), 1e-4)
+
+
 def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
     model = gs.accelerate(classifier(), verbose=True)
     model.compile("adam", "sparse_categorical_crossentropy")
@@ -330,10 +355,14 @@ def test_the_steps_of_a_network_of_our_own_layers_are_one_kernel(loss, capsys):
     assert "1 kernel in the place" in report and "While" not in report
 
 
-def test_a_model_of_tf_keras(capsys, tmp_path):
+@pytest.mark.full
+def test_a_model_of_tf_keras_trains(capsys):
     tf_keras = pytest.importorskip("tf_keras")
     assert_trains_as_stock(capsys, lambda: classifier(tf_keras))
 
+
+def test_a_model_of_tf_keras_keeps_its_state(tmp_path):
+    tf_keras = pytest.importorskip("tf_keras")
     source, target = gs.accelerate(classifier(tf_keras)), classifier(tf_keras)
     for model in (source, target):
         model.compile("adam", "sparse_categorical_crossentropy", run_eagerly=True)

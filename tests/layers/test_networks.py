@@ -1,6 +1,7 @@
 """Networks of dense layers, under `gs.accelerate` and as `gs.layers.MLP`."""
 
 import functools
+from contextlib import nullcontext
 
 import keras
 import numpy as np
@@ -18,9 +19,9 @@ from gradsmith.layers._rebuilding import rebuilt
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 
 
-def our_ops(model, x=X):
+def our_ops(model, x=X, scope=inlining.inlined):
     """As they are before any region is made of what lies between them."""
-    with inlining.inlined():
+    with scope():
         graph = tf.function(lambda x: model(x)).get_concrete_function(tf.constant(x)).graph
     return [op.type[9:] for op in graph.get_operations() if op.type.startswith("Gradsmith")]
 
@@ -138,6 +139,7 @@ def tangled():
     return keras.Model(x, {"middle": middle, "head": head(joined)})
 
 
+@pytest.mark.full
 def test_a_tangled_model_trains_saves_and_loads(tmp_path, capsys):
     model = tangled()
     model.compile("adam", {"middle": "mse", "head": "mae"}, metrics={"head": "mse"})
@@ -234,9 +236,13 @@ def test_it_may_be_quantised_later():
 
 
 @pytest.mark.parametrize(
-    "activation, ops", [(gs.gelu, ["Network", "Softmax"]), ("elu", ["Matmul", "Add"] * 3)]
+    "activation, scope, ops",
+    [
+        (gs.gelu, nullcontext, ["Network", "Softmax"]),
+        ("elu", inlining.inlined, ["Matmul", "Add"] * 3),
+    ],
 )
-def test_the_mlp_layer(activation, ops, tmp_path):
+def test_the_mlp_layer(activation, scope, ops, tmp_path):
     options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}
     model = keras.Sequential(
         [keras.Input((4,)), gs.layers.MLP([7, 5, 3], activation, "softmax", **options)]
@@ -247,7 +253,7 @@ def test_the_mlp_layer(activation, ops, tmp_path):
     ]
     twin = keras.Sequential([keras.Input((4,)), *dense])
     twin.set_weights(model.get_weights())
-    assert our_ops(model)[: len(ops)] == ops
+    assert our_ops(model, X, scope)[: len(ops)] == ops
     for each in (model, twin):
         each.compile("adam", gs.losses.SoftmaxCrossEntropy(), jit_compile=True)
         each.fit(X, np.arange(16) % 3, epochs=2, shuffle=False, verbose=0)
@@ -275,7 +281,7 @@ def test_what_is_too_wide_or_deep_is_split_with_the_same_results(widths, ops, de
             x = gs.dense(x, w, b, "tanh")
         return gs.dense(x, *parts[-2:])
 
-    assert our_ops(lambda x: fused(x, *inputs[1:]), inputs[0]) == ops.split()
+    assert our_ops(lambda x: fused(x, *inputs[1:]), inputs[0], nullcontext) == ops.split()
     found, expected = ([f(*inputs), *gradients(f, inputs)] for f in (fused, layer_by_layer))
     for ours, theirs in zip(found, expected, strict=True):
         assert_close(ours, theirs, 1e-13)
@@ -373,3 +379,17 @@ def test_under_nested_tapes_a_chain_of_dense_layers_is_one_network():
     traced = tf.function(curvature).get_concrete_function(gs.accelerate(model))
     assert "GradsmithNetwork" in op_types(traced)
     assert_close(traced(), curvature(model), 1e-5)
+
+
+def test_under_accelerate_a_network_and_its_loss_are_one_kernel():
+    def step(x, *parts):
+        with tf.GradientTape() as tape:
+            tape.watch(parts)
+            loss = tf.reduce_mean(tf.sin(sample.bind(by_layers(gs.mlp))(x, *parts)))
+        return tape.gradient(loss, parts)
+
+    sample = mlp_sample([99], [3, 20, 20, 2], "tanh")
+    inputs, fast = sample.draw(), gs.accelerate(step)
+    assert_as_tensorflow([fast(*inputs)], [step(*inputs)], 1e-12)
+    assert "1 kernel in the place" in (report := gs.explain(step, *inputs))
+    assert "Left" not in report

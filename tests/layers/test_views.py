@@ -33,7 +33,7 @@ def compiled(make, wrap):
     return wrap(model), x, y
 
 
-@pytest.mark.quick_for("autoencoder", "transformer")
+@pytest.mark.quick_for("autoencoder")
 @pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
 def test_it_trains_step_for_step_and_loads_in_a_new_process(make, tmp_path):
     (ours, x, y), (stock, *_) = compiled(make, gs.accelerate), compiled(make, lambda x: x)
@@ -51,7 +51,7 @@ def test_it_trains_step_for_step_and_loads_in_a_new_process(make, tmp_path):
     stock.load_weights(tmp_path / "model.weights.h5")
 
 
-@pytest.mark.quick_for("transformer")
+@pytest.mark.quick_for("autoencoder")
 @pytest.mark.parametrize("make", MODELS, ids=lambda make: make.__name__)
 def test_it_trains_under_xla(make):
     losses = []

@@ -143,9 +143,9 @@ def checked(x):
         (
             lambda x: (
                 tf.foldl(
-                    lambda h, _: tf.tanh(h @ tf.ones((140, 140), h.dtype)),
+                    lambda h, _: tf.tanh(h @ tf.ones((600, 600), h.dtype)),
                     x,
-                    tf.ones((2, 140), x.dtype),
+                    tf.ones((2, 600), x.dtype),
                 )
                 * x[0, 0]
             ),

@@ -16,7 +16,7 @@ pytest.importorskip("tensorflow_graphics", reason="`make libraries` installs the
 @pytest.mark.quick_for("probability", "losses")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("family", corpus.FAMILIES, ids=lambda family: family.__name__)
-@pytest.mark.parametrize("tape", ["outside", "inside"])
+@pytest.mark.parametrize("tape", [pytest.param("outside", marks=pytest.mark.full), "inside"])
 def test_values_and_gradients(family, dtype, tape, subtests):
     def with_gradients(function, *inputs):
         def first(*inputs):

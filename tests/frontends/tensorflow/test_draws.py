@@ -35,6 +35,7 @@ def test_draws_of_any_shape_with_their_gradients(dtype, tolerance, device):
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-12)])
+@pytest.mark.quick_for("float32")
 def test_draws_whose_rows_hold_whole_blocks(dtype, tolerance, device):
     signature = [tf.TensorSpec([None, 36], dtype), tf.TensorSpec([2], tf.int32)]
     fast = gs.accelerate(noisy, input_signature=signature, strict=True)
