@@ -105,7 +105,14 @@ std::string complaint(const std::string& subject) {
 // No lock is held meanwhile, since the compiler waits for Python's.
 std::string Trials::cached(Verdict& verdict, const std::function<std::string()>& reach) {
   if (const std::lock_guard lock(mutex_); verdict) return *verdict;
-  const std::string found = reach();
+  std::string found;
+  try {
+    found = reach();
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception&) {
+    // There is no verdict against the card. Real work that fails in this way will say why.
+  }
   const std::lock_guard lock(mutex_);
   return *(verdict = found);
 }
@@ -139,14 +146,10 @@ std::string Trials::of_kernels(Device& host, Placement::Gpu& gpu) {
     }
     const UserKernel kernel(trial->graph);
     const std::vector<bool> wanted(trial->forms.size(), true);
-    try {
-      const auto wrong = first_wrong(host, gpu, inputs, [&](Device& device, auto& in, auto& out) {
-        kernel.executable_for(device, in, wanted).run(device, in, out);
-      });
-      return wrong ? complaint("kernels with " + trial->forms[*wrong]) : "";
-    } catch (const Unavailable&) {
-      return "";
-    }
+    const auto wrong = first_wrong(host, gpu, inputs, [&](Device& device, auto& in, auto& out) {
+      kernel.executable_for(device, in, wanted).run(device, in, out);
+    });
+    return wrong ? complaint("kernels with " + trial->forms[*wrong]) : "";
   });
 }
 

@@ -178,6 +178,37 @@ def test_a_dataset_takes_few_calls_and_the_same_steps(name, monkeypatch):
     assert len(calls) <= most + 1
 
 
+def test_python_data_is_not_read_ahead_of_the_steps():
+    class Data(keras.utils.PyDataset):
+        num_batches = 30
+
+        def __getitem__(self, index):
+            return X[:4], X[:4]
+
+        def on_epoch_end(self):
+            seen.append(int(fast.optimizer.iterations))
+
+    seen, fast = [], gs.accelerate(keras.Sequential([keras.Input((5,)), layers.Dense(5, "tanh")]))
+    fast.compile("sgd", "mse")
+    fast.fit(Data(), epochs=2, verbose=0)
+    assert seen[-2:] == [30, 60]
+
+
+def test_a_dataset_sees_what_a_callback_sets_before_each_batch():
+    scale, losses = tf.Variable(0.0), []
+    callback = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: scale.assign(batch),
+        on_train_batch_end=lambda batch, logs: losses.append(logs["loss"]),
+    )
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    data = tf.data.Dataset.range(3).map(lambda _: (tf.zeros((1, 1)), tf.fill((1, 1), scale)))
+    fast = gs.accelerate(keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False)]))
+    fast.compile("sgd", "mse")
+    fast.fit(data.with_options(options), verbose=0, shuffle=False, callbacks=[callback])
+    assert_close(losses, [0, 1 / 2, 5 / 3], 1e-6)
+
+
 def test_predict_takes_many_batches_in_a_call_and_keeps_them_apart(monkeypatch):
     def counted(self, given):
         calls.append(given)

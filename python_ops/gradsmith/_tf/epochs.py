@@ -111,9 +111,9 @@ def in_runs(epochs: Any, run_length: RunLength) -> None:
         return
     specs = tf.nest.flatten(dataset.element_spec)
     if all(type(x) is tf.TensorSpec and x.shape[1:].is_fully_defined() for x in specs):
-        # A dataset with state may depend on the steps before, which must then have been taken.
-        epochs._enumerate_iterator = functools.partial(
-            runs.from_dataset, epochs._enumerate_iterator, runs.is_pure(dataset), run_length
+        batches = runs.Batches(epochs._enumerate_iterator, run_length)
+        epochs._enumerate_iterator = (
+            batches.in_runs if runs.is_pure(dataset) else batches.one_by_one
         )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import inspect
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -104,13 +103,12 @@ class Steps:
 
         with inlining.inlined():
             traced = tf.function(step, autograph=False).get_concrete_function()
-        whole = traced.graph.as_graph_def()
-        nodes = itertools.chain(whole.node, *(x.node_def for x in whole.library.function))
         logs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
         is_fixed = all(
             type(x) is tf.TensorSpec and x.shape.is_fully_defined() for x in tf.nest.flatten(logs)
         )
-        return logs if is_fixed and not any("PyFunc" in node.op for node in nodes) else None
+        calls_python = any("PyFunc" in name for name in runs.op_types_in(traced.graph))
+        return logs if is_fixed and not calls_python else None
 
     def _loop(self, batch: Any) -> _Loop | None:
         if not _has_usual_steps(self._model, self._phase) or (logs := self._logs(batch)) is None:

@@ -1,11 +1,15 @@
 """Runs of many steps for one call, as Keras's loop over an epoch hands them on."""
 
 import dataclasses
+import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
 # The batches that are put together at a time.
 BLOCK_BYTES = 1 << 24
@@ -33,21 +37,28 @@ RunLength: TypeAlias = Callable[[Any], int | None]
 
 
 class Single:
-    """An iterator of one batch or one Run, which can be looked at."""
+    """An iterator of one batch or one Run, which can be looked at. It is fetched only then."""
 
-    def __init__(self, item: Any) -> None:
-        self.item, self._rest = item, iter([item])
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch, self._is_taken = fetch, False
+
+    @functools.cached_property
+    def item(self) -> Any:
+        return self._fetch()
 
     def __iter__(self) -> "Single":
         return self
 
     def __next__(self) -> Any:
-        return next(self._rest)
+        if self._is_taken:
+            raise StopIteration
+        self._is_taken = True
+        return self.item
 
 
 def steps_of(item: Any, first: int, count: int) -> tuple[Any, ...]:
     """What Keras's iterator gives: the numbers of some steps, and an iterator of their data."""
-    return *(first, first + count - 1)[_TAKES_ONE_NUMBER:], Single(item)
+    return *(first, first + count - 1)[_TAKES_ONE_NUMBER:], Single(lambda: item)
 
 
 def batch_of(batches: Any, row: int) -> Any:
@@ -70,51 +81,79 @@ def needs_each_batch(callbacks: Any, phase: str) -> bool:
     return any(map(listens, tf.nest.flatten(callbacks or [])))
 
 
+def op_types_in(graph: tf.Graph) -> set[str]:
+    """With those of all functions that it calls or names."""
+    whole = graph.as_graph_def()
+    functions = (x.node_def for x in whole.library.function)
+    return {node.op for node in itertools.chain(whole.node, *functions)}
+
+
 def is_pure(dataset: Any) -> bool:
     """Whether none of its functions reads or changes any state, or calls Python."""
-    graphs = (wrapper.function.graph for wrapper in dataset._functions())
-    is_fed = (
-        op._is_stateful and not op.type.endswith("Dataset")
-        for graph in graphs
-        for op in graph.get_operations()
-    )
-    return not any(is_fed) and all(map(is_pure, dataset._inputs()))
+
+    def has_state(op_type: str) -> bool:
+        is_stateful = getattr(op_def_registry.get(op_type), "is_stateful", False)
+        return is_stateful and (op_type == "GeneratorDataset" or not op_type.endswith("Dataset"))
+
+    found = (x for wrapper in dataset._functions() for x in op_types_in(wrapper.function.graph))
+    return not any(map(has_state, found)) and all(map(is_pure, dataset._inputs()))
 
 
-def from_dataset(
-    steps: Callable[[], Iterator[Any]], reads_ahead: bool, run_length: RunLength
-) -> Iterator[Any]:
-    """Keras's own `steps`, put together as long as their batches are like the epoch's first."""
-    held: list[Any] = []
-    first, most, usual = 0, None, None
+class Batches:
+    """Keras's own steps through a dataset. Those with the shapes of the first may be a loop's."""
 
-    def flushed() -> Iterator[Any]:
-        if held:
-            run = Run(tf.nest.map_structure(lambda *x: tf.stack(x), *held), 0, len(held))
-            held.clear()
-            yield steps_of(run, first, run.stop)
+    def __init__(self, steps: Callable[[], Iterator[Any]], run_length: RunLength) -> None:
+        # Keras's iterator holds this, and must let go of the dataset as soon as it is done.
+        self._steps: Any = weakref.WeakMethod(steps)
+        self._run_length = run_length
+        self._usual: list[tf.TensorShape] | None = None
 
-    for *numbers, iterator in steps():
-        try:
-            batch = next(iterator)
-        except StopIteration:
-            yield from flushed()
-            yield *numbers, iterator  # Keras must find the end for itself.
-            continue
-        except tf.errors.OpError:
-            yield from flushed()
-            raise
+    def _is_usual(self, batch: Any) -> bool:
         shapes = [x.shape for x in tf.nest.flatten(batch)]
-        if shapes != (usual := usual or shapes):
-            yield from flushed()
-            most = None
-        elif not held:
-            size = sum(x.shape.num_elements() * x.dtype.size for x in tf.nest.flatten(batch))
-            first, most = numbers[-1], run_length(batch)
-            most = min(most, BLOCK_BYTES // max(size, 1)) if most and reads_ahead else None
-        if not most:
-            yield steps_of(batch, numbers[-1], 1)
-            continue
-        held.append(batch)
-        yield from flushed() if len(held) == most else ()
-    yield from flushed()
+        self._usual = self._usual or shapes
+        return shapes == self._usual
+
+    def one_by_one(self) -> Iterator[Any]:
+        """For a dataset with state, which may depend on all that has been done before a step."""
+
+        def fetch(iterator: Any) -> Any:
+            if self._is_usual(batch := next(iterator)):
+                self._run_length(batch)  # Which prepares for its shapes.
+            return batch
+
+        for *numbers, iterator in self._steps()():
+            yield *numbers, Single(functools.partial(fetch, iterator))
+
+    def in_runs(self) -> Iterator[Any]:
+        held: list[Any] = []
+        first, most = 0, None
+
+        def flushed() -> Iterator[Any]:
+            if held:
+                run = Run(tf.nest.map_structure(lambda *x: tf.stack(x), *held), 0, len(held))
+                held.clear()
+                yield steps_of(run, first, run.stop)
+
+        for *numbers, iterator in self._steps()():
+            try:
+                batch = next(iterator)
+            except StopIteration:
+                yield from flushed()
+                yield *numbers, iterator  # Keras must find the end for itself.
+                continue
+            except tf.errors.OpError:
+                yield from flushed()
+                raise
+            if not self._is_usual(batch):
+                yield from flushed()
+                most = None
+            elif not held:
+                size = sum(x.shape.num_elements() * x.dtype.size for x in tf.nest.flatten(batch))
+                first, most = numbers[-1], self._run_length(batch)
+                most = most and min(most, BLOCK_BYTES // max(size, 1))
+            if not most:
+                yield steps_of(batch, numbers[-1], 1)
+                continue
+            held.append(batch)
+            yield from flushed() if len(held) == most else ()
+        yield from flushed()

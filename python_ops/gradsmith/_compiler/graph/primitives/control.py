@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradsmith._compiler.graph.axes import Axis, Shape, is_short, lengths_of
+from gradsmith._compiler.graph.axes import SHORT, Axis, Shape, is_short, lengths_of
 from gradsmith._compiler.graph.ir import (
     FLOATS,
     INTEGERS,
@@ -309,7 +309,13 @@ class PartialSumLike(Primitive):
     def infer(self, x: Node, like: Node) -> TensorType:
         SumLike().infer(x, like)
         summed: Shape = (*(Axis(1, fixed=True) for _ in range(x.rank - like.rank)), *like.shape)
-        kept = tuple(a if is_short(b) else b for a, b in zip(summed, x.shape, strict=True))
+
+        def holds_items(i: int) -> bool:
+            """Whether an axis is long, or is a small batch of long rows."""
+            fills_a_vector = not is_short(x.shape[i]) or 2 * (x.shape[i].length or 0) >= SHORT
+            return fills_a_vector and not all(map(is_short, x.shape[i:]))
+
+        kept = tuple(x.shape[i] if holds_items(i) else summed[i] for i in range(x.rank))
         return x.dtype, summed if x.graph.is_broadcast(kept) else kept
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
