@@ -76,15 +76,11 @@ def _buffers(body: Iterable[Any]) -> list[Buffer]:
     return [y.actual for x in steps for y in (x.buffer, *x.reads()) if y]
 
 
-def _has_product(body: Iterable[Any]) -> bool:
-    return any(isinstance(x, Product) for x in flattened(body))
-
-
 def _repays(items: list[_Item], rows: Extent, is_step: bool) -> bool:
     if any(isinstance(x, Repeat) for x in items):
         return True
     are_few = is_step and isinstance(rows, int) and rows < costs.ROWS_OF_STRIPS_IN_A_STEP
-    return len(items) > 1 and _has_product(items) and not are_few
+    return len(items) > 1 and any(isinstance(x, Product) for x in items) and not are_few
 
 
 def _stages(
