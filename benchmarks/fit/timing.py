@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.timing import Timing, print_header, print_row
 
 MODELS = ["curve", "table", "recommender", "lstm", "text"]
+MODELS += ["convolutional", "mobile", "transformer", "dilated"]
 _SCALES = [0.5, 1, 2]
 # With the backend of Keras that each needs.
 _PATHS = {"ours": "tensorflow", "graph": "tensorflow", "xla": "tensorflow"}

@@ -109,6 +109,20 @@ struct ProductJob {
   void* activated = nullptr;
 };
 
+// One axis of a contraction, and the stride of each tensor along it, which is 0 if that lacks it.
+struct ContractedAxis {
+  int64_t length, result, left, right;
+};
+using ContractedAxes = std::vector<ContractedAxis>;
+
+// result = the sum of left * right over the axes that it lacks, in the order of those.
+struct ContractionJob {
+  DType dtype;
+  ContractedAxes axes;
+  void* result;
+  const void *left, *right;
+};
+
 // A network must fit in the cache, and one row of it in a GPU's shared memory.
 inline constexpr int kMaxNetworkLayers = 32, kMaxNetworkWidth = 128, kMaxNetworkFeatures = 768;
 
@@ -262,6 +276,14 @@ struct StripsJob {
     bool sums_rows, transposes_weights, accumulates;
   };
 
+  struct Contraction {
+    // Its result, and its two factors.
+    std::vector<int64_t> buffers;
+    // For a strip of so many rows, and the number of the axis that runs along those.
+    std::function<ContractedAxes(int64_t rows)> axes;
+    size_t row_axis;
+  };
+
   // Its body is the steps after it, up to `end`. Its positions depend on the loops around it.
   struct Repeat {
     int64_t counter;
@@ -271,10 +293,12 @@ struct StripsJob {
 
   DType dtype = DType::kFloat32;
   int64_t rows, segments, segment_rows, private_row_bytes;
+  // Even if they overflow the cache, since fewer would not repay reading the weights.
+  int64_t least_strip_rows;
   // The numbers of the lengths that tell nests how many rows a strip has, and its first.
   int64_t counter, first;
   std::vector<Buffer> buffers;
-  std::vector<std::variant<Nest, Product, Repeat>> steps;
+  std::vector<std::variant<Nest, Product, Contraction, Repeat>> steps;
 };
 
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
@@ -331,6 +355,9 @@ class Device {
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
   virtual void run_strips(const StripsJob&, Frame&) {
     throw std::logic_error("only code for the CPU runs in strips");
+  }
+  virtual void contract(const ContractionJob&) {
+    throw std::logic_error("only code for the CPU leaves a contraction to its engine");
   }
   // Between the steps of a loop. It throws Interrupted if they must stop.
   virtual void poll() {}

@@ -61,6 +61,12 @@ void Nests::read_commands(const Plan& plan) {
     }
     if (record.name() == "product") {
       commands_.push_back(read_product(record));
+    } else if (record.name() == "contraction") {
+      commands_.push_back(Contraction{read_factors(record["buffers"]), {}});
+    } else if (record.name() == "axis") {
+      auto* const owner = commands_.empty() ? nullptr : std::get_if<Contraction>(&commands_.back());
+      if (!owner) reject("the plan of the compiled code is damaged: an axis has no contraction");
+      owner->axes.push_back(read_axis(record));
     } else if (record.name() == "nest") {
       Nest nest = read_nest(record);
       nest.is_step = !open.empty();
@@ -210,7 +216,8 @@ class Nests::Call {
   void run(const Tensors& buffers) {
     buffers_.reserve(code_.buffers_.size());
     buffers_.assign(buffers.begin(), buffers.end());
-    allocate_arena();
+    buffers_.resize(code_.buffers_.size());
+    allocate_temporaries();
     run(0, code_.commands_.size());
   }
 
@@ -232,28 +239,25 @@ class Nests::Call {
     launches_.assign(code_.commands_.size(), std::nullopt);
   }
 
-  void allocate_arena() {
-    const size_t first = buffers_.size();
-    std::vector<int64_t> sizes;
-    for (size_t i = first; i < code_.buffers_.size(); ++i) {
+  // One arena for those whose shapes have changed with the lengths, which at first is all.
+  void allocate_temporaries() {
+    const size_t first = code_.input_count_ + code_.outputs_.size();
+    std::vector<int64_t> sizes(buffers_.size() - first);
+    for (size_t i = first; i < buffers_.size(); ++i) {
       const auto& [dtype, dimensions, _] = code_.buffers_[i];
-      buffers_.push_back({nullptr, dtype, shape_of(dimensions, lengths_)});
-      if (buffers_[i].size() > kMaxElements) throw std::bad_alloc();
-      sizes.push_back(round_up(buffers_[i].bytes(), kArenaAlignment));
+      const Shape shape = shape_of(dimensions, lengths_);
+      if (buffers_[i].data && buffers_[i].shape == shape) continue;
+      buffers_[i] = {nullptr, dtype, shape};
+      if (shape.size() > kMaxElements) throw std::bad_alloc();
+      sizes[i - first] = round_up(buffers_[i].bytes(), kArenaAlignment);
     }
     if (sizes.empty()) return;
     const std::vector<int64_t> starts = code_.lay_out(sizes);
-    arena_ = allocate(device_, DType::kBool, {starts.back()});
-    for (size_t i = 0; i < sizes.size(); ++i) {
-      buffers_[first + i].data = static_cast<char*>(arena_.data) + starts[i];
-    }
-  }
-
-  // A temporary whose shape a measured length has changed moves out of the arena.
-  void resize_temporaries() {
-    for (size_t i = code_.input_count_ + code_.outputs_.size(); i < buffers_.size(); ++i) {
-      const Shape shape = shape_of(code_.buffers_[i].dimensions, lengths_);
-      if (buffers_[i].shape != shape) buffers_[i] = allocate(device_, buffers_[i].dtype, shape);
+    const Tensor arena = allocate(device_, DType::kBool, {starts.back()});
+    for (size_t i = first; i < buffers_.size(); ++i) {
+      if (buffers_[i].data) continue;
+      buffers_[i].data = static_cast<char*>(arena.data) + starts[i - first];
+      buffers_[i].owner = arena.owner;
     }
   }
 
@@ -268,8 +272,14 @@ class Nests::Call {
         run_measure(*measure);
       } else if (const auto* product = std::get_if<Product>(&command)) {
         run_product(device_, *product, lengths_, buffers_);
+      } else if (const auto* contraction = std::get_if<Contraction>(&command)) {
+        const auto buffer = [&](int k) -> Tensor& { return buffers_[contraction->buffers[k]]; };
+        device_.contract({buffer(0).dtype, contraction->at(lengths_), buffer(0).data,
+                          buffer(1).data, buffer(2).data});
       } else if (const auto* strips = std::get_if<Strips>(&command)) {
-        code_.run_strips(device_, i - 1, lengths_, buffers_, frame_);
+        code_.runs_whole(i - 1, lengths_)
+            ? run_as_one_strip(*strips, i)
+            : code_.run_strips(device_, i - 1, lengths_, buffers_, frame_);
         i = strips->end;
       } else {
         run_repeat(std::get<Repeat>(command), i);
@@ -278,13 +288,27 @@ class Nests::Call {
     }
   }
 
+  void set_counter(int64_t counter, int64_t value) {
+    given_[counter] = lengths_[counter] = frame_.lengths[counter] = value;
+  }
+
+  void run_as_one_strip(const Strips& strips, size_t body) {
+    const Tensors shared = buffers_;
+    set_counter(strips.first, 0);
+    set_counter(strips.counter, length_of(strips.rows, lengths_));
+    allocate_temporaries();
+    run(body, strips.end);
+    set_counter(strips.counter, 0);
+    buffers_ = shared;
+  }
+
   void run_measure(const Measure& measure) {
     read_fault();  // After one, the number may be any.
     int64_t length;
     device_.read(buffers_[measure.buffer].data, sizeof(length), &length);
     given_[measure.counter] = std::max<int64_t>(length, 0);
     derive_lengths();
-    resize_temporaries();
+    allocate_temporaries();
   }
 
   // Steps past the end of a `while` change nothing. A quarter more of them spare most of the waits.
@@ -292,7 +316,7 @@ class Nests::Call {
     int64_t taken = 0, next_read = 1;
     for (const int64_t position : repeat.positions(lengths_.data())) {
       device_.poll();
-      given_[repeat.counter] = lengths_[repeat.counter] = frame_.lengths[repeat.counter] = position;
+      set_counter(repeat.counter, position);
       const bool is_read = repeat.is_while && ++taken == next_read;
       if (is_read) clear_signal();
       run(body, repeat.end);
@@ -310,7 +334,7 @@ class Nests::Call {
   Tensors buffers_;
   // By command. The steps of a loop all have the same.
   std::vector<std::optional<Launch>> launches_;
-  Tensor arena_, fault_;
+  Tensor fault_;
   Frame frame_;
 };
 

@@ -77,6 +77,20 @@ class Nests final : public Executable {
     bool transpose_a, transpose_b, accumulates;
   };
 
+  struct Contraction {
+    // A ContractedAxis, whose strides are products.
+    struct Axis {
+      Dimension length;
+      Dimensions result, left, right;
+    };
+
+    // Its result, and its two factors.
+    std::vector<int64_t> buffers;
+    std::vector<Axis> axes;
+
+    ContractedAxes at(const Lengths& lengths) const;
+  };
+
   // The commands after it, up to `end`, take a few of the rows at a time.
   struct Strips {
     int64_t counter, first;
@@ -85,13 +99,16 @@ class Nests final : public Executable {
     size_t end;
   };
 
-  using Command = std::variant<Nest, Repeat, Measure, Product, Strips>;
+  using Command = std::variant<Nest, Repeat, Measure, Product, Contraction, Strips>;
 
   class Call;
 
   void read_commands(const Plan& plan);
   Nest read_nest(const Plan::Record& record) const;
+  // A result and its factors, which all have one type of real.
+  std::vector<int64_t> read_factors(const Plan::Value& field) const;
   Product read_product(const Plan::Record& record) const;
+  Contraction::Axis read_axis(const Plan::Record& record) const;
 
   // The lengths that the inputs have, before any is derived from them.
   std::optional<Lengths> given_lengths(const Tensors& inputs) const;
@@ -103,6 +120,8 @@ class Nests final : public Executable {
                        const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,
                           const Tensors& buffers);
+  // Whether strips have so few and so long rows that the threads should share each command.
+  bool runs_whole(size_t command, const Lengths& lengths) const;
   void run_strips(Device& device, size_t command, Lengths lengths, const Tensors& buffers,
                   Frame& frame) const;
 

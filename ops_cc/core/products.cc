@@ -1,22 +1,69 @@
-// The commands of a plan that hold matrix products: one alone, and many in strips.
+// The commands of a plan that hold products and contractions: one alone, and many in strips.
 #include "core/error.h"
 #include "core/nests.h"
 
 namespace gs {
 
-Nests::Product Nests::read_product(const Plan::Record& record) const {
-  Product product{rules_.read_dimensions(record["lengths"]),
-                  {},
-                  record["transpose_a"].flag(),
-                  record["transpose_b"].flag(),
-                  record["accumulates"].flag()};
-  for (const auto& item : record["buffers"].list(Frame::kMaxBuffers)) {
-    product.buffers.push_back(item.index(buffers_.size()));
-    const DType dtype = buffers_[product.buffers.back()].dtype;
-    if (dtype < DType::kFloat32 || dtype != buffers_[product.buffers[0]].dtype) item.refuse();
+namespace {
+
+// Fewer images than this leave threads idle.
+constexpr int64_t kLeastLongRows = 4;
+
+// Each panel that a contraction packs should meet a few tiles, so a strip needs so many rows.
+int64_t least_rows_for(const ContractedAxes& axes, size_t row_axis) {
+  const auto owners = [](const ContractedAxis& axis) {
+    return std::tuple(axis.result != 0, axis.left != 0, axis.right != 0);
+  };
+  if (owners(axes[row_axis]) == std::tuple(true, true, true)) return 1;
+  int64_t alike = 1;
+  for (const ContractedAxis& axis : axes) {
+    if (owners(axis) == owners(axes[row_axis])) alike *= std::max<int64_t>(axis.length, 1);
   }
+  return ceil_div(kStripRows, alike);
+}
+
+// As `segment_rows_for`, where each row takes so many products and adds to so many totals.
+int64_t segment_rows_of_contractions(const StripsJob& job, double products, int64_t totals) {
+  const double worth_a_task = std::max<double>(1 << 20, 512 * totals) / std::max(products, 1.0);
+  const int64_t least =
+      std::min<double>(std::max<double>(worth_a_task, job.least_strip_rows), job.rows / 2);
+  return even_share(job.rows, std::max<int64_t>({least, job.rows / 16, 1}));
+}
+
+}  // namespace
+
+std::vector<int64_t> Nests::read_factors(const Plan::Value& field) const {
+  std::vector<int64_t> numbers;
+  for (const auto& item : field.list(Frame::kMaxBuffers)) {
+    numbers.push_back(item.index(buffers_.size()));
+    const DType dtype = buffers_[numbers.back()].dtype;
+    if (dtype < DType::kFloat32 || dtype != buffers_[numbers[0]].dtype) item.refuse();
+  }
+  if (numbers.size() < 3) field.refuse();
+  return numbers;
+}
+
+Nests::Contraction::Axis Nests::read_axis(const Plan::Record& record) const {
+  const auto stride = [&](const char* field) { return rules_.read_dimensions(record[field]); };
+  return {rules_.read_dimension(record["length"]), stride("result"), stride("left"),
+          stride("right")};
+}
+
+ContractedAxes Nests::Contraction::at(const Lengths& lengths) const {
+  const auto product = [&](const Dimensions& factors) { return shape_of(factors, lengths).size(); };
+  ContractedAxes found;
+  for (const auto& [length, result, left, right] : axes) {
+    found.push_back({length_of(length, lengths), product(result), product(left), product(right)});
+  }
+  return found;
+}
+
+Nests::Product Nests::read_product(const Plan::Record& record) const {
+  Product product{rules_.read_dimensions(record["lengths"]), read_factors(record["buffers"]),
+                  record["transpose_a"].flag(), record["transpose_b"].flag(),
+                  record["accumulates"].flag()};
   const size_t count = product.buffers.size();
-  if (count < 3 || (count > 4 && count % 2 == 0)) record["buffers"].refuse();
+  if (count > 4 && count % 2 == 0) record["buffers"].refuse();
   if (product.lengths.size() != 3) record["lengths"].refuse();
   return product;
 }
@@ -47,6 +94,14 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
   if (parts > 1) reduce(device, Fold::kSum, {partial}, result);
 }
 
+bool Nests::runs_whole(size_t command, const Lengths& lengths) const {
+  const Strips& strips = std::get<Strips>(commands_[command]);
+  return length_of(strips.rows, lengths) < kLeastLongRows &&
+         std::any_of(
+             commands_.begin() + command, commands_.begin() + strips.end,
+             [](const Command& one) { return std::holds_alternative<Contraction>(one); });
+}
+
 // Each segment of the rows has totals of its own, and the engines merge those in order.
 void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Tensors& buffers,
                        Frame& frame) const {
@@ -74,6 +129,9 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
   std::vector<int64_t> begun;
   int64_t weights = 0;
   bool repeats = false;
+  // Of each row, in contractions.
+  std::optional<double> products;
+  job.least_strip_rows = 1;
   for (auto step = body; step < end; ++step) {
     if (const auto* nest = std::get_if<Nest>(&*step)) {
       StripsJob::Nest own{{}, nest->code, size_of_strip(nest->grid), size_of_strip(nest->sweep)};
@@ -89,6 +147,26 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
                                              transposes_weights, accumulates});
       weights += length_of(shape[!sums_rows], lengths) * length_of(shape[2], lengths);
       if (accumulates) begun.push_back(used[0]);
+    } else if (const auto* contraction = std::get_if<Contraction>(&*step)) {
+      const auto& [used, axes] = *contraction;
+      job.dtype = buffers[used[0]].dtype;
+      std::for_each(used.begin(), used.end(), note_private);
+      const auto along_rows = std::find_if(axes.begin(), axes.end(), [&](const auto& axis) {
+        return !axis.length.is_fixed && axis.length.value == job.counter;
+      });
+      if (along_rows == axes.end()) reject("the plan of the compiled code is damaged: no rows");
+      const auto for_rows = [contraction, &lengths, counter = job.counter](int64_t rows) {
+        Lengths own = lengths;
+        own[counter] = rows;
+        return contraction->at(own);
+      };
+      const size_t row_axis = along_rows - axes.begin();
+      job.steps.push_back(StripsJob::Contraction{used, for_rows, row_axis});
+      const ContractedAxes of_a_row = for_rows(1);
+      job.least_strip_rows = std::max(job.least_strip_rows, least_rows_for(of_a_row, row_axis));
+      double count = 1;
+      for (const ContractedAxis& axis : of_a_row) count *= axis.length;
+      products = products.value_or(0) + count;
     } else {
       const Repeat& repeat = std::get<Repeat>(*step);
       const auto positions = [&repeat](const Frame& own) { return repeat.positions(own.lengths); };
@@ -96,12 +174,22 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
       repeats = true;
     }
   }
-  job.segment_rows = repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows, weights);
+  if (products) {
+    int64_t totals = 0;
+    for (const int64_t i : strips.totals) totals += buffers[i].size();
+    job.segment_rows = segment_rows_of_contractions(job, *products + weights, totals);
+  } else {
+    job.least_strip_rows = 2 * kStripRows;
+    job.segment_rows =
+        repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows, weights);
+  }
   job.segments = ceil_div(job.rows, job.segment_rows);
   const size_t first_temporary = input_count_ + outputs_.size();
   std::vector<int64_t> row_bytes;
-  for (size_t i = first_temporary; i < buffers.size(); ++i)
-    row_bytes.push_back(job.buffers[i].bytes);
+  for (size_t i = first_temporary; i < buffers.size(); ++i) {
+    // A strip of any number of rows then starts on a line of the cache.
+    row_bytes.push_back(round_up(job.buffers[i].bytes, products ? 64 : 1));
+  }
   const std::vector<int64_t> starts = lay_out(row_bytes);
   for (size_t i = 0; i < row_bytes.size(); ++i) job.buffers[first_temporary + i].start = starts[i];
   job.private_row_bytes = starts.back();

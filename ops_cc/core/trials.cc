@@ -95,8 +95,8 @@ std::optional<int> first_wrong(Device& host, Placement::Gpu& gpu, const Tensors&
   return std::nullopt;
 }
 
-std::string complaint(const std::string& subject) {
-  return "this card has given wrong results for " + subject +
+std::string complaint(const std::string& what) {
+  return "this card has " + what +
          " in a self-test. Please report that, with what `python -m gradsmith check` prints";
 }
 
@@ -110,8 +110,12 @@ std::string Trials::cached(Verdict& verdict, const std::function<std::string()>&
     found = reach();
   } catch (const Interrupted&) {
     throw;
-  } catch (const std::exception&) {
-    // There is no verdict against the card. Real work that fails in this way will say why.
+  } catch (const std::bad_alloc&) {
+    throw;  // A later op tries again.
+  } catch (const Unavailable&) {
+    // A compiler is missing, which real work will say for itself.
+  } catch (const std::exception& error) {
+    found = complaint(std::string("failed (") + error.what() + ")");
   }
   const std::lock_guard lock(mutex_);
   return *(verdict = found);
@@ -130,7 +134,8 @@ std::string Trials::of_engines(Device& host, Placement::Gpu& gpu) {
       const auto run = [&](Device& device, const Tensors& given, Outputs& outputs) {
         op.run(device, attributes, given, outputs);
       };
-      if (first_wrong(host, gpu, inputs, run)) return complaint(trial.engine);
+      if (first_wrong(host, gpu, inputs, run))
+        return complaint(std::string("given wrong results for ") + trial.engine);
     }
     return "";
   });
@@ -149,7 +154,7 @@ std::string Trials::of_kernels(Device& host, Placement::Gpu& gpu) {
     const auto wrong = first_wrong(host, gpu, inputs, [&](Device& device, auto& in, auto& out) {
       kernel.executable_for(device, in, wanted).run(device, in, out);
     });
-    return wrong ? complaint("kernels with " + trial->forms[*wrong]) : "";
+    return wrong ? complaint("given wrong results for kernels with " + trial->forms[*wrong]) : "";
   });
 }
 

@@ -11,6 +11,8 @@ namespace gs::cpu {
 
 // About as many elements as repay the cost of a task.
 inline constexpr int64_t kTaskElements = 32768;
+// The same for the multiplications of a product.
+inline constexpr int64_t kTaskProducts = 1 << 19;
 
 class CpuDevice final : public Device {
  public:
@@ -42,6 +44,7 @@ class CpuDevice final : public Device {
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   void run_strips(const StripsJob& job, Frame& frame) override;
+  void contract(const ContractionJob& job) override;
   void poll() override { interruption_.check(); }
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 

@@ -47,6 +47,21 @@ struct Tiles {
   int last_lanes;  // The columns in the last vector.
 };
 
+// The same for factors that lie anywhere: a[i, p] is at a_rows[i] + a_steps[p], and row i of c at
+// c_rows[i]. There may be any number of rows.
+template <class T>
+struct ListedTiles {
+  int64_t rows, depth;
+  const T* a;
+  const int64_t *a_rows, *a_steps;
+  const T* b;
+  int64_t b_stride;
+  T* c;
+  const int64_t* c_rows;
+  bool adds;
+  int last_lanes;
+};
+
 // The z and y of math/jets.h, in whole vectors. `values` brings z, and `saved` keeps it.
 template <class T>
 struct Jets {
@@ -89,6 +104,8 @@ struct Kernels {
 
   // By rows - 1 and vectors - 1.
   void (*tiles[kTileRows][kMaxTileVectors])(const Tiles<T>&);
+  // By whether a has a value for each column too, as in a depthwise convolution, and vectors - 1.
+  void (*listed_tiles[2][kMaxTileVectors])(const ListedTiles<T>&);
 
   void (*from_bool)(const uint8_t* from, int64_t count, T* out);
   void (*to_bool)(const T* from, int64_t count, uint8_t* out);

@@ -12,8 +12,6 @@ constexpr int64_t kMaxDepth = 256;
 constexpr int64_t kPackedBytes = 256 * 1024, kSmallBytes = 16 * 1024;
 // Strips of a that are packed, and whose results are activated, together.
 constexpr int64_t kBandRows = 8 * kTileRows;
-// Products to a task: fewer do not repay a thread.
-constexpr int64_t kTaskProducts = 1 << 19;
 
 template <class T>
 struct Workspace {

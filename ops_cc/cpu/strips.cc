@@ -1,7 +1,9 @@
 // Takes a strip of rows through many nests and products, and loops of them, while it is in cache.
 #include <map>
+#include <mutex>
 #include <utility>
 
+#include "cpu/contraction.h"
 #include "cpu/panels.h"
 
 namespace gs::cpu {
@@ -58,7 +60,8 @@ struct Preparation {
   Preparation(const Kernels<T>& kernels, const StripsJob& job)
       : kernels(kernels), job(job), packer(kernels), weights(job.steps.size()) {
     const int64_t fitting = kCacheBytes / std::max<int64_t>(job.private_row_bytes, 1);
-    strip_rows = std::clamp(fitting - fitting % kStripRows, 2 * kStripRows, kMaxStripRows);
+    strip_rows = std::clamp(fitting > kStripRows ? fitting - fitting % kStripRows : fitting,
+                            job.least_strip_rows, kMaxStripRows);
     strip_rows = std::min(strip_rows, round_up(job.segment_rows, kVectorBytes / sizeof(float)));
     std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -81,12 +84,31 @@ struct Preparation {
     return packer.reserve(strided, product.inputs, product.outputs);
   }
 
+  struct Contracting {
+    Contractor<T> contractor;
+    ContractedAxis rows;
+  };
+
+  const Contracting& contracting(const StripsJob::Contraction& step, int64_t rows) const {
+    const std::lock_guard lock(mutex);
+    auto known = contractors.find({&step, rows});
+    if (known == contractors.end()) {
+      const ContractedAxes axes = step.axes(rows);
+      Contracting made{{kernels, axes}, axes[step.row_axis]};
+      known = contractors.emplace(std::pair(&step, rows), std::move(made)).first;
+    }
+    return known->second;
+  }
+
   const Kernels<T>& kernels;
   const StripsJob& job;
   Packer<T> packer;
   // For each step.
   std::vector<RightFactor<T>> weights;
   int64_t strip_rows, total_bytes = 0;
+  // By the step and the number of rows. The first task that needs one makes it.
+  mutable std::map<std::pair<const StripsJob::Contraction*, int64_t>, Contracting> contractors;
+  mutable std::mutex mutex;
 };
 
 // The work of one task.
@@ -124,6 +146,8 @@ class Segment {
         run_nest(*nest);
       } else if (const auto* product = std::get_if<StripsJob::Product>(&job_.steps[i])) {
         product->sums_rows ? sum_rows(*product) : apply(*product, shared_.weights[i]);
+      } else if (const auto* contraction = std::get_if<StripsJob::Contraction>(&job_.steps[i])) {
+        contract(*contraction);
       } else {
         const auto& repeat = std::get<StripsJob::Repeat>(job_.steps[i]);
         for (const int64_t position : repeat.positions(frame_)) {
@@ -164,6 +188,14 @@ class Segment {
                           adds_ || i > 1 ? total : nullptr);
       }
     }
+  }
+
+  void contract(const StripsJob::Contraction& contraction) {
+    const auto& buffers = contraction.buffers;
+    const auto& [contractor, rows] = shared_.contracting(contraction, rows_);
+    contractor.run(0, contractor.blocks(), own_rows(buffers[0], rows.result),
+                   own_rows(buffers[1], rows.left), own_rows(buffers[2], rows.right),
+                   adds_ && job_.buffers[buffers[0]].role == Role::kTotal);
   }
 
   // A nest overwrites its totals, so those of a later strip go by way of spare memory.

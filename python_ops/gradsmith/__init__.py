@@ -15,6 +15,7 @@ from gradsmith._tf.fallback import FallbackWarning
 from gradsmith._tf.library import library_path
 from gradsmith._tf.portable import portable
 from gradsmith._version import __version__ as __version__
+from gradsmith._windows import avg_pool, conv, max_pool
 from gradsmith.ops._activations import gelu, leaky_relu, relu, sigmoid, silu, softplus
 from gradsmith.ops._arrays import broadcast_to, gather_nd, pad, tile
 from gradsmith.ops._einsum import einsum
@@ -56,11 +57,13 @@ __all__ = [
     "argmax",
     "argmin",
     "atan2",
+    "avg_pool",
     "broadcast_to",
     "cast",
     "check_gradients",
     "clip_by_value",
     "concat",
+    "conv",
     "cross",
     "cuda_kernel",
     "cumprod",
@@ -85,6 +88,7 @@ __all__ = [
     "losses",
     "ltrim",
     "matmul",
+    "max_pool",
     "mlp",
     "mse",
     "norm",

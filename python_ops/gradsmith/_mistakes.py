@@ -95,6 +95,8 @@ _CHECKS: dict[Any, _Check] = {
     **dict.fromkeys(["weights", "inputs", ("concat", "values"), ("stack", "values")], _each),
     "biases": lambda what, values: _each(what, values, may_lack=True),
     **dict.fromkeys(["activation", "output_activation", "mode"], _anything),
+    **dict.fromkeys(["padding", "data_format"], _anything),
+    **dict.fromkeys(["ksize", "strides", "dilations"], _integers),
     **dict.fromkeys(["fn", "cond", "body"], _expect(callable, "a function")),
     **dict.fromkeys(["elems", "initializer", "loop_vars"], _nested),
     "side": _expect(lambda x: isinstance(x, str) and x in ("left", "right"), "'left' or 'right'"),

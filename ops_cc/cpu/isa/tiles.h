@@ -22,17 +22,27 @@ GS_INLINE void next_row(Element*& row, int64_t stride) {
   asm("" : "+r"(row));
 }
 
-// A ragged last vector is moved back until it is whole, and repeats some columns of the one before.
-// Only a panel narrower than one vector needs a mask.
+// The vectors in one row of a panel. A ragged last one is moved back until it is whole, and repeats
+// some columns of the one before. Only a panel narrower than one vector needs a mask.
+template <class T, int kVectors, bool kIsMasked>
+struct PanelRow {
+  int last_lanes;
+
+  GS_INLINE int64_t column(int j) const {
+    return j > 0 && j == kVectors - 1 ? (j - 1) * kLanes<T> + last_lanes : j * kLanes<T>;
+  }
+  GS_INLINE Vec<T> load(const T* row, int j) const {
+    return kIsMasked ? Vec<T>::load(row, last_lanes) : Vec<T>::load(row + column(j));
+  }
+  GS_INLINE void store(Vec<T> values, T* row, int j) const {
+    kIsMasked ? values.store(row, last_lanes) : values.store(row + column(j));
+  }
+};
+
 template <class T, int kRows, int kVectors, bool kIsMasked>
 GS_INLINE void multiply_rows(const cpu::Tiles<T> tiles) {
   using V = Vec<T>;
-  const auto column = [&](int j) -> int64_t {
-    return j > 0 && j == kVectors - 1 ? (j - 1) * kLanes<T> + tiles.last_lanes : j * kLanes<T>;
-  };
-  const auto load = [&](const T* row, int j) {
-    return kIsMasked ? V::load(row, tiles.last_lanes) : V::load(row + column(j));
-  };
+  const PanelRow<T, kVectors, kIsMasked> panel{tiles.last_lanes};
   const T* base = tiles.base;
   T* c = tiles.c;
   for (int64_t tile = 0; tile < tiles.count; ++tile) {
@@ -47,7 +57,7 @@ GS_INLINE void multiply_rows(const cpu::Tiles<T> tiles) {
     const T *a = tiles.a + tile * kRows * tiles.a_row_stride, *b = tiles.b;
     for (int64_t left = tiles.depth; left > 0; --left) {
       V row[kVectors];
-      GS_UNROLLED(j, kVectors) row[j] = load(b, j);
+      GS_UNROLLED(j, kVectors) row[j] = panel.load(b, j);
       GS_UNROLLED(i, kRows) {
         const V value = a[i * tiles.a_row_stride];
         GS_UNROLLED(j, kVectors) sums[i][j] = fma(value, row[j], sums[i][j]);
@@ -57,14 +67,12 @@ GS_INLINE void multiply_rows(const cpu::Tiles<T> tiles) {
 
     if (base) {
       GS_UNROLLED(i, kRows) {
-        GS_UNROLLED(j, kVectors) sums[i][j] = sums[i][j] + load(base, j);
+        GS_UNROLLED(j, kVectors) sums[i][j] = sums[i][j] + panel.load(base, j);
         next_row(base, tiles.base_stride);
       }
     }
     GS_UNROLLED(i, kRows) {
-      GS_UNROLLED(j, kVectors) {
-        kIsMasked ? sums[i][j].store(c, tiles.last_lanes) : sums[i][j].store(c + column(j));
-      }
+      GS_UNROLLED(j, kVectors) panel.store(sums[i][j], c, j);
       next_row(c, tiles.c_stride);
     }
   }
@@ -76,6 +84,58 @@ void multiply_tiles(const cpu::Tiles<T>& tiles) {
     if (tiles.last_lanes < kLanes<T>) return multiply_rows<T, kRows, 1, true>(tiles);
   }
   multiply_rows<T, kRows, kVectors, false>(tiles);
+}
+
+// A low tile at the end takes its last row several times.
+template <class T, bool kIsLanewise, int kVectors, bool kIsMasked>
+GS_INLINE void multiply_listed_rows(const cpu::ListedTiles<T> tiles) {
+  using V = Vec<T>;
+  // One vector alone needs more rows to keep the multipliers busy.
+  constexpr int kRows = kVectors == 1              ? 9
+                        : kVectors <= kTileVectors ? cpu::kTileRows
+                                                   : cpu::kWideTileRows;
+  const PanelRow<T, kVectors, kIsMasked> panel{tiles.last_lanes};
+  for (int64_t first = 0; first < tiles.rows; first += kRows) {
+    const auto row = [&](int i) { return first + i < tiles.rows ? first + i : tiles.rows - 1; };
+    V sums[kRows][kVectors];
+    const T* a[kRows];
+    GS_UNROLLED(i, kRows) {
+      GS_UNROLLED(j, kVectors) sums[i][j] = 0;
+      a[i] = tiles.a + tiles.a_rows[row(i)];
+      asm("" : "+r"(a[i]));  // Or each step would add its offset to `tiles.a` anew.
+      prefetch_vectors<kVectors>(tiles.c + tiles.c_rows[row(i)], 0);
+    }
+    const T* b = tiles.b;
+    for (const int64_t *step = tiles.a_steps, *end = step + tiles.depth; step < end; ++step) {
+      V factors[kVectors];
+      GS_UNROLLED(j, kVectors) factors[j] = panel.load(b, j);
+      GS_UNROLLED(i, kRows) {
+        GS_UNROLLED(j, kVectors) {
+          const V value = kIsLanewise ? panel.load(a[i] + *step, j) : V(a[i][*step]);
+          sums[i][j] = fma(value, factors[j], sums[i][j]);
+        }
+      }
+      b += tiles.b_stride;
+    }
+    if (tiles.adds) {
+      GS_UNROLLED(i, kRows) {
+        const T* c = tiles.c + tiles.c_rows[row(i)];
+        GS_UNROLLED(j, kVectors) sums[i][j] = sums[i][j] + panel.load(c, j);
+      }
+    }
+    GS_UNROLLED(i, kRows) {
+      T* c = tiles.c + tiles.c_rows[row(i)];
+      GS_UNROLLED(j, kVectors) panel.store(sums[i][j], c, j);
+    }
+  }
+}
+
+template <class T, bool kIsLanewise, int kVectors>
+void multiply_listed(const cpu::ListedTiles<T>& tiles) {
+  if constexpr (kVectors == 1) {
+    if (tiles.last_lanes < kLanes<T>) return multiply_listed_rows<T, kIsLanewise, 1, true>(tiles);
+  }
+  multiply_listed_rows<T, kIsLanewise, kVectors, false>(tiles);
 }
 
 // One of the two strides is 1.

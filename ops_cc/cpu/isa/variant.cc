@@ -21,6 +21,9 @@ constexpr void add_tiles(cpu::Kernels<T>& kernels) {
     if constexpr (kVector < kTileVectors || kRow < cpu::kWideTileRows) {
       kernels.tiles[kRow][kVector] = multiply_tiles<T, kRow + 1, kVector + 1>;
     }
+    if constexpr (kRow < 2) {
+      kernels.listed_tiles[kRow][kVector] = multiply_listed<T, kRow == 1, kVector + 1>;
+    }
     add_tiles<T, kIndex + 1>(kernels);
   }
 }
@@ -40,6 +43,7 @@ constexpr cpu::Kernels<T> kernels() {
       Folder<T, Add>::fold_columns,
       expand<T>,
       pack_panel<T>,
+      {},
       {},
       convert_truth<uint8_t, T>,
       convert_truth<T, uint8_t>,

@@ -118,8 +118,8 @@ def contract(equation: str, tensors: Sequence[Any], product: Callable[..., Label
     operands = list(map(Labelled, tensors, terms))
     _check_lengths(operands)
 
-    def needed_by(others: Sequence[Labelled]) -> set[Label]:
-        return {*result, *(label for other in others for label in other.labels)}
+    def needed_by(others: Sequence[Labelled]) -> list[Label]:
+        return [*result, *(label for other in others for label in other.labels)]
 
     total, *rest = map(_diagonal, operands)
     total = _summed(total, needed_by(rest))

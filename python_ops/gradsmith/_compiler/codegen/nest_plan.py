@@ -12,7 +12,7 @@ from gradsmith._compiler.codegen.nests.searches import ByChunks, InShortlists
 from gradsmith._compiler.codegen.nests.tiles import InTiles
 from gradsmith._compiler.codegen.nests.writer import Writer, emit
 from gradsmith._compiler.graph.ir import Graph
-from gradsmith._compiler.graph.scalars import Expr, Extent
+from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.pipeline import schedule
@@ -22,9 +22,11 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Statement,
     Strips,
     flattened,
 )
+from gradsmith._compiler.schedule.strides import stride_along
 from gradsmith._compiler.schedule.teams import Teams
 
 _FOLDS = {"Add": "sum", "Maximum": "max", "Minimum": "min"}
@@ -61,6 +63,8 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 plan.add("nest", **_describe(item, numbers))
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
+            elif isinstance(item, Statement):
+                _add_contraction(plan, lowered.builder, item, numbers)
             elif isinstance(item, Strips):
                 totals = [numbers[buffer.actual] for buffer in item.totals]
                 plan.add(
@@ -109,6 +113,17 @@ def _describe_product(product: Product, numbers: dict[Buffer, int]) -> dict[str,
         "transpose_b": product.transpose_b,
         "accumulates": product.accumulates,
     }
+
+
+def _add_contraction(plan: Plan, b: Builder, item: Statement, numbers: dict[Buffer, int]) -> None:
+    ((at, term, _),) = item.entries
+    accesses = [(item.buffer, at), *((load.data, load.args[0]) for load in term.args)]
+    offsets = [b.ravel(index.args, buffer.extents) for buffer, index in accesses]
+    plan.add("contraction", buffers=[numbers[buffer.actual] for buffer, _ in accesses])
+    for loop in item.loops:
+        strides: Any = (stride_along(loop, offset) for offset in offsets)
+        result, left, right = ([factor, *lengths] for factor, lengths in strides)
+        plan.add("axis", length=loop.extents[0], result=result, left=left, right=right)
 
 
 def _describe_teams(teams: Teams) -> dict[str, Any]:

@@ -202,7 +202,7 @@ class Graph:
         self.demands: list[tuple[Axis, int]] = []
         # The axes whose lengths are computed from values, while the kernel runs.
         self.measured: list[Axis] = []
-        # The shapes that products of stored matrices take and give.
+        # The shapes that the engines' products take and give, which are stored in any case.
         self.matrices: set[Shape] = set()
         # The inputs that only spare it computing a value again.
         self.copies: set[Node] = set()
@@ -237,6 +237,9 @@ class Graph:
     def stand_in(self, node: Node, equal: Node) -> None:
         """From now on, whoever adds that node gets this one."""
         self._known[node.primitive, node.operands] = equal
+
+    def note_stored(self, *shapes: Shape) -> None:
+        self.matrices.update(tuple(axis.root for axis in shape) for shape in shapes)
 
     def derive(self, kind: str, terms: Shape, divisors: Shape = (), offset: int = 0) -> Axis:
         """A new axis whose length follows from theirs, as `Relation` tells."""

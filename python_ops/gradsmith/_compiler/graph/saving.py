@@ -4,6 +4,7 @@ import math
 
 from gradsmith._compiler.graph.axes import is_short, lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_pairs
 from gradsmith._compiler.graph.primitives.control import Parts, Result, Stacked
 from gradsmith._compiler.graph.primitives.custom import (
     CustomGradient,
@@ -77,6 +78,8 @@ def _is_costly(node: Node) -> bool:
     if isinstance(primitive, MatrixProduct):
         terms = node.operands[0].shape[not primitive.transpose_a].length
         return terms is None or terms > MAX_REPEATED_TERMS
+    if isinstance(primitive, Contraction):
+        return not is_of_pairs(node)
     if isinstance(primitive, Reduce):
         axes, kept = primitive.axes, node.shape
     elif isinstance(primitive, ArgTopK):

@@ -25,6 +25,9 @@ MOST_LANES = 16
 # small, so little is enough. The others cost a trip through memory.
 STORE_IF_BROADCAST, STORE_IF_SHIFTED, STORE_FOR_LATER_PASSES = 6, 48, 160
 
+# Between layers of images, so much work takes less time than a trip through memory.
+RECOMPUTED = 64
+
 # Unrolling. Short axes multiply, and the compiler's time with them. So ever fewer elements of a
 # tensor are unrolled, until the expressions stay within a budget.
 UNROLLED_ELEMENTS, ALWAYS_UNROLLED = (256, 16), 4
@@ -63,6 +66,10 @@ SMALL_PRODUCT = 2**17
 WIDEST_CELL = 2048
 # A step with deep products is costly to take again, so its tape may be so many times the cache.
 TAPE_OF_PRODUCTS = 16
+# Attention takes a whole item at a time, or past so many tokens a few of its queries.
+LONG_SEQUENCE = 512
+# Past so many weights for each tap, a convolution reaches the machine's peak in TensorFlow too.
+WIDEST_CONVOLUTION = 256 * 256
 # In each step of a loop, fewer rows do not repay laying out their strips.
 ROWS_OF_STRIPS_IN_A_STEP = 128
 
@@ -104,6 +111,12 @@ def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
         return inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
     is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
     return is_large and max(inputs, outputs) <= WIDEST_LAYER
+
+
+def is_large_product(rows: float, terms: float, columns: float) -> bool:
+    """Whether it needs tiles, and would be slow as a plain sum."""
+    narrow = min(rows, columns)
+    return terms > FEW_TERMS and narrow > 1 and max(terms, narrow) > SHORT
 
 
 def cpu_cost(expr: Expr, stride: Stride) -> int:

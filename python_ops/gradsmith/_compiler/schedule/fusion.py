@@ -27,6 +27,7 @@ from gradsmith._compiler.schedule.statements import (
     Statement,
     Strips,
     as_store,
+    is_for_engine,
 )
 
 MAX_BUFFERS = 400  # Frame::kMaxBuffers
@@ -71,7 +72,7 @@ def _fuse_repeat(lowered: Lowered, repeat: Repeat, around: Nest | Strips | None)
 
 def _weight(item: Item) -> float:
     """How many long axes it runs over."""
-    if isinstance(item, Product):
+    if isinstance(item, Product) or is_for_engine(item):
         return math.inf
     inner = {x.args[0] for x in item.expressions() if x.op in LOOPS and x.op != "search"}
     return sum(len(x.extents) for x in item.loops if x.is_long) + any(x.is_long for x in inner)
@@ -116,13 +117,13 @@ def _fuse_parts(b: Builder, statements: list[Statement], items: tuple[Expr, ...]
     return [parts[level] for level in sorted(parts)]
 
 
-def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | Product]:
+def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | Item]:
     nests: list[Nest] = []
     folds, flexible, gpu = [], [], lowered.gpu
     leveled, read = _levels(items), {buffer for item in items for buffer in item.reads()}
     if any(len(used) > MAX_BUFFERS for _, used in leveled.values()):
         raise ValueError(f"one loop of a kernel may use at most {MAX_BUFFERS} tensors")
-    order = {x: leveled.pop(x)[0] for x in items if isinstance(x, Product)}
+    order = {x: leveled.pop(x)[0] for x in items if is_for_engine(x)}
     levels = {statement: level for statement, (level, _) in leveled.items()}
     pairings = group_pairs(lowered.builder, levels, read) if has_tiles else []
     tiled = [_over_pairs(pairing, leveled) for pairing in pairings]

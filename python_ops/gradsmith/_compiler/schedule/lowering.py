@@ -22,6 +22,7 @@ from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.contractions import Contractions
 from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
@@ -60,7 +61,9 @@ class _Lowering(Storage):
         roots = list(itertools.compress(results, wanted))
         readers, self._size = self.graph.readers(roots), len(self.graph.nodes)
         self._products = Products(self, readers, roots)
-        self._reused = worth_storing(self.graph, self.space, roots, self._products.factors)
+        self._contractions = Contractions(self, readers, self._products)
+        factors = self._products.factors | self._contractions.factors
+        self._reused = worth_storing(self.graph, self.space, roots, factors)
         self._loops = Loops(self, readers, roots, self._products)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
@@ -75,6 +78,7 @@ class _Lowering(Storage):
             inputs,
             outputs,
             [*self.statements],
+            self.pairs,
         )
 
     def _drive(self, steps: Steps) -> None:
@@ -114,11 +118,13 @@ class _Lowering(Storage):
     def _element(self, node: Node, index: Position) -> Steps:
         if self.space.measured:
             yield from self._loops.measure(node.shape)
-        is_result = isinstance(node.primitive, Result)
+        is_result = isinstance(node.primitive, Result) or node in self._contractions.nodes
         if node not in self._reused or node in self._products.sums or is_result:
             return (yield from self._computed(node, index))
         if node not in self.buffers:
-            store = self.store_flat if self._products.sums else self.store
+            store = (
+                self.store_flat if self._products.sums or self._contractions.nodes else self.store
+            )
             yield from store(node, functools.partial(self._computed, node))
         return self.read(node, index)
 
@@ -127,6 +133,8 @@ class _Lowering(Storage):
             value = yield from self._loops.result(node, index)
         elif node in self._products.sums:
             value = yield from self._products.element(node, index)
+        elif node in self._contractions.nodes:
+            value = yield from self._contractions.element(node, index)
         else:
             value = yield from element(self, node, index)
         value = in_own_type(self.builder, node, value, self.compute_type)

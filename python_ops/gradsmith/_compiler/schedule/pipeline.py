@@ -9,6 +9,7 @@ from gradsmith._compiler.graph.axes import is_short
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
+from gradsmith._compiler.schedule.collapsing import collapse
 from gradsmith._compiler.schedule.flattening import flatten_accesses
 from gradsmith._compiler.schedule.fusion import fuse
 from gradsmith._compiler.schedule.hoisting import hoist
@@ -32,7 +33,7 @@ from gradsmith._compiler.schedule.verifier import verify
 # Changes one nest in place.
 Transform: TypeAlias = Callable[[Lowered, Nest], None]
 
-_INTO_CODE: list[Transform] = [add_quick_form, flatten_accesses, hoist]
+_INTO_CODE: list[Transform] = [add_quick_form, flatten_accesses, collapse, hoist]
 ON_CPU: list[Transform] = [vectorize, size_segments, outline, tile, peel, interleave]
 ON_GPU: list[Transform] = [assign_teams, size_segments, outline]
 
@@ -71,7 +72,7 @@ def _unrolls_pairs(graph: Graph, lowered: Lowered) -> bool:
     lengths = (axis.length or 0 for shape in shapes for axis in filter(is_short, shape))
     if max(lengths, default=0) <= costs.ALWAYS_UNROLLED:
         return False
-    return any(map(meets_pairs, lowered.statements))
+    return any(meets_pairs(x) for x in lowered.statements if x.action != "contract")
 
 
 def _fused(

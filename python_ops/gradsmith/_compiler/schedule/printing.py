@@ -13,6 +13,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Statement,
     Strips,
 )
 from gradsmith._compiler.schedule.teams import Teams
@@ -31,15 +32,19 @@ def show(lowered: Lowered, program: Program) -> str:
         slot = f"  # slot {buffer.slot}" * (buffer.slot is not None) + ", padded" * buffer.is_padded
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]{slot}")
 
-    def lines_of(item: Nest | Product | Strips | Repeat | Measure) -> Iterator[str]:
+    def lines_of(item: Nest | Product | Statement | Strips | Repeat | Measure) -> Iterator[str]:
         if isinstance(item, Product):
             yield _product(item, names)
+        elif isinstance(item, Statement) and item.buffer:
+            printer, ((at, term, _),) = Printer(names), item.entries
+            yield f"contract {', '.join(map(printer.span, item.loops))}:"
+            yield f"    {printer.element(item.buffer, at)} += {printer.text(term)}"
         elif isinstance(item, Measure):
             yield f"{item.length} = max({names[item.buffer]}[0], 0)"
         elif isinstance(item, Repeat | Strips):
             yield _head(item)
             yield from ("    " + line for inner in item.body for line in lines_of(inner))
-        else:
+        elif isinstance(item, Nest):
             if item.quick:
                 yield from _NestPrinter(item.quick, names).lines()
                 yield "if that has stored a NaN:"

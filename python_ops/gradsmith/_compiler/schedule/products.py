@@ -29,7 +29,7 @@ from gradsmith._compiler.schedule.statements import Buffer, Product
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
 
 _ADD, _SUM_OF_ROWS = Elementwise("Add"), MatrixProduct(transpose_a=True, transpose_b=False)
-_COPIES = (BroadcastLike, EnsureShape, StopGradient, StraightThrough, SumLike)
+COPIES = (BroadcastLike, EnsureShape, StopGradient, StraightThrough, SumLike)
 _MAX_TERMS = 64
 
 
@@ -57,7 +57,7 @@ class Products:
             elif node.primitive == _ADD and (total := self._joined(node)):
                 self.sums[node] = total
         factors = (x for total in self.sums.values() for term in total.terms for x in term.operands)
-        self.factors = {self._copied(x)[-1] for x in factors}
+        self.factors = {self.copied(x)[-1] for x in factors}
 
     def _needs_engine(self, product: Node) -> bool:
         """In a loop, a product with small weights or few rows is faster as a sum."""
@@ -68,10 +68,10 @@ class Products:
         )
         return not product.steps or (_size(weights) > costs.SMALL_CELL and not are_few)
 
-    def _copied(self, node: Node) -> list[Node]:
+    def copied(self, node: Node) -> list[Node]:
         """The chain of views that ends in `node`, from the last to the first."""
         chain, extents = [node], self._scope.extents
-        while isinstance(node.primitive, _COPIES):
+        while isinstance(node.primitive, COPIES):
             (node,) = node.operands[node.primitive.reads]
             if extents(node.shape) != extents(chain[0].shape):
                 break
@@ -79,7 +79,7 @@ class Products:
         return chain
 
     def _absorbed(self, part: Node, whole: Node) -> _Sum | None:
-        chain, extents = self._copied(part), self._scope.extents
+        chain, extents = self.copied(part), self._scope.extents
         is_private = all(len(self._readers[x]) == 1 and x not in self._roots for x in chain)
         is_alike = extents(part.shape) == extents(whole.shape) and chain[-1].steps == whole.steps
         return self.sums.get(chain[-1]) if is_private and is_alike else None
@@ -115,7 +115,7 @@ class Products:
         return bool(total and total.terms[0].primitive == _SUM_OF_ROWS)
 
     def add_to(self, total: Buffer, node: Node) -> Steps:
-        yield from self._multiply(self.sums[self._copied(node)[-1]], total, accumulates=True)
+        yield from self._multiply(self.sums[self.copied(node)[-1]], total, accumulates=True)
 
     def costly_sums(self, nodes: Sequence[Node]) -> list[Node]:
         """Those of these nodes, in order, that are a deep product with whatever is added to it."""
@@ -124,7 +124,7 @@ class Products:
             if isinstance(product := node.primitive, MatrixProduct):
                 depth = extents(node.operands[0].shape)[not product.transpose_a]
                 found += [node] * (node in self.sums and _size([depth]) > MAX_REPEATED_TERMS)
-            elif node.primitive == _ADD or isinstance(node.primitive, _COPIES):
+            elif node.primitive == _ADD or isinstance(node.primitive, COPIES):
                 parts = (x for x in node.operands[node.primitive.reads] if x in found)
                 found += [node] * any(extents(x.shape) == extents(node.shape) for x in parts)
         return found
@@ -132,16 +132,16 @@ class Products:
     def _multiply(self, total: _Sum, result: Buffer, accumulates: bool = False) -> Steps:
         operands = []
         for x in [*(x for term in total.terms for x in term.operands), *filter(None, [total.bias])]:
-            operands.append((yield from self._buffer_of(x)))
+            operands.append((yield from self.buffer_of(x)))
         kind: Any = total.terms[0].primitive
         depth = operands[0].extents[not kind.transpose_a]
         self._scope.statements.append(
             Product(result, operands, depth, kind.transpose_a, kind.transpose_b, accumulates)
         )
 
-    def _buffer_of(self, node: Node) -> Steps:
+    def buffer_of(self, node: Node) -> Steps:
         """A buffer that holds all its elements, in the compute type."""
-        scope, source = self._scope, self._copied(node)[-1]
+        scope, source = self._scope, self.copied(node)[-1]
         buffer = scope.temporary(node)
         for index in scope.space.cover(buffer.extents)[1][:1]:
             yield source, index  # Which has it stored, if it is to be.

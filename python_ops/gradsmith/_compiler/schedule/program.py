@@ -183,7 +183,8 @@ class Tiling:
     extremes: Expr | None
 
 
-Program: TypeAlias = list[Nest | Product | Strips | Repeat | Measure]
+# A statement stands by itself if it is a contraction.
+Program: TypeAlias = list[Nest | Product | Statement | Strips | Repeat | Measure]
 
 
 def nests_in(program: Iterable[object]) -> list[Nest]:

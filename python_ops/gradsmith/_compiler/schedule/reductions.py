@@ -98,7 +98,7 @@ def _fold(reduction: Reduce, scope: Storage, node: Node, index: Position) -> Ele
     b, graph, (x,) = scope.builder, scope.graph, node.operands
     formula, extents = reduction.combiner, scope.extents(x.shape)
     axes = sorted({axis for axis in reduction.axes if extents[axis] != 1})
-    unrolled = scope.space.unrolled(extents)
+    unrolled = scope.space.unrolled(extents) | scope.space.taps(x.shape)
     if not axes:
         return (yield x, index)
     is_ordered = formula == "Add" and node in scope.pinned and not is_summed_once(node)

@@ -28,7 +28,7 @@ def _accesses(statement: Statement) -> Iterator[tuple[Buffer, Expr]]:
 def independent_items(repeat: Repeat) -> tuple[Expr, ...] | None:
     """The variables of its items. None if a step has other long loops, or needs the host."""
     statements = [x for x in flattened(repeat.body) if not isinstance(x, Repeat)]
-    if any(not isinstance(x, Statement) or x.action == "scatter" for x in statements):
+    if any(not isinstance(x, Statement) or x.action in ("scatter", "contract") for x in statements):
         return None
     written = {x.buffer for x in statements if x.buffer}
     loops = dict.fromkeys(loop for x in statements for loop in x.loops)

@@ -16,6 +16,7 @@ from collections.abc import Sequence, Set
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import At, Loop, PartialSumLike, Result, State
 from gradsmith._compiler.graph.primitives.indexing import (
     Gather,
@@ -35,6 +36,7 @@ from gradsmith._compiler.graph.primitives.movement import (
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
+from gradsmith._compiler.graph.primitives.windows import Windows, WindowsAdjoint
 from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
@@ -49,7 +51,7 @@ class _Uses:
         self._space = space
         self.readers = graph.readers(roots)
         self.nodes = [node for node in graph.nodes if node in self.readers]
-        self._rank = {node: self._long_axes(node) for node in self.nodes}
+        self._rank = {node: space.long_axes(node.shape) for node in self.nodes}
 
         # How many sweeps along a long axis each must wait for, and after how many it is needed.
         depth: dict[Node, int] = {}
@@ -66,10 +68,6 @@ class _Uses:
                 else:
                     self.passes[x] |= {depth[node] - 1} if self.sweeps(node) else self.passes[node]
 
-    def _long_axes(self, node: Node) -> int:
-        extents = self._space.extents(node.shape)
-        return sum(not self._space.is_short(extent) for extent in extents)
-
     def is_long(self, node: Node) -> bool:
         return self._rank[node] > 0
 
@@ -77,11 +75,17 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        stored = MatrixProduct | ScatterAdd | ScatterInto | Recurrence | State | Loop | Result
-        return isinstance(node.primitive, stored)
+        stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence
+        return isinstance(node.primitive, stored | State | Loop | Result)
 
     def share_shifted(self, node: Node) -> float:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
+        if isinstance(sliding := node.primitive, Windows):
+            # What a contraction reads through windows is computed once, and stored.
+            shares = (self.share_shifted(x) or not self.sweeps(x) for x in self.readers[node])
+            return max(shares, default=1) * sliding.size / sliding.stride
+        if isinstance(sliding, WindowsAdjoint):
+            return 1
         if not isinstance(node.primitive, Index | IndexAdjoint):
             return 0
         entries = (entry for entry in node.primitive.key if entry is not None)
@@ -113,7 +117,19 @@ class _Uses:
         return any(x.primitive.name == "Philox" and x.rank for x in formulas)
 
     def is_broadcast(self, node: Node) -> bool:
-        return any(self._rank[reader] > self._rank[node] for reader in self.readers[node])
+        def width(x: Node) -> int:
+            return self._rank[x] + len(self._space.taps(x.shape))
+
+        readers = (x for x in self.readers[node] if not isinstance(x.primitive, Windows))
+        return any(
+            width(x) > width(node) for x in readers if not isinstance(x.primitive, Contraction)
+        )
+
+    def is_flattened(self, node: Node) -> bool:
+        """Whether a reader merges its axes, and would have to divide each index."""
+        return any(
+            isinstance(x.primitive, Regroup) and x.rank < node.rank for x in self.readers[node]
+        )
 
     def is_invariant(self, node: Node) -> bool:
         """Whether each step of a loop reads all of it."""
@@ -127,8 +143,12 @@ def worth_storing(
     """`factors` are those of matrix products, which are stored in any case."""
     # Between such products, a buffer stays in cache.
     in_several_passes = COSTLY if factors else costs.STORE_FOR_LATER_PASSES
+    # What belongs to a channel lies along the lanes, and no loop could hoist it.
+    if_broadcast = 1 if space.has_images else costs.STORE_IF_BROADCAST
     uses, stored = _Uses(graph, space, roots), set()
     work: dict[Node, _Work] = {}
+    # The nodes that are computed from windows, with no buffer between.
+    sliding: set[Node] = set()
     for node in uses.nodes:
         steps = work[node] = {}
         if not uses.sweeps(node):
@@ -147,6 +167,9 @@ def worth_storing(
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
         elif isinstance(node.primitive, MatrixFunction):
             steps[node] = ROUTINE
+        is_sliding = isinstance(node.primitive, Windows | WindowsAdjoint)
+        if is_sliding or (sliding.intersection(node.operands) and not uses.sweeps(node)):
+            sliding.add(node)
         cost = sum(steps.values())
         if cost > costs.STORE_FOR_LATER_PASSES:  # The cap keeps the pass linear.
             work[node] = {node: costs.STORE_FOR_LATER_PASSES}
@@ -155,14 +178,17 @@ def worth_storing(
         shares = list(map(uses.share_shifted, readers))
         places = sum(shares) + (not all(shares))
         is_repeated = (
-            (uses.is_broadcast(node) and cost >= costs.STORE_IF_BROADCAST)
+            (uses.is_broadcast(node) and cost >= if_broadcast)
             or (max(places - 1, uses.is_picked_from(node)) * cost >= costs.STORE_IF_SHIFTED)
             or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
         is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)
         gains = is_hoisted or (is_repeated and uses.is_long(node))
+        gains &= not (node in sliding and space.taps(node.shape))
         must = node in factors or uses.is_block_of_draws(node)
+        must |= node in sliding and uses.is_flattened(node)
         if must or (gains and not graph.is_broadcast(node.shape)):
             stored.add(node)
+            sliding.discard(node)
             work[node] = {}
     return stored

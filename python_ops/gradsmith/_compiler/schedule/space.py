@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
+from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_pairs
 from gradsmith._compiler.graph.primitives.control import Trips
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import Concat, Index, IndexAdjoint, Join, Regroup
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
+from gradsmith._compiler.graph.primitives.windows import Sliding, Windows
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
-from gradsmith._compiler.schedule.costs import LANES
+from gradsmith._compiler.schedule.costs import LANES, LONG_SEQUENCE
 
 MAX_LENGTHS = 64  # Frame::kMaxLengths
 # An axis whose elements are named one by one is unrolled up to this length.
@@ -66,6 +68,14 @@ def _batch_lengths(graph: Graph) -> set[int]:
     return set(+lead)
 
 
+def _taps(graph: Graph) -> Iterable[Axis]:
+    """The axes that run through a small window."""
+    for node in graph.needed():
+        if isinstance(sliding := node.primitive, Sliding) and sliding.size <= SHORT:
+            windows = node if isinstance(sliding, Windows) else node.operands[0]
+            yield windows.shape[sliding.axis + 1].root
+
+
 class Rule(NamedTuple):
     """A `Relation`, between extents.
 
@@ -98,6 +108,15 @@ def _fix_derived_axes(graph: Graph) -> None:
             relation.result.fix()
 
 
+def _bound_sequences(graph: Graph) -> None:
+    """Attention over long sequences gets other code than that over short ones."""
+    for node in filter(is_of_pairs, graph.needed()):
+        for axis in node.shape[-2:-1]:
+            is_long = (axis.root.length or 0) > LONG_SEQUENCE
+            if axis.root.length is not None:
+                axis.require(*(LONG_SEQUENCE + 1,) if is_long else (0, LONG_SEQUENCE))
+
+
 def _require_free(graph: Graph) -> None:
     """A measured length may turn out to be any, so nothing must depend on what it is."""
     bound = {axis.root for node in graph.inputs for axis in node.shape}
@@ -118,6 +137,7 @@ class Space:
         self.bounds: list[tuple[int, int]] = []
         self.rules: list[Rule] = []
         _fix_derived_axes(graph)
+        _bound_sequences(graph)
         roots = dict.fromkeys(axis.root for node in graph.inputs for axis in node.shape)
         shapes = [node.shape for node in graph.needed()]
         shapes += [(*x.terms, *x.divisors, x.result) for x in graph.relations]
@@ -141,6 +161,12 @@ class Space:
         builder.positive.update(Dynamic(n) for n, (least, _) in enumerate(self.bounds) if least > 0)
         listed = {length for node in graph.nodes for length in _listed_lengths(node)}
         self._short = set(range(SHORT + 1)) - _index_list_lengths(graph) - _batch_lengths(graph)
+        # Beside images, the lanes run along the channels, unless those are too few.
+        self.has_images = any(
+            isinstance(x.primitive, Sliding | Contraction) for x in graph.needed()
+        )
+        self._short -= set(range(LANES, SHORT + 1) if self.has_images else ())
+        self._taps = set(_taps(graph))
         self._short.update(n for n in listed if n and n <= MAX_LISTED)
         # By the length of an axis that is put together of a few long, equal parts, that of one.
         self._parts: dict[int, int] = {}
@@ -250,7 +276,24 @@ class Space:
             ):
                 axes.add(axis)
                 elements *= extent
-        return axes
+            elif self.has_images:  # A small image before its channels is no cause to copy code.
+                break
+        return axes | {axis for axis, n in enumerate(extents) if n in (0, 1) and self.has_images}
+
+    def taps(self, shape: Shape) -> set[int]:
+        """Those of its axes that run through a small window, along which a fold is unrolled."""
+        return {i for i, axis in enumerate(shape) if axis.root in self._taps}
+
+    def long_axes(self, shape: Shape) -> int:
+        extents = self.extents(shape)
+        if self.has_images:
+            return len(shape) - len(self.unrolled(extents) | self.taps(shape))
+        return sum(not self.is_short(extent) for extent in extents)
+
+    def are_many_pairs(self, extents: tuple[Extent, ...]) -> bool:
+        """Whether the last two axes are sure to be long sequences. See `_bound_sequences`."""
+        least = [n if isinstance(n, int) else self.bounds[n.number][0] for n in extents[-2:]]
+        return len(least) == 2 and least[0] > LONG_SEQUENCE
 
     def variable(self, extent: Extent, taken: Iterable[Expr]) -> Expr:
         return self._builder.variable((extent,), "outer", taken)

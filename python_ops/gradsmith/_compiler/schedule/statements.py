@@ -9,7 +9,7 @@ from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Ext
 from gradsmith._compiler.schedule.space import Space
 
 Action: TypeAlias = Literal[
-    "store", "fold", "scatter", "update", "pair_fold", "chunks", "check", "signal"
+    "store", "fold", "scatter", "update", "contract", "pair_fold", "chunks", "check", "signal"
 ]
 
 
@@ -51,6 +51,7 @@ class Statement:
     An update adds them to what the buffer holds already. A pair fold combines them along whichever
     axis of a nest over pairs their indices lack. "chunks" does so along both of its last two loops,
     for each chunk apart, from its index on. A signal keeps a While going if any value is true.
+    "contract" has the engine add up the products of two loads.
     """
 
     action: Action
@@ -108,6 +109,10 @@ class Statement:
     def reads(self) -> list[Buffer]:
         loaded = [x.data for x in self.expressions() if x.op in ("load", "address")]
         return [*loaded, self.buffer] if self.buffer and self.action == "update" else loaded
+
+
+def is_for_engine(item: object) -> bool:
+    return isinstance(item, Product) or (isinstance(item, Statement) and item.action == "contract")
 
 
 def as_store(b: Builder, fold: Statement) -> Statement:
@@ -220,6 +225,8 @@ class Lowered:
     inputs: list[Buffer]
     outputs: list[Buffer]
     body: list[Statement | Product | Strips | Repeat | Measure]
+    # The extents of the contractions that are like the scores of attention.
+    pairs: set[tuple[Extent, ...]]
 
     @property
     def statements(self) -> list[Statement]:

@@ -52,6 +52,7 @@ class Storage:
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
         self.pinned = pinned_nodes(graph)
+        self.pairs: set[tuple[Extent, ...]] = set()
         # While a node is lowered, this is its home.
         self.body = Body()
         self.buffers.update({node: [self.buffer_as(node)] for node in graph.inputs})

@@ -1,9 +1,10 @@
 """How an index changes from one lane of a vector to the next."""
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.scalars import Dynamic, Expr, operands, reachable
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent, operands, reachable
 
 # How an integer changes from lane to lane: by a constant times these run-time extents. None stands
 # for any other way.
@@ -50,3 +51,9 @@ def stride_along(variable: Expr, index: Expr) -> Stride:
     for expr in reachable([index]):
         strides[expr] = stride_of(expr, strides)
     return strides[index]
+
+
+def times_extents(stride: Stride, extents: Iterable[Extent]) -> Stride:
+    for extent in extents:
+        stride = _product(stride, (extent, ()) if isinstance(extent, int) else (1, (extent,)))
+    return stride

@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.recomputing import with_own_copies, worth_recomputing
 from gradsmith._compiler.schedule.statements import (
     Buffer,
     Entry,
@@ -29,6 +30,7 @@ from gradsmith._compiler.schedule.statements import (
     Statement,
     Strips,
     flattened,
+    is_for_engine,
 )
 
 _Item: TypeAlias = Statement | Product | Repeat
@@ -46,11 +48,14 @@ class _ByRows(NamedTuple):
     loops: dict[Statement, Expr]
 
 
+_Stage: TypeAlias = tuple[list[_Item], _ByRows | None]
+
+
 def block_by_rows(lowered: Lowered) -> None:
     uses = collections.Counter(_buffers(lowered.body) + lowered.inputs + lowered.outputs)
 
     def blocked(body: list[Any], around: Repeat | None) -> Iterator[Any]:
-        choices = [x.rows for x in flattened(body) if isinstance(x, Product)]
+        choices = _row_choices(lowered, body)
         ways = {item: _by_rows(lowered.builder, item, choices) for item in body}
 
         def may_move(item: Any) -> bool:
@@ -63,11 +68,53 @@ def block_by_rows(lowered: Lowered) -> None:
                         item.body = list(blocked(item.body, item))
                 yield from items
                 continue
-            for items, way in _stages({item: ways[item] for item in group}, around):
+            stages = list(_stages({item: ways[item] for item in group}, around))
+            if _contracts(ways):
+                stages = _recomputing(lowered, stages, uses, around)
+            for items, way in stages:
                 is_blocked = way and _repays(items, way.rows, is_step=bool(around))
                 yield from [_strips(lowered, items, way, uses)] if way and is_blocked else items
 
     lowered.body = list(blocked(lowered.body, None))
+
+
+def _row_choices(lowered: Lowered, body: list[Any]) -> list[Extent]:
+    """The rows of a contraction are its batch, unless the pairs of one item are too many."""
+    long = [x[-2] for x in sorted(lowered.pairs, key=str) if lowered.space.are_many_pairs(x)]
+    choices = [x.rows for x in flattened(body) if isinstance(x, Product)]
+    for statement in (x for x in flattened(body) if isinstance(x, Statement) and is_for_engine(x)):
+        ((at, term, _),) = statement.entries
+        indices = at, *(load.args[0] for load in term.args)
+        firsts = [next(iter(x for x in index.args if x.free), None) for index in indices]
+        choices += (x.extents[0] for x in firsts if x in statement.loops and firsts.count(x) > 1)
+    return long or choices
+
+
+def _recomputing(
+    lowered: Lowered, stages: list[_Stage], uses: collections.Counter[Buffer], around: Repeat | None
+) -> list[_Stage]:
+    """The stages with contractions get copies of what is not worth keeping. The rest is dropped."""
+    in_strips = {x for items, way in stages if way for x in items}
+    writers = worth_recomputing(lowered, [items for items, _ in stages], in_strips, around)
+    uses.subtract(_buffers(x for items, _ in stages for x in items))
+    found: list[_Stage] = []
+    for items, way in stages:
+        if way and _contracts(items):
+            new = with_own_copies(lowered.builder, items, writers)
+            if joint := _joined([_by_rows(lowered.builder, x, [way.rows]) for x in new]):
+                items, way = new, joint
+        found.append((items, way))
+    uses.update(_buffers(x for items, _ in found for x in items))
+    for items, _ in reversed(found):
+        for item in reversed(items.copy()):
+            if isinstance(item, Statement) and item.buffer in writers and uses[item.buffer] == 1:
+                uses.subtract(_buffers([item]))
+                items.remove(item)
+    return found
+
+
+def _contracts(items: Iterable[Any]) -> bool:
+    return any(isinstance(x, Statement) and is_for_engine(x) for x in items)
 
 
 def _buffers(body: Iterable[Any]) -> list[Buffer]:
@@ -77,15 +124,13 @@ def _buffers(body: Iterable[Any]) -> list[Buffer]:
 
 
 def _repays(items: list[_Item], rows: Extent, is_step: bool) -> bool:
-    if any(isinstance(x, Repeat) for x in items):
+    if _contracts(items) or any(isinstance(x, Repeat) for x in items):
         return True
     are_few = is_step and isinstance(rows, int) and rows < costs.ROWS_OF_STRIPS_IN_A_STEP
     return len(items) > 1 and any(isinstance(x, Product) for x in items) and not are_few
 
 
-def _stages(
-    ways: dict[_Item, _ByRows | None], around: Repeat | None
-) -> Iterator[tuple[list[_Item], _ByRows | None]]:
+def _stages(ways: dict[_Item, _ByRows | None], around: Repeat | None) -> Iterator[_Stage]:
     """Items that can share strips, and those between them, in an order in which they can run."""
     stages: dict[tuple[int, Extent | None], list[_Item]] = collections.defaultdict(list)
     joint: dict[tuple[int, Extent | None], _ByRows | None] = {}
@@ -97,10 +142,14 @@ def _stages(
         if around:  # A step reads its states in one row, and writes them in the other.
             reads = {x for x in reads if x.takes_turns != around.counter}
         before = [*(writers[x] for x in reads | writes), *(readers[x] for x in writes)]
-        rows = way.rows if way else None
+        rows = way and way.rows
         number = max((at + (other != rows) for at, other in set().union(*before)), default=0)
         number += number % 2 != bool(way)  # Strips have the odd numbers.
-        while (number, rows) in joint and way and not _joined([joint[number, rows], way]):
+        while (
+            (number, rows) in joint
+            and way
+            and (_clash([*stages[number, rows], item]) or not _joined([joint[number, rows], way]))
+        ):
             number += 2
         key = number, rows
         stages[key].append(item)
@@ -109,6 +158,12 @@ def _stages(
             for buffer in buffers:
                 users[buffer].add(key)
     return ((stages[key], joint[key]) for key in sorted(stages, key=lambda key: key[0]))
+
+
+def _clash(items: Sequence[_Item]) -> bool:
+    """Images go a few at a time, and so few rows would not repay reading a layer's weights."""
+    kinds = {type(x) for x in flattened(items) if is_for_engine(x)}
+    return len(kinds) > 1
 
 
 def _joined(ways: Sequence[_ByRows | None]) -> _ByRows | None:
@@ -172,7 +227,7 @@ def _role(b: Builder, buffer: Buffer, index: Expr, loop: Expr) -> _Role:
 def _statement_by_rows(
     b: Builder, statement: Statement, choices: Sequence[Extent]
 ) -> _ByRows | None:
-    if statement.action not in ("store", "fold", "check") or statement.is_shared_search:
+    if statement.action not in ("store", "fold", "contract", "check") or statement.is_shared_search:
         return None
     buffer, accesses = statement.buffer, statement.expressions()
 
@@ -181,6 +236,8 @@ def _statement_by_rows(
         uses += [(x.data, "whole") for x in accesses if x.op == "address"]
         if buffer and statement.action == "fold" and statement.loops[-1] is loop:
             uses += [(buffer, "total" if statement.formula == "Add" else "whole")]
+        elif buffer and statement.action == "contract" and loop not in statement.entries[0].at.free:
+            uses += [(buffer, "total")]
         elif buffer:
             uses += [(buffer, _role(b, buffer, x.at, loop)) for x in statement.entries]
         written = {buffer} if buffer and statement.entries else set()
@@ -188,9 +245,19 @@ def _statement_by_rows(
 
     # Where two axes are of one length, the rows are likely to be the first.
     place = statement.entries[0].at.args if buffer and statement.entries else ()
-    loops = sorted(statement.loops, key=lambda x: place.index(x) if x in place else -1)
+    indices = [place, *(x.args[0].args for x in accesses if x.op == "load")]
+    later = {
+        y for index in indices for x, y in itertools.combinations(index, 2) if _are_alike(x, y)
+    }
+    loops = sorted(
+        statement.loops, key=lambda x: (x in later, place.index(x) if x in place else -1)
+    )
     fitting = (x for x in loops if x.extents[0] in choices and not x.is_serial)
     return next(filter(None, map(along, fitting)), None)
+
+
+def _are_alike(x: Expr, y: Expr) -> bool:
+    return x.op == y.op == "variable" and x.extents == y.extents
 
 
 def _strips(

@@ -10,11 +10,13 @@
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.blocks import Interleaved, Loop, Prefetch
+from gradsmith._compiler.schedule.costs import MOST_LANES
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
 from gradsmith._compiler.schedule.strides import NEXT, SAME
@@ -99,7 +101,9 @@ class OnCpu(Writer):
 
     @contextlib.contextmanager
     def _items(self) -> Iterator[None]:
-        if self._nest.sweep:
+        if self._nest.sweep and self._nest.is_in_strips:
+            self._line(f"const int64_t first = 0, last = {length_of(*self._nest.sweep.extents)};")
+        elif self._nest.sweep:
             length = length_of(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
@@ -108,7 +112,7 @@ class OnCpu(Writer):
         if along_lanes and len(self._nest.grid) == 1:
             with self._braces("for (int64_t item = begin; item < end; item += kLanes<T>)"):
                 self._unravel_item()
-                self._line("const int count = lesser(kLanes<T>, end - item);")
+                self._line(f"const int count = {self._live(*along_lanes, 'end - item')};")
                 self._count = "count"
                 yield
             return
@@ -118,9 +122,15 @@ class OnCpu(Writer):
                 left = (
                     f"lesser(end - item, {length_of(*variable.extents)} - {self._name(variable)})"
                 )
-                self._line(f"const int count = taken = lesser(kLanes<T>, {left});")
+                self._line(f"const int count = taken = {self._live(variable, left)};")
                 self._count = "count"
             yield
+
+    def _live(self, variable: Expr, left: str) -> str:
+        """How many lanes have work. Tasks and segments are cut at whole vectors."""
+        factor = math.prod(n for n in variable.extents if isinstance(n, int))
+        is_whole = factor % MOST_LANES == 0 and not self._nest.tile_rows
+        return "kLanes<T>" if is_whole else f"lesser(kLanes<T>, {left})"
 
     def _range(self, loop: Loop) -> tuple[str, str, str]:
         step = "kLanes<T>" if self._lanes.runs_along(loop) else "1"
@@ -153,7 +163,7 @@ class OnCpu(Writer):
                 super()._one_step(loop, end)
             self._known = {}
             self._line(f"if ({i} >= {end}) break;")
-        self._line(f"const int count = lesser(kLanes<T>, {end} - {i});")
+        self._line(f"const int count = {self._live(loop.variable, f'{end} - {i}')};")
         super()._one_step(loop, end, has_dead_lanes=True)
 
     def _merge(self, loop: Loop, member: Expr) -> None:

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import FACTORING
-from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import Loop
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
@@ -27,9 +27,11 @@ from gradsmith._compiler.schedule.costs import (
     NARROW_LAYER,
     SMALL_CELL,
     SMALL_PRODUCT,
+    WIDEST_CONVOLUTION,
     WIDEST_LAYER,
     formula_cost,
     is_cell,
+    is_large_product,
 )
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX
@@ -78,9 +80,31 @@ def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
     return size(a - b), size(a & b - set(result)), size(b - a)
 
 
+def _is_convolution(op: tf.Operation) -> bool:
+    return "Conv" in op.type and op.type in TABLE
+
+
+def is_product(op: tf.Operation) -> bool:
+    return _is_convolution(op) or bool(_product_sizes(op))
+
+
+def _is_tuned_in_tensorflow(op: tf.Operation) -> bool:
+    """On a GPU, cuDNN and cuBLAS keep their work until a card has shown ours to be faster."""
+    if not any(part in op.type for part in _AT_PEAK):
+        return False
+    if op.type not in TABLE or tf.config.get_visible_devices("GPU"):
+        return True
+    if not _is_convolution(op):
+        return False
+    filters = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
+    return (filters.shape[-2:].num_elements() or 0) > WIDEST_CONVOLUTION
+
+
 def _gains_by_itself(op: tf.Operation) -> bool:
     """TensorFlow's products and factorings are made for large matrices."""
     if op.type in FACTORING or (op.type == PREFIX + "Kernel" and op.get_attr("label") in _CONTROL):
+        return True
+    if _is_convolution(op):
         return True
     sizes = _product_sizes(op)
     return sizes is not None and sorted(sizes)[1] <= FEW_TERMS
@@ -97,7 +121,7 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
             return "draws random numbers"
         if graphs.is_under_xla(op.graph):
             return "draws random numbers, which XLA does in a way of its own"
-    if any(part in op.type for part in _AT_PEAK):
+    if _is_tuned_in_tensorflow(op):
         return "runs at the machine's peak"
     if op.type == "TopKV2" and op.outputs[0].shape.is_fully_defined():
         *batch, k = op.outputs[0].shape
@@ -118,9 +142,12 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
                 return None
             if trains and sorted(sizes)[1] <= WIDEST_LAYER:
                 return None
-        narrow = min(rows, columns)
-        is_large = narrow > 1 and (terms > SHORT or narrow > SHORT)
-        if terms > FEW_TERMS and (is_large or (in_loop and terms * columns > SMALL_CELL)):
+        is_large = is_large_product(*sizes)
+        # As in attention. The engine of a CPU takes those between their neighbours.
+        is_batched = any(x.shape.rank != 2 for x in op.inputs) and min(sizes) <= WIDEST_LAYER
+        if is_large and is_batched and not tf.config.get_visible_devices("GPU"):
+            return None
+        if is_large or (in_loop and terms > FEW_TERMS and terms * columns > SMALL_CELL):
             return "is a large product, which runs at the machine's peak"
     return None
 
@@ -133,7 +160,7 @@ def may_run_in_vain(branch: Sequence[Node], in_loop: bool) -> bool:
 
     def is_heavy(node: Node) -> bool:
         return isinstance(
-            node.primitive, MatrixProduct | MatrixFunction
+            node.primitive, MatrixProduct | Contraction | MatrixFunction
         ) or node.graph.is_broadcast(node.shape)
 
     if any(isinstance(node.primitive, Loop) for node in branch):
@@ -150,7 +177,7 @@ def is_ours(op: tf.Operation) -> bool:
 
 def is_worth_keeping(op: tf.Operation) -> bool:
     """Whether a gradient in another kernel should be handed its result, and not compute it."""
-    return op.type in (*FACTORING, *_REDUCTIONS) or bool(_product_sizes(op))
+    return op.type in (*FACTORING, *_REDUCTIONS) or is_product(op)
 
 
 def has_own_gradient(op: tf.Operation) -> bool:

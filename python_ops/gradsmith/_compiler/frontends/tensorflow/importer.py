@@ -34,6 +34,8 @@ _MAX_LITERAL = 16
 class Folds:
     """What has been folded in a graph so far."""
 
+    # Whether it is for `accelerate`, and not for a kernel, which must hold all and store little.
+    weighs_costs: bool = True
     # By a tensor's `ref()`.
     static: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
     # The ops whose results hold run-time lengths, which each importer folds in its own terms.
@@ -56,6 +58,7 @@ class Importer:
     ) -> None:
         self._shape_of = shape_of
         self.tracer = Tracer("float32", guessed=False)
+        self.tracer.stores_products = folds.weighs_costs
         self.inputs: list[tf.Tensor] = []
         self._folds, self._without_gradient = folds, without_gradient
         self._values: dict[Any, Any] = {}

@@ -56,7 +56,7 @@ class Survey:
     """Tries each op by itself: it is folded, or can be compiled, or is left."""
 
     def __init__(self, graph: tf.Graph, weighs_costs: bool = True) -> None:
-        self.folds, self._in_loop = Folds(), control_flow.is_in_loop(graph)
+        self.folds, self._in_loop = Folds(weighs_costs), control_flow.is_in_loop(graph)
         self.left: dict[tf.Operation, Left] = {}
         # The tensors that a kernel needs for each op that it can hold.
         self.needs: dict[tf.Operation, list[tf.Tensor]] = {}
@@ -247,7 +247,7 @@ class Partition:
 
     def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
         """Regions of about equal sizes."""
-        products = sum(self._survey.subject(op).type in costs.MATMULS for op in component)
+        products = sum(costs.is_product(self._survey.subject(op)) for op in component)
         growth = min(1 + products // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
         size = len(component) / -(-len(component) // (growth * MAX_REGION_OPS))
         max_inputs = min(growth, 4) * MAX_REGION_INPUTS

@@ -7,4 +7,5 @@ from gradsmith._compiler.frontends.tracing import (  # noqa: F401
     index_forms,
     loop_forms,
     matrix_forms,
+    window_forms,
 )

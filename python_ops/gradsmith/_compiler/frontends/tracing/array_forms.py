@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith._compiler.frontends.tracing.forms import form, indexed
+from gradsmith._compiler.frontends.tracing.forms import form, indexed, labelled_product
 from gradsmith._compiler.frontends.tracing.index_forms import fixed, frame, gather_points
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
@@ -124,4 +124,4 @@ def _contract(t: Tracer, equation: str, inputs: Sequence[Any]) -> Traced:
         shape = [lengths.setdefault(name, n) if isinstance(name, str) else n for name, n in named]
         if not all(isinstance(n, int) for n in [*shape, *x.shape]):
             operands[i] = t.add(EnsureShape(), x, frame(t, shape))
-    return _einsum.contract(equation, operands, _einsum.broadcast_product)
+    return _einsum.contract(equation, operands, labelled_product)

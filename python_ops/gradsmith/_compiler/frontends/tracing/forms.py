@@ -5,7 +5,7 @@ A form takes the tracer, and then the op's own arguments in order.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer
 from gradsmith._compiler.graph.axes import SHORT, is_short, lengths_of
 from gradsmith._compiler.graph.ir import Node, Primitive
+from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
@@ -42,9 +43,10 @@ from gradsmith._compiler.graph.primitives.reductions import (
     ReduceMin,
     ReduceSum,
 )
-from gradsmith._compiler.graph.primitives.sources import Range
+from gradsmith._compiler.graph.primitives.sources import Iota, Range
 from gradsmith._compiler.schedule import costs
 from gradsmith._convert import static_axes, static_int
+from gradsmith.ops import _einsum
 
 # Integer powers up to this one are products.
 _MAX_PRODUCT_POWER = 16
@@ -333,6 +335,38 @@ def _is_layer(product: MatrixProduct, a: Node, b: Node, in_loop: bool) -> bool:
     return bool(a.graph.matrices) or widens or costs.is_layer(inputs, outputs, in_loop)
 
 
+def labelled_product(
+    a: _einsum.Labelled, b: _einsum.Labelled, kept: Collection[_einsum.Label]
+) -> _einsum.Labelled:
+    """A contraction if it is large and may be stored, and else a sum that is fused."""
+    t, (left, right) = (
+        a.tensor.tracer,
+        (dict(zip(x.labels, x.tensor.node.shape, strict=True)) for x in (a, b)),
+    )
+    axes, shared = left | right, left.keys() & right.keys()
+    groups = left.keys() - shared, shared - set(kept), right.keys() - shared
+    sizes = [math.prod(axes[label].known or math.inf for label in x) for x in groups]
+    is_small = t.is_in_loop or a.tensor.node.steps or b.tensor.node.steps
+    is_small = is_small and math.prod(sizes) <= costs.SMALL_PRODUCT
+    if not t.stores_products or is_small or not costs.is_large_product(*sizes):
+        return _einsum.broadcast_product(a, b, kept)
+    for label in (x for x in a.labels if isinstance(x, int) and x in shared):
+        a, b = _stretched(a, b, label), _stretched(b, a, label)
+    labels = list(dict.fromkeys(a.labels + b.labels))
+    result = sorted((x for x in labels if x in kept), key=list(kept).index)
+    numbers = (tuple(map(labels.index, x)) for x in (a.labels, b.labels, result))
+    return _einsum.Labelled(t.add(Contraction(*numbers), a.tensor, b.tensor), result)
+
+
+def _stretched(x: _einsum.Labelled, other: _einsum.Labelled, label: int) -> _einsum.Labelled:
+    """Broadcast along an axis of the other's, unless it is sure to have that length."""
+    t, axis, source = x.tensor.tracer, x.labels.index(label), other.labels.index(label)
+    if other.tensor.node.shape[source].stretches_surely_to(x.tensor.node.shape[axis]):
+        return x
+    steps = t.add(Iota(source), other.tensor)[(..., *[None] * (x.tensor.ndim - 1 - axis))]
+    return x._replace(tensor=t.add(BroadcastLike(), x.tensor, steps))
+
+
 @form("matmul")
 def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     a, b = _vectors(t, a, b, rank=2)
@@ -342,6 +376,12 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     product = MatrixProduct(bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b))
     if _is_layer(product, a.node, b.node, t.is_in_loop or bool(a.node.steps or b.node.steps)):
         return t.add(product, a, b)
+    if t.stores_products and max(a.ndim, b.ndim) > 2:
+        left, right = "ki" if product.transpose_a else "ik", "jk" if product.transpose_b else "kj"
+        terms, result = _einsum.parse(f"...{left},...{right}->...ij", [a.ndim, b.ndim])
+        found = labelled_product(*map(_einsum.Labelled, (a, b), terms), result)
+        if isinstance(found.tensor.node.primitive, Contraction):
+            return found.tensor
     rows = moved_last(t, a, a.ndim - 2) if product.transpose_a else a
     columns = b if product.transpose_b else moved_last(t, b, b.ndim - 2)
     try:

@@ -41,6 +41,8 @@ class Tracer:
         self._captured: dict[tuple[int, str | None], tuple[Any, Traced]] = {}
         # Whether the whole graph will come to stand in the body of a loop.
         self.is_in_loop = False
+        # Whether a large product of batches may be stored, as TensorFlow would have stored it.
+        self.stores_products = False
         self._operations_left, self._in_op = MAX_OPERATIONS, False
 
     @contextlib.contextmanager

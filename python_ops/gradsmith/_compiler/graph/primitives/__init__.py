@@ -5,6 +5,7 @@ Importing a module enters its classes in `ir.PRIMITIVES`, where a stored graph f
 
 from gradsmith._compiler.graph.primitives import (  # noqa: F401
     checks,
+    contraction,
     control,
     custom,
     indexing,
@@ -14,4 +15,5 @@ from gradsmith._compiler.graph.primitives import (  # noqa: F401
     products,
     reductions,
     sources,
+    windows,
 )

@@ -43,7 +43,7 @@ class MatrixProduct(Primitive):
         if not terms.join(others):
             shapes = f"{lengths_of(a.shape)} and {lengths_of(b.shape)}"
             raise ValueError(f"cannot multiply shapes {shapes}")
-        a.graph.matrices.update((m.root, n.root) for m, n in (a.shape, b.shape, (rows, columns)))
+        a.graph.note_stored(a.shape, b.shape, (rows, columns))
         return common_type([a, b], FLOATS), (rows, columns)
 
     def differentiable_operands(self, node: Node) -> Iterable[int]:

@@ -5,6 +5,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions import (  # noqa: F
     arithmetic,
     arrays,
     gradients,
+    images,
     matrices,
     networks,
     ours,

@@ -53,12 +53,15 @@ class Decomposition:
 TABLE: dict[str, Decomposition] = {}
 
 
-def decomposes(*op_types: str) -> Callable[[Any], Any]:
+def decomposes(*op_types: str, attributes_of: str = "") -> Callable[[Any], Any]:
+    """The op for a gradient may take the `attributes_of` its forward op, as keywords."""
+
     def enter(function: Callable[..., Any]) -> Any:
         parameters = inspect.signature(function).parameters.values()
-        inputs = [p.annotation for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        inputs = [p.annotation for p in parameters if p.kind < p.KEYWORD_ONLY]
         forms = tuple(getattr(annotation, "__metadata__", ["traced"])[0] for annotation in inputs)
         attributes = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        attributes += TABLE[attributes_of].attributes if attributes_of else ()
         TABLE.update(dict.fromkeys(op_types, Decomposition(function, forms, attributes)))
         return function
 
