@@ -8,6 +8,8 @@ namespace {
 
 // Fewer images than this leave threads idle.
 constexpr int64_t kLeastLongRows = 4;
+// In elements, of all segments together.
+constexpr int64_t kMaxCopiedTotals = 1 << 22;
 
 // Each panel that a contraction packs should meet a few tiles, so a strip needs so many rows.
 int64_t least_rows_for(const ContractedAxes& axes, size_t row_axis) {
@@ -27,7 +29,8 @@ int64_t segment_rows_of_contractions(const StripsJob& job, double products, int6
   const double worth_a_task = std::max<double>(1 << 20, 512 * totals) / std::max(products, 1.0);
   const int64_t least =
       std::min<double>(std::max<double>(worth_a_task, job.least_strip_rows), job.rows / 2);
-  return even_share(job.rows, std::max<int64_t>({least, job.rows / 16, 1}));
+  const int64_t segments = std::clamp<int64_t>(kMaxCopiedTotals / (totals + 1), 4, 16);
+  return even_share(job.rows, std::max<int64_t>({least, job.rows / segments, 1}));
 }
 
 }  // namespace

@@ -9,11 +9,11 @@ Only what lies under the views is stored, with any padding around it. ops_cc/cpu
 computes the sum. On a GPU it is a nest like any other.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
-from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_pairs
+from gradsmith._compiler.graph.primitives.contraction import Contraction, Labels, is_of_pairs
 from gradsmith._compiler.graph.primitives.movement import Index, Regroup, Transpose
 from gradsmith._compiler.graph.primitives.windows import Windows
 from gradsmith._compiler.graph.scalars import Expr
@@ -21,6 +21,8 @@ from gradsmith._compiler.schedule.products import COPIES, Products
 from gradsmith._compiler.schedule.statements import Buffer, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 from gradsmith._compiler.schedule.strides import stride_along
+
+_VIEWS = (Index, Regroup, Transpose, *COPIES)
 
 
 class _View(NamedTuple):
@@ -33,14 +35,32 @@ class _View(NamedTuple):
 
 
 class Contractions:
-    def __init__(self, scope: Storage, nodes: Iterable[Node], products: Products) -> None:
+    def __init__(
+        self,
+        scope: Storage,
+        readers: dict[Node, list[Node]],
+        roots: Sequence[Node],
+        products: Products,
+    ) -> None:
         self._scope, self._products = scope, products
         self._padded: dict[tuple[Body, Node, object], Buffer] = {}
-        self.nodes = {node for node in nodes if isinstance(node.primitive, Contraction)}
+        # What the engine computes: a contraction, or its pairs in the order of their one reader.
+        self.nodes: dict[Node, tuple[Node, Labels]] = {}
+        for node in sorted(readers, key=lambda x: x.number):
+            if isinstance(node.primitive, Contraction):
+                self.nodes[node] = node, node.primitive.result
+            elif isinstance(node.primitive, Transpose):
+                chain = products.copied(*node.operands)
+                is_private = all(len(readers[x]) == 1 and x not in roots for x in chain)
+                if is_private and chain[-1] in self.nodes and is_of_pairs(self.nodes[chain[-1]][0]):
+                    product, labels = self.nodes.pop(chain[-1])
+                    self.nodes[node] = product, tuple(labels[i] for i in node.primitive.order)
+        pairs = (node for node, (product, _) in self.nodes.items() if is_of_pairs(product))
+        scope.pairs.update(scope.extents(node.shape) for node in pairs)
         views = (
             view
-            for node in sorted(self.nodes, key=lambda x: x.number)
-            for view in self._views(node, self._variables(node))
+            for product, _ in self.nodes.values()
+            for view in self._views(product, self._variables(product))
         )
         # What is stored as it stands.
         self.factors = {products.copied(x.source)[-1] for x in views if not x.margins}
@@ -63,7 +83,7 @@ class Contractions:
 
     def _view(self, node: Node, position: Position) -> _View:
         scope = self._scope
-        while isinstance(node.primitive, (Index, Regroup, Transpose, *COPIES)):
+        while isinstance(node.primitive, _VIEWS) and node not in self.nodes:
             if node is not (original := self._products.copied(node)[-1]):
                 node = original
                 continue
@@ -99,21 +119,19 @@ class Contractions:
         return self._scope.read(node, index)
 
     def _contract(self, node: Node) -> Steps:
-        scope, b, entries = self._scope, self._scope.builder, self._variables(node)
-        loads = []
-        for view in self._views(node, entries):
+        scope, b, (product, labels) = self._scope, self._scope.builder, self.nodes[node]
+        entries, loads = self._variables(product), []
+        for view in self._views(product, entries):
             before = {axis: margin for axis, (margin, _) in view.margins}
             position = tuple(b.shifted(x, before.get(i, 0)) for i, x in enumerate(view.position))
             loads.append(scope.load((yield from self._buffer_of(view)), "real", position))
-        result, labels = scope.temporary(node), node.primitive.attributes["result"]
+        result = scope.temporary(node)
         term = b.make("formula", "real", *loads, data="Multiply")
         entry = scope.entry(result, tuple(entries[i] for i in labels), term)
         loops = tuple(x for x in entries.values() if x.free)
         statement = Statement("contract", result, loops, [entry])
         scope.statements.append(self._as_fold(statement) if scope.gpu else statement)
         scope.buffers[node] = [result]
-        if is_of_pairs(node):
-            scope.pairs.add(result.extents)
 
     def _as_fold(self, contraction: Statement) -> Statement:
         """With one loop along all that is summed, which a GPU can then share out."""

@@ -61,7 +61,7 @@ class _Lowering(Storage):
         roots = list(itertools.compress(results, wanted))
         readers, self._size = self.graph.readers(roots), len(self.graph.nodes)
         self._products = Products(self, readers, roots)
-        self._contractions = Contractions(self, readers, self._products)
+        self._contractions = Contractions(self, readers, roots, self._products)
         factors = self._products.factors | self._contractions.factors
         self._reused = worth_storing(self.graph, self.space, roots, factors)
         self._loops = Loops(self, readers, roots, self._products)

@@ -11,7 +11,7 @@ a layer of images only what goes into its activation.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 from gradsmith._compiler.graph.scalars import LOOPS, Builder
@@ -73,14 +73,18 @@ def worth_recomputing(
     return found
 
 
-def with_own_copies(b: Builder, items: list[Any], writers: Writers) -> list[Any]:
-    """The same after copies of those writers whose buffers they read, and that are not theirs."""
+def with_own_copies(
+    b: Builder, items: list[Any], writers: Writers, roles: Callable[[Statement], dict[Buffer, Any]]
+) -> list[Any]:
+    """The same after copies of the writers that they read, where both go by the same rows."""
     result: list[Any] = []
     copies: dict[Buffer, Buffer] = {}
 
     def reading_copies(statement: Statement) -> Statement:
         loads = [x for x in statement.expressions() if x.op == "load" and x.data in writers]
-        loads = [x for x in loads if writers[x.data] not in items]
+        foreign = {x.data for x in loads if writers[x.data] not in items}
+        alike = {x for x in foreign if roles(statement).get(x) == roles(writers[x]).get(x, "none")}
+        loads = [x for x in loads if x.data in alike]
         for buffer in (x.data for x in loads if x.data not in copies):
             writer = reading_copies(writers[buffer])
             writer.buffer = copies[buffer] = dataclasses.replace(buffer)

@@ -111,7 +111,7 @@ def _fix_derived_axes(graph: Graph) -> None:
 def _bound_sequences(graph: Graph) -> None:
     """Attention over long sequences gets other code than that over short ones."""
     for node in filter(is_of_pairs, graph.needed()):
-        for axis in node.shape[-2:-1]:
+        for axis in node.shape[-2:]:
             is_long = (axis.root.length or 0) > LONG_SEQUENCE
             if axis.root.length is not None:
                 axis.require(*(LONG_SEQUENCE + 1,) if is_long else (0, LONG_SEQUENCE))

@@ -130,7 +130,10 @@ class Storage:
 
     def flat(self, node: Node, element: Callable[[Position], Element] | None = None) -> Steps:
         """One loop over all of `node` and the element under it, if that needs no division."""
-        if cover := self.space.cover_flat(self.extents(node.shape)):
+        extents = self.extents(node.shape)
+        if extents in self.pairs and self.space.are_many_pairs(extents):
+            return None  # Strips take those by an inner axis.
+        if cover := self.space.cover_flat(extents):
             loop, index = cover
             value = (yield from element(index)) if element else (yield node, index)
             steps = reachable(with_offsets(self.builder, [value], not self.gpu))

@@ -13,6 +13,7 @@ for no other. ops_cc/cpu/strips.cc runs the result.
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -100,7 +101,8 @@ def _recomputing(
     found: list[_Stage] = []
     for items, way in stages:
         if way and _contracts(items):
-            new = with_own_copies(lowered.builder, items, writers)
+            roles = functools.partial(_roles, lowered.builder, way.rows)
+            new = with_own_copies(lowered.builder, items, writers, roles)
             if joint := _joined([_by_rows(lowered.builder, x, [way.rows]) for x in new]):
                 items, way = new, joint
         found.append((items, way))
@@ -111,6 +113,10 @@ def _recomputing(
                 uses.subtract(_buffers([item]))
                 items.remove(item)
     return found
+
+
+def _roles(b: Builder, rows: Extent, statement: Statement) -> dict[Buffer, _Role]:
+    return way.roles if (way := _by_rows(b, statement, [rows])) else {}
 
 
 def _contracts(items: Iterable[Any]) -> bool:

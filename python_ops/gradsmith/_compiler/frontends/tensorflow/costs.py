@@ -27,6 +27,7 @@ from gradsmith._compiler.schedule.costs import (
     NARROW_LAYER,
     SMALL_CELL,
     SMALL_PRODUCT,
+    WIDEST_CELL,
     WIDEST_CONVOLUTION,
     WIDEST_LAYER,
     formula_cost,
@@ -97,7 +98,7 @@ def _is_tuned_in_tensorflow(op: tf.Operation) -> bool:
     if not _is_convolution(op):
         return False
     filters = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
-    return (filters.shape[-2:].num_elements() or 0) > WIDEST_CONVOLUTION
+    return (filters.shape.num_elements() or 0) > WIDEST_CONVOLUTION
 
 
 def _gains_by_itself(op: tf.Operation) -> bool:
@@ -144,8 +145,9 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
                 return None
         is_large = is_large_product(*sizes)
         # As in attention. The engine of a CPU takes those between their neighbours.
-        is_batched = any(x.shape.rank != 2 for x in op.inputs) and min(sizes) <= WIDEST_LAYER
-        if is_large and is_batched and not tf.config.get_visible_devices("GPU"):
+        is_of_pairs = any(x.shape.rank != 2 for x in op.inputs) or sorted(sizes)[1] > WIDEST_CELL
+        is_narrow = min(sizes) <= WIDEST_LAYER
+        if is_large and is_of_pairs and is_narrow and not tf.config.get_visible_devices("GPU"):
             return None
         if is_large or (in_loop and terms > FEW_TERMS and terms * columns > SMALL_CELL):
             return "is a large product, which runs at the machine's peak"

@@ -138,6 +138,8 @@ class Importer:
     def input(self, tensor: tf.Tensor) -> Traced:
         if (key := tensor.ref()) not in self._lifted:
             _check_type(tensor)
+            if key in self._folds.static:
+                tensor.set_shape(self._folds.static[key].shape)
             if tensor.shape.rank is None:
                 raise Unsupported("reads a tensor whose rank is not known")
             lengths = tensor.shape.as_list()

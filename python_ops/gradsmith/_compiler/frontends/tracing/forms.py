@@ -376,7 +376,7 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     product = MatrixProduct(bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b))
     if _is_layer(product, a.node, b.node, t.is_in_loop or bool(a.node.steps or b.node.steps)):
         return t.add(product, a, b)
-    if t.stores_products and max(a.ndim, b.ndim) > 2:
+    if t.stores_products:
         left, right = "ki" if product.transpose_a else "ik", "jk" if product.transpose_b else "kj"
         terms, result = _einsum.parse(f"...{left},...{right}->...ij", [a.ndim, b.ndim])
         found = labelled_product(*map(_einsum.Labelled, (a, b), terms), result)

@@ -86,4 +86,4 @@ def is_of_pairs(node: Node) -> bool:
         for x in (node, *node.operands)
     )
     is_batched = bool(set(product.left) & set(product.right) & set(product.result))
-    return is_batched and result >= 2 * max(factors)
+    return (is_batched or node.rank == 2) and result >= 2 * max(factors)
