@@ -5,9 +5,6 @@ VENV := .venv
 CARD_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
-# A checkout is built for this machine's cards. Without one, a single kind shows that CUDA compiles.
-export CUDAARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null \
-	| grep -x '[0-9.]*' | sort -u | tr -d .),80)
 # By its path: make would look a bare name up before it has changed PATH.
 PY := $(VENV)/bin/python
 
@@ -16,6 +13,7 @@ KERNELS := tests/native/kernels
 NATIVE_FILES = $(filter-out $(KERNELS)/%,$(shell find benchmarks gpu_kit ops_cc ops_cuda tests -name '*.h' -o -name '*.cc' -o -name '*.cu*'))
 
 .PHONY: demo build libraries test test-passes test-full test-versions lint format bench sanitize docs clean
+.PHONY: test-aarch64 wheel
 .PHONY: gpu-kit gpu-audit gpu-library gpu-check gpu-bench
 
 demo: build
@@ -42,6 +40,7 @@ test: test-passes build
 
 test-full: test-passes build libraries
 	$(PY) -m pytest --quiet --numprocesses 2 --dist worksteal -m '' --hypothesis-profile full
+	$(MAKE) test-aarch64
 
 test-versions: $(VENV)/.ready
 	$(PY) tools/check_versions.py
@@ -61,9 +60,24 @@ bench: build libraries
 	$(PY) -m benchmarks
 
 sanitize: $(VENV)/.ready
-	$(VENV)/bin/cmake -S . -B build/sanitize -GNinja -DGRADSMITH_SANITIZE=ON
+	$(VENV)/bin/cmake -S . -B build/sanitize -GNinja -DGRADSMITH_CHECK=ON -DGRADSMITH_SANITIZE=ON
 	$(VENV)/bin/cmake --build build/sanitize
 	build/sanitize/check_emulator $(KERNELS) build/sanitize/kernels
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(VENV)/.ready
+	$(VENV)/bin/cmake -S . -B build/aarch64 -GNinja -DGRADSMITH_CHECK=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	$(VENV)/bin/cmake --build build/aarch64
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/check_emulator $(KERNELS) build/aarch64/kernels
+
+# TensorFlow's libraries stay out of it: they are loaded before ours.
+WHEELS ?= dist
+wheel: $(VENV)/.ready
+	$(PY) -m pip install --quiet --group wheel
+	rm -rf build/wheel
+	CUDAARCHS=$${CUDAARCHS:-all} $(PY) -m build --no-isolation --outdir build/wheel
+	$(PY) -m auditwheel repair --exclude 'libtensorflow*' --exclude '_pywrap*' --wheel-dir $(WHEELS) build/wheel/*.whl
 
 docs: build
 	$(PY) tools/list_ops.py > docs/ops.md

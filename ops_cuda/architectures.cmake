@@ -1,20 +1,52 @@
-# The cards to build for: those in CUDAARCHS, or else machine code for each family that this nvcc
-# knows, and PTX for later ones. Machine code runs on any driver of nvcc's major version, whereas PTX
-# needs a driver as new as nvcc, and is compiled at each machine's first call.
+# The compute capabilities of this machine's cards, as 86 for 8.6.
+function(installed_cards result)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listed RESULT_VARIABLE failed ERROR_QUIET)
+  if(NOT failed)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" cards "${listed}")
+    string(REPLACE "." "" cards "${cards}")
+  endif()
+  set(${result} ${cards} PARENT_SCOPE)
+endfunction()
+
+# The cards to build for, each of which takes a minute: those in CUDAARCHS, or else this machine's.
+# CUDAARCHS=all gives machine code for each family that this nvcc knows, and PTX for later ones.
+# Machine code runs on any driver of nvcc's major version, whereas PTX needs a driver as new as nvcc,
+# and is compiled at each machine's first call.
 function(cuda_architectures_for nvcc_version result)
   if(nvcc_version VERSION_LESS 12)
     message(FATAL_ERROR "nvcc ${nvcc_version} is too old. Use 12.0 or later, or build without CUDA: "
       "CMAKE_ARGS=-DGRADSMITH_CUDA=OFF")
   endif()
-  set(cards 75-real 80-real 90)
+  set(families 75-real 80-real 90)
+  set(oldest 75)
+  set(newest 90)
   if(nvcc_version VERSION_LESS 13)
-    list(PREPEND cards 70-real)
+    list(PREPEND families 70-real)
+    set(oldest 70)
   endif()
   if(nvcc_version VERSION_GREATER_EQUAL 12.8)
-    list(APPEND cards 100-real 120-real)
+    list(APPEND families 100-real 120-real)
+    set(newest 120)
   endif()
-  if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
-    string(REGEX REPLACE "[ ,]+" ";" cards "$ENV{CUDAARCHS}")
+
+  string(REGEX REPLACE "[ ,]+" ";" cards "$ENV{CUDAARCHS}")
+  if(cards STREQUAL "all")
+    set(cards ${families})
+  elseif(cards STREQUAL "")
+    installed_cards(installed)
+    foreach(card ${installed})
+      if(card GREATER newest)
+        list(APPEND cards ${newest})
+      elseif(card GREATER_EQUAL oldest)
+        list(APPEND cards ${card})
+      endif()
+    endforeach()
+    list(REMOVE_DUPLICATES cards)
+    if(NOT cards)
+      set(cards 75)
+    endif()
+    message(STATUS "Building CUDA for ${cards}. For more, set CUDAARCHS=80,90 or CUDAARCHS=all")
   endif()
   set(${result} ${cards} PARENT_SCOPE)
 endfunction()

@@ -8,6 +8,7 @@ python tests/stored_kernels.py loops FOLDER        loops and small matrices
 python tests/stored_kernels.py networks FOLDER     the fused network, and products in a kernel
 python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and an open last axis
 python tests/stored_kernels.py draws FOLDER        random numbers, and ops on bits
+python tests/stored_kernels.py windows FOLDER      convolutions and poolings
 """
 
 import pathlib
@@ -198,6 +199,17 @@ def draws(x):
     return gs.accelerate(step, strict=True)(x)
 
 
+def windows(x):
+    images, filters = tf.reshape(x, [2, 4, 3, 2]), tf.reshape(x[:8], [2, 2, 2, 3])
+    with tf.GradientTape() as tape:
+        tape.watch([images, filters])
+        y = gs.conv(images, filters - 0.4, [2, 1], "SAME")
+        values = [y, gs.max_pool(y, 2, 1, "SAME"), gs.avg_pool(y, 2, 2, "SAME")]
+        waves = list(map(tf.sin, values))
+    results = [*values, *tape.gradient(waves, [images, filters])]
+    return tf.stack([tf.reduce_mean(tf.sin(y)) for y in results])
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -220,6 +232,7 @@ def write(part, folder):
         "networks": networks,
         "updates": updates,
         "draws": draws,
+        "windows": windows,
     }
     if function := functions.get(part):
         module = tf.Module()

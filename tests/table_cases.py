@@ -272,6 +272,79 @@ add(
 )
 add("MatrixSetDiagV3", left=_ALIGNED, input=SQUARES, diagonal=ROWS, k=0)
 
+_IMAGES, _VOLUMES = In((N, 5, 6, 2)), In((N, 3, 4, 3, 2))
+_PLANAR = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+_SPATIAL = {"strides": [1, 1, 1, 1, 1], "padding": "SAME"}
+_MARGINS = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 0, 0, 1, 0, 0]}
+
+
+def _shape_of(*lengths):
+    return lambda *tensors: tf.stack([tf.shape(tensors[-1])[0], *lengths])
+
+
+def _windows(op, x, y, filters, options, suffixes, *variants):
+    """A convolution and its two gradients. The layout `NC…` is tried with filters of its own."""
+    first = {"data_format": "NCHW" if len(x.shape) == 4 else "NCDHW"}
+    shape, dilated = _shape_of(*x.shape[1:]), {"dilations": [1, 2, *[1] * (len(x.shape) - 2)]}
+    square = In((N, *[2] * (len(x.shape) - 1)))
+    variants = [dilated, *variants]
+    add(op, first | {"input": square}, *variants, input=x, filter=In(filters), **options)
+    alike = first | {"out_backprop": square}
+    add(
+        op + suffixes[0],
+        alike | {"input_sizes": _shape_of(*square.shape[1:])},
+        *variants,
+        input_sizes=shape,
+        filter=In(filters),
+        out_backprop=y,
+        **options,
+    )
+    add(
+        op + suffixes[1],
+        alike | {"input": square},
+        *variants,
+        input=x,
+        filter_sizes=list(filters),
+        out_backprop=y,
+        **options,
+    )
+
+
+_BACKPROPS = ["BackpropInput", "BackpropFilter"]
+_windows(
+    "Conv2D",
+    _IMAGES,
+    _IMAGES,
+    (2, 2, 2, 2),
+    _PLANAR,
+    _BACKPROPS,
+    _MARGINS,
+    {"use_cudnn_on_gpu": False},
+)
+_windows("DepthwiseConv2dNative", _IMAGES, _IMAGES, (2, 2, 2, 1), _PLANAR, _BACKPROPS, _MARGINS)
+_windows("Conv3D", _VOLUMES, _VOLUMES, (2, 1, 2, 2, 2), _SPATIAL, [f"{x}V2" for x in _BACKPROPS])
+
+_POOL = _PLANAR | {"ksize": [1, 2, 2, 1]}
+_FIRST = {"data_format": "NCHW", "ksize": [1, 1, 2, 2]}
+# Its maxima pass over NaN, and start from the lowest finite number.
+_PIXELS = In(_IMAGES.shape, made=finite)
+add("MaxPool", _FIRST, _MARGINS, input=_PIXELS, **_POOL)
+add("MaxPoolGrad", _FIRST, _MARGINS, orig_input=_PIXELS, orig_output=_PIXELS, grad=_IMAGES, **_POOL)
+add("AvgPool", _FIRST, value=_IMAGES, **_POOL)
+add("AvgPoolGrad", _FIRST, orig_input_shape=_shape_of(5, 6, 2), grad=_IMAGES, **_POOL)
+_POOL = _SPATIAL | {"ksize": [1, 2, 1, 2, 1]}
+_FIRST = {"data_format": "NCDHW", "ksize": [1, 1, 2, 1, 2]}
+add("AvgPool3D", _FIRST, input=_VOLUMES, **_POOL)
+add("AvgPool3DGrad", _FIRST, orig_input_shape=_shape_of(3, 4, 3, 2), grad=_VOLUMES, **_POOL)
+
+_CENTRES = flags("align_corners half_pixel_centers")
+add("ResizeNearestNeighbor ResizeBilinear", *_CENTRES, images=_PIXELS, size=[7, 4])
+add("ResizeNearestNeighborGrad", *_CENTRES, grads=_IMAGES, size=[7, 4])
+_UPSTREAM = In((N, 7, 4, 2), "float32", made=finite)
+add("ResizeBilinearGrad", *_CENTRES, grads=_UPSTREAM, original_image=_PIXELS)
+add("SpaceToBatchND", input=_IMAGES, block_shape=[2, 3], paddings=[[1, 0], [0, 0]])
+add("BatchToSpaceND", input=In((6, 2, 3, 2)), block_shape=[2, 3], crops=[[1, 0], [0, 2]])
+
 _OUR_REDUCTIONS = "ReduceSum ReduceMean ReduceMax ReduceMin ReduceLogsumexp Norm"
 for _op in _OUR_REDUCTIONS.split():
     add(f"Gradsmith{_op}", {"axes": [], "all_axes": True}, *flags("keepdims"), x=ROWS, axes=[0])

@@ -290,6 +290,27 @@ FAMILIES = {
         *((tf.linalg.diag_part, [reals(2, n, n)]) for n in (3, 19)),
         (lambda x, d: (tf.linalg.diag(d), tf.linalg.set_diag(x, d)), [reals(19, 3, 3), reals()]),
     ],
+    "images": [
+        *(
+            (function, inputs)
+            for forward, inputs in [
+                (
+                    lambda x, w: tf.nn.conv2d(x, w, 2, "SAME"),
+                    [reals(2, 5, 6, 2), reals(2, 3, 2, 3)],
+                ),
+                (
+                    lambda x, w: tf.nn.conv3d(x, w, [1] * 5, "VALID", "NDHWC"),
+                    [reals(2, 3, 2, 4, 2), reals(2, 1, 2, 2, 3)],
+                ),
+                (
+                    lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "SAME", dilations=[2, 1]),
+                    [reals(2, 5, 4, 2), reals(2, 2, 2, 1)],
+                ),
+                (lambda x: tf.nn.avg_pool2d(x, 2, 1, "SAME"), [reals(2, 3, 4, 2)]),
+            ]
+            for function in (forward, slope(forward))
+        ),
+    ],
     "tapes": [
         *((slope(f), x) for f, x in each(tf.math, "tanh sigmoid softplus", reals)),
         *((slope(f), x) for f, x in each(tf.math, "sqrt rsqrt reciprocal", positive)),
@@ -311,6 +332,18 @@ FAMILIES = {
         (slope(lambda x, y: tf.reduce_mean(x * y, 0) + tf.reduce_max(x)), [reals(), reals(3)]),
     ],
 }
+
+# TensorFlow has these in float32 alone, or has no gradient for their gradients.
+FIRST_ORDER = [
+    (function, [tf.cast(reals(*shape), tf.float32)])
+    for forward, shape in [
+        (lambda x: tf.nn.max_pool2d(x, 2, 1, "SAME"), (2, 3, 4, 2)),
+        (lambda x: tf.nn.avg_pool3d(x, 2, 1, "SAME"), (2, 3, 2, 4, 2)),
+        (lambda x: tf.image.resize(x, [5, 3]), (2, 3, 4, 2)),
+        (lambda x: tf.image.resize(x, [5, 3], "nearest"), (2, 3, 4, 2)),
+    ]
+    for function in (forward, slope(forward))
+]
 
 # `accelerate` meets these as ops. Inside a kernel they are traced before they get so far.
 OURS = [

@@ -1,6 +1,7 @@
 """The models of models.py, as they are written for PyTorch."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -62,13 +63,17 @@ class ChannelsFirst(nn.Module):
         return x.movedim(-1, 1)
 
 
+def _channels_last(model: Any) -> nn.Module:
+    return model.to(memory_format=torch.channels_last)
+
+
 def convolutional(scale: float) -> nn.Module:
     model, inputs = nn.Sequential(ChannelsFirst()), 1
     for width in (int(n * scale) for n in (24, 48)):
         model.extend([nn.Conv2d(inputs, width, 3), nn.ReLU(), nn.MaxPool2d(2)])
         inputs = width
     model.extend([nn.Flatten(), nn.Linear(25 * inputs, 10)])
-    return model.to(memory_format=torch.channels_last)
+    return _channels_last(model)
 
 
 class MobileBlock(nn.Sequential):
@@ -90,7 +95,7 @@ def mobile(scale: float) -> nn.Module:
     stem = nn.Conv2d(3, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width), nn.SiLU()
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10)
     model = nn.Sequential(ChannelsFirst(), *stem, MobileBlock(width), MobileBlock(width), *head)
-    return model.to(memory_format=torch.channels_last)
+    return _channels_last(model)
 
 
 class Transformer(nn.Module):
@@ -126,7 +131,7 @@ MODELS: dict[str, Callable[[float], nn.Module]] = {
 }
 
 
-def epoch_of(model: nn.Module, problem: Problem) -> Callable[[], None]:
+def epoch_of(model: Any, problem: Problem) -> Callable[[], None]:
     """With the fused optimizer and no DataLoader, which is the fastest eager way."""
     x, y = torch.from_numpy(problem.x), torch.from_numpy(problem.y)
     loss, y = (nn.MSELoss(), y) if problem.loss == "mse" else (nn.CrossEntropyLoss(), y.long())

@@ -69,6 +69,7 @@ void Nests::read_commands(const Plan& plan) {
       owner->axes.push_back(read_axis(record));
     } else if (record.name() == "nest") {
       Nest nest = read_nest(record);
+      nest.function = record["function"].integer();
       nest.is_step = !open.empty();
       for (Slot& slot : nest.slots) {
         scatters_ |= slot.use == Use::kScatter || slot.use == Use::kUpdate;
@@ -138,10 +139,9 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
 
 void Nests::load(Device& device, const std::string& code_path) {
   const auto find = device.load(code_path);
-  int number = 0;
   for (Command& command : commands_) {
     if (auto* nest = std::get_if<Nest>(&command))
-      nest->code = find("nest" + std::to_string(number++));
+      nest->code = find("nest" + std::to_string(nest->function));
   }
 }
 

@@ -45,6 +45,8 @@ class Nests final : public Executable {
     Dimensions team_steps, tile_items, steps;
     std::vector<Slot> slots;
     const void* code;
+    // The number of its function, which equal nests share.
+    int64_t function = 0;
     bool is_step = false;
   };
 

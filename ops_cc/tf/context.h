@@ -11,6 +11,7 @@
 #include "tensorflow/core/platform/threadpool.h"
 #include "tensorflow/core/util/determinism.h"
 #include "tf/definitions.h"
+#include "tsl/profiler/lib/traceme.h"
 #include "xla/stream_executor/stream.h"
 
 namespace gs::tf {
@@ -160,6 +161,14 @@ inline cpu::Host host_of(OpKernelContext* context) {
     pool->workers->Schedule(std::move(work));
   };
   return host_with({pool->num_threads, schedule});
+}
+
+// Shows a run in TensorFlow's profiler, which by itself passes over an op that is not expensive.
+inline tsl::profiler::TraceMe trace_of(const tensorflow::OpKernel& kernel,
+                                       const std::string& label) {
+  return tsl::profiler::TraceMe([&] {
+    return "gradsmith " + label + " (" + kernel.name() + ":" + kernel.type_string() + ")";
+  });
 }
 
 using Placer = Placement (*)(OpKernelContext*);

@@ -17,6 +17,7 @@ class Kernel final : public tensorflow::OpKernel {
 
   void Compute(OpKernelContext* context) override {
     const tsl::port::ScopedFlushDenormal flush;
+    const auto trace = trace_of(*this, op_.name);
     const auto run = [&] {
       Tensors inputs = naming_errors(op_.name, [&] { return inputs_of(context); });
       for (size_t i = 0; i < inputs.size(); ++i) {

@@ -68,6 +68,7 @@ class Kernel final : public tensorflow::OpKernel {
   void Compute(OpKernelContext* context) override {
     const tsl::port::ScopedFlushDenormal flush;
     const cpu::Running running(label_);
+    const auto trace = trace_of(*this, label_);
     const auto run = [&] {
       Tensors inputs = inputs_of(context);
       if (sizes_input_) inputs[*sizes_input_].is_on_host = true;

@@ -4,6 +4,7 @@ import typing as _typing
 
 from gradsmith import layers, linalg, losses
 from gradsmith._accelerate import accelerate, explain
+from gradsmith._compare import compare
 from gradsmith._compiler.frontends.cuda.cuda_kernel import cuda_kernel
 from gradsmith._compiler.frontends.formula.formula_kernel import kernel
 from gradsmith._derivatives import derivatives
@@ -62,6 +63,7 @@ __all__ = [
     "cast",
     "check_gradients",
     "clip_by_value",
+    "compare",
     "concat",
     "conv",
     "cross",

@@ -3,7 +3,13 @@
 import functools
 from typing import Any
 
-from gradsmith._compiler.frontends.tensorflow.function import accelerated, explanation, label_of
+from gradsmith._compiler.frontends.tensorflow.function import (
+    accelerated,
+    explanation,
+    label_of,
+    printer,
+)
+from gradsmith._runtime import jit
 from gradsmith._tf import inlining
 from gradsmith._tf.fallback import Net
 from gradsmith.layers._compiled import is_keras_object, view_of
@@ -45,16 +51,18 @@ def accelerate(
     given = {name: value for name, value in keywords.items() if value is not None}
     if model is _LEFT_OUT:
         return functools.partial(accelerate, verbose=verbose, strict=strict, **given)
+    jit.warm_up()
     net = Net(label_of(model), strict)
+    observer = printer(net.label) if verbose else None
     if not is_keras_object(model):
-        function, options = _source_of("accelerate", model)
-        return accelerated(function, net, verbose, **options | given)
+        function, options = source_of("accelerate", model)
+        return accelerated(function, net, observer, **options | given)
     if given:
         raise TypeError(
             f"accelerate takes {' and '.join(given)} for a function, and not for a Keras layer, "
             "loss or model"
         )
-    return view_of(model, net, verbose)
+    return view_of(model, net, observer)
 
 
 def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:
@@ -62,11 +70,12 @@ def explain(f: Any, /, *args: Any, **kwargs: Any) -> str:
 
     Nothing is run or compiled. `f` may be accelerated or not, and arguments may be `TensorSpec`s.
     """
-    function, options = _source_of("explain", f)
+    function, options = source_of("explain", f)
     return explanation(function, label_of(f), args, kwargs, **options)
 
 
-def _source_of(caller: str, f: Any) -> tuple[Any, dict[str, Any]]:
+def source_of(caller: str, f: Any) -> tuple[Any, dict[str, Any]]:
+    """The Python code of `f`, and the options of `tf.function` that it has."""
     if isinstance(f, type) or not callable(f):
         raise TypeError(
             f"{caller} takes a function, or a Keras layer, loss or model, not {f!r:.60}"

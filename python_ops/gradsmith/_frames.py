@@ -1,6 +1,7 @@
 """Finds the user's own line in a stack."""
 
 import contextlib
+import itertools
 import linecache
 import os
 import re
@@ -13,36 +14,36 @@ import numpy as np
 import tensorflow as tf
 
 _PACKAGES = [os.path.dirname(__file__), *tf.__path__, *keras.__path__, *np.__path__]
-_TRACING = os.path.join(_PACKAGES[0], "_compiler", "frontends", "tensorflow")
+# Outside the frames of this file lies only the call of an accelerated function.
+_TRACING = os.path.join(_PACKAGES[0], "_compiler", "frontends", "tensorflow", "function.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 
 
 def _is_users(frame: traceback.FrameSummary) -> bool:
     is_raw_op = frame.filename == "<string>" and frame.name.startswith("gradsmith_")
-    if is_raw_op or os.path.dirname(frame.filename) == _STANDARD_LIBRARY:
+    is_generated = "__autograph_generated" in frame.filename
+    if is_raw_op or is_generated or os.path.dirname(frame.filename) == _STANDARD_LIBRARY:
         return False
     return not frame.filename.startswith(("<frozen", *(folder + os.sep for folder in _PACKAGES)))
 
 
-def authors_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
-    """The innermost one of whoever wrote an op: a user or a library, which Keras is here too.
+def _is_in_keras(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(tuple(keras.__path__)) and "backend" not in frame.filename
 
-    It ends at our own frames, outside of which lies only the call.
-    """
-    in_keras = None
-    for frame in reversed(list(frames)):
-        if frame.filename.startswith(_TRACING):
-            break
-        if _is_users(frame):
-            return frame
-        if frame.filename.startswith(tuple(keras.__path__)) and "backend" not in frame.filename:
-            in_keras = in_keras or frame
-    return in_keras
+
+def authors_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """The innermost one of the user's own, or if there is none of a library's, or else of Keras."""
+    inside = list(itertools.takewhile(lambda x: x.filename != _TRACING, reversed(list(frames))))
+    written = list(filter(_is_users, inside))
+    own = (x for x in written if not _INSTALLED.search(x.filename))
+    return next(itertools.chain(own, written, filter(_is_in_keras, inside)), None)
 
 
 def users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    """The innermost one, as words to put after a message."""
-    for frame in filter(_is_users, reversed(list(frames))):
+    """The innermost one, the user's own before a library's, as words to put after a message."""
+    written = filter(_is_users, reversed(list(frames)))
+    for frame in sorted(written, key=lambda x: bool(_INSTALLED.search(x.filename))):
         code = linecache.getline(frame.filename, frame.lineno or 0).strip()
         return f" (at {frame.filename}, line {frame.lineno}: {code})"
     return ""

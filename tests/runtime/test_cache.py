@@ -1,11 +1,11 @@
 """The cache of compiled code."""
 
-import collections
 import concurrent.futures
 import dataclasses
 import os
 import signal
 import stat
+import threading
 import uuid
 
 import numpy as np
@@ -15,7 +15,8 @@ from support import run_python
 
 import gradsmith as gs
 from gradsmith import _native
-from gradsmith._runtime import cache, toolchains
+from gradsmith._compiler.kernels import load
+from gradsmith._runtime import cache, jit, toolchains
 
 
 @pytest.fixture
@@ -111,18 +112,58 @@ def test_a_warm_cache_needs_no_nvrtc(monkeypatch):
         cache.compiled(source, toolchains.toolchain_for("sm_89"))
 
 
-def test_from_its_third_compile_a_process_has_a_precompiled_header(monkeypatch):
+def test_the_header_is_precompiled_in_the_background_and_then_used(monkeypatch):
     toolchain, links = toolchains.toolchain_for(_native.current_backend()), []
+    may_end = threading.Event()
 
     def build(source, output):
         links.append([path.resolve().suffix for path in source.parent.glob("loops/*")])
-        toolchain.build(source, output)
+        output.touch()
 
-    monkeypatch.setattr(cache, "_compiles", collections.Counter())
-    for _ in range(3):
-        source = f'#include "loops/cpu.h"\n// {uuid.uuid4()}'
-        cache.compiled(source, dataclasses.replace(toolchain, build=build))
-    assert links == [[], [], [".gch"]]
+    def precompile(_, output):
+        may_end.wait()
+        output.touch()
+
+    options = str(uuid.uuid4())
+    for_headers = dataclasses.replace(toolchain.for_headers, options=options, build=precompile)
+    toolchain = dataclasses.replace(
+        toolchain, options=options, build=build, for_headers=for_headers
+    )
+    background = cache.precompile("loops/cpu.h", toolchain)
+    cache.compiled('#include "loops/cpu.h"\n// before', toolchain)
+    may_end.set(), background.join()
+    cache.compiled('#include "loops/cpu.h"\n// after', toolchain)
+    assert links == [[], [".gch"]]
+
+
+def test_a_later_process_does_not_schedule_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path))
+    monkeypatch.delenv("GRADSMITH_VERIFY")
+    monkeypatch.setattr(jit, "_LEAST_CACHED_BYTES", 0)
+    traced = tf.function(gs.kernel(lambda x: gs.sin(x) * 1.375)).get_concrete_function(tf.ones(9))
+    (op,) = (op for op in traced.graph.get_operations() if op.type == "GradsmithKernel")
+    kernel, target = load(op.get_attr("graph")), _native.current_backend()
+    first = jit.build(kernel, [[90]], [True], target)
+    jit._executable.cache_clear()
+    monkeypatch.setattr(type(kernel), "executable", None)
+    assert jit.build(kernel, [[90]], [True], target) == first
+    with pytest.raises(TypeError):
+        jit.build(kernel, [[3]], [True], target)
+
+
+def test_nests_are_shared_out_among_compilers(monkeypatch):
+    def steps(x):
+        for _ in range(4):
+            x = gs.sin(x - gs.reduce_mean(x)) * 1.625
+        return gs.cos(x - gs.reduce_max(x))
+
+    x, commands, run = np.linspace(0, 1, 50), [], toolchains.run_compiler
+    monkeypatch.setattr(toolchains, "CORES", 3)
+    monkeypatch.setattr(toolchains, "_LEAST_UNIT_BYTES", 1)
+    monkeypatch.setattr(toolchains, "run_compiler", lambda x: commands.append(x) or run(x))
+    monkeypatch.setattr("gradsmith._version.__version__", str(uuid.uuid4()))
+    np.testing.assert_allclose(gs.kernel(steps)(x), steps(x), 1e-12)
+    assert sum("-c" in command for command in commands) == 3
 
 
 def test_what_a_killed_compile_leaves_is_cleared(copying):

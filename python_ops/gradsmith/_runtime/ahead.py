@@ -6,14 +6,12 @@ notes the kernels to expect, and the first that has to be compiled starts all th
 
 import collections
 import contextlib
-import os
-import sys
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-SECONDS_BEFORE_NOTICE = 3
+from gradsmith._runtime.toolchains import CORES
+
 # Of traces that are never run, only the latest are remembered.
 _MAX_EXPECTED = 256
 
@@ -22,7 +20,7 @@ Job = Callable[[str], object]
 
 _expected: collections.OrderedDict[Hashable, Job] = collections.OrderedDict()
 _lock = threading.Lock()
-_cores = threading.Semaphore(len(os.sched_getaffinity(0)))
+_cores = threading.Semaphore(CORES)
 
 
 def expect(key: Hashable, job: Job) -> None:
@@ -30,12 +28,6 @@ def expect(key: Hashable, job: Job) -> None:
         _expected[key] = job
         if len(_expected) > _MAX_EXPECTED:
             _expected.popitem(last=False)
-
-
-def _in_background(function: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=function, daemon=True)
-    thread.start()
-    return thread
 
 
 @contextlib.contextmanager
@@ -49,7 +41,6 @@ def with_the_others(is_meant: Callable[[Any], bool], target: str) -> Iterator[No
     if not is_expected:
         yield
         return
-    count, is_done = len(jobs) + 1, threading.Event()
 
     def work() -> None:
         # Whatever fails here fails again for the op that needs it, which reports it.
@@ -57,19 +48,10 @@ def with_the_others(is_meant: Callable[[Any], bool], target: str) -> Iterator[No
             with _cores, contextlib.suppress(Exception):
                 jobs.popleft()(target)
 
-    def notify() -> None:
-        time.sleep(SECONDS_BEFORE_NOTICE)
-        if not is_done.is_set() or any(worker.is_alive() for worker in workers):
-            kernels = f"{count} kernel{'s' * (count != 1)}"
-            print(f"gradsmith: compiling {kernels}, to be cached for next time", file=sys.stderr)
-
-    workers = [_in_background(work) for _ in range(min(len(jobs), os.cpu_count() or 1))]
-    if sys.stderr and sys.stderr.isatty():
-        _in_background(notify)
+    for _ in range(min(len(jobs), CORES)):
+        threading.Thread(target=work, daemon=True).start()
     try:
         yield
     except BaseException:
         jobs.clear()
         raise
-    finally:
-        is_done.set()

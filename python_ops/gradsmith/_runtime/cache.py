@@ -5,7 +5,6 @@ own bytes. So a damaged file is noticed before it is loaded, and processes that 
 file, each atomically. Its time of modification tells when it was last used.
 """
 
-import collections
 import contextlib
 import fcntl
 import functools
@@ -26,11 +25,12 @@ from gradsmith._runtime.toolchains import INCLUDE, Toolchain
 
 DEFAULT_MEGABYTES = 1000
 # A precompiled header takes 40 MB and two compiles' time to make. It then spares over half of each.
-_COMPILES_BEFORE_HEADER, _LEAST_CAPACITY_FOR_HEADERS = 2, 500 * 10**6
+_LEAST_CAPACITY_FOR_HEADERS = 500 * 10**6
+# One that is in the cache is read and checked within this time.
+_SECONDS_TO_FIND_A_HEADER = 0.15
 
-# By a header and the options: how often this process has compiled it, and its precompiled form.
-_compiles: collections.Counter[tuple[str, str]] = collections.Counter()
-_precompiled: dict[tuple[str, str], pathlib.Path] = {}
+# By a header and the options: its precompiled form, or None while there is none.
+_precompiled: dict[tuple[str, str], pathlib.Path | None] = {}
 # A thread that needs what another is building waits for that.
 _building: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -103,8 +103,7 @@ def _build(source: str, toolchain: Toolchain, home: pathlib.Path, stem: str) -> 
         with _writing():
             scratch = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
             (scratch / "kernel.cc").write_text(source)
-        if capacity >= _LEAST_CAPACITY_FOR_HEADERS:
-            _link_precompiled_header(source, toolchain, scratch)
+        _link_precompiled_header(source, toolchain, scratch)
         output = scratch / f"kernel{toolchain.suffix}"
         toolchain.build(scratch / "kernel.cc", output)
         path = output.replace(home / f"{stem}-{_digest(output.read_bytes())}{toolchain.suffix}")
@@ -112,20 +111,33 @@ def _build(source: str, toolchain: Toolchain, home: pathlib.Path, stem: str) -> 
     return path
 
 
+def precompile(header: str, toolchain: Toolchain) -> threading.Thread | None:
+    """Finds or builds it, once and in the background. No compile waits for a build."""
+    key, for_headers = (header, toolchain.options), toolchain.for_headers
+    if key in _precompiled or not for_headers:
+        return None
+    _precompiled[key] = None
+
+    def work() -> None:
+        with contextlib.suppress(OSError):  # The build of a kernel will tell what is wrong.
+            if _capacity() >= _LEAST_CAPACITY_FOR_HEADERS:
+                _precompiled[key] = compiled(f'#include "{header}"', for_headers)
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    return thread
+
+
 def _link_precompiled_header(source: str, toolchain: Toolchain, scratch: pathlib.Path) -> None:
     """GCC looks for one beside the source, and passes over one that is gone or does not suit."""
-    include = re.match(r'#include "([\w/]+\.h)"', source)
-    if not (include and toolchain.for_headers):
+    if not (include := re.match(r'#include "([\w/]+\.h)"', source)):
         return
-    key = (include[1], toolchain.options)
-    _compiles[key] += 1
-    if _compiles[key] > _COMPILES_BEFORE_HEADER:
-        with contextlib.suppress(OSError):  # The build itself will tell what is wrong.
-            if key not in _precompiled:
-                _precompiled[key] = compiled(include[0], toolchain.for_headers)
+    if search := precompile(include[1], toolchain):
+        search.join(_SECONDS_TO_FIND_A_HEADER)
+    if path := _precompiled.get((include[1], toolchain.options)):
+        with contextlib.suppress(OSError):
             link = scratch / f"{include[1]}.gch"
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(_precompiled[key])
+            link.symlink_to(path)
 
 
 @contextlib.contextmanager

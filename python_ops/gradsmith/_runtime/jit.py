@@ -1,20 +1,45 @@
 """What the native op calls, from any thread, to compile a kernel (see ops_cc/core/kernel.h)."""
 
+import contextlib
+import dataclasses
 import functools
+import hashlib
+import json
 import os
 import pathlib
 from collections.abc import Sequence
 
+from gradsmith import _native
+from gradsmith._compiler import kernels
 from gradsmith._compiler.codegen.executable import Executable
+from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.kernels import Kernel, Shapes, load
-from gradsmith._runtime import ahead, cache
-from gradsmith._runtime.toolchains import find_compiler, toolchain_for
+from gradsmith._runtime import ahead, cache, progress
+from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolchain_for
 from gradsmith._runtime.trial import trial
+
+# A shorter kernel is scheduled in about the time that it takes to look one up.
+_LEAST_CACHED_BYTES = 5000
+
+
+@functools.cache
+def _compiler_version() -> str:
+    files = sorted(pathlib.Path(kernels.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(pathlib.Path.read_bytes, files))).hexdigest()
 
 
 @functools.lru_cache(maxsize=32)
 def _executable(kernel: Kernel, shapes: Shapes, wanted: Sequence[bool], cuda: bool) -> Executable:
-    return kernel.executable(shapes, wanted, cuda)
+    if len(kernel.text) < _LEAST_CACHED_BYTES or os.environ.get("GRADSMITH_VERIFY"):
+        return kernel.executable(shapes, wanted, cuda)
+
+    def schedule(_: pathlib.Path, output: pathlib.Path) -> None:
+        output.write_text(json.dumps(dataclasses.astuple(kernel.executable(shapes, wanted, cuda))))
+
+    scheduler = Toolchain(_compiler_version(), cuda, ".json", schedule)
+    path = cache.compiled(repr((kernel.text, shapes, wanted, cuda)), scheduler)
+    plan, source, flags = json.loads(path.read_text())
+    return Executable(plan, source, tuple(flags))
 
 
 def build(
@@ -24,9 +49,17 @@ def build(
     if len(wanted) != len(kernel.output_types):
         raise ValueError(f"the graph does not have {len(wanted)} outputs")
     shapes = tuple(None if shape is None else tuple(shape) for shape in shapes)
-    executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
-    toolchain = toolchain_for(target, executable.flags)
-    return executable.plan, cache.compiled(executable.source, toolchain)
+    with progress.working():
+        executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
+        toolchain = toolchain_for(target, executable.flags)
+        return executable.plan, cache.compiled(executable.source, toolchain)
+
+
+def warm_up() -> None:
+    """Has the header of formulas precompiled on another core, while this one traces."""
+    if CORES > 1 and not os.environ.get("GRADSMITH_KERNELS"):
+        with contextlib.suppress(OSError):
+            cache.precompile(OnCpu.header, toolchain_for(_native.current_backend()))
 
 
 def require_a_way_to_build() -> None:

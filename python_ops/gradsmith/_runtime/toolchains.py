@@ -1,5 +1,6 @@
 """The compilers that turn generated source into something that a device can load."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import os
@@ -10,9 +11,13 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from gradsmith import _native
+from gradsmith._compiler.codegen.executable import units_of
 from gradsmith._runtime import nvrtc
 
 INCLUDE = pathlib.Path(_native.__file__).with_name("include")
+CORES = len(os.sched_getaffinity(0))
+# Less source does not repay a compiler of its own, and with more the cores end far apart.
+_LEAST_UNIT_BYTES, _MOST_UNIT_BYTES = 8_000, 60_000
 # Past this, the last few percent of speed would double the wait for the compiler.
 _LONG_SOURCE_BYTES = 50_000
 # There, GCC would also spend a third of its time on asking which stores may touch which loads.
@@ -83,10 +88,22 @@ def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
     options += ["-shared", "-fPIC", "-fvisibility=hidden", "-pipe", "-w", *flags]
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
-        is_long = source.stat().st_size >= _LONG_SOURCE_BYTES
-        level = _FOR_LONG_SOURCE if is_long else ["-O2", *_interleaving_for(*find_compiler())]
-        arguments = [*level, f"-I{INCLUDE}", str(source), *options, "-o", str(output)]
-        run_compiler([*find_compiler(), *arguments])
+        text, compiler = source.read_text(), find_compiler()
+        is_long = len(text) >= _LONG_SOURCE_BYTES
+        level = _FOR_LONG_SOURCE if is_long else ["-O2", *_interleaving_for(*compiler)]
+        command = [*compiler, *level, f"-I{INCLUDE}"]
+
+        def compiled(number: int, unit: str) -> str:
+            (path := source.with_name(f"unit{number}.cc")).write_text(unit)
+            run_compiler([*command, "-c", str(path), *options, "-o", f"{path}.o"])
+            return f"{path}.o"
+
+        inputs = [str(source)]
+        count = max(min(CORES, len(text) // _LEAST_UNIT_BYTES), len(text) // _MOST_UNIT_BYTES)
+        if len(units := units_of(text, 1 if is_cuda else count)) > 1:
+            with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+                inputs = list(pool.map(compiled, range(len(units)), units))
+        run_compiler([*command, *inputs, *options, "-o", str(output)])
 
     def precompile(source: pathlib.Path, output: pathlib.Path) -> None:
         arguments = ["-O2", f"-I{INCLUDE}", "-x", "c++-header", str(source), *options]

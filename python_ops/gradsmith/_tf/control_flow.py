@@ -49,6 +49,16 @@ def usual_case_of(op: tf.Operation) -> UsualCase | None:
     return getattr(op, "_gradsmith_usual_case", None)
 
 
+def note_originals(op: tf.Operation, originals: list[tf.Operation]) -> None:
+    op._gradsmith_originals = originals
+
+
+def originals_of(op: tf.Operation) -> list[tf.Operation]:
+    """The op itself, or for the kernel of a loop or a choice the ops that it does."""
+    inner = getattr(op, "_gradsmith_originals", None)
+    return [y for x in inner for y in originals_of(x)] if inner else [op]
+
+
 def _with_reason(reason: Any, build: Callable[[], Any], usual: UsualCase | None = None) -> Any:
     graph = tf.compat.v1.get_default_graph()
     count, result = len(graph.get_operations()), build()

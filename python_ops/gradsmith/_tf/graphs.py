@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import graphlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.eager import context, execute, tape
-from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util
 
 _CUSTOM_GRADIENT = "_gradient_op_type"
@@ -66,11 +68,18 @@ def is_differentiable(x: tf.Tensor) -> bool:
     return x.dtype.is_floating or x.dtype.is_complex or x.dtype in (tf.resource, tf.variant)
 
 
+@functools.cache
+def _plain_attributes(op_type: str) -> list[Any]:
+    """The definitions of those that tell no types or numbers of tensors."""
+    definition = op_def_registry.get(op_type) or OpDef()
+    tensors = [*definition.input_arg, *definition.output_arg]
+    implied = {name for x in tensors for name in (x.type_attr, x.type_list_attr, x.number_attr)}
+    return [x for x in definition.attr if x.name not in implied]
+
+
 def attributes_off_default(op: tf.Operation) -> dict[str, Any]:
     """Attributes without a default count too, unless they tell types or numbers of tensors."""
-    tensors = [*op.op_def.input_arg, *op.op_def.output_arg]
-    implied = {name for x in tensors for name in (x.type_attr, x.type_list_attr, x.number_attr)}
-    others = [x for x in op.op_def.attr if x.name not in implied]
+    others = _plain_attributes(op.type)
     given = op.node_def.attr if others else {}
     return {
         x.name: op.get_attr(x.name)

@@ -72,3 +72,7 @@ def tracked_layers(model: keras.Model) -> list[keras.Layer]:
 def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
     """The setter would override that of each layer inside."""
     layer._trainable = trainable
+
+
+def type_of_variable(handle: tf.Tensor) -> tf.DType:
+    return tf.as_dtype(handle._handle_data.shape_and_type[0].dtype)

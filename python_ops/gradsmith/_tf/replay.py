@@ -1,6 +1,7 @@
 """Runs a kernel's graph in stock ops, for `gradsmith.portable` and for `fallback`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import tensorflow as tf
 from gradsmith._compiler.elementwise import FORMULAS
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import HALVES, Graph, Node
-from gradsmith._compiler.graph.primitives.common import stock_length
+from gradsmith._compiler.graph.primitives.common import Broadcasting, stock_length
 from gradsmith._compiler.graph.primitives.control import (
     Final,
     Loop,
@@ -27,6 +28,9 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._tf.records import RECORDS
+
+# TensorFlow broadcasts along at most so many axes at once.
+_MAX_BROADCAST_RANK = 5
 
 
 def held_as(node: Node) -> str:
@@ -134,8 +138,26 @@ def _loop(
     return result_of
 
 
+def _with_leading_axes_alike(operands: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+    """TensorFlow then takes those axes as one."""
+    rank = max(x.shape.rank or 0 for x in operands)
+    if rank <= _MAX_BROADCAST_RANK:
+        return operands
+    whole = functools.reduce(tf.broadcast_dynamic_shape, map(tf.shape, operands))
+
+    def widened(x: tf.Tensor) -> tf.Tensor:
+        x = tf.reshape(x, tf.pad(tf.shape(x), [(rank - x.shape.rank, 0)], constant_values=1))
+        for end in range(1, rank - _MAX_BROADCAST_RANK + 2):
+            x = tf.broadcast_to(x, tf.concat([whole[:end], tf.shape(x)[end:]], 0))
+        return x
+
+    return [x if x.shape.rank == 0 else widened(x) for x in operands]
+
+
 def _in_stock_ops(primitive: Any, *operands: tf.Tensor) -> tf.Tensor:
     """Some primitives are ops outside kernels too, and share their stock forms."""
+    if isinstance(primitive, Broadcasting) and len(operands) > 1:
+        operands = tuple(_with_leading_axes_alike(operands))
     if isinstance(primitive, ElementwiseGradient):
         derivative = FORMULAS[primitive.op_type].derivatives[primitive.operand]
         zeros = sum(map(tf.zeros_like, operands))

@@ -43,6 +43,7 @@ class View:
 
     __slots__ = ()
     _of: type
+    _compiler: Any
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -169,6 +170,16 @@ class ModelView(View):
         if not self._is_own(name, None):
             return super()._lookup_dependency(name, *args, **kwargs)  # type: ignore[misc]
         return x if _is_checkpointed(name, x := self._own.get(name)) else None
+
+
+@contextlib.contextmanager
+def as_its_original(x: Any) -> Iterator[None]:
+    """For any object. If it is a view, its calls are not compiled meanwhile."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(x, View):
+            x._compiler.is_paused = True
+            stack.callback(setattr, x._compiler, "is_paused", False)
+        yield
 
 
 def _is_part(value: Any) -> bool:

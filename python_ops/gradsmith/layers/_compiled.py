@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow.function import accelerated, has_kernels
+from gradsmith._compiler.frontends.tensorflow.function import Observer, accelerated, has_kernels
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import graphs, inlining, layer_state, views
 from gradsmith._tf.fallback import Net
@@ -30,7 +30,9 @@ class Compiler:
     """Makes the accelerated functions of one view."""
 
     net: Net
-    verbose: bool = False
+    observer: Observer = None
+    # Whether calls run as the original's for now.
+    is_paused: bool = False
     # For eager calls, by the object's settings.
     _functions: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -38,11 +40,16 @@ class Compiler:
         """As `tf.function`."""
         if code is None:
             return functools.partial(self.function, **options)
-        return accelerated(code, self.net, self.verbose, **options)
+        return accelerated(code, self.net, self.observer, **options)
 
     def call(self, owner: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         original = functools.partial(method, *args, **kwargs)
-        if is_portable() or inlining.is_inlining() or layer_state.is_only_inspected():
+        if (
+            self.is_paused
+            or is_portable()
+            or inlining.is_inlining()
+            or layer_state.is_only_inspected()
+        ):
             return original()
         # Each order of a kernel would compute the matrix products of all lower orders again.
         if may_need_higher_orders((args, kwargs)) and _has_matrices(owner):
@@ -161,9 +168,9 @@ def is_keras_object(x: Any) -> bool:
     return isinstance(x, views.keras_classes("layers.Layer", "losses.Loss"))
 
 
-def view_of(original: Any, net: Net, verbose: bool = False) -> Any:
+def view_of(original: Any, net: Net, observer: Observer = None) -> Any:
     is_model = isinstance(original, views.keras_classes("models.Model"))
-    return (_CompiledModel if is_model else _Compiled).of(original, Compiler(net, verbose))
+    return (_CompiledModel if is_model else _Compiled).of(original, Compiler(net, observer))
 
 
 @keras.saving.register_keras_serializable(KERAS_PACKAGE)

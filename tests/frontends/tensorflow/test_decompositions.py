@@ -3,7 +3,7 @@
 import pytest
 import tensorflow as tf
 from support import assert_as_tensorflow, orders, together
-from tensorflow_cases import FAMILIES, OURS
+from tensorflow_cases import FAMILIES, FIRST_ORDER, OURS
 
 import gradsmith as gs
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
@@ -19,7 +19,8 @@ def on_tensorflows_tensors(function):
 
 
 def test_every_entry_has_a_case():
-    function, inputs = together([*OURS, *(case for cases in FAMILIES.values() for case in cases)])
+    groups = OURS, FIRST_ORDER, *FAMILIES.values()
+    function, inputs = together([case for cases in groups for case in cases])
     graph = tf.function(function, autograph=False).get_concrete_function(*inputs).graph
     assert set(TABLE) - {op.type for op in Survey(graph, weighs_costs=False).needs} == set()
 
@@ -29,6 +30,12 @@ def test_values_and_two_orders_of_gradients(family):
     function, inputs = together(FAMILIES[family])
     found = orders(on_tensorflows_tensors(function), inputs)
     assert_as_tensorflow(found, orders(function, inputs), TOLERANCE)
+
+
+def test_values_and_gradients_in_float32():
+    function, inputs = together(FIRST_ORDER)
+    found = on_tensorflows_tensors(function)(*inputs)
+    assert_as_tensorflow([tf.nest.flatten(found)], [tf.nest.flatten(function(*inputs))], 1e-5)
 
 
 def test_our_own_ops_are_fused_with_tensorflows():

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import io
 import re
 import threading
 import time
@@ -14,7 +15,7 @@ from support import assert_as_tensorflow, assert_close, gradients, op_types, ord
 
 import gradsmith as gs
 from gradsmith._compiler.frontends.tensorflow import rewriting
-from gradsmith._runtime import ahead, cache
+from gradsmith._runtime import ahead, cache, progress
 
 X = tf.constant(np.random.default_rng(0).normal(size=(40, 3)))
 ANY_ROWS = tf.TensorSpec([None, 3], tf.float64)
@@ -208,6 +209,34 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     )
 
 
+def test_explain_leads_with_what_costs_most_and_sums_up_the_rest():
+    def function(x, w):
+        def step(y, _):
+            return tf.sin(y) * y + x
+
+        y = tf.foldl(step, tf.range(500), x)
+        special = tf.math.special
+        for left in tf.unique, special.dawsn, special.expint, special.spence, special.bessel_j0:
+            w = w + tf.cast(tf.nest.flatten(left(w[0, :2]))[0][0], w.dtype)
+        return tf.linalg.cholesky(w), y
+
+    small, large = (gs.explain(function, X, tf.eye(n, dtype="float64")) for n in (17, 900))
+    assert re.search(r"\n\nKernel 1 does \d+ ops with a loop", small.split("Left")[0])
+    assert re.search(r"test_functions.py, line \d+: return tf.sin\(y\) \* y \+ x", small)
+    assert large.splitlines()[2] == "Left to TensorFlow:" and "Cholesky" in large.splitlines()[3]
+    assert re.search(r"\d+ ops of little work: .*Unique", large)
+
+
+def test_explain_quotes_the_users_line_for_an_op_of_a_library():
+    tfp = pytest.importorskip("tensorflow_probability")
+
+    def function(x):
+        return tfp.distributions.Normal(x, 2).log_prob(x * x)
+
+    text = gs.explain(function, X)
+    assert "return tfp.distributions.Normal" in text and "site-packages" not in text
+
+
 def test_strict_names_the_op_and_its_line():
     def function(x):
         return tf.math.zeta(2 + x * x, tf.exp(x))
@@ -395,14 +424,20 @@ def test_a_functions_kernels_are_compiled_together_and_once(tmp_path, monkeypatc
     assert len(builders) == 4 and any("work" in name for name in builders)
 
 
-def test_a_long_wait_is_told_on_a_terminal_only(monkeypatch, capsys):
-    monkeypatch.setattr(ahead, "SECONDS_BEFORE_NOTICE", 0)
-    for is_terminal in (False, True):
-        monkeypatch.setattr("sys.stderr.isatty", lambda is_terminal=is_terminal: is_terminal)
-        monkeypatch.setattr(ahead, "_expected", collections.OrderedDict(a=print, b=lambda _: None))
-        with ahead.with_the_others(lambda key: key == "a", "target"):
-            time.sleep(0.3)
-        assert ("compiling 2 kernels" in capsys.readouterr().err) == is_terminal
+@pytest.mark.parametrize("place", ["file", "terminal", "notebook"])
+def test_a_long_wait_is_told_on_a_terminal_and_in_a_notebook(monkeypatch, place):
+    members = {"__module__": "ipykernel.iostream"} if place == "notebook" else {}
+    stream = type("Stream", (io.StringIO,), members | {"isatty": lambda _: place == "terminal"})()
+    monkeypatch.setattr("sys.stderr", stream)
+    monkeypatch.setattr(progress, "SECONDS_BEFORE_NOTICE", 0)
+    monkeypatch.setattr(progress, "_SECONDS_A_TICK", 0.01)
+    monkeypatch.setattr(progress, "_current", None)
+    with progress.working():
+        with progress.working():
+            pass
+        for _ in range(10 if place == "file" else 1000):
+            time.sleep(0.01 * ("done: 1" not in stream.getvalue()))
+    assert stream.getvalue().endswith("s so far, parts done: 1\n") == (place != "file")
 
 
 def test_it_takes_the_keywords_of_tf_function():

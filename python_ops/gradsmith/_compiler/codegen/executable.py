@@ -8,6 +8,7 @@ A plan has one record to a line, with named fields. docs/formats.md lists them.
 """
 
 import dataclasses
+import re
 from typing import Any
 
 PLAN_VERSION = 1
@@ -19,6 +20,18 @@ class Executable:
     source: str
     # What a C++ compiler needs for it, besides the usual flags.
     flags: tuple[str, ...] = ()
+
+
+def units_of(source: str, count: int) -> list[str]:
+    """At most so many sources of about equal sizes, which have its nests between them."""
+    head, *nests = re.split(r"(?m)^(?=GS_NEST\()", source)
+    if len(nests) < 2 or count < 2:
+        return [source]
+    nests[-1], namespace_end = re.split(r"(?m)^(?=}  // namespace)", nests[-1])
+    units = [head] * min(count, len(nests))
+    for nest in sorted(nests, key=len, reverse=True):
+        units[units.index(min(units, key=len))] += nest
+    return [unit + namespace_end for unit in units]
 
 
 class Plan:

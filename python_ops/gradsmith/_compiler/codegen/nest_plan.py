@@ -39,6 +39,8 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
         (_writer_of_tiles(nest) if nest.tiling else writer)(lowered, nest, names)
         for nest in nests_in(program)
     ]
+    source, functions = emit(lowered, writers, writer.header)
+    function_of = dict(zip(map(id, nests_in(program)), functions, strict=True))
 
     has_while = any(isinstance(x, Repeat) and x.is_while for x in flattened(lowered.body))
     checks = any(statement.action == "check" for statement in lowered.statements)
@@ -60,7 +62,7 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     def add(body: Program) -> None:
         for item in body:
             if isinstance(item, Nest):
-                plan.add("nest", **_describe(item, numbers))
+                plan.add("nest", function=function_of[id(item)], **_describe(item, numbers))
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
             elif isinstance(item, Statement):
@@ -90,7 +92,7 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 plan.add("end")
 
     add(program)
-    return Executable(plan.text, emit(lowered, writers, writer.header))
+    return Executable(plan.text, source)
 
 
 def _writer_of_tiles(nest: Nest) -> type[Writer]:
@@ -117,6 +119,7 @@ def _describe_product(product: Product, numbers: dict[Buffer, int]) -> dict[str,
 
 def _add_contraction(plan: Plan, b: Builder, item: Statement, numbers: dict[Buffer, int]) -> None:
     ((at, term, _),) = item.entries
+    assert item.buffer
     accesses = [(item.buffer, at), *((load.data, load.args[0]) for load in term.args)]
     offsets = [b.ravel(index.args, buffer.extents) for buffer, index in accesses]
     plan.add("contraction", buffers=[numbers[buffer.actual] for buffer, _ in accesses])

@@ -112,7 +112,7 @@ class OnCpu(Writer):
         if along_lanes and len(self._nest.grid) == 1:
             with self._braces("for (int64_t item = begin; item < end; item += kLanes<T>)"):
                 self._unravel_item()
-                self._line(f"const int count = {self._live(*along_lanes, 'end - item')};")
+                self._line(f"const int count = {self._live(self._nest.grid[0], 'end - item')};")
                 self._count = "count"
                 yield
             return

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from gradsmith._compiler.elementwise import op_type_of
@@ -30,7 +31,8 @@ _OPERATORS = {
 }
 
 
-def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> str:
+def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> tuple[str, list[int]]:
+    """The source, and for each nest the number of its function. Equal nests share one."""
     lines = [
         f'#include "{header}"',
         "",
@@ -41,9 +43,14 @@ def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> str:
         "using Int = Types<T>::Int;",
         "using Bool = Types<T>::Bool;",
     ]
-    for number, writer in enumerate(writers):
-        lines += ["", *writer.write(number)]
-    return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""])
+    functions: dict[str, int] = {}
+    numbers = []
+    for writer in writers:
+        body = writer.write()
+        if (key := writer.without_names(body)) not in functions:
+            lines += ["", f"GS_NEST(nest{len(functions)}) {body}"]
+        numbers.append(functions.setdefault(key, len(functions)))
+    return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""]), numbers
 
 
 def length_of(*extents: Extent) -> str:
@@ -69,7 +76,7 @@ class Writer:
     header: str
 
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
-        self._lowered, self._buffers = lowered, names
+        self._lowered, self._buffers, self._slots = lowered, names, nest.buffers
         self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0
@@ -83,9 +90,15 @@ class Writer:
         # The number of a vector's live lanes.
         self._count: str | None = None
 
-    def write(self, number: int) -> list[str]:
+    def without_names(self, code: str) -> str:
+        """Each buffer goes by its slot in the frame."""
+        slots = {self._buffers[x]: f"#{slot}" for slot, x in enumerate(self._slots)}
+        return re.sub(r"\b(in|out|tmp)\d+\b", lambda name: slots.get(name[0], name[0]), code)
+
+    def write(self) -> str:
+        """The body of its function."""
         nest = self._nest
-        with self._braces(f"GS_NEST(nest{number})"):
+        with self._braces(""):
             for symbol in range(min(len(self._lowered.space.bounds), MAX_LENGTHS)):
                 self._line(f"[[maybe_unused]] const int64_t n{symbol} = frame.lengths[{symbol}];")
             actions = {
@@ -101,7 +114,7 @@ class Writer:
                 self._line(f"const auto routine{i} = [](auto&... x) {{ return {routine}(x...); }};")
             self._declare_poll()
             self._take_steps(nest.repeat) if nest.repeat else self._once()
-        return self._lines
+        return "\n".join(self._lines)
 
     def _once(self) -> None:
         self._block(self._nest.prologue)

@@ -149,6 +149,9 @@ class Inliner:
                 "is compiled for a TensorArray that a step only reads, or writes once"
             )
 
+    def operations(self) -> list[tf.Operation]:
+        return [op for graph in self._graphs for op in graph.get_operations()]
+
     def inputs(self) -> list[tf.Tensor]:
         """What the graph of ours takes, as tensors of the graph around the op."""
         return [

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,7 +55,13 @@ def _run(
     graph.outputs, test = list(outputs), net and lengths.doubts(graph)
     graph.saved = saving.worth_saving(graph)
     kernel, inputs = GraphKernel.of(graph), inliner.inputs()
-    run = functools.partial(kernel_op.run, net.cover(kernel) if net else kernel, inputs, label)
+
+    def run() -> list[tf.Tensor]:
+        results = kernel_op.run(net.cover(kernel) if net else kernel, inputs, label)
+        for y in filter(tf.is_symbolic_tensor, results[:1]):
+            control_flow.note_originals(y.op, inliner.operations())
+        return results
+
     if not test:
         return variables.assign(run())
     usual = UsualCase(kernel, inputs)

@@ -52,7 +52,7 @@ _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "ArgMax", "ArgMin", "TopKV2"
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
 
 
-def _product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
+def product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
     """The rows, terms and columns of a matrix product. An unknown length counts as large."""
     if op.type == "Einsum" and len(op.inputs) == 2:
         equation = op.get_attr("equation").decode()
@@ -86,7 +86,7 @@ def _is_convolution(op: tf.Operation) -> bool:
 
 
 def is_product(op: tf.Operation) -> bool:
-    return _is_convolution(op) or bool(_product_sizes(op))
+    return _is_convolution(op) or bool(product_sizes(op))
 
 
 def _is_tuned_in_tensorflow(op: tf.Operation) -> bool:
@@ -107,7 +107,7 @@ def _gains_by_itself(op: tf.Operation) -> bool:
         return True
     if _is_convolution(op):
         return True
-    sizes = _product_sizes(op)
+    sizes = product_sizes(op)
     return sizes is not None and sorted(sizes)[1] <= FEW_TERMS
 
 
@@ -133,7 +133,7 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
         and (op.inputs[0].shape.num_elements() or math.inf) > FEW_ELEMENTS
     ):
         return "changes a part of a large tensor, which a kernel would copy"
-    if sizes := _product_sizes(op):
+    if sizes := product_sizes(op):
         rows, terms, columns = sizes
         if in_loop and rows * terms * columns <= SMALL_PRODUCT:
             return None

@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import control_flow, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
-from gradsmith._runtime import jit
+from gradsmith._runtime import jit, progress
 from gradsmith._tf import inlining, pullbacks
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
 from gradsmith._tf.portable import is_portable
 from gradsmith._tf.splicing import spliced_function
+
+# It is shown the plan of each trace.
+Observer: TypeAlias = Callable[[Plan], object] | None
 
 
 class NotSupported(ValueError):
@@ -24,6 +27,10 @@ class NotSupported(ValueError):
 
 def label_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(function, "name", type(function).__name__)
+
+
+def printer(label: str) -> Observer:
+    return lambda plan: print(report.describe(plan, label))
 
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> Any:
@@ -57,16 +64,16 @@ def _can_build(net: Net) -> bool:
 
 
 def _require_compiled(plan: Plan, label: str) -> None:
-    if lacks := report.left_ops(plan, only_lacks=True):
+    if lacks := report.lacks(plan):
         raise NotSupported("\n  ".join([f"{label} has ops that cannot be compiled:", *lacks]))
     if not plan.compiles_anything:
         raise NotSupported(f"nothing was compiled. {report.describe(plan, label)}")
 
 
-def _rewritten(result: Any, net: Net, verbose: bool) -> Any:
+def _rewritten(result: Any, net: Net, observer: Observer) -> Any:
     plan = _plan(result)
-    if verbose:
-        print(report.describe(plan, net.label))
+    if observer:
+        observer(plan)
     if net.strict:
         _require_compiled(plan, net.label)
     graph, outputs = tf.compat.v1.get_default_graph(), iter(plan.apply(net))
@@ -74,7 +81,7 @@ def _rewritten(result: Any, net: Net, verbose: bool) -> Any:
     return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
 
 
-def accelerated(function: Callable[..., Any], net: Net, verbose: bool, **options: Any) -> Any:
+def accelerated(function: Callable[..., Any], net: Net, observer: Observer, **options: Any) -> Any:
     """`options` are those of `tf.function`."""
     converted = _converted(function, options)
 
@@ -85,8 +92,8 @@ def accelerated(function: Callable[..., Any], net: Net, verbose: bool, **options
         if tf.executing_eagerly() or is_portable() or inlining.is_inlining() or not _can_build(net):
             return converted(*args, **kwargs)
         result = _traced(converted, args, kwargs, net)
-        with net.catching():
-            result = _rewritten(result, net, verbose)
+        with net.catching(), progress.working():
+            result = _rewritten(result, net, observer)
         return result
 
     return spliced_function(rewritten, autograph=False, **options)

@@ -1,22 +1,37 @@
 """A plan, in words for a person."""
 
 import collections
+import dataclasses
 import functools
 import linecache
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.tensorflow import estimates
 from gradsmith._compiler.frontends.tensorflow.costs import VIEWS
 from gradsmith._compiler.frontends.tensorflow.folding import READ_SHAPES
-from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS
+from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan, Region
 from gradsmith._frames import authors_frame
+from gradsmith._tf.control_flow import originals_of
 
 # More lines of one file than this are given by their numbers alone.
 _MAX_QUOTED = 12
 _UNREMARKABLE = {"Const", "NoOp", "ReadVariableOp", *READ_SHAPES, *VIEWS} - {"IdentityN"}
+# A part with less than this share of the work is trivial, unless there are only so few of those.
+_TRIVIAL_SHARE, _MAX_TRIVIAL_SHOWN = 0.01, 3
+
+
+@dataclasses.dataclass
+class Part:
+    """A kernel, or ops that are left for one reason at one line."""
+
+    ops: list[tf.Operation]
+    work: float = 0
+    region: Region | None = None
+    why: Left | None = None
 
 
 def _count(number: int, noun: str) -> str:
@@ -32,16 +47,29 @@ def _quoted(file: str, line: int) -> str:
     return f"{file}, line {line}: {linecache.getline(file, line).strip()}".removesuffix(": ")
 
 
-def _lines(ops: Iterable[tf.Operation]) -> Iterable[str]:
+def _lines_by_file(ops: Iterable[tf.Operation]) -> dict[str, list[int]]:
     files = collections.defaultdict(set)
     for file, line in map(_place, ops):
         if line:  # We make some ops ourselves.
             files[file].add(line)
-    for file, lines in files.items():
+    return {file: sorted(lines) for file, lines in files.items()}
+
+
+def span_of(ops: Iterable[tf.Operation]) -> str:
+    """In the file that has the most of their lines."""
+    files = _lines_by_file(ops)
+    if not files:
+        return ""
+    lines = files[file := max(files, key=lambda x: len(files[x]))]
+    return f"{file}, " + (f"lines {lines[0]} to {lines[-1]}" if lines[1:] else f"line {lines[0]}")
+
+
+def _lines(ops: Iterable[tf.Operation]) -> Iterable[str]:
+    for file, lines in _lines_by_file(ops).items():
         if len(lines) > _MAX_QUOTED:
-            yield f"{file}, lines {', '.join(map(str, sorted(lines)))}"
+            yield f"{file}, lines {', '.join(map(str, lines))}"
         else:
-            yield from map(functools.partial(_quoted, file), sorted(lines))
+            yield from map(functools.partial(_quoted, file), lines)
 
 
 def _spared(region: Region) -> str:
@@ -62,39 +90,78 @@ def _spared(region: Region) -> str:
     return f"spares a {largest.dtype.name} tensor of shape {largest.shape}{amount}"
 
 
-def _reported(plan: Plan) -> list[Plan]:
-    """The ops of a body or a branch without a kernel are told of as one While or If."""
-    return [one for one in plan.with_inner() if one is plan or one.regions]
+def _parts(plan: Plan, calls: float) -> Iterator[Part]:
+    for region in plan.regions:
+        ops = [y for x in region.ops for y in originals_of(x)]
+        yield Part(ops, calls * estimates.work_of_region(region), region)
+    alike: dict[object, Part] = {}
+    for op, why in plan.left.items():
+        if why.is_lack or op.type not in _UNREMARKABLE:
+            part = alike.setdefault((op.type, why.reason, _place(op)), Part([], why=why))
+            part.ops.append(op)
+            part.work += calls * estimates.work_of_op(op)
+            for inner in why.inside:
+                steps = estimates.GUESSED_LENGTH if "While" in op.type else 1
+                inside = list(_parts(inner, calls * steps))
+                part.work += sum(x.work for x in inside)
+                # The ops of a body or a branch without a kernel are told of as one While or If.
+                yield from inside * any(x.region for x in inside)
+    yield from alike.values()
 
 
-def left_ops(plan: Plan, only_lacks: bool = False) -> list[str]:
-    """A line for each, where those that are alike share one."""
-    counts = collections.Counter(
-        (op.type, why.reason, _place(op))
-        for one in _reported(plan)
-        for op, why in one.left.items()
-        if why.is_lack or not (only_lacks or op.type in _UNREMARKABLE)
-    )
-    return [
-        f"{op_type}{f' (x{count})' * (count > 1)} {reason}"
-        + (f", at {_quoted(*place)}" if any(place) else "")
-        for (op_type, reason, place), count in counts.items()
-    ]
+def parts_of(plan: Plan) -> list[Part]:
+    """From the one that is likely to cost most."""
+    return sorted(_parts(plan, 1), key=lambda part: -part.work)
+
+
+def _left(part: Part) -> str:
+    assert part.why
+    count, place = len(part.ops), _place(part.ops[0])
+    text = f"{part.ops[0].type}{f' (x{count})' * (count > 1)} {part.why.reason}"
+    return f"{text}, at {_quoted(*place)}" if place[1] else text
+
+
+def lacks(plan: Plan) -> list[str]:
+    return [_left(part) for part in parts_of(plan) if part.why and part.why.is_lack]
+
+
+def _without_trivial(parts: Sequence[Part], total: float) -> tuple[Sequence[Part], Sequence[Part]]:
+    count = sum(part.work >= _TRIVIAL_SHARE * total for part in parts)
+    return (parts[:count], parts[count:]) if parts[count + _MAX_TRIVIAL_SHOWN :] else (parts, [])
+
+
+def _of_kernels(parts: Sequence[Part], total: float) -> Iterator[str]:
+    shown, trivial = _without_trivial(parts, total)
+    for number, part in enumerate(shown, 1):
+        assert part.region
+        size = _count(len(part.ops), "op")
+        kind = " with a loop or a choice" * (part.ops != part.region.ops)
+        yield f"\nKernel {number} does {size}{kind}, and {_spared(part.region)}:"
+        yield from (f"  {line}" for line in _lines(part.ops))
+    if trivial:
+        ops = sum(len(part.ops) for part in trivial)
+        yield f"\n{len(trivial)} small kernels do {_count(ops, 'op')}."
+
+
+def _of_left(parts: Sequence[Part], total: float) -> Iterator[str]:
+    shown, trivial = _without_trivial(parts, total)
+    yield from ["\nLeft to TensorFlow:"] * bool(parts)
+    yield from (f"  {_left(part)}" for part in shown)
+    if types := collections.Counter(op.type for part in trivial for op in part.ops):
+        named = ", ".join(f"{name}{f' (x{n})' * (n > 1)}" for name, n in types.most_common())
+        yield f"  {types.total():,} ops of little work: {named}"
 
 
 def describe(plan: Plan, label: str) -> str:
     if plan.is_too_large:
         size = f"it has {len(plan.ops):,} ops, and the limit is {MAX_OPS:,}"
         return f"{label} is left to TensorFlow: {size}."
-    regions = [region for one in plan.with_inner() for region in one.regions]
-    fused = sum(len(region.ops) for region in regions)
-    lines = [f"{label}: {_count(len(regions), 'kernel')} in the place of {_count(fused, 'op')}."]
-    for number, region in enumerate(regions, 1):
-        lines += [
-            "",
-            f"Kernel {number} does {_count(len(region.ops), 'op')}, and {_spared(region)}:",
-        ]
-        lines += [f"  {line}" for line in _lines(region.ops)]
-    if left := left_ops(plan):
-        lines += ["", "Left to TensorFlow:", *(f"  {line}" for line in left)]
-    return "\n".join(lines)
+    parts = parts_of(plan)
+    kernels, left = [x for x in parts if x.region], [x for x in parts if not x.region]
+    fused = _count(sum(len(part.ops) for part in kernels), "op")
+    total = sum(part.work for part in parts if not (part.why and part.why.inside))
+    sections = [_of_kernels(kernels, total), _of_left(left, total)]
+    if left and parts[0] is left[0]:
+        sections.reverse()
+    head = f"{label}: {_count(len(kernels), 'kernel')} in the place of {fused}."
+    return "\n".join([head, *sections[0], *sections[1]])

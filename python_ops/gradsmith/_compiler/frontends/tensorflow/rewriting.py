@@ -33,6 +33,8 @@ class Region:
     importer: Importer
     # By their `ref()`.
     outputs: dict[object, tf.Tensor] = dataclasses.field(default_factory=dict)
+    # Once it has taken the place of the ops.
+    kernel: tf.Operation | None = None
 
     @property
     def computed(self) -> list[tf.Operation]:
@@ -194,6 +196,7 @@ class Plan:
                 results = kernel_op.run(
                     net.cover(GraphKernel.of(graph_of(region))), inputs, net.label
                 )
+            region.kernel = results[0].op
             for (key, tensor), result in zip(region.outputs.items(), results, strict=True):
                 result.set_shape(tensor.shape)
                 replacements[key] = result

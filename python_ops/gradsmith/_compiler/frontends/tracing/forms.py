@@ -379,7 +379,8 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     if t.stores_products:
         left, right = "ki" if product.transpose_a else "ik", "jk" if product.transpose_b else "kj"
         terms, result = _einsum.parse(f"...{left},...{right}->...ij", [a.ndim, b.ndim])
-        found = labelled_product(*map(_einsum.Labelled, (a, b), terms), result)
+        first, second = map(_einsum.Labelled, (a, b), terms)
+        found = labelled_product(first, second, result)
         if isinstance(found.tensor.node.primitive, Contraction):
             return found.tensor
     rows = moved_last(t, a, a.ndim - 2) if product.transpose_a else a

@@ -174,7 +174,7 @@ def _pooling(op: str) -> Callable[[Any], Any]:
         def pool(
             t: Tracer, x: Any, ksize: Any, strides: Any, padding: Any, data_format: Any
         ) -> Traced:
-            layout = _Layout(*reals(t, x), data_format)
+            layout = _Layout(reals(t, x)[0], data_format)
             slides = layout.slides(layout.numbers(ksize, "ksize"), strides, 1, padding)
             if any(max(x.margins or [0]) >= x.size for x in slides):
                 raise ValueError("the padding must be smaller than the window")
