@@ -23,7 +23,7 @@ from benchmarks import (
     sweep,
     xla,
 )
-from benchmarks.fit import feeding
+from benchmarks.fit import applications, feeding
 from benchmarks.fit import timing as fit
 from benchmarks.programs import timing as programs
 from gradsmith import _native
@@ -34,6 +34,8 @@ SUITES = {
     "simulations": accelerate.run_simulations,
     "models": accelerate.run_models,
     "fit": fit.run,
+    "torch_compile": fit.run_torch_compile,
+    "applications": applications.run,
     "feeding": feeding.run,
     "programs": programs.run,
     "cliffs": cliffs.run,

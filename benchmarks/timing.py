@@ -1,9 +1,11 @@
 """Times value plus gradients, side by side."""
 
 import functools
+import gc
 import itertools
 import random
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +51,13 @@ def interleaved(calls: Sequence[Callable[[], Any]], rounds: int = ROUNDS) -> np.
             burst(calls[i], counts[i])
             times[i] = burst(calls[i], counts[i])
     return seconds
+
+
+def in_turn(jobs: Sequence[Callable[[], Any]], rounds: int) -> np.ndarray:
+    """The seconds of each job in each round, for jobs that are long enough to be timed once."""
+    return np.array(
+        [[timeit.timeit(job, gc.enable, number=1) for job in jobs] for _ in range(rounds)]
+    )
 
 
 @dataclass

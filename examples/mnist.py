@@ -1,8 +1,9 @@
-"""Trains a 784-32-10 network of Gradsmith's ops on the handwritten digits of MNIST."""
+"""Trains a 784-32-10 network of Gradsmith's ops, or a convolutional one, on MNIST's digits."""
 
 import argparse
 import pathlib
 import sys
+import time
 from typing import Any
 
 import keras
@@ -23,6 +24,20 @@ def network(library: Any = gs) -> keras.Model:
             library.layers.Dense(10, "softmax", kernel_initializer="he_normal"),
         ]
     )
+
+
+def convolutional_network() -> keras.Model:
+    model = keras.Sequential([keras.Input((784,)), keras.layers.Reshape((28, 28, 1))])
+    for width in 16, 32:
+        model.add(keras.layers.Conv2D(width, 3, activation="relu"))
+        model.add(keras.layers.MaxPooling2D())
+    for layer in (
+        keras.layers.Flatten(),
+        keras.layers.Dropout(0.25),
+        keras.layers.Dense(10, "softmax"),
+    ):
+        model.add(layer)
+    return model
 
 
 def optimizer(learning_rate: Any = 0.005) -> keras.Optimizer:
@@ -46,16 +61,28 @@ def plot(history: dict[str, list[float]], path: pathlib.Path) -> None:
     figure, panels = plt.subplots(1, 2, figsize=(9, 3.5), layout="constrained")
     for panel, name in zip(panels, ["loss", "accuracy"], strict=True):
         epochs = range(1, len(history[name]) + 1)
-        panel.plot(epochs, history[name], ".-", label="training, with noise")
+        panel.plot(epochs, history[name], ".-", label="training")
         panel.plot(epochs, history[f"val_{name}"], ".-", label="validation")
         panel.set(xlabel="epoch", ylabel=name)
     panels[0].legend()
     figure.savefig(path, dpi=80)
 
 
+def train(model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int, loss: Any) -> Any:
+    """Returns its history."""
+    updates = epochs * len(x) * (1 - VALIDATION_SHARE) / 128
+    schedule = keras.optimizers.schedules.CosineDecay(0.01, max(updates, 1))
+    model.compile(optimizer(schedule), loss, metrics=["accuracy"])
+    verbose, start = 1 if sys.stdout.isatty() else 2, time.perf_counter()
+    fit = model.fit(x, y, 64, epochs, verbose, validation_split=VALIDATION_SHARE)
+    print(f"training took {time.perf_counter() - start:.1f} s")
+    return fit.history
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", metavar="FILE.npz", type=pathlib.Path, help="default: download")
+    parser.add_argument("--convolutional", action="store_true", help="and time stock Keras too")
     parser.add_argument("--epochs", type=int, default=12, help="default: 12")
     parser.add_argument("--plot", type=pathlib.Path, default="mnist.png", help="default: mnist.png")
     arguments = parser.parse_args()
@@ -67,14 +94,17 @@ def main() -> None:
         source = arguments.data or "Keras's download (try --data FILE.npz)"
         sys.exit(f"cannot read x_train, y_train, x_test and y_test from {source}: {error}")
 
+    make: Any
+    make, loss = network, gs.losses.SoftmaxCrossEntropy()
+    if arguments.convolutional:
+        make, loss = convolutional_network, keras.losses.SparseCategoricalCrossentropy()
+        print("In stock Keras:")
+        keras.utils.set_random_seed(0)
+        train(make(), x, y, arguments.epochs, loss)
+        print("With gs.accelerate:")
     keras.utils.set_random_seed(0)
-    model = gs.accelerate(network())
-    updates = arguments.epochs * len(x) * (1 - VALIDATION_SHARE) / 128
-    schedule = keras.optimizers.schedules.CosineDecay(0.01, max(updates, 1))
-    model.compile(optimizer(schedule), gs.losses.SoftmaxCrossEntropy(), metrics=["accuracy"])
-    verbose = 1 if sys.stdout.isatty() else 2
-    fit = model.fit(x, y, 64, arguments.epochs, verbose, validation_split=VALIDATION_SHARE)
-    plot(fit.history, arguments.plot)
+    model = gs.accelerate(make())
+    plot(train(model, x, y, arguments.epochs, loss), arguments.plot)
     print(f"test accuracy: {model.evaluate(*test, batch_size=1000, verbose=0)[1]:.2%}")
 
 

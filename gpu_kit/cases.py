@@ -62,6 +62,12 @@ def _recurrent(xs: Any, w: Any) -> Any:
     return gs.foldl(lambda h, x: gs.tanh(h @ w + x), xs)
 
 
+@gs.kernel
+def _pooled(images: Any, filters: Any) -> Any:
+    features = gs.tanh(gs.conv(images, filters, [1, 2], "SAME"))
+    return gs.max_pool(features, 2, 2, "SAME") + gs.avg_pool(features, 3, 2, "SAME")
+
+
 _seeds = itertools.count()
 
 
@@ -100,6 +106,8 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
     yield Work("roots", "loops", _roots, [np.linspace(0.01, 50, 300)], kernel_types)
     layers = [np.linspace(-1, 1, 5 * 37 * 28).reshape(5, 37, 28), np.eye(28) / 2]
     yield Work("layers", "loops", _recurrent, layers, kernel_types)
+    images, filters = np.sin(np.arange(594.0)).reshape(2, 9, 11, 3), np.cos(np.arange(90.0))
+    yield Work("windows", "gallery", _pooled, [images, filters.reshape(3, 2, 3, 5)], kernel_types)
     yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 import gradsmith as gs
 from benchmarks.fit import models
 from benchmarks.fit.timing import MODELS
-from benchmarks.timing import Timing, print_header, print_row
+from benchmarks.timing import Timing, in_turn, print_header, print_row
 
 _ROUNDS, _MAX_STEPS = 3, 100
 # Whether it is ours, and whether it is under XLA.
@@ -21,13 +20,8 @@ _PATHS = [(True, False), (False, False), (False, True)]
 
 
 def _timed(jobs: Sequence[Callable[[], Any]], steps: int = 1) -> Timing:
-    def seconds(job: Callable[[], Any]) -> float:
-        start = time.perf_counter()
-        job()
-        return (time.perf_counter() - start) / steps
-
     # The first round compiles.
-    return Timing(np.array([list(map(seconds, jobs)) for _ in range(1 + _ROUNDS)])[1:])
+    return Timing(in_turn(jobs, 1 + _ROUNDS)[1:] / steps)
 
 
 def _compiled(name: str) -> list[keras.Model]:

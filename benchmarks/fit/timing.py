@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,12 +21,15 @@ _PATHS |= {"jax": "jax", "pytorch": "torch"}
 _ROUNDS = 3
 
 
-def _measure(name: str, scale: float) -> Timing:
+def _measure(name: str, scale: float, paths: dict[str, str]) -> tuple[Timing, np.ndarray]:
+    """The times of a step, and what the first job takes beyond a later one, with an empty cache."""
     with contextlib.ExitStack() as stack:
+        cache = stack.enter_context(tempfile.TemporaryDirectory())
 
         def started(path: str) -> subprocess.Popen[str]:
             command = [sys.executable, "-m", "benchmarks.fit.worker", path, name, str(scale)]
-            settings = {"KERAS_BACKEND": _PATHS[path], "CUDA_VISIBLE_DEVICES": ""}
+            settings = {"KERAS_BACKEND": paths[path], "CUDA_VISIBLE_DEVICES": ""}
+            settings |= {"GRADSMITH_CACHE": cache}
             pipe = subprocess.PIPE
             return stack.enter_context(
                 subprocess.Popen(
@@ -33,21 +37,38 @@ def _measure(name: str, scale: float) -> Timing:
                 )
             )
 
-        def seconds(worker: subprocess.Popen[str]) -> float:
+        def answer(worker: subprocess.Popen[str], asks: bool = True) -> float:
             assert worker.stdin and worker.stdout
-            print(file=worker.stdin, flush=True)
+            if asks:
+                print(file=worker.stdin, flush=True)
             return float(worker.stdout.readline())
 
-        workers = list(map(started, _PATHS))
-        # The first round compiles.
-        return Timing(np.array([list(map(seconds, workers)) for _ in range(1 + _ROUNDS)])[1:])
+        workers = list(map(started, paths))
+        steps = np.array([answer(worker, asks=False) for worker in workers])
+        first, *later = np.array([list(map(answer, workers)) for _ in range(1 + _ROUNDS)])
+        return Timing(later / steps), first - np.median(later, axis=0)
+
+
+def _has_peers() -> bool:
+    if not (found := all(map(importlib.util.find_spec, ["jax", "torch"]))):
+        print("\nfit needs its peers: pip install --group peers")
+    return found
 
 
 def run(only: Sequence[str] = ()) -> None:
-    if not all(map(importlib.util.find_spec, ["jax", "torch"])):
-        print("\nfit needs its peers: pip install --group peers")
+    """`only` has names of models, and scales."""
+    if not _has_peers():
         return
+    scales = [x for x in _SCALES if str(x) in only] or _SCALES
     title = f"A step of model.fit (milliseconds: {' / '.join(_PATHS)})"
-    print_header(title, "Model", *(f"At {scale} times its size" for scale in _SCALES))
-    for name in only or MODELS:
-        print_row(name, *(_measure(name, scale) for scale in _SCALES))
+    print_header(title, "Model", "Times its size", "A step", "The first job adds, s")
+    for name in [x for x in MODELS if x in only] or MODELS:
+        for scale in scales:
+            timing, waits = _measure(name, scale, _PATHS)
+            print_row(name, str(scale), timing, " / ".join(f"{x:.1f}" for x in waits))
+
+
+def run_torch_compile(only: Sequence[str] = ()) -> None:
+    print_header("A step of model.fit, beside torch.compile", "Model", "A step")
+    for name in (only or MODELS) if _has_peers() else ():
+        print_row(name, _measure(name, 1, {"ours": "tensorflow", "torch.compile": "torch"})[0])

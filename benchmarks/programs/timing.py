@@ -16,7 +16,7 @@ import tensorflow as tf
 
 import gradsmith as gs
 from benchmarks.programs import Job
-from benchmarks.timing import Timing, print_header, print_row
+from benchmarks.timing import Timing, in_turn, print_header, print_row
 
 # By module, which is imported only by the process that needs its libraries.
 PROGRAMS = {
@@ -28,12 +28,6 @@ PROGRAMS = {
 _ROUNDS = 5
 # Relative to the norm. Rounding sends a chain on another way, whose means are about the same.
 _AGREEMENT = 0.02
-
-
-def _seconds(job: Job) -> float:
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
 
 
 def _measure(module: str, name: str) -> tuple[Timing, list[float], float]:
@@ -55,7 +49,7 @@ def _measure(module: str, name: str) -> tuple[Timing, list[float], float]:
     difference = float(np.linalg.norm(results[0] - results[1]) / np.linalg.norm(results[1]))
     if not difference <= _AGREEMENT:
         raise AssertionError(f"{name} gives {results[0]}, and graph mode {results[1]}")
-    rounds = np.array([list(map(_seconds, jobs)) for _ in range(_ROUNDS)])
+    rounds = in_turn(jobs, _ROUNDS)
     return Timing(rounds), list(firsts - np.median(rounds, axis=0)), difference
 
 

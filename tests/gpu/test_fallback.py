@@ -169,20 +169,26 @@ def test_users_kernels_need_nothing_of_a_late_runtime(gpu):
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake")
 @pytest.mark.parametrize(
-    "version, chosen, expected",
+    "version, chosen, installed, expected",
     [
-        ("12.4", "", "70-real;75-real;80-real;90"),
-        ("13.0", "", "75-real;80-real;90;100-real;120-real"),
-        ("13.0", "86 89", "86;89"),
-        ("11.8", "", "too old"),
+        ("12.4", "all", "", "70-real;75-real;80-real;90"),
+        ("13.0", "all", "8.6", "75-real;80-real;90;100-real;120-real"),
+        ("13.0", "86 89", "9.0", "86;89"),
+        ("12.4", "", "8.6 8.6 12.0 6.1", "86;90"),
+        ("13.0", "", "", "75"),
+        ("11.8", "", "", "too old"),
     ],
 )
-def test_the_default_build_has_machine_code_for_each_family(tmp_path, version, chosen, expected):
+def test_the_cards_that_are_built_for(tmp_path, version, chosen, installed, expected):
+    if installed:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {installed}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
     script = f'include("{ROOT}/ops_cuda/architectures.cmake")\n'
     script += f'cuda_architectures_for({version} cards)\nmessage("<${{cards}}>")'
     (tmp_path / "try.cmake").write_text(script)
     command = [shutil.which("cmake"), "-P", tmp_path / "try.cmake"]
-    said = subprocess.run(command, env={"CUDAARCHS": chosen}, capture_output=True, text=True).stderr
+    settings = {"CUDAARCHS": chosen, "PATH": str(tmp_path)}
+    said = subprocess.run(command, env=settings, capture_output=True, text=True).stderr
     assert (expected if "old" in expected else f"<{expected}>") in said
 
 

@@ -84,6 +84,12 @@ def test_mnist(data, tmp_path):
     assert label == "test accuracy" and percent >= 96
 
 
+@pytest.mark.full
+def test_mnist_with_convolutions(data, tmp_path):
+    options = "--data", data / "mnist.npz", "--convolutional", "--epochs", 4
+    assert last_figure("mnist", *options, folder=tmp_path)[1] >= 98.5
+
+
 def test_mnist_names_a_bad_file(tmp_path):
     np.savez(tmp_path / "other.npz", x_train=np.zeros(3))
     result = run_python("examples/mnist.py", "--data", tmp_path / "other.npz", check=False)

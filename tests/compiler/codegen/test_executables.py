@@ -3,7 +3,7 @@ import re
 from text import assert_text, call, graph, program
 
 from gradsmith._compiler.codegen import launch_plan, nest_plan
-from gradsmith._compiler.codegen.executable import Plan
+from gradsmith._compiler.codegen.executable import Plan, units_of
 from gradsmith._compiler.codegen.threads.plain import plain_source
 from gradsmith._compiler.codegen.threads.windows import neighbours
 from gradsmith._compiler.loops.launch import Launch
@@ -14,6 +14,25 @@ EXP = "def kernel(x: float32[n]): return Exp(x)"
 
 def function_in(source):
     return re.search(r"^(GS_NEST|GS_KERNEL|__global__).*?^}", source, re.M | re.S)[0]
+
+
+def centred(times):
+    steps = "; x = Sin(Subtract(x, ReduceMax(x, axes=(0,))))" * times
+    return graph(f"def kernel(x: float32[n], y: float32[m]): y = Exp(y){steps}; return x, y")
+
+
+def test_equal_nests_share_one_function():
+    found = nest_plan.executable(centred(40), [True] * 2, cuda=False)
+    functions = re.findall(r"nest function=(\d+)", found.plan)
+    assert len(functions) > 40 and found.source.count("GS_NEST") == len(set(functions)) < 20
+
+
+def test_each_unit_has_the_head_and_some_of_the_nests():
+    source = nest_plan.executable(centred(3), [True] * 2, cuda=False).source
+    head, units = source[: source.index("GS_NEST")], units_of(source, 2)
+    assert len(units) == 2 and units_of(source, 1) == [source]
+    assert all(x.startswith(head) and x.count("{") == x.count("}") for x in units)
+    assert sorted(re.findall(r"nest\d+", "".join(units))) == re.findall(r"nest\d+", source)
 
 
 def test_a_nest_for_the_cpu():
@@ -80,8 +99,8 @@ def test_the_plan_of_nests():
         output type=float32 shape=n0,3 wanted=true
         output type=float32 shape=0 wanted=false
         temporary type=float32 shape=1,3 slot=0
-        nest grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
-        nest grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
+        nest function=0 grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
+        nest function=1 grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
     """
     assert_text(nest_plan.executable(source, [True, False], cuda=False).plan, expected)
 

@@ -11,8 +11,8 @@
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
 // plan: temporary type=int64 shape=n0,2 slot=0
-// plan: nest grid="" sweep=n0 inner=n1 cost=157 lanes=sweep max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain
-// plan: nest grid="" sweep=n0 inner="" cost=12 lanes=sweep max_segment_length=0 buffers=6,4 uses=plain,plain
+// plan: nest function=0 grid="" sweep=n0 inner=n1 cost=157 lanes=sweep max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain
+// plan: nest function=1 grid="" sweep=n0 inner="" cost=12 lanes=sweep max_segment_length=0 buffers=6,4 uses=plain,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {

@@ -11,8 +11,8 @@
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
 // plan: temporary type=int64 shape=n0,2 slot=0
-// plan: nest grid=n0 sweep="" inner=n1 cost=116 lanes=grid max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
-// plan: nest grid=n0 sweep="" inner="" cost=4 lanes=grid max_segment_length=0 buffers=6,4 uses=plain,plain
+// plan: nest function=0 grid=n0 sweep="" inner=n1 cost=116 lanes=grid max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
+// plan: nest function=1 grid=n0 sweep="" inner="" cost=4 lanes=grid max_segment_length=0 buffers=6,4 uses=plain,plain
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {

@@ -10,7 +10,7 @@
 // plan: input type=float32 shape=n0
 // plan: output type=float32 shape=n0 wanted=true
 // plan: output type=float32 shape=n1 wanted=true
-// plan: nest grid="" sweep=n0 inner="" cost=98 lanes=sweep max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
+// plan: nest function=0 grid="" sweep=n0 inner="" cost=98 lanes=sweep max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {

@@ -10,7 +10,7 @@
 // plan: input type=float32 shape=n0
 // plan: output type=float32 shape=n0 wanted=true
 // plan: output type=float32 shape=n1 wanted=true
-// plan: nest grid=n0 sweep="" inner="" cost=66 lanes=grid max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
+// plan: nest function=0 grid=n0 sweep="" inner="" cost=66 lanes=grid max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {

@@ -10,10 +10,10 @@
 // plan: output type=float32 shape=n0,1 wanted=true
 // plan: output type=float32 shape=n0,1 wanted=true
 // plan: temporary type=float32 shape=n0,1 slot=0
-// plan: nest grid=n0 sweep=n1 inner="" cost=14 lanes=grid max_segment_length=0 buffers=0,1,3 uses=plain,plain,max
-// plan: nest grid="" sweep=n0 inner="" cost=26 lanes=sweep max_segment_length=0 buffers=3,5 uses=plain,plain
-// plan: nest grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,1,5,4 uses=plain,plain,plain,sum
-// plan: nest grid="" sweep=n0 inner="" cost=31 lanes=sweep max_segment_length=0 buffers=3,4,2 uses=plain,plain,plain
+// plan: nest function=0 grid=n0 sweep=n1 inner="" cost=14 lanes=grid max_segment_length=0 buffers=0,1,3 uses=plain,plain,max
+// plan: nest function=1 grid="" sweep=n0 inner="" cost=26 lanes=sweep max_segment_length=0 buffers=3,5 uses=plain,plain
+// plan: nest function=2 grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,1,5,4 uses=plain,plain,plain,sum
+// plan: nest function=3 grid="" sweep=n0 inner="" cost=31 lanes=sweep max_segment_length=0 buffers=3,4,2 uses=plain,plain,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {

@@ -13,8 +13,8 @@
 // plan: output type=float64 shape=n1 wanted=true
 // plan: temporary type=float64 shape=n0,1 slot=0
 // plan: temporary type=float64 shape=n0,1 slot=1
-// plan: nest grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
-// plan: nest grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,1,8,5,6 uses=plain,plain,plain,plain,plain,sum
+// plan: nest function=0 grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
+// plan: nest function=1 grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,1,8,5,6 uses=plain,plain,plain,plain,plain,sum
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {

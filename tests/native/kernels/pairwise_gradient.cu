@@ -13,9 +13,9 @@
 // plan: output type=float64 shape=n1 wanted=true
 // plan: temporary type=float64 shape=n0,1 slot=0
 // plan: temporary type=float64 shape=n0,1 slot=1
-// plan: nest grid=n0 sweep="" inner="" cost=41 lanes=grid max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
-// plan: nest grid=n0 sweep=n1 inner="" cost=37 lanes=grid max_segment_length=0 buffers=7,0,1,8,5 uses=plain,plain,plain,plain,sum team_steps=n1 tile_items=n0
-// plan: nest grid=n1 sweep=n0 inner="" cost=38 lanes=grid max_segment_length=0 buffers=7,0,1,8,6 uses=plain,plain,plain,plain,sum team_steps=n0 tile_items=n1
+// plan: nest function=0 grid=n0 sweep="" inner="" cost=41 lanes=grid max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
+// plan: nest function=1 grid=n0 sweep=n1 inner="" cost=37 lanes=grid max_segment_length=0 buffers=7,0,1,8,5 uses=plain,plain,plain,plain,sum team_steps=n1 tile_items=n0
+// plan: nest function=2 grid=n1 sweep=n0 inner="" cost=38 lanes=grid max_segment_length=0 buffers=7,0,1,8,6 uses=plain,plain,plain,plain,sum team_steps=n0 tile_items=n1
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {
