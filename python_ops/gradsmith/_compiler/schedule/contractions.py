@@ -94,7 +94,7 @@ class Contractions:
                 break
             node, position = source, place
         # What windows slide over keeps its own layout, which its author has chosen for them.
-        axes, margins = list(range(node.rank)), {}
+        axes, margins = list(range(node.rank)), dict[int, tuple[int, int]]()
         while isinstance(sliding := node.primitive, Windows):
             if not {sliding.axis, sliding.axis + 1} <= set(axes):  # Windows of windows.
                 break
@@ -153,7 +153,7 @@ class Contractions:
             if (key := (home, source, view.margins)) not in self._padded:
                 buffer = scope.temporary(source)
                 buffer.extents = tuple(
-                    n + sum(margins[axis]) if axis in margins else n
+                    n + sum(margins.get(axis, ())) if isinstance(n, int) else n
                     for axis, n in enumerate(buffer.extents)
                 )
                 loops, indices = scope.space.cover(buffer.extents)

@@ -82,8 +82,8 @@ class _Uses:
         """If it reads its operand at other places along a long axis, how much of it, and else 0."""
         if isinstance(sliding := node.primitive, Windows):
             # What a contraction reads through windows is computed once, and stored.
-            shares = (self.share_shifted(x) or not self.sweeps(x) for x in self.readers[node])
-            return max(shares, default=1) * sliding.size / sliding.stride
+            reads = (self.share_shifted(x) or not self.sweeps(x) for x in self.readers[node])
+            return max(reads, default=1) * sliding.size / sliding.stride
         if isinstance(sliding, WindowsAdjoint):
             return 1
         if not isinstance(node.primitive, Index | IndexAdjoint):
