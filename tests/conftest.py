@@ -12,7 +12,7 @@ from gradsmith._runtime import jit, toolchains
 from gradsmith._tf import fallback
 
 toolchains.EXTRA["emulator"] = toolchains.host(
-    ["-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
+    ["-O1", "-include", str(ROOT / "ops_cuda/emulator/emulator.h"), str(EMULATOR)], is_cuda=True
 )
 os.environ.setdefault("GRADSMITH_VERIFY", "1")
 # The emulator is a new card after each of its settings.

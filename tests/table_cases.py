@@ -329,7 +329,17 @@ _FIRST = {"data_format": "NCHW", "ksize": [1, 1, 2, 2]}
 # Its maxima pass over NaN, and start from the lowest finite number.
 _PIXELS = In(_IMAGES.shape, made=finite)
 add("MaxPool", _FIRST, _MARGINS, input=_PIXELS, **_POOL)
-add("MaxPoolGrad", _FIRST, _MARGINS, orig_input=_PIXELS, orig_output=_PIXELS, grad=_IMAGES, **_POOL)
+
+
+def _with_its_maxima(variant):
+    def maxima(x, *_):
+        return tf.raw_ops.MaxPool(input=x, **_POOL | variant)
+
+    return variant | {"orig_output": maxima}
+
+
+_VARIANTS = map(_with_its_maxima, [_FIRST, _MARGINS])
+add("MaxPoolGrad", *_VARIANTS, orig_input=_PIXELS, grad=_IMAGES, **_with_its_maxima(_POOL))
 add("AvgPool", _FIRST, value=_IMAGES, **_POOL)
 add("AvgPoolGrad", _FIRST, orig_input_shape=_shape_of(5, 6, 2), grad=_IMAGES, **_POOL)
 _POOL = _SPATIAL | {"ksize": [1, 2, 1, 2, 1]}

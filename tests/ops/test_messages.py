@@ -26,6 +26,15 @@ def test_every_argument_of_every_op(name):
     op, parameters = PUBLIC_OPS[name], inspect.signature(PUBLIC_OPS[name]).parameters
     good = {k: GOOD.get(k, M) for k, p in parameters.items() if p.default is p.empty}
     good |= {"x": M, "y": M} if name == "where" else {}
+    if name in ("conv", "max_pool", "avg_pool"):
+        fitting = {
+            "input": M[None],
+            "filters": M[None],
+            "ksize": 2,
+            "strides": 1,
+            "padding": "SAME",
+        }
+        good = {k: fitting[k] for k in good}
     if name == "einsum":
 
         def op(equation, inputs):

@@ -37,6 +37,7 @@ def test_the_table_has_every_op():
     others = ["argmax", "argmin", "cast", "range", "searchsorted", "stop_gradient", "top_k"]
     # These are compiled, and test_loops.py and test_linalg.py have them.
     others += ["cumprod", "cumsum", "foldl", "scan", "while_loop", *gs.linalg.__all__]
+    others += ["avg_pool", "conv", "max_pool"]  # In test_windows.py.
     assert sorted([*others, *(row.name for row in TABLE)]) == sorted(PUBLIC_OPS)
     assert set(PUBLIC_OPS) < {*gs.__all__, *gs.linalg.__all__}
 

@@ -159,7 +159,7 @@ def test_a_small_network_on_either_device(device):
     ours = gs.kernel(functools.partial(network, gs.conv, gs.max_pool))
     stock = functools.partial(network, tf.nn.convolution, tf.nn.max_pool)
     assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (ours, stock)), 1e-12)
-    gs.check_gradients(ours, inputs, order=1)
+    gs.check_gradients(ours, *inputs, order=1)
 
 
 def _any_geometry(convolution, pooling, op):

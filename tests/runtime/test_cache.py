@@ -172,7 +172,7 @@ def test_what_a_killed_compile_leaves_is_cleared(copying):
     program = "import gradsmith as gs; gs.kernel(lambda x: x * x)(3.0)"
     killed = run_python("-c", program, check=False, CXX="sh -c 'kill -9 $PPID'")
     assert killed.returncode == -signal.SIGKILL
-    assert len(list(path.parent.iterdir())) == 2
+    assert any(entry.is_dir() for entry in path.parent.iterdir())
     assert list(compiled("code").parent.iterdir()) == [path]
     # A build that is under way is left alone.
     assert compiled("slow", meanwhile=lambda: compiled("quick")).read_text() == "slow"

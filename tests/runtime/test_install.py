@@ -18,7 +18,8 @@ keras.utils.set_random_seed(0)
 x = np.linspace(-1, 1, 256)[:, None]
 model = keras.Sequential([gs.layers.Dense(16, "tanh"), gs.layers.Dense(1)])
 model.compile(keras.optimizers.Adam(0.03), gs.losses.MeanSquaredError())
-assert gs.accelerate(model, strict=True).fit(x, x * x, epochs=100, verbose=0).history["loss"][-1] < 2e-3
+model = gs.accelerate(model, strict=True)
+assert model.fit(x, x * x, epochs=100, verbose=0).history["loss"][-1] < 2e-3
 """
 
 
@@ -57,5 +58,8 @@ def test_the_git_url(tmp_path):
 def test_kernels_under_clang(monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
     tests = ["tests/programs/test_gallery.py", "tests/ops/test_windows.py"]
-    tests += ["tests/frontends/cuda/test_cuda_kernels.py", "tests/frontends/tensorflow/test_attention.py"]
+    tests += [
+        "tests/frontends/cuda/test_cuda_kernels.py",
+        "tests/frontends/tensorflow/test_attention.py",
+    ]
     subprocess.run([sys.executable, "-m", "pytest", "--quiet", *tests], cwd=ROOT, check=True)

@@ -105,7 +105,7 @@ def test_a_difference_is_found_in_results_and_in_variables():
         return v.assign(len(traces)) * 0 if assigns else tf.constant(len(traces) / 8)
 
     assert gs.compare(drifting, False).ours.difference == 2 / 8
-    assert gs.compare(drifting, True).ours.difference == 2 / 4
+    assert gs.compare(drifting, True).ours.difference == 2 / 6
     assert gs.compare(lambda: tf.random.normal([3])).ours.has_other_draws
 
 

@@ -139,7 +139,7 @@ def test_the_gradient_of_a_loop_whose_state_grows():
 def test_explain_tells_of_them():
     text = gs.explain(flat, X)
     assert "While holds a Qr that has no form" in text
-    assert "Kernel 1" in text and "tf.tanh(orthogonal(h) * x)" in text.split("Left to")[0]
+    assert "tf.tanh(orthogonal(h) * x)" in text.split("Kernel 1")[1]
 
 
 def test_what_is_left_goes_to_xla_if_that_is_asked_for():

@@ -48,7 +48,7 @@ STAGES = {
     "gradient": lambda _: (autodiff, "gradient", broken),
     "schedule": lambda _: (nest_plan, "schedule", broken),
     "emit": lambda _: (nest_plan, "emit", broken),
-    "compile": lambda _: (nest_plan, "emit", lambda *_: "the injected failure"),
+    "compile": lambda _: (nest_plan, "emit", lambda _, nests, __: ("injected", [0] * len(nests))),
     "plan": lambda _: (jit, "build", lambda *_: ("the injected failure", toolchains.INCLUDE)),
     "load": lambda tmp_path: (cache, "compiled", not_a_library(tmp_path)),
 }

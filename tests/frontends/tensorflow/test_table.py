@@ -31,8 +31,13 @@ LOSES_NUMBERS = {"Erf", "SoftmaxCrossEntropyWithLogits"}
 OTHER_INFINITIES = {"Rsqrt", "Pow", "Prod"}
 # At -inf these are NaN, and TensorFlow has a slope for that.
 SLOPES_OF_NAN = {"Digamma", "Pow"}
+# TensorFlow takes its result for a constant.
+NO_SLOPE = {"ResizeBilinearGrad"}
+# For an empty batch, TensorFlow returns memory that it has not written.
+NEVER_EMPTY = {"DepthwiseConv2dNativeBackpropFilter"}
 # Given a NaN, these sort or factor in whatever way their loops happen to.
 NO_NAN = ("TopK", "Bound", "Svd", "Eig", "Cholesky", "Solve", "Inverse", "Determinant")
+NO_KERNEL = tf.errors.NotFoundError, tf.errors.UnimplementedError
 
 
 def outcome(function, inputs, has_gradients=False):
@@ -70,6 +75,7 @@ def assert_same(case, inputs, found, expected):
             ours, stock = map(tf.convert_to_tensor, (ours, stock))
             assert (ours.dtype, ours.shape) == (stock.dtype, stock.shape)
             is_wrong = ~is_same(case, order, ours, stock)
+            is_wrong &= not (order and case.op in NO_SLOPE)
             if order and case.op in SLOPES_OF_NAN:
                 is_wrong &= np.asarray(inputs[0]) != -np.inf
             columns = [x.numpy()[is_wrong] for x in (*inputs, ours, stock) if x.shape == ours.shape]
@@ -120,19 +126,15 @@ def runnable(dtype):
     for case in (case for case in CASES if dtype in case.types):
         try:
             case(*drawn(case, dtype))
-        except (tf.errors.NotFoundError, tf.errors.UnimplementedError):
+        except NO_KERNEL:
             continue
         except tf.errors.InvalidArgumentError as error:
-            # It has no such kernel, or it takes this layout only on a GPU.
-            assert (
-                "Value for attr" in str(error)
-                or "NHWC" in str(error)
-                or "not implemented" in str(error)
-            ), case
+            # It has no such kernel, or it takes this layout or dilation only on a GPU.
+            assert re.search("Value for attr|ND?HWC|not implemented|dilat", str(error)), case
             continue
         try:
             yield case, bool(outcome(comparable(case), drawn(case, dtype), True))
-        except (LookupError, TypeError, NotImplementedError, tf.errors.NotFoundError):
+        except (LookupError, TypeError, NotImplementedError, *NO_KERNEL):
             yield case, False
 
 
@@ -232,7 +234,7 @@ def test_unknown_lengths_that_are_empty_or_differ(part, without_compiler, subtes
         if not varied or "incompatible_shape_error" in case.given or not is_compiled(case, specs):
             continue
         ours = tf.function(as_kernel(comparable(case)), specs)
-        trials = [[n] * len(specs) for n in (0, 1, 4)]
+        trials = [[n] * len(specs) for n in (0, 1, 4) if n or case.op not in NEVER_EMPTY]
         trials += [
             [n if i == odd else 4 for i in range(len(specs))]
             for odd in varied[: len(varied) * (len(varied) > 1)]
