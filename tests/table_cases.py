@@ -332,13 +332,15 @@ add("MaxPool", _FIRST, _MARGINS, input=_PIXELS, **_POOL)
 
 
 def _with_its_maxima(variant):
-    def maxima(x, *_):
-        return tf.raw_ops.MaxPool(input=x, **_POOL | variant)
+    options = _POOL | variant
 
-    return variant | {"orig_output": maxima}
+    def maxima(_, x):
+        return tf.raw_ops.MaxPool(input=x, **options)
+
+    return options | {"orig_output": maxima}
 
 
-_VARIANTS = map(_with_its_maxima, [_FIRST, _MARGINS])
+_VARIANTS = list(map(_with_its_maxima, [_FIRST, _MARGINS]))
 add("MaxPoolGrad", *_VARIANTS, orig_input=_PIXELS, grad=_IMAGES, **_with_its_maxima(_POOL))
 add("AvgPool", _FIRST, value=_IMAGES, **_POOL)
 add("AvgPoolGrad", _FIRST, orig_input_shape=_shape_of(5, 6, 2), grad=_IMAGES, **_POOL)

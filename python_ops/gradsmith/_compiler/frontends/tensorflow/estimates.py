@@ -40,6 +40,8 @@ def work_of_op(op: tf.Operation) -> float:
         return sum(sizes) + sizes[-1] * _elements(product[1:2]) / LANES
     if op.type in FACTORING and op.inputs[0].shape.rank:
         return sizes[0] * _elements(op.inputs[0].shape[-1:])
+    if op.type == "TopKV2" and op.outputs[0].shape.rank:  # It sorts, one element at a time.
+        return sizes[0] * LANES * math.log2(2 + _elements(op.outputs[0].shape[-1:]))
     if "Conv" in op.type and len(op.inputs) > 1 and op.inputs[1].shape.rank:
         return sum(sizes) + sizes[-1] * _elements(op.inputs[1].shape[:-1]) / LANES
     return sum(sizes)
