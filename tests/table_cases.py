@@ -288,14 +288,16 @@ def _windows(op, x, y, filters, options, suffixes, *variants):
     shape, dilated = _shape_of(*x.shape[1:]), {"dilations": [1, 2, *[1] * (len(x.shape) - 2)]}
     square = In((N, *[2] * (len(x.shape) - 1)))
     variants = [dilated, *variants]
-    add(op, first | {"input": square}, *variants, input=x, filter=In(filters), **options)
+    # A weight that is not finite has the difference that docs/accelerate.md lists.
+    weights = In(filters, made=finite)
+    add(op, first | {"input": square}, *variants, input=x, filter=weights, **options)
     alike = first | {"out_backprop": square}
     add(
         op + suffixes[0],
         alike | {"input_sizes": _shape_of(*square.shape[1:])},
         *variants,
         input_sizes=shape,
-        filter=In(filters),
+        filter=weights,
         out_backprop=y,
         **options,
     )

@@ -1,3 +1,4 @@
+import re
 import runpy
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 import tensorflow as tf
 from support import ROOT, op_types, ops_that_run, run_python
 
+import gradsmith as gs
 from examples.burgers import draw_points, exact, first_parameters, loss_and_gradient
 
 
@@ -127,3 +129,15 @@ def test_the_readme_aligns_two_clouds(tmp_path):
     np.testing.assert_allclose(names["pose"], [0.2, -0.1, 0.3, 0.5, 0, -0.4], atol=1e-3)
     left = ops_that_run(names["step"].get_concrete_function())
     assert "GradsmithKernel" in left and "Min" not in left
+
+
+def test_the_tutorials_change_makes_one_kernel_with_the_same_loss():
+    blocks = (ROOT / "docs/tutorial.md").read_text().split("```python\n")[1:]
+    script, line = (block.split("```")[0] for block in blocks)
+    slow, fast = {}, {}
+    script = script[: script.index("print(")].replace("3000", "300")
+    exec(script, slow)
+    exec(re.sub(r"nearest = .*", line.strip(), script), fast)
+    before, after = (gs.accelerate(x["step"], autograph=False) for x in (slow, fast))
+    assert "TopKV2" in gs.explain(before) and "TopKV2" not in gs.explain(after)
+    assert float(after()) == pytest.approx(float(slow["step"]()), 1e-5)
