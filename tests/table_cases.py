@@ -287,7 +287,10 @@ def _windows(op, x, y, filters, options, suffixes, *variants):
     first = {"data_format": "NCHW" if len(x.shape) == 4 else "NCDHW"}
     shape, dilated = _shape_of(*x.shape[1:]), {"dilations": [1, 2, *[1] * (len(x.shape) - 2)]}
     square = In((N, *[2] * (len(x.shape) - 1)))
-    variants = [dilated, *variants]
+    if "Depthwise" in op:
+        options = options | {"left": [dilated]}
+    else:
+        variants = [dilated, *variants]
     # A weight that is not finite has the difference that docs/accelerate.md lists.
     weights = In(filters, made=finite)
     add(op, first | {"input": square}, *variants, input=x, filter=weights, **options)

@@ -85,15 +85,13 @@ def _depthwise(
     padding: str,
     explicit_paddings: list[int],
     data_format: str,
-    dilations: list[int],
 ) -> Traced:
+    """`tf.nn` never dilates this op, and on a CPU its gradients would pay no heed to that."""
     *_, channels, multiplier = map(int, filters.shape)
     if channels != _images(x).shape[1 if data_format == "NCHW" else -1]:
         raise Unsupported("has filters for another number of channels")
     filters = x.tracer.add(Reshape(2, 2, (1, channels * multiplier)), filters)
-    return gs.conv(
-        x, filters, strides, _padding(padding, explicit_paddings), data_format, dilations
-    )
+    return gs.conv(x, filters, strides, _padding(padding, explicit_paddings), data_format)
 
 
 def _enter_convolution(
