@@ -83,6 +83,7 @@ def main() -> None:
             run(arguments.only)
     if arguments.suite is None:
         chart.draw(machine())
+        chart.draw_jobs(machine())
 
 
 if __name__ == "__main__":

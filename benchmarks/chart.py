@@ -1,13 +1,15 @@
-"""Draws the README's chart from the rows that the suites have printed."""
+"""Draws the charts from the rows that the suites have printed."""
 
 import pathlib
 
 import matplotlib.pyplot as plt
 import numpy as np
 
+from benchmarks.fit.timing import MODELS
 from benchmarks.timing import PRINTED, Timing
 
 PATH = pathlib.Path(__file__).parents[1] / "docs/speed.png"
+JOBS_PATH = PATH.with_name("jobs.png")
 
 # The cells that a row begins with, and its label.
 ROWS = {
@@ -39,3 +41,22 @@ def draw(machine: str) -> None:
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(PATH, dpi=90)
+
+
+def draw_jobs(machine: str) -> None:
+    """Each model of `fit`, at its own size."""
+    rows = {row[0]: row[2] for row in PRINTED if row[1:2] == ("1",) and row[0] in MODELS}
+    seconds = np.array(
+        [np.median(x.rounds, axis=0) for x in rows.values() if isinstance(x, Timing)]
+    )
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    places = np.arange(len(rows))
+    for i, name in enumerate(["graph mode", "XLA", "Keras on JAX", "PyTorch"], 1):
+        axes.bar(places + 0.2 * (i - 2.5), seconds[:, i] / seconds[:, 0], 0.2, label=name)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_xticks(places, map(str, rows), size=8)
+    axes.set(yscale="log", ylabel="time of a step, as a multiple of ours")
+    axes.set_yticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
+    axes.set_title(machine, size=9)
+    axes.legend(ncols=4)
+    figure.savefig(JOBS_PATH, dpi=90)

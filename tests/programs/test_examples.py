@@ -1,6 +1,7 @@
 import re
 import runpy
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -120,12 +121,28 @@ def test_the_exact_solution_of_burgers():
     assert slope == pytest.approx(-152.00516, abs=1e-3)
 
 
-def test_the_readme_aligns_two_clouds(tmp_path):
+def run_block(page, number, folder):
+    (folder / "block.py").write_text(
+        (ROOT / page).read_text().split("```python")[number].split("```")[0]
+    )
+    keras.utils.set_random_seed(0)
+    return runpy.run_path(str(folder / "block.py"))
+
+
+def test_the_readme_fits_a_model(tmp_path):
+    assert run_block("README.md", 1, tmp_path)["history"].history["loss"][-1] < 1e-2
+
+
+def test_the_readme_samples_in_one_kernel(tmp_path):
+    pytest.importorskip("tensorflow_probability", reason="`make libraries` installs it")
+    names = run_block("README.md", 2, tmp_path)
+    assert np.std(names["draws"]) == pytest.approx(1, abs=0.05)
+    assert ": 1 kernel in" in gs.explain(names["sample"], tf.constant([1, 2]))
+
+
+def test_the_manual_aligns_two_clouds(tmp_path):
     pytest.importorskip("tensorflow_graphics", reason="`make libraries` installs it")
-    first = (ROOT / "README.md").read_text().split("```python")[1].split("```")[0]
-    (tmp_path / "first.py").write_text(first)
-    tf.random.set_seed(0)
-    names = runpy.run_path(str(tmp_path / "first.py"))
+    names = run_block("docs/accelerate.md", 2, tmp_path)
     np.testing.assert_allclose(names["pose"], [0.2, -0.1, 0.3, 0.5, 0, -0.4], atol=1e-3)
     left = ops_that_run(names["step"].get_concrete_function())
     assert "GradsmithKernel" in left and "Min" not in left
