@@ -64,7 +64,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.quick_for("Nadam")
+@pytest.mark.quick_for("RMSprop")
 def test_each_optimizer(name, capsys):
     def compiling():
         return {"optimizer": getattr(keras.optimizers, name)(0.01, global_clipnorm=0.5)}
@@ -160,7 +160,7 @@ DATASETS = {
 
 
 @pytest.mark.parametrize("name", DATASETS)
-@pytest.mark.quick_for("of_unknown_length", "reading_the_model", "failing")
+@pytest.mark.quick_for("reading_the_model", "failing")
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_a_dataset_takes_few_calls_and_the_same_steps(name, monkeypatch):
     def outcome(wrap):

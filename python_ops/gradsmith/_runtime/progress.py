@@ -26,7 +26,10 @@ _lock = threading.Lock()
 
 
 def _is_watched() -> bool:
-    return bool(sys.stderr) and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__)
+    # A program may have closed the stream, or put any object with `write` in its place.
+    with contextlib.suppress(AttributeError, ValueError):
+        return "ipykernel" in type(sys.stderr).__module__ or sys.stderr.isatty()
+    return False
 
 
 def _show(wait: _Wait) -> None:

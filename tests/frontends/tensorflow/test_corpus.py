@@ -13,7 +13,7 @@ pytest.importorskip("tensorflow_graphics", reason="`make libraries` installs the
 
 
 @pytest.mark.quick_for("float32")
-@pytest.mark.quick_for("probability", "losses")
+@pytest.mark.quick_for("losses")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("family", corpus.FAMILIES, ids=lambda family: family.__name__)
 @pytest.mark.parametrize("tape", [pytest.param("outside", marks=pytest.mark.full), "inside"])

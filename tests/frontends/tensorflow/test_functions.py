@@ -440,6 +440,11 @@ def test_a_long_wait_is_told_on_a_terminal_and_in_a_notebook(monkeypatch, place)
     assert stream.getvalue().endswith("s so far, parts done: 1\n") == (place != "file")
 
 
+def test_any_object_may_stand_for_stderr(monkeypatch):
+    monkeypatch.setattr("sys.stderr", type("Log", (), {"write": len})())
+    assert_close(gs.kernel(lambda x: x * 1.1875)(X), X * 1.1875, 1e-15)
+
+
 def test_it_takes_the_keywords_of_tf_function():
     def signed(x):
         if x[0] > 0:

@@ -35,6 +35,6 @@ def test_as_native_code(seed):
 
 
 @pytest.mark.parametrize("seed", range(NATIVE, ALL))
-@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 200), 2792]))
+@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 100), 2792]))
 def test_before_the_schedule(seed, without_compiler):
     assert_means_what_it_meant(seed)
