@@ -8,13 +8,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from gradsmith._accelerate import source_of
 from gradsmith._compare import profile
 from gradsmith._compare.figures import Comparison, Figures
-from gradsmith._compare.state import State
+from gradsmith._compare.state import State, require_reversible
 from gradsmith._compiler.frontends.tensorflow.function import accelerated, label_of
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._tf import graphs, inlining, runs, views
@@ -46,7 +47,7 @@ def compare(f: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     function, options = source_of("compare", f)
     if _is_compiled_model(f):
         function, options, label = f.train_step, {}, f"a training step of {label}"
-        args, kwargs = (_batch(*args, **kwargs),), {}
+        args, kwargs = (keras.utils.pack_x_y_sample_weight(*args, **kwargs),), {}
     args, kwargs = tf.nest.map_structure(_as_tensor, (args, kwargs))
     options.pop("jit_compile", None)
     paths = graph, xla, ours = [
@@ -63,6 +64,8 @@ def compare(f: Any, /, *args: Any, **kwargs: Any) -> Comparison:
 
     with views.as_its_original(f), State() as state:
         traced = tf.function(function, **options).get_concrete_function(*args, **kwargs)
+        op_types = runs.op_types_in(traced.graph)
+        require_reversible(op_types)
         state.watch(traced, (args, kwargs))
         for path in paths:
             _call_first(path, call, state)
@@ -76,7 +79,7 @@ def compare(f: Any, /, *args: Any, **kwargs: Any) -> Comparison:
             burst = functools.partial(call, outer)
             shares = profile.shares(burst, _burst_length(ours), min(ours.seconds), plans[-1:])
 
-    draws = any("Random" in x or "Rng" in x for x in runs.op_types_in(traced.graph))
+    draws = any("Random" in x or "Rng" in x for x in op_types)
     for path, has_other_draws in (xla, draws), (ours, graphs.draws_by_seeds(traced.graph)):
         if not (graph.figures.failure or path.figures.failure):
             path.figures.has_other_draws = has_other_draws
@@ -91,12 +94,6 @@ def _is_compiled_model(f: Any) -> bool:
     return isinstance(f, views.keras_classes("models.Model")) and bool(
         getattr(f, "optimizer", None)
     )
-
-
-def _batch(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
-    if sample_weight is not None:
-        return x, y, sample_weight
-    return x if y is None else (x, y)
 
 
 def _as_tensor(x: Any) -> Any:

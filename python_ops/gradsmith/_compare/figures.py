@@ -2,9 +2,10 @@
 
 import dataclasses
 import html
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from gradsmith._runtime.toolchains import CORES
 
 # A smaller ratio is within the noise of a short timing.
 _LEAST_GAIN = 1.1
@@ -52,8 +53,7 @@ class Comparison:
         return min(others) / self.ours.each_call if others and self.ours.each_call else None
 
     def _rows(self) -> list[list[str]]:
-        cores = len(os.sched_getaffinity(0))
-        title = f"{self.label}, on {cores} core{'s' * (cores != 1)}"
+        title = f"{self.label}, on {CORES} core{'s' * (CORES != 1)}"
         head = [title, "each call", "first call", "largest difference"]
         return [head, *(x.cells() for x in (self.graph, self.xla, self.ours))]
 

@@ -7,13 +7,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._tf import runs
 from gradsmith._tf.internals import type_of_variable
 
 # What these ops take or change cannot be put back.
 _IRREVERSIBLE = re.compile(
     r"IteratorGetNext|Queue(En|De)queue|LookupTable(Insert|Remove|Import)|Write\w*Summary|WriteFile|SaveV2"
 )
+
+
+def require_reversible(op_types: set[str]) -> None:
+    if found := sorted(filter(_IRREVERSIBLE.match, op_types)):
+        raise ValueError(
+            f"compare calls a function many times, and could not undo its {found[0]}. "
+            "Move that out of the function, and pass a batch as an argument"
+        )
 
 
 class State:
@@ -32,11 +39,6 @@ class State:
 
     def watch(self, traced: Any, arguments: Any) -> None:
         """Keeps the variables that a concrete function captures, or is given."""
-        for op_type in filter(_IRREVERSIBLE.match, sorted(runs.op_types_in(traced.graph))):
-            raise ValueError(
-                f"compare calls a function many times, and could not undo its {op_type}. "
-                "Move that out of the function, and pass a batch as an argument"
-            )
         given = (
             getattr(x, "handle", x) for x in tf.nest.flatten(arguments, expand_composites=True)
         )
