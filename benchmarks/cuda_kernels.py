@@ -2,9 +2,11 @@
 
 import os
 import pathlib
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -21,8 +23,8 @@ _FOLDER = pathlib.Path(__file__).parents[1] / "tests/cuda"
 _TYPES = (tf.float32, tf.float64)
 
 
-def _stencil() -> tuple[Function, list[tuple[int, ...]]]:
-    kernel, side = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="stencil"), 2048
+def _stencil(**options: Any) -> tuple[Function, list[tuple[int, ...]]]:
+    kernel, side = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="stencil", **options), 2048
 
     def step(u: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
         return kernel(u, tf.zeros_like(u), rate, side, side, (side // 32, side // 8), (32, 8))
@@ -30,8 +32,10 @@ def _stencil() -> tuple[Function, list[tuple[int, ...]]]:
     return step, [(side, side), ()]
 
 
-def _product() -> tuple[Function, list[tuple[int, ...]]]:
-    kernel = gs.cuda_kernel(_FOLDER / "shared.cu", entry="tiled_product", template_args=[16])
+def _product(**options: Any) -> tuple[Function, list[tuple[int, ...]]]:
+    kernel = gs.cuda_kernel(
+        _FOLDER / "shared.cu", entry="tiled_product", template_args=[16], **options
+    )
     side = 512
 
     def product(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
@@ -40,8 +44,8 @@ def _product() -> tuple[Function, list[tuple[int, ...]]]:
     return product, [(side, side)] * 2
 
 
-def _nbody() -> tuple[Function, list[tuple[int, ...]]]:
-    kernel, n = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="nbody"), 4096
+def _nbody(**options: Any) -> tuple[Function, list[tuple[int, ...]]]:
+    kernel, n = gs.cuda_kernel(_FOLDER / "neighbours.cu", entry="nbody", **options), 4096
 
     def forces(bodies: tf.Tensor, softening: tf.Tensor) -> tf.Tensor:
         return kernel(bodies, tf.zeros([n, 3], bodies.dtype), softening, n, n // 128, 128)
@@ -56,9 +60,11 @@ CASES = {
 }
 
 
-def of_inputs(workload: Workload) -> tuple[Function, list[np.ndarray]]:
+def of_inputs(workload: Workload, **options: Any) -> tuple[Function, list[np.ndarray]]:
     """Its real results, as a function of each real array that does not start as zeros."""
-    kernel = gs.cuda_kernel(_FOLDER / workload.file, entry=workload.entry, **workload.options)
+    kernel = gs.cuda_kernel(
+        _FOLDER / workload.file, entry=workload.entry, **workload.options, **options
+    )
     launch = workload.make(np.random.default_rng(0))
     given = dict(enumerate(launch.arguments))
     arrays = {i: x for i, x in given.items() if isinstance(x, np.ndarray)}
@@ -96,8 +102,13 @@ def _first_gradient(workload: Workload) -> tuple[float, Function, list[tf.Tensor
         return time.perf_counter() - start, function, inputs
 
 
-def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
-    """The graph of the gradients holds no forward op, since their kernel redoes what it needs."""
+def _gradient_cost(
+    function: Function, unchecked: Function, inputs: list[tf.Tensor]
+) -> tuple[str, float]:
+    """A gradient in forward passes, and in gradients that do not look for races.
+
+    The graph of the gradients holds no forward op, since their kernel redoes what it needs.
+    """
 
     def call(f: Function, *arguments: tf.Tensor) -> Callable[[], object]:
         concrete = tf.function(f, autograph=False).get_concrete_function(*arguments)
@@ -106,11 +117,10 @@ def _gradient_cost(function: Function, inputs: list[tf.Tensor]) -> str:
     upstream = tf.nest.map_structure(
         lambda y: tf.random.stateless_uniform(y.shape, (0, 0), 0.5, 1.5, y.dtype), function(*inputs)
     )
-    rounds = interleaved(
-        [call(_gradients_of(function), upstream, *inputs), call(function, *inputs)]
-    )
-    times = " / ".join(f"{1e3 * x:.2f}" for x in np.median(rounds, axis=0))
-    return f"{np.median(rounds[:, 0] / rounds[:, 1]):.2f}x ({times})"
+    gradients = (call(_gradients_of(f), upstream, *inputs) for f in (function, unchecked))
+    checked, plain, forward = interleaved([*gradients, call(function, *inputs)]).T
+    times = f"{1e3 * np.median(checked):.2f} / {1e3 * np.median(forward):.2f}"
+    return f"{np.median(checked / forward):.2f}x ({times})", float(np.median(checked / plain))
 
 
 def run(only: list[str]) -> None:
@@ -118,18 +128,25 @@ def run(only: list[str]) -> None:
         print_header("CUDA source", "kernel", "float32", "float64")
         timings = (compare(warp, stock.resample, as_tensors(turned_images(), x)) for x in _TYPES)
         print_row("warp, 8 x 512 x 512 x 3", *timings)
-    print_header(
-        "A gradient's cost (milliseconds: gradient / forward)", "kernel", "float32", "float64"
-    )
+    title, checks = "A gradient's cost (milliseconds: gradient / forward)", []
+    print_header(title, "kernel", "float32", "races", "float64")
     for name, make in CASES.items():
         if not only or name.split(",")[0] in only:
-            function, shapes = make()
+            (function, shapes), (unchecked, _) = make(), make(check_races=False)
             arrays = [np.random.default_rng(0).uniform(0.1, 1, shape) for shape in shapes]
-            print_row(name, *(_gradient_cost(function, as_tensors(arrays, x)) for x in _TYPES))
-    print_header(
-        "The same for kernels in the idiom of public projects", "kernel", "float32", "first"
-    )
+            (single, check), (double, _) = (
+                _gradient_cost(function, unchecked, as_tensors(arrays, x)) for x in _TYPES
+            )
+            checks.append(check)
+            print_row(name, single, f"{check:.2f}x", double)
+    title = "The same for kernels in the idiom of public projects"
+    print_header(title, "kernel", "float32", "races", "first")
     for name, workload in WORKLOADS.items():
         if not only or name in only:
             seconds, function, inputs = _first_gradient(workload)
-            print_row(name, _gradient_cost(function, inputs), f"{seconds:.1f} s")
+            unchecked, _ = of_inputs(workload, check_races=False)
+            cost, check = _gradient_cost(function, unchecked, inputs)
+            checks.append(check)
+            print_row(name, cost, f"{check:.2f}x", f"{seconds:.1f} s")
+    if checks:
+        print(f"\nLooking for races takes {statistics.geometric_mean(checks):.2f}x in the mean.")

@@ -68,6 +68,29 @@ def _pooled(images: Any, filters: Any) -> Any:
     return gs.max_pool(features, 2, 2, "SAME") + gs.avg_pool(features, 3, 2, "SAME")
 
 
+@gs.kernel
+def _attended(queries: Any, keys: Any) -> Any:
+    return gs.softmax(tf.einsum("bqd,bkd->bqk", queries, keys)) @ keys
+
+
+@gs.kernel
+def _updated(table: Any, rows: Any) -> Any:
+    """As an optimizer changes an embedding."""
+    return tf.tensor_scatter_nd_add(table, rows[:, None], gs.sin(gs.gather(table, rows)))
+
+
+_MEETING = """__global__ void meeting(const float* x, const int* places, float* y) {
+  const int t = threadIdx.x;
+  if (t % 3) y[places[t]] = x[t] * __shfl_xor_sync(~0u, x[t], 1);
+  else y[places[t]] = sinf(__shfl_xor_sync(~0u, x[t] * x[t], 2));
+}"""
+
+
+def _meeting(x: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+    """Lanes meet across a branch, and each gradient looks for races."""
+    return gs.cuda_kernel(_MEETING)(x, places, tf.zeros_like(x), 1, 64)
+
+
 _seeds = itertools.count()
 
 
@@ -108,6 +131,11 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
     yield Work("layers", "loops", _recurrent, layers, kernel_types)
     images, filters = np.sin(np.arange(594.0)).reshape(2, 9, 11, 3), np.cos(np.arange(90.0))
     yield Work("windows", "gallery", _pooled, [images, filters.reshape(3, 2, 3, 5)], kernel_types)
+    tokens = list(np.sin(np.arange(1776.0)).reshape(2, 3, 37, 8))
+    yield Work("attention", "loops", _attended, tokens, kernel_types)
+    yield Work("rows", "loops", _updated, [tokens[0][0], np.array([5, 0, 5, 36])], kernel_types)
+    shuffled = [np.linspace(-1, 1, 64), np.arange(64, dtype=np.int32) * 5 % 64]
+    yield Work("meeting", "CUDA source", _meeting, shuffled, kernel_types)
     yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)
 
 

@@ -44,7 +44,7 @@ class CudaDevice final : public Device {
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   int64_t most_unread_steps() const override { return 16; }
   std::string entry_for(int64_t threads) const override {
-    return threads <= Launch::kNarrowBlock ? "kernel" : "wide_kernel";
+    return threads <= Launch::kNarrowBlock ? "kernel" : "kernel_wide";
   }
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 

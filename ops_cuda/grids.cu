@@ -16,6 +16,11 @@ constexpr int kMaxDynamicSharedBytes = 8;
 ThreadError CudaDevice::run_grid(const void* code, const LaunchJob& job) {
   Launch launch = job.launch;
   if (launch.shared_size > card_.max_shared_bytes) {
+    if (job.checks_races) {
+      throw Unavailable("a kernel's check for races needs more shared memory than the " +
+                        card_.name +
+                        " has. To do without it, pass check_races=False to gs.cuda_kernel");
+    }
     reject("a block needs ", launch.shared_size, " bytes of shared memory, and the ", card_.name,
            " has ", card_.max_shared_bytes);
   }

@@ -17,6 +17,13 @@ _OPENING = """
 #define __trap abort
 using std::max, std::min;
 
+using __half = _Float16;
+inline __half __float2half(float x) { return x; }
+inline float __half2float(__half x) { return x; }
+inline __half __hadd(__half a, __half b) { return a + b; }
+inline __half __hmul(__half a, __half b) { return a * b; }
+inline __half __hdiv(__half a, __half b) { return a / b; }
+
 struct double2 { double x, y; };
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }

@@ -4,7 +4,7 @@ import random
 
 # The second warp has just one group of WIDTH lanes.
 GRID, BLOCK, WIDTH = 2, 36, 4
-THREADS = GRID * BLOCK
+THREADS, SHARED_BYTES = GRID * BLOCK, 8 * BLOCK
 
 _REALS = ("a", "b", "c", "y[i]", "*p", "pair.first", "*q[m % 2]")
 _FRAME = """
@@ -33,6 +33,8 @@ __device__ double through_bits(double x) {{
 __global__ void kernel(const double* x, double* y, double* total, double k, int n) {{
   __shared__ double s[{block}], common;
   __shared__ int most;
+  extern __shared__ double raw[];
+  int* const words = (int*)raw;
   const int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
   double a = x[i], b = k, c = y[i] * k, own[3] = {{0.2, k, a}}, *p = own;
   double* q[] = {{&b, own + 1}};
@@ -40,7 +42,7 @@ __global__ void kernel(const double* x, double* y, double* total, double k, int 
   Pair pair(a);
   const unsigned mask = t < 32 ? ~0u : 15;
   const auto blend = [&, first = a](double v) {{ return sin(v * first + c); }};
-  s[t] = a * k, common = k, most = 0;
+  s[t] = a * k, raw[t] = a, common = k, most = 0;
   __syncthreads();
 {body}
   y[i] += a + b * c + own[0] * own[1] + own[2] + double(pair);
@@ -75,8 +77,14 @@ class _Writer:
             f"double(Pair({x}, {y}) * pair)",
             f"through_bits({x})",
             f"common * {x}",
+            f"{x} * sin((double)__half2float({self.rounded()}))",
         )
         return self.pick(*usual, self.pick(*rare))
+
+    def rounded(self):
+        """Of whole numbers alone, since a rounding has a gradient and no slope."""
+        x, y = (f"__float2half(0.37f * ({self.whole()} % 99 + 1))" for _ in range(2))
+        return self.pick(x, f"__hmul({x}, {y})", f"__hadd({x}, {y})", f"__hdiv({x}, {y})")
 
     def condition(self):
         real, whole = f"{self.real(0)} > 0.41", f"{self.whole()} % 3 == 1"
@@ -92,7 +100,24 @@ class _Writer:
             f"for (int d = {WIDTH} / 2; d; d /= 2) c = sin(c + __shfl_xor_sync(mask, {value}, d));",
             f"m = __popc(__ballot_sync(mask, {self.condition()})) + __any_sync(mask, m > 3);",
             f"m = __syncthreads_count({self.condition()});",
+            f"if ({self.condition()}) {target} = sin(__shfl_xor_sync(mask, {value}, 1));"
+            f"else c = __shfl_xor_sync(mask, {self.real(0)}, {self.pick('1', '3')});",
+            f"if ({self.condition()}) m = __popc(__ballot_sync(mask, t % 3));"
+            f"else m = __ballot_sync(mask, {self.condition()}) % 5;",
         )
+
+    def overlaid(self):
+        """Uses of `raw` as other types, between barriers. Each leaves reals there."""
+        other = f"{self.whole()} % {BLOCK}"
+        steps = self.pick(
+            ["raw[t] = v;", f"m = words[2 * ({other}) + 1] < 0, b = sin(raw[{other}]);"],
+            [
+                "words[2 * t] = m, words[2 * t + 1] = t;",
+                "m = words[2 * t + m % 2] % 7, raw[t] = v;",
+            ],
+            ["memset(raw + t, 0, 8);", "atomicAdd(raw + t / 3, v);", f"c = sin(raw[{other}]);"],
+        )
+        return f"{{ double v = {self.real()}; {'__syncthreads(); '.join(['', *steps, ''])} }}"
 
     def body(self, count, depth, **place):
         return "\n".join(self.statement(depth, **place) for _ in range(count))
@@ -103,7 +128,7 @@ class _Writer:
             ["assign"] * 3
             + ["other"]
             + ["jump"] * (not together)
-            + ["share", "warp"] * 2 * together
+            + ["share", "share", "warp", "warp", "overlay"] * together
         )
         kind = self.pick(*kinds, *["branch", "loop", "loop", "switch"] * (depth < 3))
         if kind == "assign":
@@ -125,12 +150,15 @@ class _Writer:
             )
         if kind == "share":
             stored = f"s[t] {self.pick('=', '*=')} v;"
-            stored = self.pick(stored, stored, "common = s[n] * k;", "atomicMax(&most, m);")
+            by_data = f"s[(t + most) % {BLOCK}] = v;"
+            stored = self.pick(stored, by_data, "common = s[n] * k;", "atomicMax(&most, m);")
             after = "m = most % 7;" * ("most" in stored)
             between = f"__syncthreads(); {stored} __syncthreads();"
             return f"{{ double v = {self.real()}; {between} {after} }}"
         if kind == "warp":
             return self.in_warp()
+        if kind == "overlay":
+            return self.overlaid()
 
         agrees = together and self.pick(True, False)
 

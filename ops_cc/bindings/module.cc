@@ -225,12 +225,17 @@ void offer_compiler(py::object object) {
     }
     return results.has_value();
   };
-  compiler.trial = [handle] {
-    using Given = std::tuple<std::string, std::vector<Integers>, std::vector<std::string>>;
-    const auto [graph, inputs, forms] = call<Given>(handle, "trial");
-    Compiler::Trial trial{graph, {}, forms};
-    for (const Integers& lengths : inputs) trial.inputs.push_back(Shape::of(lengths));
-    return trial;
+  compiler.trials = [handle](Executable::Kind kind) {
+    using Given = std::tuple<std::string, std::vector<Integers>, std::vector<std::string>,
+                             std::map<int, Integers>>;
+    const char* const method =
+        kind == Executable::Kind::kNests ? "trials_of_nests" : "trials_of_launches";
+    std::vector<Compiler::Trial> trials;
+    for (const auto& [graph, inputs, forms, sizes] : call<std::vector<Given>>(handle, method)) {
+      trials.push_back({graph, {}, forms, sizes});
+      for (const Integers& lengths : inputs) trials.back().inputs.push_back(Shape::of(lengths));
+    }
+    return trials;
   };
   set_compiler(std::make_shared<Compiler>(std::move(compiler)));
 }

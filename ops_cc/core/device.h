@@ -314,7 +314,7 @@ struct LaunchJob {
   };
 
   Launch launch;
-  bool has_barriers, has_loops, is_serial;
+  bool has_barriers, has_loops, is_serial, checks_races;
   // On a GPU, what each thread needs for the arrays that are too large for its stack.
   int64_t local_bytes;
   std::vector<Sum> sums;

@@ -6,7 +6,6 @@
 namespace gs {
 
 std::unique_ptr<Executable> Executable::from_plan(const std::string& text) {
-  enum class Kind { kNests, kLaunch };
   const Plan plan(text);
   if (plan.header()["kind"].choice<Kind>({"nests", "launch"}) == Kind::kNests) {
     return std::make_unique<Nests>(plan);

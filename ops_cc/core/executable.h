@@ -17,11 +17,14 @@ class Executable {
     bool is_wanted;
   };
 
+  enum class Kind { kNests, kLaunch };
+
   // Rejects a plan that is not sound.
   static std::unique_ptr<Executable> from_plan(const std::string& plan);
 
   virtual ~Executable() = default;
 
+  virtual Kind kind() const = 0;
   const std::vector<Output>& outputs() const { return outputs_; }
   // Whether several of its threads may add real numbers to one place.
   bool scatters() const { return scatters_; }

@@ -93,9 +93,10 @@ void set_compiler(std::shared_ptr<const Compiler> compiler) {
   std::atomic_store(&compiler_slot(), std::move(compiler));
 }
 
-std::optional<Compiler::Trial> trial_kernel() {
+std::vector<Compiler::Trial> trial_kernels(Executable::Kind kind) {
   const auto compiler = current_compiler();
-  return compiler && compiler->trial ? std::optional(compiler->trial()) : std::nullopt;
+  if (!compiler || !compiler->trials) return {};
+  return compiler->trials(kind);
 }
 
 struct UserKernel::Loaded {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -17,11 +18,13 @@ struct Compiler {
     std::string plan, path;
   };
 
-  // A kernel of float32 tensors, with an output for each form of schedule.
+  // A kernel of float32 tensors, and the form of work that each of its outputs stands for.
   struct Trial {
     std::string graph;
     std::vector<Shape> inputs;
     std::vector<std::string> forms;
+    // By input: the sizes of a launch, which are given and not drawn.
+    std::map<int, std::vector<int64_t>> sizes;
   };
 
   std::function<OpenShapes(const std::string& graph, const OpenShapes& inputs)> output_shapes;
@@ -33,13 +36,13 @@ struct Compiler {
   std::function<bool(const std::string& graph, const Tensors& inputs, Outputs& outputs,
                      const std::string& cause)>
       run_in_stock_ops = nullptr;
-  std::function<Trial()> trial = nullptr;
+  std::function<std::vector<Trial>(Executable::Kind kind)> trials = nullptr;
 };
 
 void set_compiler(std::shared_ptr<const Compiler> compiler);
 
 // The compiler's, if there is one.
-std::optional<Compiler::Trial> trial_kernel();
+std::vector<Compiler::Trial> trial_kernels(Executable::Kind kind);
 
 class UserKernel {
  public:

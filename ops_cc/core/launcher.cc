@@ -39,7 +39,7 @@ void fill(Device& device, const Tensor* source, const Tensor& out) {
 
 }  // namespace
 
-Launcher::Launcher(const Plan& plan) {
+Launcher::Launcher(const Plan& plan, bool checks_races) : checks_races_(checks_races) {
   const Plan::Record& header = plan.header();
   const size_t count = plan.all("input").size();
   sizes_input_ = header["sizes_input"].index(count);
@@ -81,15 +81,27 @@ Launcher::Launcher(const Plan& plan) {
   has_barriers_ = header["barriers"].flag();
   has_loops_ = header["loops"].flag();
   is_serial_ = header["serial"].flag();
-  race_check_ = header["race_check"].choice<RaceCheck>({"none", "sample", "all"});
   scatters_ = header["scatters"].flag();
   local_bytes_ = header["local_bytes"].integer(0, INT32_MAX);
+  if (header.has("decided_by")) {
+    decided_by_.emplace();
+    for (const auto& input : header["decided_by"].list(count))
+      decided_by_->push_back(input.index(count));
+  }
+  if (const auto check = plan.sequel(); check && !checks_races) {
+    race_check_ = std::make_unique<Launcher>(*check, /*checks_races=*/true);
+  }
 }
 
 void Launcher::load(Device& device, const std::string& code_path) {
-  const auto find = device.load(code_path);
-  narrow_code_ = find(device.entry_for(Launch::kNarrowBlock));
-  wide_code_ = find(device.entry_for(kMaxBlockThreads));
+  find_entries(device, device.load(code_path));
+}
+
+void Launcher::find_entries(Device& device, const Device::Symbols& find) {
+  const std::string prefix = checks_races_ ? "check_" : "";
+  narrow_code_ = find(prefix + device.entry_for(Launch::kNarrowBlock));
+  wide_code_ = find(prefix + device.entry_for(kMaxBlockThreads));
+  if (race_check_) race_check_->find_entries(device, find);
 }
 
 std::optional<OpenShapes> Launcher::output_shapes(const OpenShapes& inputs) const {
@@ -140,7 +152,7 @@ LaunchJob Launcher::job_for(Device& device, const Tensor& sizes) const {
     if (is_flat_[side] && given[side] != 1) reject("the launch has more axes than the loops allow");
   }
 
-  LaunchJob job{{}, has_barriers_, has_loops_, is_serial_, local_bytes_, {}};
+  LaunchJob job{{}, has_barriers_, has_loops_, is_serial_, checks_races_, local_bytes_, {}};
   Launch& launch = job.launch;
   launch.grid = extent_of(grid);
   launch.block = extent_of(block);
@@ -154,22 +166,29 @@ LaunchJob Launcher::job_for(Device& device, const Tensor& sizes) const {
 
 void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) const {
   check(inputs);
-  LaunchJob job = job_for(device, inputs[sizes_input_]);
-  Launch& launch = job.launch;
-  const void* const code = launch.block.size() <= Launch::kNarrowBlock ? narrow_code_ : wide_code_;
+  if (race_check_) race_check_->look_for_races(device, inputs);
+  const LaunchJob job = job_for(device, inputs[sizes_input_]);
 
   std::vector<int> reusable(outputs_.size(), Outputs::kNoInput);
   for (const Buffer& buffer : buffers_) {
     // A launch that is repeated needs its inputs again.
     if (buffer.output >= 0 && !has_tape_) reusable[buffer.output] = buffer.source;
   }
-  Tensors outputs, tensors;
+  Tensors outputs;
   for (const auto& [dtype, is_wanted] : outputs_) {
     const int i = outputs.size();
     const Shape shape = is_wanted ? inputs[output_likes_[i]].shape : Shape{0};
     outputs.push_back(results.allocate(i, shape, reusable[i]));
     if (outputs[i].dtype != dtype) reject("output ", i, " has the wrong type");
   }
+  run_job(device, job, inputs, outputs);
+}
+
+ThreadError Launcher::run_job(Device& device, LaunchJob job, const Tensors& inputs,
+                              const Tensors& outputs) const {
+  Launch& launch = job.launch;
+  const void* const code = launch.block.size() <= Launch::kNarrowBlock ? narrow_code_ : wide_code_;
+  Tensors tensors;
   const auto is_borrowed = [](const Buffer& buffer) {
     return buffer.use == Use::kRead && buffer.source >= 0 && buffer.output < 0;
   };
@@ -193,69 +212,79 @@ void Launcher::run(Device& device, const Tensors& inputs, Outputs& results) cons
       fill(device, buffers_[i].source < 0 ? nullptr : &inputs[buffers_[i].source], tensors[i]);
     }
     if (launch.grid.size() == 0) break;
-    if (race_check_ != RaceCheck::kNone) look_for_races(device, code, job, inputs);
     const ThreadError error = device.run_grid(code, job);
     if (!error.found) break;
-    if (error.kind != ThreadError::kTapeFull || launch.tape_size == longest_tape)
-      report(error, launch);
+    if (error.kind == ThreadError::kRace) return error;
+    if (error.kind != ThreadError::kTapeFull || launch.tape_size == longest_tape) report(error);
     tape_size_ = launch.tape_size = std::min(launch.tape_size * kTapeGrowth, longest_tape);
   }
   for (size_t i = 0; i < buffers_.size(); ++i) {
     if (buffers_[i].output >= 0) fill(device, &tensors[i], outputs[buffers_[i].output]);
   }
+  return {};
 }
 
-void Launcher::look_for_races(Device& device, const void* code, LaunchJob job,
-                              const Tensors& inputs) const {
-  // Indices that come from no array follow from the launch and the integer arguments.
-  std::string call;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const bool is_integer = inputs[i].dtype == DType::kInt64 || inputs[i].dtype == DType::kBool;
-    if (is_integer && (inputs_[i].like < 0 || static_cast<int64_t>(i) == sizes_input_)) {
-      call.append(static_cast<const char*>(inputs[i].data), inputs[i].bytes());
-    }
+std::string Launcher::deciding_numbers(Device& device, const Launch& launch,
+                                       const Tensors& inputs) const {
+  if (!decided_by_) return "";
+  std::ostringstream numbers;
+  numbers << launch.grid << launch.block << launch.shared_bytes;
+  for (const int64_t input : *decided_by_) {
+    std::string bytes(inputs[input].bytes(), 0);
+    device.read(inputs[input].data, bytes.size(), bytes.data());
+    numbers << ' ' << bytes;
   }
-  const size_t hash = std::hash<std::string>()(call);
-  std::atomic<size_t>& sampled = sampled_calls_[hash % sampled_calls_.size()];
-  if (race_check_ == RaceCheck::kSample && sampled == hash) return;
+  return numbers.str();
+}
 
-  job.launch.race_check = race_check_, job.is_serial = true;
-  const ThreadError error = device.run_grid(code, job);
-  if (error.found) report(error, job.launch);
-  sampled = hash;
+void Launcher::look_for_races(Device& device, const Tensors& inputs) const {
+  check(inputs);
+  LaunchJob job = job_for(device, inputs[sizes_input_]);
+  Launch& launch = job.launch;
+  const std::string numbers = deciding_numbers(device, launch, inputs);
+  const size_t hash = std::hash<std::string>()(numbers);
+  std::atomic<size_t>& clean = clean_calls_[hash % clean_calls_.size()];
+  if (!numbers.empty() && clean == hash) return;
+  if (!run_job(device, job, inputs, {}).found) return clean.store(hash);
+
+  // Stores that agree in this call need not in the next, so that verdict is not kept.
+  launch.compares_stores = true;
+  const ThreadError race = run_job(device, job, inputs, {});
+  if (!race.found) return;
+
+  launch.half_of_race = race.touch;
+  const ThreadError partner = run_job(device, job, inputs, {});
+  const auto text_of_half = [&](const ThreadError& half) {
+    std::ostringstream text;
+    text << text_of_site(half) << " in thread " << launch.block.place(half.touch.thread)
+         << " of block " << launch.grid.place(half.touch.block);
+    return text.str();
+  };
+  reject("a race: ", partner.found ? text_of_half(partner) : "another thread comes there", ", and ",
+         text_of_half(race),
+         ", with no barrier between them. Its gradient would be wrong. "
+         "To take that all the same, pass check_races=False to gs.cuda_kernel");
 }
 
 // A site's text has "{index}" where the index belongs.
-void Launcher::report(const ThreadError& error, const Launch& launch) const {
-  const auto said_of = [&](const ThreadError::Access& access) {
-    constexpr std::string_view kGap = "{index}";
-    std::string text = sites_.at(access.site);
-    const size_t gap = text.rfind(kGap);
-    return gap == text.npos ? text : text.replace(gap, kGap.size(), std::to_string(error.index));
-  };
-  const auto with_thread = [&](const ThreadError::Access& access) {
-    std::ostringstream text;
-    text << said_of(access) << " in thread " << launch.block.place(access.thread) << " of block "
-         << launch.grid.place(access.block);
-    return text.str();
-  };
+std::string Launcher::text_of_site(const ThreadError& error) const {
+  constexpr std::string_view kGap = "{index}";
+  std::string text = sites_.at(error.site);
+  const size_t gap = text.rfind(kGap);
+  return gap == text.npos ? text : text.replace(gap, kGap.size(), std::to_string(error.index));
+}
+
+void Launcher::report(const ThreadError& error) const {
   switch (error.kind) {
     case ThreadError::kOverrun:
-      if (error.size == 0) reject(said_of(error.access), ", but that pointer is null or empty");
-      reject(said_of(error.access), ", which is out of range [0, ", error.size, ")");
+      if (error.size == 0) reject(text_of_site(error), ", but that pointer is null or empty");
+      reject(text_of_site(error), ", which is out of range [0, ", error.size, ")");
     case ThreadError::kTapeFull:
       reject("the tapes of one block would take more than ", LaunchJob::kMaxTapeBytes >> 30,
              " GiB. Use smaller blocks, or several calls, or keep what a long loop changes in "
              "variables and not in global memory");
-    case ThreadError::kRace:
-      reject("a race: ", with_thread(error.earlier), ", and ", with_thread(error.access),
-             ", with no barrier between them",
-             launch.race_check != RaceCheck::kNone
-                 ? ". Its gradient would be wrong. To take it all the same, pass "
-                   "check_races=False to gs.cuda_kernel"
-                 : "");
     default:
-      reject(said_of(error.access));
+      reject(text_of_site(error));
   }
 }
 

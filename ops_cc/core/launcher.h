@@ -14,8 +14,9 @@ namespace gs {
 // Its plan comes from _compiler/codegen/launch_plan.py.
 class Launcher final : public Executable {
  public:
-  explicit Launcher(const Plan& plan);
+  explicit Launcher(const Plan& plan, bool checks_races = false);
 
+  Kind kind() const override { return Kind::kLaunch; }
   std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
   // There is no other code to try, so `run` tells what is wrong with them.
   bool takes(const Tensors&) const override { return true; }
@@ -46,8 +47,15 @@ class Launcher final : public Executable {
 
   void check(const Tensors& inputs) const;
   LaunchJob job_for(Device& device, const Tensor& sizes) const;
-  void look_for_races(Device& device, const void* code, LaunchJob job, const Tensors& inputs) const;
-  [[noreturn]] void report(const ThreadError& error, const Launch& launch) const;
+  void find_entries(Device& device, const Device::Symbols& find);
+  // Gives a race, and reports any other error.
+  ThreadError run_job(Device& device, LaunchJob job, const Tensors& inputs,
+                      const Tensors& outputs) const;
+  // Empty if they are not all that a check's verdict depends on.
+  std::string deciding_numbers(Device& device, const Launch& launch, const Tensors& inputs) const;
+  void look_for_races(Device& device, const Tensors& inputs) const;
+  std::string text_of_site(const ThreadError& error) const;
+  [[noreturn]] void report(const ThreadError& error) const;
 
   std::vector<Input> inputs_;
   // For each output, the input whose shape it has.
@@ -62,9 +70,14 @@ class Launcher final : public Executable {
   const void *narrow_code_ = nullptr, *wide_code_ = nullptr;
   // A tape starts short. When it overflows, the launch is repeated with a longer one.
   mutable std::atomic<int64_t> tape_size_ = 16;
-  RaceCheck race_check_;
-  // The hashes of recent calls whose sample had no race.
-  mutable std::array<std::atomic<size_t>, 251> sampled_calls_{};
+
+  // What runs first, and refuses a call that has a race.
+  std::unique_ptr<Launcher> race_check_;
+  // The rest is for such a check. No data has a part in its verdict if these inputs are known.
+  bool checks_races_;
+  std::optional<std::vector<int64_t>> decided_by_;
+  // The hashes of the deciding numbers of recent calls that had no race.
+  mutable std::array<std::atomic<size_t>, 251> clean_calls_{};
 };
 
 }  // namespace gs

@@ -16,6 +16,7 @@ class Nests final : public Executable {
  public:
   explicit Nests(const Plan& plan);
 
+  Kind kind() const override { return Kind::kNests; }
   std::optional<OpenShapes> output_shapes(const OpenShapes& inputs) const override;
   bool takes(const Tensors& inputs) const override;
   void load(Device& device, const std::string& code_path) override;

@@ -62,10 +62,8 @@ std::map<std::string, int64_t> fallbacks() {
   return tally().by_reason;
 }
 
-std::string Placement::obstacle(bool for_kernel) {
-  if (!gpu_->device || !gpu_->trials) return gpu_->obstacle;
-  const std::string of_engines = gpu_->trials->of_engines(*host_, *gpu_);
-  return of_engines.empty() && for_kernel ? gpu_->trials->of_kernels(*host_, *gpu_) : of_engines;
+std::string Placement::obstacle() {
+  return gpu_->device && gpu_->trials ? gpu_->trials->of_engines(*host_, *gpu_) : gpu_->obstacle;
 }
 
 void Placement::stand_in(const std::string& reason, Tensors inputs, Outputs& outputs,
@@ -87,7 +85,7 @@ void Placement::stand_in(const std::string& reason, Tensors inputs, Outputs& out
 
 void Placement::run(const Op& op, const Attributes& attributes, Tensors inputs, Outputs& outputs) {
   if (!gpu_) return op.run(*host_, attributes, std::move(inputs), outputs);
-  std::string reason = obstacle(/*for_kernel=*/false);
+  std::string reason = obstacle();
   if (reason.empty() && gpu_->is_deterministic && op.scatters) reason = kAtomicSums;
   if (reason.empty()) return op.run(*gpu_->device, attributes, std::move(inputs), outputs);
   stand_in(reason, std::move(inputs), outputs,
@@ -102,20 +100,19 @@ void Placement::run(const UserKernel& kernel, const Tensors& inputs, int output_
     kernel.run_on_host(*host_, in, wanted, out);
   };
   if (!gpu_) return on_host(inputs, outputs);
-  if (const std::string reason = obstacle(/*for_kernel=*/true); !reason.empty()) {
-    return stand_in(reason, inputs, outputs, on_host);
-  }
+  std::string reason = obstacle();
+  if (!reason.empty()) return stand_in(reason, inputs, outputs, on_host);
 
-  const Executable* executable;
   try {
-    executable = &kernel.executable_for(*gpu_->device, inputs, wanted, std::chrono::minutes(1));
+    const Executable& executable =
+        kernel.executable_for(*gpu_->device, inputs, wanted, std::chrono::minutes(1));
+    if (gpu_->trials) reason = gpu_->trials->of_kernels(*host_, *gpu_, executable.kind());
+    if (gpu_->is_deterministic && executable.scatters()) reason = kAtomicSums;
+    if (reason.empty()) return executable.run(*gpu_->device, inputs, outputs);
   } catch (const Unavailable& error) {
-    return stand_in(error.what(), inputs, outputs, on_host);
+    reason = error.what();
   }
-  if (gpu_->is_deterministic && executable->scatters()) {
-    return stand_in(kAtomicSums, inputs, outputs, on_host);
-  }
-  executable->run(*gpu_->device, inputs, outputs);
+  stand_in(reason, inputs, outputs, on_host);
 }
 
 }  // namespace gs

@@ -43,7 +43,7 @@ class Placement {
  private:
   using Work = std::function<void(const Tensors& inputs, Outputs& outputs)>;
   // Why the GPU cannot be used, or nothing.
-  std::string obstacle(bool for_kernel);
+  std::string obstacle();
   void stand_in(const std::string& reason, Tensors inputs, Outputs& outputs, const Work& work);
 
   std::unique_ptr<Device> host_;

@@ -56,12 +56,18 @@ int64_t Plan::Record::optional_index(const std::string& field, size_t count) con
 }
 
 Plan::Plan(const std::string& text) {
-  std::istringstream lines(text);
+  const size_t end = text.find("\nplan ");
+  if (end != text.npos) sequel_ = text.substr(end + 1);
+  std::istringstream lines(text.substr(0, end));
   for (std::string line; std::getline(lines, line);) records_.emplace_back(line);
   if (records_.empty() || header().name() != "plan") damaged("it has no header");
   if (const int64_t version = header()["version"].integer(); version != kVersion) {
     reject("the plan has version ", version, ", and this Gradsmith reads version ", kVersion);
   }
+}
+
+std::optional<Plan> Plan::sequel() const {
+  return sequel_.empty() ? std::nullopt : std::optional(Plan(sequel_));
 }
 
 std::vector<Plan::Record> Plan::all(const std::string& name, size_t most) const {

@@ -65,9 +65,12 @@ class Plan {
   const std::vector<Record>& records() const { return records_; }
   // Rejects more than `most` of them.
   std::vector<Record> all(const std::string& name, size_t most = SIZE_MAX) const;
+  // What follows a second header: the plan of other code in the same file.
+  std::optional<Plan> sequel() const;
 
  private:
   std::vector<Record> records_;
+  std::string sequel_;
 };
 
 }  // namespace gs

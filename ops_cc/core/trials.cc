@@ -1,6 +1,7 @@
 #include "core/trials.h"
 
 #include <cmath>
+#include <cstring>
 
 namespace gs {
 namespace {
@@ -141,20 +142,24 @@ std::string Trials::of_engines(Device& host, Placement::Gpu& gpu) {
   });
 }
 
-std::string Trials::of_kernels(Device& host, Placement::Gpu& gpu) {
-  return cached(kernels_, [&]() -> std::string {
-    const auto trial = trial_kernel();
-    if (!trial) return "";
-    Tensors inputs;
-    for (const Shape& shape : trial->inputs) {
-      inputs.push_back(sample(host, shape, Role::kFloat, inputs.size()));
+std::string Trials::of_kernels(Device& host, Placement::Gpu& gpu, Executable::Kind kind) {
+  return cached(kind == Executable::Kind::kNests ? nests_ : launches_, [&]() -> std::string {
+    for (const Compiler::Trial& trial : trial_kernels(kind)) {
+      Tensors inputs;
+      for (const Shape& shape : trial.inputs) {
+        const auto sizes = trial.sizes.find(inputs.size());
+        const bool is_given = sizes != trial.sizes.end();
+        inputs.push_back(sample(host, shape, is_given ? Role::kSize : Role::kFloat, inputs.size()));
+        if (is_given) std::memcpy(inputs.back().data, sizes->second.data(), inputs.back().bytes());
+      }
+      const UserKernel kernel(trial.graph);
+      const std::vector<bool> wanted(trial.forms.size(), true);
+      const auto wrong = first_wrong(host, gpu, inputs, [&](Device& device, auto& in, auto& out) {
+        kernel.executable_for(device, in, wanted).run(device, in, out);
+      });
+      if (wrong) return complaint("given wrong results for kernels with " + trial.forms[*wrong]);
     }
-    const UserKernel kernel(trial->graph);
-    const std::vector<bool> wanted(trial->forms.size(), true);
-    const auto wrong = first_wrong(host, gpu, inputs, [&](Device& device, auto& in, auto& out) {
-      kernel.executable_for(device, in, wanted).run(device, in, out);
-    });
-    return wrong ? complaint("given wrong results for kernels with " + trial->forms[*wrong]) : "";
+    return "";
   });
 }
 

@@ -19,15 +19,17 @@ struct Extent {
 struct ThreadError {
   enum Kind : int64_t { kOverrun, kUnmet, kTapeFull, kRace };
 
-  // Sites are numbered by the compiler. Only a race tells the block and the thread.
-  struct Access {
-    int64_t site, block, thread;
+  // One half of a race (see races.h).
+  struct Touch {
+    int64_t notes, index, block, thread;
+    unsigned long long note;
   };
 
   unsigned long long found;
   Kind kind;
-  int64_t index, size;
-  Access access, earlier;
+  // Sites are numbered by the compiler.
+  int64_t site, index, size;
+  Touch touch;
 };
 
 // On the CPU: what one task has added to an array so far, in pages that it opens as it goes. They
@@ -38,8 +40,6 @@ struct Pages {
   void** table;
   void* (*open)(Pages& pages, int64_t number);
 };
-
-enum class RaceCheck : char { kNone, kSample, kAll };
 
 struct Launch {
   // As many as keep this within the 4 kB of a CUDA kernel's parameters.
@@ -62,9 +62,10 @@ struct Launch {
   // On a GPU, room for the large local arrays of those threads.
   char* locals;
   ThreadError* error;
-  // Only the CPU has these four. The first has a gradient look for races in those blocks, and do
-  // nothing else. The last is by buffer.
-  RaceCheck race_check;
+  // For a check for races: whether threads may store one value, and whose partner it seeks, if any.
+  bool compares_stores;
+  ThreadError::Touch half_of_race;
+  // Only the CPU has these three. The last is by buffer.
   Watch* watch;
   char* shared;
   Pages* const* pages;

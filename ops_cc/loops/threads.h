@@ -7,6 +7,7 @@
 #define NAN __builtin_bit_cast(float, 0x7fc00000)
 #else
 #include <math.h>
+#include <string.h>
 #endif
 
 #include "loops/launch.h"

@@ -6,19 +6,20 @@
 #include <new>
 
 #include "loops/gangs/atomics.h"
+#include "loops/gangs/claims.h"
 #include "loops/gangs/functions.h"
 #include "loops/gangs/sum_windows.h"
 #include "loops/gangs/windows.h"
 
-#define GS_KERNEL(launch)                                                               \
-  static void run_blocks(const Launch& launch);                                         \
-  extern "C" __attribute__((visibility("default"))) void kernel(const Launch& launch) { \
-    try {                                                                               \
-      run_blocks(launch);                                                               \
-    } catch (const ThreadError& error) {                                                \
-      *launch.error = error;                                                            \
-    }                                                                                   \
-  }                                                                                     \
+#define GS_KERNEL(entry, launch)                                                       \
+  static void run_blocks(const Launch& launch);                                        \
+  extern "C" __attribute__((visibility("default"))) void entry(const Launch& launch) { \
+    try {                                                                              \
+      run_blocks(launch);                                                              \
+    } catch (const ThreadError& error) {                                               \
+      *launch.error = error;                                                           \
+    }                                                                                  \
+  }                                                                                    \
   static void run_blocks(const Launch& launch)
 
 #define GS_REQUIRE(condition, site, value) \

@@ -5,13 +5,13 @@
 // variables of its own.
 #pragma once
 
-#include "loops/threads.h"
+#include "loops/races.h"
 
 // Opens what one thread of the user's block number `block` does. It gives whether that went well.
-#define GS_KERNEL(launch)                                                              \
-  static GS_ON_DEVICE bool run_thread(const Launch& launch, int64_t block);            \
-  GS_ENTRY(kernel, Launch::kNarrowBlock, Launch, launch) { GS_EACH_BLOCK(launch); }    \
-  GS_ENTRY(wide_kernel, Launch::kWideBlock, Launch, launch) { GS_EACH_BLOCK(launch); } \
+#define GS_KERNEL(entry, launch)                                                        \
+  static GS_ON_DEVICE bool run_thread(const Launch& launch, int64_t block);             \
+  GS_ENTRY(entry, Launch::kNarrowBlock, Launch, launch) { GS_EACH_BLOCK(launch); }      \
+  GS_ENTRY(entry##_wide, Launch::kWideBlock, Launch, launch) { GS_EACH_BLOCK(launch); } \
   static GS_ON_DEVICE bool run_thread(const Launch& launch, int64_t block)
 #define GS_EACH_BLOCK(launch)                                                                \
   for (int64_t block = blockIdx.x; block < launch.grid.size() && run_thread(launch, block);) \
@@ -27,19 +27,30 @@
 
 namespace gs::threads {
 
+__device__ inline bool fail(const Launch& launch, const ThreadError& error) {
+  if (atomicAdd(&launch.error->found, 1ull) == 0) *launch.error = error;
+  return false;
+}
+
 __device__ inline bool fail(const Launch& launch, ThreadError::Kind kind, int64_t site,
                             int64_t index, int64_t size) {
-  ThreadError& error = *launch.error;
-  if (atomicAdd(&error.found, 1ull) != 0) return false;
-  error.kind = kind;
-  error.index = index;
-  error.size = size;
-  error.access.site = site;
-  return false;
+  return fail(launch, {1, kind, site, index, size, {}});
 }
 
 __device__ inline int64_t own_thread() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+}
+
+__device__ inline bool claim(const Launch& launch, Claim claim, long long* note, int64_t index,
+                             int site, Way way) {
+  using Note = Claim::Note;
+  const auto swap = [](Note* note, Note old, Note next) {
+    const Note found = *static_cast<volatile Note*>(note);
+    return found != old ? found : atomicCAS(note, old, next);
+  };
+  const Note own = claim.note_of(own_thread(), way);
+  return !claim.races(launch, reinterpret_cast<Note*>(note), index, own, swap) ||
+         fail(launch, claim.race(index, site, own_thread(), own));
 }
 
 __device__ inline Extent place_of_block(const Launch& launch, int64_t number) {

@@ -1,5 +1,6 @@
 """Where the GPU cannot be used, the CPU stands in, and says why once."""
 
+import operator
 import shutil
 import subprocess
 
@@ -11,7 +12,7 @@ from tensorflow.python.framework import config, kernels
 
 import gradsmith as gs
 from gradsmith import _native, _selftest
-from gradsmith._runtime import nvrtc, toolchains
+from gradsmith._runtime import jit, nvrtc, toolchains, trials
 
 X = tf.constant(np.linspace(-1, 1, 12).reshape(3, 4))
 TWICE = "__global__ void twice(const float* x, float* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }"
@@ -71,21 +72,31 @@ def test_a_card_that_works_needs_no_stand_in(gpu):
 
 
 @pytest.mark.parametrize(
-    "fault, subject",
+    "fault, subjects",
     [
-        ({}, None),
-        ({"blas_error": 1}, "large products"),
-        ({"runs_kernels": False}, "elementwise ops"),
-        ({"skips_compiled": True}, "kernels with elementwise formulas"),
+        ({}, []),
+        ({"blas_error": 1}, ["wrong results for large products"]),
+        ({"runs_kernels": False}, ["wrong results for elementwise ops"]),
+        ({"skips_compiled": True}, ["kernels with elementwise formulas", "kernels with shuffles"]),
     ],
 )
-def test_a_card_that_gives_wrong_numbers_fails_its_self_test(gpu, monkeypatch, fault, subject):
+def test_a_card_that_gives_wrong_numbers_fails_its_self_test(gpu, monkeypatch, fault, subjects):
     monkeypatch.setenv("GRADSMITH_SELF_TEST", "1")
     gpu.configure(keeps_log=True, **fault)
     reasons = fallbacks_of(assert_right)
-    assert [f"wrong results for {subject} in" in x for x in reasons] == [True] * bool(subject)
+    assert len(reasons) == len(subjects) and all(map(operator.contains, reasons, subjects))
     launches = gpu.events_of(lambda: gs.sin(X))["launch"]
-    assert len(launches) == (subject is None or subject.startswith("kernels"))
+    assert len(launches) == (not fault or "skips_compiled" in fault)
+
+
+def test_a_trial_that_ends_in_an_error_is_a_failure(gpu, monkeypatch):
+    value, _ = trials.of_launches()
+    overrunning = value._replace(sizes={i: [9, *x[1:]] for i, x in value.sizes.items()})
+    monkeypatch.setattr(jit.Compiler, "trials_of_launches", lambda *_: [overrunning])
+    monkeypatch.setenv("GRADSMITH_SELF_TEST", "1")
+    gpu.configure()
+    (reason,) = fallbacks_of(assert_right)
+    assert "this card has failed" in reason and "out of range" in reason
 
 
 def test_errors_are_still_reported(gpu):

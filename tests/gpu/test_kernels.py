@@ -96,7 +96,7 @@ def test_a_gradient_with_1024_threads_has_the_registers(gpu):
     assert_close(gradients(lambda x: kernel(x, x * 0, 1, 1024), [x])[0], np.ones(1024), 0)
     _, log = code_of(kernel, gradient=True)
     used = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", log, re.S))
-    assert int(used["wide_kernel"]) * 1024 <= 65536 < int(used["kernel"]) * 1024
+    assert int(used["kernel_wide"]) * 1024 <= 65536 < int(used["kernel"]) * 1024
 
 
 LOCAL = """__global__ void local(const float* x, float* y, int n) {

@@ -14,7 +14,7 @@ namespace gs::threads {
 
 [[noreturn]] __attribute__((cold, noinline)) inline void fail(ThreadError::Kind kind, int64_t site,
                                                               int64_t index, int64_t size) {
-  throw ThreadError{1, kind, index, size, {site, 0, 0}, {}};
+  throw ThreadError{1, kind, site, index, size, {}};
 }
 
 // Who makes an access, and where in the source.

@@ -14,9 +14,8 @@ from gradsmith._compiler import kernels
 from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.kernels import Kernel, Shapes, load
-from gradsmith._runtime import ahead, cache, progress
+from gradsmith._runtime import ahead, cache, progress, trials
 from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolchain_for
-from gradsmith._runtime.trial import trial
 
 # A shorter kernel is scheduled in about the time that it takes to look one up.
 _LEAST_CACHED_BYTES = 5000
@@ -82,7 +81,8 @@ def _output_shapes(text: bytes, shapes: Shapes) -> Shapes:
 class Compiler:
     """On the native side an unknown length is -1."""
 
-    trial = staticmethod(trial)
+    trials_of_nests = staticmethod(trials.of_nests)
+    trials_of_launches = staticmethod(trials.of_launches)
 
     @staticmethod
     def output_shapes(text: bytes, shapes: list[list[int] | None]) -> list[list[int] | None]:

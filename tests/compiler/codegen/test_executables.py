@@ -119,7 +119,7 @@ def test_lengths_that_follow_from_others_are_relations():
 def test_the_plan_of_a_launch():
     source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
     expected = """
-        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false race_check=none scatters=true local_bytes=0
+        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false scatters=true local_bytes=0
         input type=float32 like=0
         input type=float32 like=1
         input type=int64
@@ -147,7 +147,7 @@ def test_text_in_a_plan_stays_text():
 def test_threads_on_a_gpu_check_each_access():
     found = launch_plan.executable(call("const float* x, float* y", "y[1] = x[0];"), [True], True)
     expected = """
-        GS_KERNEL(launch) {
+        GS_KERNEL(kernel, launch) {
           const int64_t size0 = launch.sizes[0];
           const float* const v_x = buffer<const float>(launch, 0);
           const int64_t size1 = launch.sizes[1];

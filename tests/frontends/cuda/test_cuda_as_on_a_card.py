@@ -151,3 +151,11 @@ def test_narrow_reals_round_at_each_step(name, word, dtype, device):
     np.testing.assert_array_equal(ours(tf.constant(x)).numpy().T, np.float32(expected))
     assert_close(gradients(lambda x: ours(x)[:, 0], [tf.constant(x)])[0], np.ones(8), 0)
     gs.check_gradients(ours, np.linspace(1, 2, 8))
+
+
+def test_a_slot_depends_on_the_later_atomics_of_other_threads(device):
+    kernel = gs.cuda_kernel("""__global__ void k(const float* in, float* out, int* count) {
+        out[atomicAdd(count, 1)] = in[blockIdx.x];
+        atomicAdd(count, 1);
+    }""")
+    gs.check_gradients(lambda x: kernel(x, np.zeros(8), np.int32([0]), 4, 1)[0], np.float64(X))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from plain_cuda import run_plainly
-from random_cuda import BLOCK, GRID, THREADS, random_source
+from random_cuda import BLOCK, GRID, SHARED_BYTES, THREADS, random_source
 from support import assert_close, gradients
 
 import gradsmith as gs
@@ -34,7 +34,7 @@ def test_value_and_gradients(seed, device):
         return np.concatenate(run_plainly(source, "kernel", [*inputs, 3], GRID, BLOCK)[1:3])
 
     def ours(x, y, total, k):
-        outputs = tf.nest.flatten(kernel(x, y, total, k, 3, GRID, BLOCK))
+        outputs = tf.nest.flatten(kernel(x, y, total, k, 3, GRID, BLOCK, SHARED_BYTES))
         return tf.concat([*outputs, total][:2], 0)
 
     assert_close(ours(*inputs), plainly(*inputs), 1e-11)

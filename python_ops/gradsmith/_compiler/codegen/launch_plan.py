@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from gradsmith._compiler.codegen.executable import Executable, Plan
+from gradsmith._compiler.codegen.threads.checked import Checked
 from gradsmith._compiler.codegen.threads.cpu import OnCpu
 from gradsmith._compiler.codegen.threads.gpu import OnGpu
-from gradsmith._compiler.codegen.threads.races import RaceCheck, WithRaceCheck
 from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.expressions import Variable
 from gradsmith._compiler.loops.launch import Binding, Launch
+from gradsmith._compiler.loops.races import deciding
 from gradsmith._compiler.loops.statements import (
     Accumulate,
+    Array,
     Loop,
     Push,
     Statement,
@@ -26,19 +28,27 @@ def _adds_reals_atomically(s: Statement) -> bool:
     return s.atomic and s.array.space != "local" and s.array.type.kind == "f"
 
 
-def _race_check(suspect: Launch | None) -> str:
-    """The blocks that a gradient looks through."""
-    return "none" if not suspect else "all" if suspect.stores_by_data else "sample"
-
-
 def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
-    only_checks = call.check_races and not call.sources
-    if cuda and only_checks:
-        raise ValueError("races can be checked only on the CPU")
-    launch = Launch.of(call, wanted, in_gangs=not cuda)
-    on_cpu = RaceCheck if only_checks else WithRaceCheck if launch.suspect else OnCpu
-    writer = (OnGpu if cuda else on_cpu)(launch)
-    source = writer.source()
+    """A check for races is a second kernel in the same source, and its plan follows the first."""
+    launch, kind = Launch.of(call, wanted, in_gangs=not cuda), OnGpu if cuda else OnCpu
+    source = f'#include "{kind.header}"\n' + (writer := kind(launch)).definition()
+    plan = _plan(writer, wanted)
+    if launch.check:
+        source += (writer := kind(launch.check)).definition("check_")
+        plan += _plan(writer, [], decided_by=_deciding_inputs(launch.check))
+    return Executable(plan, source, flags=("-fwrapv",))  # Integers wrap, as on a GPU.
+
+
+def _deciding_inputs(check: Launch) -> list[int] | None:
+    """The integers that settle its verdict together with the launch, unless data has a part."""
+    names = deciding(check.body)
+    given = {i: x for i, x in enumerate(check.call.program.parameters) if x in names}
+    is_data = any(isinstance(x, Array) or x.type.kind == "f" for x in given.values())
+    return None if is_data else list(given)
+
+
+def _plan(writer: Checked, wanted: Sequence[bool], decided_by: list[int] | None = None) -> str:
+    launch, call = writer.launch, writer.launch.call
     paged = writer.paged if isinstance(writer, OnCpu) else set()
 
     def use(binding: Binding) -> str:
@@ -54,8 +64,8 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
         tape=holds(launch.body, Push),
         barriers=any(map(waits, launch.body)),
         loops=holds(launch.body, Loop),
-        serial=only_checks or launch.is_serial,
-        race_check=_race_check(launch.suspect),
+        serial=launch.is_serial,
+        decided_by=decided_by,
         scatters=any(map(_adds_reals_atomically, walk(launch.body))),
         local_bytes=writer.local_bytes if isinstance(writer, OnGpu) else 0,
     )
@@ -63,7 +73,7 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
     likes += [len(parameters), *(call.results if call.sources else [])]
     for type, like in zip(types, likes, strict=True):
         plan.add("input", type=type.name, like=like)
-    for like, is_wanted in zip(call.outputs, wanted, strict=True):
+    for like, is_wanted in zip(call.outputs, wanted, strict=False):
         plan.add("output", type=types[like].name, like=like, wanted=is_wanted)
     for x in writer.bindings:
         type = writer.buffer_type(x.value)
@@ -75,4 +85,4 @@ def executable(call: Call, wanted: Sequence[bool], cuda: bool) -> Executable:
         plan.add("shared", element_size=size, length=array.length or 0, unit=array.unit)
     for text in writer.sites:
         plan.add("site", text=text)
-    return Executable(plan.text, source, flags=("-fwrapv",))  # Integers wrap, as on a GPU.
+    return plan.text

@@ -28,7 +28,7 @@ class Call:
     results: Sequence[int]
     # In a gradient: the parameters whose gradients are the outputs.
     sources: Sequence[int] = ()
-    # A value is then run only to look for races. A gradient looks for them first.
+    # Whether to look for races first.
     check_races: bool = False
     # Whether its gradients are to have `check_races`.
     checks_gradients: bool = False
@@ -64,4 +64,5 @@ class Call:
         program = tangent(self.program, moved)
         results = [len(parameters) + moved.index(i) for i in self.results]
         body = simplified(program.body, [program.parameters[i] for i in results])
-        return Call(Program(program.parameters, body), self.flat, results), moved
+        checks = self.check_races or self.checks_gradients
+        return Call(Program(program.parameters, body), self.flat, results, (), False, checks), moved

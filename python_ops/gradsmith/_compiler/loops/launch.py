@@ -13,7 +13,8 @@ from gradsmith._compiler.loops.barriers import converged
 from gradsmith._compiler.loops.call import Call
 from gradsmith._compiler.loops.costly import with_costly_named
 from gradsmith._compiler.loops.expressions import FALSE, Variable, ordered
-from gradsmith._compiler.loops.privacy import privacy_of
+from gradsmith._compiler.loops.privacy import owners_of, privacy_of
+from gradsmith._compiler.loops.races import race_check
 from gradsmith._compiler.loops.reverse import reverse
 from gradsmith._compiler.loops.simplify import simplified
 from gradsmith._compiler.loops.sinking import with_loads_sunk
@@ -35,7 +36,6 @@ from gradsmith._compiler.loops.statements import (
 )
 from gradsmith._compiler.loops.sums import with_sums
 from gradsmith._compiler.loops.unrolling import in_registers
-from gradsmith._compiler.loops.varying import varying_variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Launch:
     bindings: Sequence[Binding]
     # Whether its blocks must run one after another.
     is_serial: bool = False
-    # For a gradient that has `check_races`: what to look through, unless it can have no race.
-    suspect: "Launch | None" = None
+    # For a call that has `check_races`: what runs first, unless there can be no race.
+    check: "Launch | None" = None
 
     @staticmethod
     def of(call: Call, wanted: Sequence[bool], in_gangs: bool = False) -> "Launch":
@@ -72,7 +72,10 @@ class Launch:
             Binding(x, i, i, None if call.sources else outputs.get(i)) for i, x in parameters
         ]
         value = Launch(call, body, bindings, any(x.space == "global" for x in ordering))
-        return _gradient(value, plain, outputs, in_gangs) if call.sources else value
+        launch = _gradient(value, plain, outputs, in_gangs) if call.sources else value
+        return (
+            dataclasses.replace(launch, check=_check(value, plain)) if call.check_races else launch
+        )
 
     @functools.cached_property
     def arrays(self) -> list[Array]:
@@ -80,8 +83,7 @@ class Launch:
 
     @functools.cached_property
     def used_bindings(self) -> list[Binding]:
-        bodies = [launch.body for launch in (self, self.suspect) if launch]
-        used = {x for body in bodies for x in arrays_of(body) | reads_of(body)}
+        used = arrays_of(self.body) | reads_of(self.body)
         return [x for x in self.bindings if x.value in used or x.output is not None]
 
     def arrays_in(self, space: str) -> list[Array]:
@@ -102,14 +104,6 @@ class Launch:
         """The summed arrays that nothing loads from, or stores to."""
         stored = {s.array for s in walk(self.body) if isinstance(s, Store)}
         return self.summed - stored - loaded_by(self.body)
-
-    @functools.cached_property
-    def stores_by_data(self) -> bool:
-        """Whether the index of a store depends on arrays or reals, so that any call may race."""
-        reals = (x for x in self.call.program.parameters if x.type.kind == "f")
-        data = varying_variables(self.body, {*self.arrays, *reals})
-        stores = (s for s in walk(self.body) if isinstance(s, Store) and s.array.space != "local")
-        return any(s.index.variables & data for s in stores)
 
 
 def _plain(call: Call, in_gangs: bool) -> Body:
@@ -137,11 +131,17 @@ def _gradient(value: Launch, plain: Body, outputs: Mapping[int, int], in_gangs: 
         bindings.append(binding)
         if binding.value in adjoints:
             bindings.append(Binding(adjoints[binding.value], i, upstreams.get(i), outputs.get(i)))
-    if not in_gangs:
-        return Launch(call, body, bindings, value.is_serial)
-    may_race = any(x.space != "local" for x in value.written - value.only_summed - stored_once)
-    suspect = value if call.check_races and may_race else None
-    return Launch(call, with_loads_sunk(body), bindings, value.is_serial, suspect)
+    return Launch(call, with_loads_sunk(body) if in_gangs else body, bindings, value.is_serial)
+
+
+def _check(value: Launch, plain: Body) -> Launch | None:
+    call, parameters = value.call, value.call.program.parameters
+    if not (body := race_check(value.body, owners_of(Program(parameters, plain), call.flat))):
+        return None
+    bindings = [dataclasses.replace(x, output=None) for x in value.bindings]
+    for notes in ordered(x for x in arrays_of(body) if x.primal and x.space == "global"):
+        bindings.append(Binding(notes, parameters.index(notes.primal), None, None))
+    return Launch(call, body, bindings, value.is_serial)
 
 
 def _trusting(body: Body) -> list[Statement]:

@@ -12,6 +12,7 @@ from gradsmith._compiler.loops.statements import (
     Atomic,
     Barrier,
     Body,
+    Claim,
     Declare,
     Exchange,
     Greatest,
@@ -100,6 +101,9 @@ class _Printer:
                 return f"{names[s.target]} = atomic_{s.operation}({element}, {operands})"
             case Take():
                 return f"{names[s.target]} = take({names[s.array]}[{text(s.index)}])"
+            case Claim():
+                operands = ", ".join([s.way, s.scope, *map(text, filter(None, [s.value]))])
+                return f"claim({names[s.array.primal or s.array]}[{text(s.index)}], {operands})"
             case Push():
                 return f"push({text(s.value)})"
             case Pop():

@@ -25,8 +25,10 @@ from gradsmith._compiler.loops.expressions import (
     Named,
     Variable,
     conjuncts,
+    operands_of,
 )
 from gradsmith._compiler.loops.statements import (
+    Access,
     Array,
     Assign,
     Barrier,
@@ -114,6 +116,11 @@ def privacy_of(
     return _private(analysis, in_gangs), _stored_once(analysis, program.body)
 
 
+def owners_of(program: Program, flat: Sequence[bool]) -> dict[Access, Hashable]:
+    """How accesses tell their thread. Two that do so in one way leave each thread its elements."""
+    return _Analysis(program, flat).owners
+
+
 def _private(analysis: "_Analysis", in_gangs: bool) -> set[Load | Store]:
     private, blocks = set(analysis.owned), analysis.coordinates - analysis.thread_atoms
     for (array, kind), accesses in analysis.readings.items():
@@ -162,6 +169,9 @@ class _Analysis:
         # The arrays of stores whose index tells the thread, and each enclosing loop's iteration.
         self.told_apart: set[Array] = set()
         self._iterations: list[_Atom] = []
+        self.owners: dict[Access, Hashable] = {}
+        # What the branches around have fixed, as `if (threadIdx.x == 0)` does: each sum is 0.
+        self._zeros: list[_Sum] = []
         self.run(program.body, self.values, self.digits)
 
     def _new(self, is_shared: bool = False, is_natural: bool = False) -> _Sum:
@@ -220,7 +230,29 @@ class _Analysis:
                     digits += _digit(_collected([*_times(low, (((), count),)), ((), k)]), whole)
         return digits
 
+    def _equations(
+        self, condition: Expression, truth: bool, values: dict[Named, _Sum]
+    ) -> list[_Sum]:
+        return [
+            _minus(*(self._value(x, values) for x in sides))
+            for part, is_true in conjuncts(condition, truth)
+            if (sides := operands_of(part, "equal" if is_true else "not_equal"))
+            and sides[0].type.kind in "iu"
+        ]
+
+    def _find_owner(self, s: Load | Store, index: _Sum, digits: list[_Digit]) -> None:
+        untold = self.thread_atoms if array_in(s).space == "shared" else self.coordinates
+        ways = []
+        for place, value in enumerate([index, *self._zeros]):
+            way, told = _reading(value, digits, self.coordinates)
+            if told & untold:
+                ways.append((place == 0, way))
+                untold -= told
+        if not untold:
+            self.owners[s] = tuple(ways)
+
     def _note(self, s: Load | Store, index: _Sum, digits: list[_Digit]) -> None:
+        self._find_owner(s, index, digits)
         accesses = self.readings.setdefault((array_in(s), type(s)), {})
         accesses[s] = _reading(index, digits, self.coordinates)
         if any(self.thread_atoms.intersection(product) for product, _ in index):
@@ -241,9 +273,12 @@ class _Analysis:
         for s in body:
             if isinstance(s, If):
                 for branch, truth in ((s.then, True), (s.otherwise, False)):
+                    around = self._zeros
+                    self._zeros = around + self._equations(s.condition, truth, values)
                     self.run(
                         branch, dict(values), digits + self._bounds(s.condition, truth, values)
                     )
+                    self._zeros = around
             elif isinstance(s, Loop):
                 inner, iteration = dict(values), self._new(is_natural=True)
                 inner.update({x: self._new() for x in variables_in(s.changes)})

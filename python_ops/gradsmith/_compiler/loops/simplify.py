@@ -43,6 +43,7 @@ from gradsmith._compiler.loops.statements import (
     Store,
     holds,
     loaded_by,
+    walk,
     written_by,
 )
 
@@ -54,8 +55,15 @@ def simplified(
     # A copy can be seen through only once the dead changes of its original are gone.
     for _ in range(2):
         body = _propagated(body, _Facts(written_by(body)))
-        body = _Pruner(keep_accesses).pruned(body, set(results))
+        body = _pruned(body, set(results), keep_accesses)
     return list(body)
+
+
+def _pruned(body: Body, results: Set[Named], keep_accesses: bool) -> Body:
+    kept = _Pruner(keep_accesses).pruned(body, set(results))
+    # An atomic also sees what other threads do further on in the program.
+    seen = {s.array for s in walk(kept) if isinstance(s, Atomic)}
+    return kept if keep_accesses or seen <= results else _pruned(body, results | seen, False)
 
 
 _LOOK_BACK = 32

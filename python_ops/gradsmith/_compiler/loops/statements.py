@@ -26,7 +26,7 @@ class Array(Named):
     # For `extern __shared__`: how many of the call's `shared_bytes` make one element.
     unit: int = 0
     values: tuple[Any, ...] = ()
-    # For a gradient: the array whose length it has.
+    # For a gradient, or notes of races: the array whose length it has.
     primal: "Array | None" = None
 
     def like(self, name: str) -> "Array":
@@ -41,7 +41,7 @@ class Slot(Named):
 Names: TypeAlias = frozenset[Named]
 Body: TypeAlias = Sequence["Statement"]
 
-_EXPRESSIONS = ("index", "value", "condition", "expected", "distance")
+_EXPRESSIONS = ("index", "value", "condition", "expected", "distance", "interval")
 
 
 class Statement:
@@ -55,7 +55,7 @@ class Statement:
 
     @property
     def expressions(self) -> dict[str, Expression]:
-        return {field: getattr(self, field) for field in _EXPRESSIONS if hasattr(self, field)}
+        return {field: x for field in _EXPRESSIONS if (x := getattr(self, field, None))}
 
     @functools.cached_property
     def reads(self) -> Names:
@@ -149,6 +149,25 @@ class Take(Statement):
     @functools.cached_property
     def reads(self) -> Names:
         return super().reads | {self.array}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Claim(Statement):
+    """Enters an access in the notes of an array, and fails if it races with one that is there."""
+
+    array: Array
+    index: Expression
+    # "load", "store" or "atomic".
+    way: str
+    # Who can race: the threads of a block within one "interval", all "threads", or all "blocks".
+    scope: str
+    # How many barriers have been passed.
+    interval: Expression
+    # What a store stores, if another may store the same.
+    value: Expression | None
+    site: str
+
+    is_essential = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -373,7 +392,7 @@ def waits(statement: Statement) -> bool:
     return holds([statement], (Barrier, Exchange))
 
 
-Access: TypeAlias = Load | Store | Accumulate | Atomic | Take
+Access: TypeAlias = Load | Store | Accumulate | Atomic | Take | Claim
 
 
 def array_in(access: Access) -> Array:
@@ -385,7 +404,7 @@ def loaded_by(body: Body) -> set[Array]:
 
 
 def written_by(body: Body) -> set[Array]:
-    return {s.array for s in walk(body) if isinstance(s, Store | Accumulate | Atomic | Take)}
+    return {s.array for s in walk(body) if isinstance(s, Access) and not isinstance(s, Load)}
 
 
 def read_anywhere(body: Body) -> set[Named]:

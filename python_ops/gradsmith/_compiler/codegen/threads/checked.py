@@ -6,6 +6,7 @@ from gradsmith._compiler.loops.expressions import (
     Apply,
     Constant,
     Expression,
+    Named,
     Variable,
 )
 from gradsmith._compiler.loops.launch import Launch
@@ -21,7 +22,9 @@ from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Atomic,
+    Claim,
     Load,
+    Statement,
     Store,
     Take,
     array_in,
@@ -29,6 +32,7 @@ from gradsmith._compiler.loops.statements import (
 )
 
 _VERBS = {Load: "reads", Store: "writes", Accumulate: "adds to", Atomic: "updates", Take: "writes"}
+_VERBS_OF_WAYS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
 
 def _harmless(name: str) -> str:
@@ -48,17 +52,14 @@ class Checked(Writer):
         self.sites: dict[str, int] = {}
         self._sizes: dict[Array, str] = {}
 
-    def source(self) -> str:
-        self.functions()
-        opening = [f'#include "{self.header}"\n', "namespace gs::threads {\n"]
-        return "\n".join(
-            [*opening, *self.helpers(), *self.lines, "\n}  // namespace gs::threads\n"]
-        )
-
-    def functions(self) -> None:
-        with self.braces("GS_KERNEL(launch)"):
+    def definition(self, prefix: str = "") -> str:
+        """The prefix begins the names of its entries and its namespace."""
+        with self.braces(f"GS_KERNEL({prefix}kernel, launch)"):
             self.unpack()
             self.run()
+        namespace = f"namespace gs::threads{f'::{prefix}' if prefix else ''}"
+        parts = [f"\n{namespace} {{\n", *self.helpers(), *self.lines, f"\n}}  // {namespace}\n"]
+        return "\n".join(parts)
 
     def run(self) -> None:
         raise NotImplementedError
@@ -124,5 +125,18 @@ class Checked(Writer):
         return super().printed(x)
 
     def site_of(self, s: Access) -> int:
-        array = array_in(s)
-        return self.site(f"{s.site} {_VERBS[type(s)]} {(array.primal or array).name}[{{index}}]")
+        array, verb = (
+            array_in(s),
+            _VERBS_OF_WAYS[s.way] if isinstance(s, Claim) else _VERBS[type(s)],
+        )
+        return self.site(f"{s.site} {verb} {(array.primal or array).name}[{{index}}]")
+
+    def simple(self, s: Statement, declared: set[Named]) -> None:
+        if not isinstance(s, Claim):
+            return super().simple(s, declared)
+        number = self.launch.arrays.index(s.array)
+        scope = f"Scope::k{s.scope.title()}, {str(s.array.space == 'shared').lower()}"
+        self.claim(s, f"Claim{{{number}, {scope}, block, {self.text(s.interval)}}}")
+
+    def claim(self, s: Claim, circumstances: str) -> None:
+        raise NotImplementedError

@@ -33,6 +33,7 @@ from gradsmith._compiler.loops.statements import (
     Array,
     Assign,
     Atomic,
+    Claim,
     Greatest,
     If,
     Load,
@@ -164,7 +165,7 @@ class GangWriter(Checked):
         assert isinstance(s, Greatest)
         return f"greatest({self.spread(s.value)}, {self.active})"
 
-    def _place(self, s: Atomic | Take) -> str:
+    def _place(self, s: Atomic | Take | Claim) -> str:
         base, offsets = self._split(s.index)
         spread = self.spread(offsets or constant(0, INT))
         return f"{self.name(s.array)}, {self.text(base)}, {spread}"
@@ -210,6 +211,12 @@ class GangWriter(Checked):
 
     def accumulate(self, s: Accumulate) -> None:
         self.line(f"{self._access(s, 'add')};")
+
+    def claim(self, s: Claim, circumstances: str) -> None:
+        way = self.spread(s.value) if s.value else f"Way::k{s.way.title()}"
+        self.line(
+            f"claim(launch, {circumstances}, gang, {self._place(s)}, {way}, {self._visit(s)});"
+        )
 
     def require(self, s: Require) -> None:
         holds = f"!any({self.active} && !{self.spread(s.condition).join('()')})"

@@ -10,6 +10,7 @@ from gradsmith._compiler.loops.statements import (
     Accumulate,
     Array,
     Assign,
+    Claim,
     Push,
     Require,
     array_in,
@@ -85,6 +86,11 @@ class OnGpu(Checked):
         if not s.atomic or s.array.space == "local":
             return super().accumulate(s)
         self.line(f"add_atomically(&{self.checked_element(s)}, {self.text(s.value)});")
+
+    def claim(self, s: Claim, circumstances: str) -> None:
+        way = f"storing(launch, {self.text(s.value)})" if s.value else f"Way::k{s.way.title()}"
+        note, place = self.checked_element(s), f"{self.index(s.index)}, {self.site_of(s)}"
+        self.line(f"if (!claim(launch, {circumstances}, &{note}, {place}, {way})) return false;")
 
     def require(self, s: Require) -> None:
         self.line(f"GS_REQUIRE({self.text(s.condition)}, {self.site(s.complaint)}, 0);")

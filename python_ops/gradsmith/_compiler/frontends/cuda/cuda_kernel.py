@@ -104,14 +104,14 @@ class CudaKernel:
         return function
 
     def check_races(self, *args: Any, **kwargs: Any) -> None:
-        """Runs a call on the CPU, watching every access to memory that the kernel writes.
+        """Runs a call, and looks for races as each of its gradients would.
 
         Raises:
             tf.errors.InvalidArgumentError: If two threads touch one element with no barrier between
                 them, unless both only read it, both use atomics, or both store the same value. It
                 names both accesses.
         """
-        with tf.init_scope(), tf.device("CPU"):
+        with tf.init_scope():
             call = self._prepare(args, kwargs, check_races=True)
             inputs = _cast(list(map(tf.stop_gradient, call.inputs)), call.kernel)
             run(call.kernel, inputs, self.__name__)
@@ -270,7 +270,7 @@ def cuda_kernel(
         template_args: For a template: numbers, names of C++ types, or dtypes.
         defines: Macros, by name. None as a value defines one as 1.
         outputs: The pointers whose final values a call returns. The default is all that it writes.
-        check_races: Whether a gradient on the CPU first looks for races.
+        check_races: Whether a gradient first looks for races.
 
     Raises:
         ValueError: For all that is not supported, each with its line and column.
