@@ -1,5 +1,7 @@
 """Valid CUDA that is easy to get subtly wrong gives what CUDA's guide says, or a clear error."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -159,3 +161,45 @@ def test_a_slot_depends_on_the_later_atomics_of_other_threads(device):
         atomicAdd(count, 1);
     }""")
     gs.check_gradients(lambda x: kernel(x, np.zeros(8), np.int32([0]), 4, 1)[0], np.float64(X))
+
+
+EXACT = {
+    "__fadd_{}(a, b)": lambda a, b, c: a + b,
+    "__fmul_{}(a, b)": lambda a, b, c: a * b,
+    "__fdiv_{}(a, b)": lambda a, b, c: a / b,
+    "__fmaf_{}(a, b, c)": lambda a, b, c: a * b + c,
+    "__double2float_{}(double(a) * c)": lambda a, b, c: a * c,
+    "__ll2float_{}(-(1ll << 61) - (a > 0))": lambda a, b, c: -(2**61) - (a > 0),
+}
+
+
+@pytest.mark.quick_on_this_cpu
+def test_arithmetic_rounds_in_the_named_direction(device):
+    calls = [text.format(mode) for text in EXACT for mode in ("rd", "ru", "rz")]
+    kernel = gs.cuda_kernel(f"""__global__ void k(const float3* in, float* out) {{
+        const auto [a, b, c] = in[threadIdx.x];
+        out += {len(calls)} * threadIdx.x;
+        {"".join(f"*out++ = {call};" for call in calls)}
+    }}""")
+
+    def neighbours(exact):
+        near = np.float32(np.clip(float(exact), -(most := float(np.finfo("f").max)), most))
+        down = np.nextafter(near, np.float32(-np.inf)) if Fraction(float(near)) > exact else near
+        up = np.nextafter(near, np.float32(np.inf)) if Fraction(float(near)) < exact else near
+        return down, up, down if exact > 0 else up
+
+    usual = np.random.default_rng(0).normal(size=(40, 3))
+    x = np.float32([*usual, [2.7, 2**23, 1], [1, -1e-10, 2], [4, 2, -8], [3e38, 2e38, -2]])
+    rows = ([Fraction(float(number)) for number in row] for row in x)
+    with np.errstate(over="ignore"):
+        expected = [[y for f in EXACT.values() for y in neighbours(f(*row))] for row in rows]
+    np.testing.assert_array_equal(kernel(x, np.zeros_like(expected), 1, len(x)), expected)
+
+
+def test_a_rounded_product_has_the_gradient_of_the_plain_one():
+    gs.check_gradients(block_of_four("out[t] = __fmul_ru(in[t], in[3 - t]);"), np.float64(X) / 7)
+
+
+def test_products_of_24_bits():
+    body = "out[t] = in[t] * (t % 2 ? __mul24(0x1fffffe, t) : (int)__umul24(0x3000002, t));"
+    assert_close(block_of_four(body)(X), [0, -4, 12, -24], 0)

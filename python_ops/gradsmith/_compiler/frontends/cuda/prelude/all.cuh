@@ -3,6 +3,7 @@
 
 #include "basics.cuh"
 #include "math.cuh"
+#include "rounding.cuh"
 #include "special.cuh"
 #include "halves.cuh"
 #include "std.cuh"

@@ -48,8 +48,8 @@ using half2 = __half2;
 #define __GS_rd __GS_rz
 #define __GS_NARROW_ROUNDING(T, word, mode, rounded)                          \
   __GS_ANY inline T __float2##word##_##mode(float x) { return __GS_##mode(T, word, x, rounded); } \
-  __GS_ANY inline T __int2##word##_##mode(int x) { return __float2##word##_##mode(x); } \
-  __GS_ANY inline T __uint2##word##_##mode(unsigned x) { return __float2##word##_##mode(x); } \
+  __GS_ANY inline T __int2##word##_##mode(int x) { return __float2##word##_##mode(__int2float_##mode(x)); } \
+  __GS_ANY inline T __uint2##word##_##mode(unsigned x) { return __float2##word##_##mode(__uint2float_##mode(x)); } \
   __GS_ANY inline int __##word##2int_##mode(T x) { return rounded(x); }
 
 // `word` stands for the type in CUDA's names.

@@ -127,7 +127,7 @@ __GS_ANY constexpr T max(A a, B b, ...) { return max(T(a), T(b)); }
 template <class A, class B, class T = typename __gs_promoted<decltype(A() + B())>::type>
 __GS_ANY constexpr T min(A a, B b, ...) { return min(T(a), T(b)); }
 
-// The fast and the rounded forms compute as the plain ones do.
+// The fast forms are as precise as the plain ones.
 #define __expf expf
 #define __exp10f exp10f
 #define __logf logf
@@ -144,35 +144,13 @@ __GS_ANY constexpr T min(A a, B b, ...) { return min(T(a), T(b)); }
 __device__ inline float __fdividef(float a, float b) { return a / b; }
 __device__ inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 
-#define __GS_ARITHMETIC(T, letter, mode)                                  \
-  __device__ inline T __##letter##add_##mode(T a, T b) { return a + b; }  \
-  __device__ inline T __##letter##sub_##mode(T a, T b) { return a - b; }  \
-  __device__ inline T __##letter##mul_##mode(T a, T b) { return a * b; }  \
-  __device__ inline T __##letter##div_##mode(T a, T b) { return a / b; }  \
-  __device__ inline T __##letter##rcp_##mode(T x) { return 1 / x; }       \
-  __device__ inline T __##letter##sqrt_##mode(T x) { return sqrt(x); }
-#define __GS_CONVERSIONS(name, T, mode, rounded)                                   \
-  __device__ inline T __float2##name##_##mode(float x) { return rounded(x); }      \
-  __device__ inline T __double2##name##_##mode(double x) { return rounded(x); }    \
-  __device__ inline float __##name##2float_##mode(T x) { return x; }               \
-  __device__ inline double __##name##2double_##mode(T x) { return x; }
-#define __GS_ROUNDING(mode, rounded)                                                         \
-  __GS_ARITHMETIC(float, f, mode) __GS_ARITHMETIC(double, d, mode)                           \
-  __GS_CONVERSIONS(int, int, mode, rounded) __GS_CONVERSIONS(uint, unsigned, mode, rounded)  \
-  __GS_CONVERSIONS(ll, long long, mode, rounded)                                             \
-  __GS_CONVERSIONS(ull, unsigned long long, mode, rounded)                                   \
-  __device__ inline float __double2float_##mode(double x) { return x; }                      \
-  __device__ inline float __fmaf_##mode(float a, float b, float c) { return fma(a, b, c); }  \
-  __device__ inline double __fma_##mode(double a, double b, double c) { return fma(a, b, c); }
-__GS_ROUNDING(rn, rint) __GS_ROUNDING(rz, trunc) __GS_ROUNDING(ru, ceil) __GS_ROUNDING(rd, floor)
-
-__device__ inline int __mul24(int a, int b) { return a * b; }
+__device__ inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
 
 __GS_ANY inline long labs(long x) { return abs(x); }
 __GS_ANY inline long long llabs(long long x) { return abs(x); }
 __device__ inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 __device__ inline int __mulhi(int a, int b) { return int64_t(a) * b >> 32; }
-__device__ inline unsigned __umul24(unsigned a, unsigned b) { return a * b; }
+__device__ inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
 __device__ inline unsigned __sad(int a, int b, unsigned c) { return c + max(a, b) - min(a, b); }
 __device__ inline unsigned __usad(unsigned a, unsigned b, unsigned c) { return c + max(a, b) - min(a, b); }
 __device__ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
