@@ -21,6 +21,11 @@
 
 namespace gs::GS_TARGET {
 
+// The tail of a softplus. The C++ compiler shares it with that of a sigmoid.
+struct ExpOfNonpositive : Unary {
+  GS_FORMULA value(V x) { return exp_of_nonpositive(x); }
+};
+
 // A long sum adds this many steps plainly, and then hands them to a LongSum.
 inline constexpr int kBlockSteps = 32;
 

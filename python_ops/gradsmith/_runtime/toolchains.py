@@ -11,17 +11,17 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from gradsmith import _native
-from gradsmith._compiler.codegen.executable import units_of
+from gradsmith._compiler.codegen.executable import COLD, units_of
 from gradsmith._runtime import nvrtc
 
 INCLUDE = pathlib.Path(_native.__file__).with_name("include")
 CORES = len(os.sched_getaffinity(0))
 # Less source does not repay a compiler of its own, and with more the cores end far apart.
-_LEAST_UNIT_BYTES, _MOST_UNIT_BYTES = 8_000, 60_000
-# Past this, the last few percent of speed would double the wait for the compiler.
-_LONG_SOURCE_BYTES = 50_000
+_LEAST_UNIT_BYTES, _MOST_UNIT_BYTES = 16_000, 60_000
+# A unit past this is compiled as cold code is, in half of the time and with a fifth less speed.
+_LONG_UNIT_BYTES = 80_000
 # There, GCC would also spend a third of its time on asking which stores may touch which loads.
-_FOR_LONG_SOURCE = [
+_IN_HASTE = [
     "-O1",
     "--param=dse-max-alias-queries-per-store=16",
     "--param=sccvn-max-alias-queries-per-access=50",
@@ -89,21 +89,25 @@ def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
         text, compiler = source.read_text(), find_compiler()
-        is_long = len(text) >= _LONG_SOURCE_BYTES
-        level = _FOR_LONG_SOURCE if is_long else ["-O2", *_interleaving_for(*compiler)]
-        command = [*compiler, *level, f"-I{INCLUDE}"]
 
-        def compiled(number: int, unit: str) -> str:
-            (path := source.with_name(f"unit{number}.cc")).write_text(unit)
-            run_compiler([*command, "-c", str(path), *options, "-o", f"{path}.o"])
-            return f"{path}.o"
+        def compiled(unit: str, path: pathlib.Path, *arguments: str) -> str:
+            is_cold = COLD in unit or len(unit) >= _LONG_UNIT_BYTES
+            level = _IN_HASTE if is_cold else ["-O2", *_interleaving_for(*compiler)]
+            path.write_text(unit)
+            run_compiler([*compiler, *level, f"-I{INCLUDE}", str(path), *options, *arguments])
+            return arguments[-1]
 
-        inputs = [str(source)]
-        count = max(min(CORES, len(text) // _LEAST_UNIT_BYTES), len(text) // _MOST_UNIT_BYTES)
-        if len(units := units_of(text, 1 if is_cuda else count)) > 1:
-            with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
-                inputs = list(pool.map(compiled, range(len(units)), units))
-        run_compiler([*command, *inputs, *options, "-o", str(output)])
+        def as_object(number: int, unit: str) -> str:
+            path = source.with_name(f"unit{number}.cc")
+            return compiled(unit, path, "-c", "-o", f"{path}.o")
+
+        size = min(max(len(text) // CORES, _LEAST_UNIT_BYTES), _MOST_UNIT_BYTES)
+        if is_cuda or len(units := units_of(text, size)) < 2:
+            compiled(text, source, "-o", str(output))
+            return
+        with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+            objects = list(pool.map(as_object, range(len(units)), units))
+        run_compiler([*compiler, *objects, *options, "-o", str(output)])
 
     def precompile(source: pathlib.Path, output: pathlib.Path) -> None:
         arguments = ["-O2", f"-I{INCLUDE}", "-x", "c++-header", str(source), *options]

@@ -3,10 +3,11 @@ import re
 from text import assert_text, call, graph, program
 
 from gradsmith._compiler.codegen import launch_plan, nest_plan
-from gradsmith._compiler.codegen.executable import Plan, units_of
+from gradsmith._compiler.codegen.executable import COLD, Plan, units_of
 from gradsmith._compiler.codegen.threads.plain import plain_source
 from gradsmith._compiler.codegen.threads.windows import neighbours
 from gradsmith._compiler.loops.launch import Launch
+from gradsmith._compiler.schedule import costs
 
 XY = "const float* x, float* y, int n"
 EXP = "def kernel(x: float32[n]): return Exp(x)"
@@ -29,10 +30,17 @@ def test_equal_nests_share_one_function():
 
 def test_each_unit_has_the_head_and_some_of_the_nests():
     source = nest_plan.executable(centred(3), [True] * 2, cuda=False).source
-    head, units = source[: source.index("GS_NEST")], units_of(source, 2)
-    assert len(units) == 2 and units_of(source, 1) == [source]
+    head, units = source[: source.index("GS_NEST")], units_of(source, len(source) * 2 // 3)
+    assert len(units) == 2 and len(units_of(source, len(source))) == 1
     assert all(x.startswith(head) and x.count("{") == x.count("}") for x in units)
     assert sorted(re.findall(r"nest\d+", "".join(units))) == re.findall(r"nest\d+", source)
+
+
+def test_cold_nests_have_units_of_their_own(monkeypatch):
+    monkeypatch.setattr(costs, "ALWAYS_HOT", 0)
+    found = graph("def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)")
+    hot, cold = units_of(nest_plan.executable(found, [True] * 2, cuda=False).source, 10**6)
+    assert "Exp::" in hot and COLD not in hot and "Sin::" in cold and COLD in cold
 
 
 def test_a_nest_for_the_cpu():

@@ -8,10 +8,13 @@ A plan has one record to a line, with named fields. docs/formats.md lists them.
 """
 
 import dataclasses
+import math
 import re
 from typing import Any
 
 PLAN_VERSION = 1
+# Marks a nest that does not repay the optimizer's time.
+COLD = "/* cold */ "
 
 
 @dataclasses.dataclass
@@ -22,16 +25,20 @@ class Executable:
     flags: tuple[str, ...] = ()
 
 
-def units_of(source: str, count: int) -> list[str]:
-    """At most so many sources of about equal sizes, which have its nests between them."""
+def units_of(source: str, most_bytes: int) -> list[str]:
+    """Sources that have its nests between them, the hot ones first, and apart from the cold."""
     head, *nests = re.split(r"(?m)^(?=GS_NEST\()", source)
-    if len(nests) < 2 or count < 2:
+    if len(nests) < 2:
         return [source]
     nests[-1], namespace_end = re.split(r"(?m)^(?=}  // namespace)", nests[-1])
-    units = [head] * min(count, len(nests))
-    for nest in sorted(nests, key=len, reverse=True):
-        units[units.index(min(units, key=len))] += nest
-    return [unit + namespace_end for unit in units]
+    found = []
+    for is_cold in (False, True):
+        alike = [nest for nest in nests if (COLD in nest) == is_cold]
+        units = [head] * min(math.ceil(sum(map(len, alike)) / most_bytes), len(alike))
+        for nest in sorted(alike, key=len, reverse=True):
+            units[units.index(min(units, key=len))] += nest
+        found += units
+    return [unit + namespace_end for unit in found]
 
 
 class Plan:

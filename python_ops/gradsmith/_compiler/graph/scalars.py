@@ -6,12 +6,16 @@ Equal expressions are one object, so whatever is computed twice is found and sha
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gradsmith._compiler.graph.axes import SHORT
 
 MAX_EXPRESSIONS = 1_000_000
+
+_COMPARISONS = {"Less": operator.lt, "LessEqual": operator.le, "Equal": operator.eq}
+_COMPARISONS |= {"Greater": operator.gt, "GreaterEqual": operator.ge, "NotEqual": operator.ne}
 
 # An index is a position in a buffer. Effects, matrices and selections are of the kind "other".
 Kind: TypeAlias = Literal["real", "int", "bool", "index", "other"]
@@ -332,6 +336,8 @@ class Builder:
     # Conditions.
 
     def compare(self, name: str, a: Expr, b: Expr) -> Expr:
+        if a.kind == "int" and a.op == b.op == "constant":
+            return self.constant(_COMPARISONS[name](a.data, b.data))
         return self.make("integer" if a.kind == "int" else "compare", "bool", a, b, data=name)
 
     def all_of(self, *conditions: Expr) -> Expr:
@@ -339,6 +345,16 @@ class Builder:
             return self.false
         rest = list(dict.fromkeys(c for one in conditions for c in self.conjuncts(one)))
         return functools.reduce(lambda a, b: self.make("and", "bool", a, b), rest or [self.true])
+
+    def either(self, a: Expr, b: Expr) -> Expr:
+        if self.true in (a, b):
+            return self.true
+        return b if a is self.false else a if b is self.false else self.make("or", "bool", a, b)
+
+    def negation(self, condition: Expr) -> Expr:
+        if condition.op == "constant":
+            return self.constant(not condition.data)
+        return self.make("not", "bool", condition)
 
     def conjuncts(self, condition: Expr) -> list[Expr]:
         found = []
@@ -351,8 +367,8 @@ class Builder:
         if condition.op == "constant" or yes is no:
             return no if condition is self.false else yes
         if yes.kind == "bool":
-            otherwise = self.all_of(self.make("not", "bool", condition), no)
-            return self.make("or", "bool", self.all_of(condition, yes), otherwise)
+            otherwise = self.all_of(self.negation(condition), no)
+            return self.either(self.all_of(condition, yes), otherwise)
         zero = self.constant(0.0)
         if yes.op == "terms" and no in (zero, self.nothing):
             return self.each_term(yes, lambda value: self.where(condition, value, zero))
@@ -396,9 +412,9 @@ class Builder:
         return self.make("formula", "real", *args, data=name)
 
     def _softplus(self, x: Expr, upstream: Expr | None = None) -> Expr:
-        """Its value or its gradient. At x and at -x, as a Bernoulli has it, all share one Exp."""
+        """Its value or its gradient. At x and at -x, as a Bernoulli has it, all share one tail."""
         zero, one = self.constant(0.0), self.constant(1.0)
-        tail = self.formula("Exp", self.formula("Negative", self.formula("Abs", x)))
+        tail = self.formula("ExpOfNonpositive", self.formula("Negative", self.formula("Abs", x)))
         if not upstream:
             return self.formula(
                 "Add", self.formula("Maximum", x, zero), self.formula("Log1p", tail)

@@ -16,6 +16,8 @@ _CHEAP |= {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "LeftShift", "RightShift"}
 _CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
 # Any other formula, a block of random bits, and a routine for a small matrix.
 COSTLY, PHILOX, ROUTINE = 16, 100, 160
+# An access whose lanes lie apart.
+GATHER = 10
 # Guesses at what is known only at run time: the lanes of a vector, and the steps of loops.
 LANES, STEPS, STEPS_OF_A_WHILE = 8, 256, 16
 # A task takes whole vectors of any instruction set.
@@ -41,6 +43,8 @@ MANY_GATED = 12
 MAX_COPIED, MAX_COPIED_COSTLY = 400, 4
 # A nest calls what it has more of than this: costly formulas, and elements of routines' matrices.
 MAX_INLINED, MAX_INLINED_ELEMENTS = 48, 150
+# So many expressions are always optimised, and up to so many until they do this share of the work.
+ALWAYS_HOT, MOST_HOT, HOT_SHARE = 600, 2000, 0.97
 
 # Scatters. A table so many times as large as its updates is better updated than summed into.
 SPARSE = 8
@@ -125,7 +129,9 @@ def cpu_cost(expr: Expr, stride: Stride) -> int:
         adds = expr.op in ("accumulate", "update")
         if not adds and is_record_stride(stride):
             return 3
-        return (1 if stride in (SAME, NEXT) else 30 if _is_far(stride) else 10) + LANES * adds
+        return (
+            1 if stride in (SAME, NEXT) else 3 * GATHER if _is_far(stride) else GATHER
+        ) + LANES * adds
     if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
         return 0
     if is_costly(expr):

@@ -12,6 +12,7 @@ from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.collapsing import collapse
 from gradsmith._compiler.schedule.flattening import flatten_accesses
 from gradsmith._compiler.schedule.fusion import fuse
+from gradsmith._compiler.schedule.heat import mark_cold
 from gradsmith._compiler.schedule.hoisting import hoist
 from gradsmith._compiler.schedule.in_place import update_in_place
 from gradsmith._compiler.schedule.interleaving import interleave
@@ -50,6 +51,8 @@ def schedule(
         if not any(meets_pairs(statement) for x in plain for statement in x.statements):
             lowered, program = rolled
     _apply(lowered, program, (ON_GPU if gpu else ON_CPU) if transforms is None else transforms)
+    if not gpu:
+        mark_cold(program)
     plan_memory(lowered, program)
     _check(lowered, program, plan_memory)
     return lowered, program

@@ -45,6 +45,7 @@ def show(lowered: Lowered, program: Program) -> str:
             yield _head(item)
             yield from ("    " + line for inner in item.body for line in lines_of(inner))
         elif isinstance(item, Nest):
+            yield from ["# cold"] * item.is_cold
             if item.quick:
                 yield from _NestPrinter(item.quick, names).lines()
                 yield "if that has stored a NaN:"

@@ -55,6 +55,8 @@ class Nest:
     # Whether it calls its costly formulas, and the routines that it calls, in place of inlining.
     outlines: bool = False
     outlined_routines: list[str] = dataclasses.field(default_factory=list)
+    # Whether it is compiled in haste.
+    is_cold: bool = False
 
     def __post_init__(self) -> None:
         self.lanes = Lanes(self, None)

@@ -96,15 +96,24 @@ class _Uses:
         ]
         return 0 if not shares else math.prod(shares) if isinstance(node.primitive, Index) else 1
 
-    def is_picked_from(self, node: Node) -> bool:
-        def picks(reader: Node) -> bool:
-            if not isinstance(reader.primitive, Gather | SearchSorted):
-                return False
-            axis = reader.primitive.attributes.get("axis", -1)
-            is_table = reader.operands[0] is node
-            return is_table and not self._space.is_short(self._space.extent(node.shape[axis]))
+    def picks_of_each(self, node: Node) -> float:
+        """How often a gather or a search takes each element. Where lengths are unknown, once."""
 
-        return any(map(picks, self.readers[node]))
+        def picks(reader: Node) -> float:
+            if not isinstance(reader.primitive, Gather | SearchSorted):
+                return 0
+            axis = reader.primitive.attributes.get("axis", -1)
+            if reader.operands[0] is not node or self._space.is_short(
+                self._space.extent(node.shape[axis])
+            ):
+                return 0
+            taken, table = (self._space.extents(x.shape) for x in (reader, node))
+            if {n for n in table if not isinstance(n, int)}.difference(taken):
+                return 1
+            picked, size = (math.prod(n for n in x if isinstance(n, int)) for x in (taken, table))
+            return max(picked / (size or 1), 1)
+
+        return max(map(picks, self.readers[node]), default=0)
 
     def is_block_of_draws(self, node: Node) -> bool:
         """Whether it has random words side by side, which a reader of one would all compute."""
@@ -177,9 +186,12 @@ def worth_storing(
         readers, passes = uses.readers[node], uses.passes[node]
         shares = list(map(uses.share_shifted, readers))
         places = sum(shares) + (not all(shares))
+        picks = uses.picks_of_each(node)
         is_repeated = (
             (uses.is_broadcast(node) and cost >= if_broadcast)
-            or (max(places - 1, uses.is_picked_from(node)) * cost >= costs.STORE_IF_SHIFTED)
+            or ((places - 1) * cost >= costs.STORE_IF_SHIFTED)
+            # Each step of a value that is picked has about one more operand to gather.
+            or (picks * cost + (picks - 1) * len(steps) * costs.GATHER >= costs.STORE_IF_SHIFTED)
             or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
         is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from gradsmith._compiler.codegen.executable import COLD
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
@@ -43,14 +44,18 @@ def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> tuple[st
         "using Int = Types<T>::Int;",
         "using Bool = Types<T>::Bool;",
     ]
-    functions: dict[str, int] = {}
-    numbers = []
+    bodies: dict[str, str] = {}
+    keys, hot = [], set()
     for writer in writers:
-        body = writer.write()
-        if (key := writer.without_names(body)) not in functions:
-            lines += ["", f"GS_NEST(nest{len(functions)}) {body}"]
-        numbers.append(functions.setdefault(key, len(functions)))
-    return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""]), numbers
+        keys.append(key := writer.without_names(body := writer.write()))
+        bodies.setdefault(key, body)
+        hot |= set() if writer.is_cold else {key}
+    numbers = {key: number for number, key in enumerate(bodies)}
+    for key, body in bodies.items():
+        lines += ["", f"GS_NEST(nest{numbers[key]}) {COLD * (key not in hot)}{body}"]
+    return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""]), [
+        numbers[key] for key in keys
+    ]
 
 
 def length_of(*extents: Extent) -> str:
@@ -77,6 +82,7 @@ class Writer:
 
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
         self._lowered, self._buffers, self._slots = lowered, names, nest.buffers
+        self.is_cold = nest.is_cold
         self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0

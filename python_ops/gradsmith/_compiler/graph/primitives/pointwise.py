@@ -160,10 +160,6 @@ class Logical(Broadcasting, abstract=True):
     def infer(self, *operands: Node) -> TensorType:
         return common_type(operands, ("bool",)), broadcast_shape(operands, self.arity)
 
-    def element(self, scope: Scope, node: Node, position: Position) -> Element:
-        args = yield from operands_at(node, position)
-        return scope.builder.make(self.name.lower(), "bool", *args)
-
     def in_stock_ops(self, tf: Any, *operands: Any) -> Any:
         return getattr(tf, f"logical_{self.name.lower()}")(*operands)
 
@@ -176,12 +172,16 @@ class And(Logical):
 
 @dataclass(frozen=True)
 class Or(Logical):
-    pass
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return scope.builder.either(*(yield from operands_at(node, position)))
 
 
 @dataclass(frozen=True)
 class Not(Logical):
     arity = 1
+
+    def element(self, scope: Scope, node: Node, position: Position) -> Element:
+        return scope.builder.negation(*(yield from operands_at(node, position)))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,52 @@
+"""Marks the nests of a long program that are too seldom run to repay the optimizer's time.
+
+Compiling costs by the length of a nest, and gains by its work. So those with most work for their
+length are hot, until they hold nearly all the work or are too long together.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from gradsmith._compiler.graph.scalars import Extent
+from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.program import Nest, Program
+from gradsmith._compiler.schedule.statements import Repeat, Strips
+
+
+def _guess(extents: Iterable[Extent]) -> int:
+    return math.prod(n if isinstance(n, int) else costs.STEPS for n in extents)
+
+
+def _runs(program: Program, times: float = 1) -> Iterator[tuple[Nest, float]]:
+    for item in program:
+        if isinstance(item, Nest):
+            yield item, times
+        elif isinstance(item, Strips):
+            yield from _runs(item.body, times)
+        elif isinstance(item, Repeat):
+            length = item.span.length
+            is_known = (
+                isinstance(length, int) and isinstance(item.stride, int) and not item.is_while
+            )
+            steps = _guess([length]) / _guess([item.stride]) if is_known else costs.STEPS_OF_A_WHILE
+            yield from _runs(item.body, times * steps)
+
+
+def _length_and_work(nest: Nest) -> tuple[int, float]:
+    length, work = 1, 0.0
+    for part, runs in _runs([nest.repeat or nest]):
+        steps, items = list(part.lanes.steps()), _guess(n for x in part.grid for n in x.extents)
+        length += len(part.prologue) + len(steps)
+        each = sum(times * costs.cpu_cost(x, stride) for x, stride, times in steps)
+        work += runs * (len(part.prologue) + items * each)
+    return length, work
+
+
+def mark_cold(program: Program) -> None:
+    measured = [(nest, times, *_length_and_work(nest)) for nest, times in _runs(program)]
+    total = sum(times * work for _, times, _, work in measured)
+    hot_length, hot_work = 0, 0.0
+    for nest, times, length, work in sorted(measured, key=lambda x: -x[1] * x[3] / x[2]):
+        is_needless = hot_length > costs.ALWAYS_HOT and hot_work >= costs.HOT_SHARE * total
+        nest.is_cold = is_needless or hot_length > costs.MOST_HOT
+        hot_length, hot_work = hot_length + length, hot_work + times * work
