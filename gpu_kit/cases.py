@@ -79,6 +79,11 @@ def _updated(table: Any, rows: Any) -> Any:
     return tf.tensor_scatter_nd_add(table, rows[:, None], gs.sin(gs.gather(table, rows)))
 
 
+@gs.kernel
+def _ranked(x: Any) -> Any:
+    return gs.cumsum(gs.top_k(gs.sin(x), 70).values, axis=1)
+
+
 _MEETING = """__global__ void meeting(const float* x, const int* places, float* y) {
   const int t = threadIdx.x;
   if (t % 3) y[places[t]] = x[t] * __shfl_xor_sync(~0u, x[t], 1);
@@ -134,6 +139,7 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
     tokens = list(np.sin(np.arange(1776.0)).reshape(2, 3, 37, 8))
     yield Work("attention", "loops", _attended, tokens, kernel_types)
     yield Work("rows", "loops", _updated, [tokens[0][0], np.array([5, 0, 5, 36])], kernel_types)
+    yield Work("sorts", "loops", _ranked, [np.arange(300.0).reshape(3, 100) / 7], kernel_types)
     shuffled = [np.linspace(-1, 1, 64), np.arange(64, dtype=np.int32) * 5 % 64]
     yield Work("meeting", "CUDA source", _meeting, shuffled, kernel_types)
     yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)

@@ -42,6 +42,7 @@ class CudaDevice final : public Device {
     return {atomic_copies(frame, result.size()), result.dtype};
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
+  void sort(const SortJob& job) override;
   int64_t most_unread_steps() const override { return 16; }
   std::string entry_for(int64_t threads) const override {
     return threads <= Launch::kNarrowBlock ? "kernel" : "kernel_wide";

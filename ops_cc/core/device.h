@@ -301,6 +301,14 @@ struct StripsJob {
   std::vector<std::variant<Nest, Product, Contraction, Repeat>> steps;
 };
 
+// For each row of keys, its places from the largest key down. NaN is largest, and ties keep their
+// order.
+struct SortJob {
+  Tensor keys;
+  int64_t rows, length;
+  int64_t* order;
+};
+
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
 struct LaunchJob {
   // For the tapes of one block, and on the CPU for those of all blocks that are under way.
@@ -359,6 +367,7 @@ class Device {
   virtual void contract(const ContractionJob&) {
     throw std::logic_error("only code for the CPU leaves a contraction to its engine");
   }
+  virtual void sort(const SortJob& job) = 0;
   // Between the steps of a loop. It throws Interrupted if they must stop.
   virtual void poll() {}
   // How many steps of a `while` it would rather take in vain than wait to learn of its end.

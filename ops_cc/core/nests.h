@@ -72,6 +72,11 @@ class Nests final : public Executable {
     int64_t counter, buffer;
   };
 
+  struct Sort {
+    Dimension length;
+    int64_t keys, order;
+  };
+
   struct Product {
     // Its rows, its terms and its columns.
     Dimensions lengths;
@@ -102,7 +107,7 @@ class Nests final : public Executable {
     size_t end;
   };
 
-  using Command = std::variant<Nest, Repeat, Measure, Product, Contraction, Strips>;
+  using Command = std::variant<Nest, Repeat, Measure, Sort, Product, Contraction, Strips>;
 
   class Call;
 

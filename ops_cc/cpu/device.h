@@ -45,6 +45,7 @@ class CpuDevice final : public Device {
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   void run_strips(const StripsJob& job, Frame& frame) override;
   void contract(const ContractionJob& job) override;
+  void sort(const SortJob& job) override;
   void poll() override { interruption_.check(); }
   ThreadError run_grid(const void* code, const LaunchJob& job) override;
 

@@ -38,7 +38,9 @@ def test_each_unit_has_the_head_and_some_of_the_nests():
 
 def test_cold_nests_have_units_of_their_own(monkeypatch):
     monkeypatch.setattr(costs, "ALWAYS_HOT", 0)
-    found = graph("def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)")
+    found = graph(
+        "def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)"
+    )
     hot, cold = units_of(nest_plan.executable(found, [True] * 2, cuda=False).source, 10**6)
     assert "Exp::" in hot and COLD not in hot and "Sin::" in cold and COLD in cold
 

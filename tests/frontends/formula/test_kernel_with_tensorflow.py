@@ -94,7 +94,7 @@ def test_tensors_as_indices(wrap):
     "function, message",
     [
         (lambda x: tf.math.zeta(x, x), r"Zeta has no form.*line \d+: .*tf.math.zeta"),
-        (lambda x: tf.cumsum(tf.tile(x, [2000, 1])), "Cumsum needs an axis .* at most 1024"),
+        (lambda x: tf.cumsum(tf.tile(tf.cast(x, "int32"), [20, 1])), "Cumsum needs .* at most 16"),
         (
             lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype),
             "RandomStandardNormal has an effect",

@@ -22,6 +22,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Sort,
     Statement,
     Strips,
     flattened,
@@ -74,6 +75,9 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 )
                 add(item.body)
                 plan.add("end")
+            elif isinstance(item, Sort):
+                keys, order = numbers[item.keys.actual], numbers[item.buffer.actual]
+                plan.add("sort", length=item.buffer.extents[-1], keys=keys, order=order)
             elif isinstance(item, Measure):
                 plan.add("measure", length=item.length, buffer=numbers[item.buffer])
             else:

@@ -15,6 +15,7 @@ from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import (
+    ArgSort,
     ArgTopK,
     Extremum,
     Reduce,
@@ -80,6 +81,8 @@ def _is_costly(node: Node) -> bool:
         return terms is None or terms > MAX_REPEATED_TERMS
     if isinstance(primitive, Contraction):
         return not is_of_pairs(node)
+    if isinstance(primitive, ArgSort):
+        return True
     if isinstance(primitive, Reduce):
         axes, kept = primitive.axes, node.shape
     elif isinstance(primitive, ArgTopK):

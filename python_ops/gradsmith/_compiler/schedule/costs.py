@@ -54,6 +54,8 @@ LEAST_DRAWN_ROW, MAX_STORED_DRAW = 32, 1 << 22
 
 # Selections. A new best moves all that is kept. Past so many for each lane, a heap is faster.
 MAX_SELECTED = 16
+# To sort so many elements takes no longer than a heap takes for each that it keeps.
+SORTED_FOR_EACH_PICK = 16
 
 # Products. One with a matrix of at most so many weights is faster as a sum that is fused.
 FUSED_WEIGHTS = 48

@@ -24,6 +24,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Sort,
     Statement,
     Strips,
     as_store,
@@ -38,14 +39,14 @@ _Levels: TypeAlias = dict[Any, tuple[int, dict[Buffer, None]]]
 
 
 def fuse(lowered: Lowered, body: list[Any], around: Nest | Strips | None = None) -> Program:
-    """Nothing moves past a Repeat, Strips or a Measure. One thread runs all that is `around`."""
+    """Only statements and products change places. One thread runs all that is `around`."""
     program: Program = []
     for kind, group in itertools.groupby(body, lambda x: isinstance(x, Item) or type(x)):
         if kind is Repeat:
             program += (_fuse_repeat(lowered, repeat, around) for repeat in group)
         elif kind is Strips:
             program += (dataclasses.replace(x, body=fuse(lowered, x.body, x)) for x in group)
-        elif kind is Measure:
+        elif kind in (Measure, Sort):
             program += group
         elif isinstance(around, Nest):
             program += _fuse_parts(lowered.builder, list(group), around.grid)

@@ -20,6 +20,7 @@ from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import Regroup
+from gradsmith._compiler.graph.primitives.reductions import ArgSort
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.contractions import Contractions
@@ -28,7 +29,7 @@ from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.reductions import element
 from gradsmith._compiler.schedule.reuse import worth_storing
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Statement
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Sort, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
 
@@ -135,12 +136,21 @@ class _Lowering(Storage):
             value = yield from self._products.element(node, index)
         elif node in self._contractions.nodes:
             value = yield from self._contractions.element(node, index)
+        elif isinstance(node.primitive, ArgSort):
+            value = yield from self._sorted(node, index)
         else:
             value = yield from element(self, node, index)
         value = in_own_type(self.builder, node, value, self.compute_type)
         if node in self.pinned:
             pin(value)
         return value
+
+    def _sorted(self, node: Node, index: Position) -> Steps:
+        if node not in self.buffers:
+            keys = yield from self._products.buffer_of(*node.operands)
+            self.statements.append(Sort(order := self.temporary(node), keys))
+            self.buffers[node] = [order]
+        return self.read(node, index)
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Steps:
         b = self.builder

@@ -13,6 +13,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Sort,
     Statement,
     Strips,
 )
@@ -32,13 +33,17 @@ def show(lowered: Lowered, program: Program) -> str:
         slot = f"  # slot {buffer.slot}" * (buffer.slot is not None) + ", padded" * buffer.is_padded
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]{slot}")
 
-    def lines_of(item: Nest | Product | Statement | Strips | Repeat | Measure) -> Iterator[str]:
+    def lines_of(
+        item: Nest | Product | Statement | Strips | Repeat | Measure | Sort,
+    ) -> Iterator[str]:
         if isinstance(item, Product):
             yield _product(item, names)
         elif isinstance(item, Statement) and item.buffer:
             printer, ((at, term, _),) = Printer(names), item.entries
             yield f"contract {', '.join(map(printer.span, item.loops))}:"
             yield f"    {printer.element(item.buffer, at)} += {printer.text(term)}"
+        elif isinstance(item, Sort):
+            yield f"{names[item.buffer.actual]} = argsort({names[item.keys.actual]})"
         elif isinstance(item, Measure):
             yield f"{item.length} = max({names[item.buffer]}[0], 0)"
         elif isinstance(item, Repeat | Strips):

@@ -13,6 +13,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Sort,
     Statement,
     Strips,
     flattened,
@@ -186,7 +187,7 @@ class Tiling:
 
 
 # A statement stands by itself if it is a contraction.
-Program: TypeAlias = list[Nest | Product | Statement | Strips | Repeat | Measure]
+Program: TypeAlias = list[Nest | Product | Statement | Strips | Repeat | Measure | Sort]
 
 
 def nests_in(program: Iterable[object]) -> list[Nest]:

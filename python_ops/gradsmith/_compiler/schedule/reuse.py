@@ -35,7 +35,7 @@ from gradsmith._compiler.graph.primitives.movement import (
 )
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
+from gradsmith._compiler.graph.primitives.reductions import ArgSort, ArgTopK, Recurrence, Reduce
 from gradsmith._compiler.graph.primitives.windows import Windows, WindowsAdjoint
 from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._compiler.schedule import costs
@@ -75,7 +75,7 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence
+        stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence | ArgSort
         return isinstance(node.primitive, stored | State | Loop | Result)
 
     def share_shifted(self, node: Node) -> float:

@@ -153,6 +153,17 @@ class Product:
 
 
 @dataclasses.dataclass(eq=False)
+class Sort:
+    """Has the engine put the places of each row of keys in order, from the largest key down."""
+
+    buffer: Buffer
+    keys: Buffer
+
+    def reads(self) -> list[Buffer]:
+        return [self.keys]
+
+
+@dataclasses.dataclass(eq=False)
 class Strips:
     """Runs its body on a few of the rows at a time: so many as `counter` says, from `first` on.
 
@@ -224,7 +235,7 @@ class Lowered:
     gpu: bool
     inputs: list[Buffer]
     outputs: list[Buffer]
-    body: list[Statement | Product | Strips | Repeat | Measure]
+    body: list[Statement | Product | Sort | Strips | Repeat | Measure]
     # The extents of the contractions that are like the scores of attention.
     pairs: set[tuple[Extent, ...]]
 
@@ -234,7 +245,7 @@ class Lowered:
 
     @property
     def temporaries(self) -> list[Buffer]:
-        steps = (x for x in flattened(self.body) if isinstance(x, Statement | Product))
+        steps = (x for x in flattened(self.body) if isinstance(x, Statement | Product | Sort))
         written = (x.buffer.actual for x in steps if x.buffer)
         return [buffer for buffer in dict.fromkeys(written) if buffer not in self.outputs]
 

@@ -28,6 +28,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
+    Sort,
     Statement,
     Strips,
     flattened,
@@ -203,7 +204,7 @@ def _by_rows(b: Builder, item: Any, choices: Sequence[Extent]) -> _ByRows | None
     if isinstance(item, Measure) or len(rows := {x.rows for x in products}) != 1:
         return None
     parts = list(flattened([item]))
-    if any(isinstance(x, Measure) or (isinstance(x, Repeat) and x.is_while) for x in parts):
+    if any(isinstance(x, Measure | Sort) or (isinstance(x, Repeat) and x.is_while) for x in parts):
         return None
     return _joined([_by_rows(b, x, list(rows)) for x in parts if not isinstance(x, Repeat)])
 

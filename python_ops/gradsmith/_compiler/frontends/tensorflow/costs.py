@@ -17,6 +17,7 @@ from gradsmith._compiler.graph.primitives.control import Loop
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
+from gradsmith._compiler.graph.primitives.reductions import MAX_K
 from gradsmith._compiler.schedule.costs import (
     COSTLY,
     COSTLY_IN_LOOPS,
@@ -27,6 +28,7 @@ from gradsmith._compiler.schedule.costs import (
     NARROW_LAYER,
     SMALL_CELL,
     SMALL_PRODUCT,
+    SORTED_FOR_EACH_PICK,
     WIDEST_CELL,
     WIDEST_CONVOLUTION,
     WIDEST_LAYER,
@@ -105,10 +107,25 @@ def _gains_by_itself(op: tf.Operation) -> bool:
     """TensorFlow's products and factorings are made for large matrices."""
     if op.type in FACTORING or (op.type == PREFIX + "Kernel" and op.get_attr("label") in _CONTROL):
         return True
-    if _is_convolution(op):
+    if _is_convolution(op) or _is_sort(op):
         return True
     sizes = product_sizes(op)
     return sizes is not None and sorted(sizes)[1] <= FEW_TERMS
+
+
+def _is_sort(op: tf.Operation) -> bool:
+    """Whether it is a `top_k` that a kernel takes by sorting whole rows."""
+    shape = op.outputs[0].shape if op.type == "TopKV2" else None
+    return bool(shape and shape.rank and (shape[-1] or 0) > MAX_K)
+
+
+def _is_for_a_heap(top_k: tf.Operation) -> bool:
+    if not top_k.outputs[0].shape.rank or (k := top_k.outputs[0].shape[-1]) is None:
+        return False
+    length, rows = top_k.inputs[0].shape[-1], top_k.outputs[0].shape[:-1].num_elements()
+    if k > MAX_K:
+        return (length or 0) > k * SORTED_FOR_EACH_PICK
+    return k > MAX_SELECTED * min(rows or LANES, LANES) and length != k
 
 
 def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = False) -> str | None:
@@ -124,10 +141,10 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
             return "draws random numbers, which XLA does in a way of its own"
     if _is_tuned_in_tensorflow(op):
         return "runs at the machine's peak"
-    if op.type == "TopKV2" and op.outputs[0].shape.is_fully_defined():
-        *batch, k = op.outputs[0].shape
-        if k > MAX_SELECTED * min(max(math.prod(batch), 1), LANES) and op.inputs[0].shape[-1] != k:
-            return "picks many values from few rows, for which a heap is faster"
+    if _is_sort(op) and tf.config.get_visible_devices("GPU"):
+        return "sorts, for which a GPU has tuned kernels"
+    if op.type == "TopKV2" and _is_for_a_heap(op):
+        return "picks many values from few rows, for which a heap is faster"
     if (
         op.type == "TensorScatterUpdate"
         and (op.inputs[0].shape.num_elements() or math.inf) > FEW_ELEMENTS

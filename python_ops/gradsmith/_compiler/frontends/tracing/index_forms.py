@@ -37,7 +37,7 @@ from gradsmith._compiler.graph.primitives.movement import (
     Transpose,
 )
 from gradsmith._compiler.graph.primitives.pointwise import Where
-from gradsmith._compiler.graph.primitives.reductions import MAX_K, ArgTopK
+from gradsmith._compiler.graph.primitives.reductions import MAX_K, ArgSort, ArgTopK
 from gradsmith._compiler.graph.primitives.sources import Iota, Range
 from gradsmith._convert import static_int
 from gradsmith.ops._searching import TopK
@@ -280,9 +280,14 @@ form("argmin")(functools.partial(_arg_extremum, False))
 def _top_k(t: Tracer, x: Any, k: Any, sorted: bool, index_type: Any) -> Any:
     x = t.lift(x)
     last = position_of(-1, x)
-    if not 0 <= (k := fixed(k, "k")) <= MAX_K:
-        raise ValueError(f"inside a kernel k must be from 0 to {MAX_K}, not {k}")
-    best = _top_k_indices(t, x, k, largest=True)
+    if (k := fixed(k, "k")) < 0:
+        raise ValueError(f"k must not be negative, as {k} is")
+    if k <= MAX_K:
+        best = _top_k_indices(t, x, k, largest=True)
+    elif k <= int(x.shape[last]):
+        best = t.add(ArgSort(), x)[..., :k]
+    else:
+        raise ValueError(f"an axis of length {int(x.shape[last])} does not hold {k} values")
     # The fill is never used, and spares a check.
     values = t.add(Gather(axis=last, batch_dims=last), x, best, t.constant(0, x.node.dtype))
     return TopK(values, t.cast(best, tf.as_dtype(index_type).name))

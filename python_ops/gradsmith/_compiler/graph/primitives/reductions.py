@@ -173,6 +173,32 @@ class Recurrence(Primitive):
         return tf.experimental.numpy.moveaxis(reached, 0, self.axis)
 
 
+def _with_nan_first(tf: Any, x: Any) -> Any:
+    if not x.dtype.is_floating:
+        return x
+    return tf.where(x == x, tf.minimum(x, x.dtype.max), tf.constant(math.inf, x.dtype))
+
+
+@dataclass(frozen=True)
+class ArgSort(Primitive):
+    """Where all values lie along the last axis, in the order of ArgTopK's largest."""
+
+    since = 8
+
+    def infer(self, x: Node) -> TensorType:
+        axis_of(x, x.rank - 1).expect_data()
+        common_type([x], INTEGERS + FLOATS)
+        x.graph.note_stored(x.shape)
+        return "int64", x.shape
+
+    def decides_on(self, node: Node) -> Iterable[Node]:
+        return node.operands
+
+    def in_stock_ops(self, tf: Any, x: Any) -> Any:
+        order = tf.math.top_k(_with_nan_first(tf, x), tf.shape(x)[-1], index_type=tf.int64).indices
+        return tf.ensure_shape(order, x.shape)
+
+
 @dataclass(frozen=True)
 class ArgTopK(Primitive):
     """Where the k largest or smallest values lie along the last axis. A NaN comes first.
@@ -204,9 +230,7 @@ class ArgTopK(Primitive):
 
     def in_stock_ops(self, tf: Any, x: Any) -> Any:
         reverse = tf.negative if x.dtype.is_floating else tf.bitwise.invert
-        x = x if self.largest else reverse(x)
-        if x.dtype.is_floating:
-            x = tf.where(x == x, tf.minimum(x, x.dtype.max), tf.constant(math.inf, x.dtype))
+        x = _with_nan_first(tf, x if self.largest else reverse(x))
         count = tf.minimum(self.k, tf.shape(x)[-1])
         margins = [(0, 0)] * (x.shape.rank - 1) + [(0, self.k - count)]
         return tf.ensure_shape(

@@ -123,7 +123,8 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
             return gs.concat(totals[order], axis)
 
         most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].known
-        if not length or length > most:
+        is_any = x.dtype.is_floating and not tf.config.get_visible_devices("GPU")
+        if length == 0 or not (is_any or (length and length <= most)):
             raise Unsupported(f"needs an axis whose length is known, and at most {most}")
         return running(combine, identity, x, axis, exclusive, reverse)
 
