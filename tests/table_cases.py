@@ -151,7 +151,7 @@ add("Reshape", {"shape": lambda x: [3, length(x)]}, tensor=ROWS, shape=[-1])
 add("Reshape", tensor=In((N, 4)), shape=lambda x: [2 * length(x), 2])
 add("ExpandDims", input=ROWS, axis=-2)
 add("Squeeze", {"axis": [1]}, input=In((N, 1, 1)))
-add("Transpose", x=ROWS, perm=[1, 0])
+add("Transpose ConjugateTranspose", x=ROWS, perm=[1, 0])
 add("ConcatV2", {"axis": 1}, values=[ROWS, ROWS], axis=0)
 add("Pack", {"axis": -1}, values=[X, X])
 add("Unpack", {"value": ROWS, "axis": 1}, value=In((3, N)), num=3)
@@ -378,7 +378,10 @@ add("GradsmithSparseSoftmaxCrossEntropy", labels=index(N, below=3), logits=ROWS)
 add("GradsmithMatmul", *flags("transpose_a transpose_b"), a=In((3, 3)), b=In((3, 3)))
 add("GradsmithSoftmax GradsmithLogSoftmax", {"axis": 0}, logits=ROWS)
 
-# The rest are elementwise. A kernel is whatever its graph says, and has tests of its own.
-for _op in sorted(TABLE.keys() - {case.op for case in CASES} - {"GradsmithKernel"}):
+# These have tests of their own.
+UNLISTED = {"GradsmithKernel", "Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real"}
+
+# The rest are elementwise.
+for _op in sorted(TABLE.keys() - {case.op for case in CASES} - UNLISTED):
     _arguments = op_def_registry.get(_op).input_arg
     add(_op, **{x.name: In(dtype="bool" if x.type == tf.bool else None) for x in _arguments})

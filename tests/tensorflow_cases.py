@@ -108,7 +108,15 @@ def draws(x, seed):
     ]
 
 
+def in_complex_numbers(x, y):
+    z = tf.linalg.adjoint(tf.complex(x, y)) * tf.math.conj(
+        tf.complex(tf.transpose(y), 2 + tf.transpose(x))
+    )
+    return tf.abs(z) * tf.math.real(z) + tf.math.angle(z) * tf.math.imag(z)
+
+
 FAMILIES = {
+    "complex": [(in_complex_numbers, [reals(), reals()])],
     "bits": [
         *each(tf.bitwise, "bitwise_and bitwise_or bitwise_xor", integers, integers),
         *each(tf.bitwise, "left_shift right_shift", integers, integers),

@@ -48,7 +48,7 @@ def kit_of(*names):
 
 
 @pytest.mark.parametrize("family", ["ops", "gallery", "CUDA source", "loops"])
-@pytest.mark.quick_for("ops", "gallery")
+@pytest.mark.quick_for("ops")
 @pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.full)])
 def test_the_replay_passes(replay, family, dtype):
     kit = record.record(work for work in cases.small([dtype]) if work.family == family)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,8 +49,9 @@ class Comparison:
 
     @property
     def speedup(self) -> float | None:
-        """Over the faster of the other two."""
-        others = [x.each_call for x in (self.graph, self.xla) if x.each_call]
+        """Over the faster of the other two, unless its result is of another shape or not finite."""
+        paths = (x for x in (self.graph, self.xla) if x.difference != math.inf)
+        others = [x.each_call for x in paths if x.each_call]
         return min(others) / self.ours.each_call if others and self.ours.each_call else None
 
     def _rows(self) -> list[list[str]]:

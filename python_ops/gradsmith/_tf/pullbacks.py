@@ -62,13 +62,15 @@ def _marked(function: Callable[..., Any], given: Any, *upstreams: Any) -> Any:
     results = list(gradients) if isinstance(gradients, list | tuple) else [gradients]
     skipped = getattr(given, "skip_input_indices", None) or ()
     for i, (x, gradient) in enumerate(zip(op.inputs, results, strict=False)):
-        is_dense = tf.is_symbolic_tensor(gradient) and x.dtype.is_floating and i not in skipped
+        is_dense = (
+            tf.is_symbolic_tensor(gradient) and x.dtype.real_dtype.is_floating and i not in skipped
+        )
         # A tape around this one differentiates TensorFlow's ops, and so needs those anyway.
         if is_dense and not record.should_record_backprop([gradient]):
             seeds = {
                 k: tf.convert_to_tensor(d)
                 for k, (y, d) in enumerate(zip(op.outputs, upstreams, strict=True))
-                if d is not None and y.dtype.is_floating
+                if d is not None and y.dtype.real_dtype.is_floating
             }
             results[i] = tf.identity(gradient)
             results[i].op._gradsmith_pullback = Pullback(op, i, seeds)

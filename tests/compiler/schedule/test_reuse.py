@@ -57,3 +57,29 @@ def test_the_parts_of_a_concatenation_need_no_choice_at_each_step():
         "return Add(z[:100], z[100:])",
     )
     assert "Add(in0[i0], in1[i0])" in text
+
+
+def test_a_table_that_is_picked_from_many_times_is_stored():
+    def stored(picks):
+        parameters = f"x: float32[50], y: float32[50], i: int32[{picks}]"
+        source = graph(
+            f"def kernel({parameters}): return Gather(Add(x, y), i, axis=0, batch_dims=0)"
+        )
+        for node in source.inputs:
+            node.shape[0].fix()
+        return temporaries(show(*schedule(source, [True], gpu=False)))
+
+    assert stored(900) and not stored(40)
+
+
+def test_the_stages_of_a_butterfly_grow_in_step_with_their_number():
+    def products(stages):
+        lines = [
+            f"v = Reshape(x, start=0, count=1, lengths=({2 ** (5 + i)}, 2, -1));"
+            "s = Stack(Sin(Multiply(v[:, 0], v[:, 1])), Cos(Subtract(v[:, 0], v[:, 1])), axis=1);"
+            "x = Reshape(s, start=0, count=3, lengths=(-1,))"
+            for i in range(stages)
+        ]
+        return loops_of("x: float32[65536]", *lines, "return x").count("Multiply(")
+
+    assert products(5) == 5

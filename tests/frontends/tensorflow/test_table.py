@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support import as_float64, random_like
-from table_cases import ANY_TYPE, CASES, N
+from table_cases import ANY_TYPE, CASES, UNLISTED, N
 from tensorflow.python.framework import op_def_registry
 
 import gradsmith as gs
@@ -150,7 +150,7 @@ def test_every_entry_has_a_case_with_each_attribute_off_its_default():
         ops, survey = surveyed(case, drawn(case, dtype))
         met.setdefault(case.op, set()).update(graphs.attributes_off_default(ops[0]))
         assert (ops[0] in survey.left) == case.is_left or dtype != tf.float32, case
-    for name in TABLE:
+    for name in TABLE.keys() - UNLISTED:
         definition = op_def_registry.get(name)
         kinds = ("bool", "string", "float", "int", "shape", "list(int)")
         named = {x.name for x in definition.attr if x.type in kinds} - {
@@ -163,7 +163,7 @@ def test_every_entry_has_a_case_with_each_attribute_off_its_default():
 
 
 @pytest.mark.parametrize(
-    "dtype", [x for x in ANY_TYPE if x.name not in DTYPES], ids=lambda x: x.name
+    "dtype", [x for x in ANY_TYPE if x.real_dtype.name not in DTYPES], ids=lambda x: x.name
 )
 @pytest.mark.quick_for("uint8")
 def test_other_types_stay_tensorflows(dtype):

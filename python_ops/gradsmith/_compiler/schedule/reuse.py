@@ -40,10 +40,12 @@ from gradsmith._compiler.graph.primitives.windows import Windows, WindowsAdjoint
 from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
+from gradsmith._compiler.schedule.products import COPIES
 from gradsmith._compiler.schedule.space import Space
 
 # The steps that go into one element, each with its cost. A step that is shared counts once.
 _Work: TypeAlias = dict[object, int]
+_IN_PLACE = (Regroup, Elementwise, ElementwiseGradient, *COPIES)
 
 
 class _Uses:
@@ -67,6 +69,24 @@ class _Uses:
                     self.passes[x].add(depth[x])
                 else:
                     self.passes[x] |= {depth[node] - 1} if self.sweeps(node) else self.passes[node]
+
+        # The nodes whose elements reach, in their places, a reshape that splits an axis.
+        self._split_later: set[Node] = set()
+        for node in reversed(self.nodes):
+            is_in_place = isinstance(node.primitive, _IN_PLACE) and not self.sweeps(node)
+            if self._added_axes(node) > 0 or (is_in_place and node in self._split_later):
+                self._split_later.update(node.operands[node.primitive.reads])
+
+    def _added_axes(self, node: Node) -> int:
+        """By a reshape. Those of length 1 do not count."""
+        if not isinstance(node.primitive, Regroup):
+            return 0
+        after, before = (self._space.extents(x.shape) for x in (node, node.operands[0]))
+        return len(after) - after.count(1) - len(before) + before.count(1)
+
+    def is_regrouped(self, node: Node) -> bool:
+        """Whether its axes are merged and then split anew, as between the stages of a butterfly."""
+        return any(self._added_axes(x) < 0 and x in self._split_later for x in self.readers[node])
 
     def is_long(self, node: Node) -> bool:
         return self._rank[node] > 0
@@ -192,6 +212,7 @@ def worth_storing(
             or ((places - 1) * cost >= costs.STORE_IF_SHIFTED)
             # Each step of a value that is picked has about one more operand to gather.
             or (picks * cost + (picks - 1) * len(steps) * costs.GATHER >= costs.STORE_IF_SHIFTED)
+            or (cost >= costs.STORE_IF_BROADCAST and uses.is_regrouped(node))
             or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
         is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)

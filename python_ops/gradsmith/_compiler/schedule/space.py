@@ -68,6 +68,15 @@ def _batch_lengths(graph: Graph) -> set[int]:
     return set(+lead)
 
 
+def _splits_anew(node: Node) -> bool:
+    """Whether it splits an axis that has just been merged."""
+    if not isinstance(node.primitive, Regroup):
+        return False
+    merged = node.operands[0]
+    is_merged = isinstance(merged.primitive, Regroup) and merged.rank < merged.operands[0].rank
+    return is_merged and merged.rank < node.rank
+
+
 def _taps(graph: Graph) -> Iterable[Axis]:
     """The axes that run through a small window."""
     for node in graph.needed():
@@ -165,7 +174,9 @@ class Space:
         self.has_images = any(
             isinstance(x.primitive, Sliding | Contraction) for x in graph.needed()
         )
-        self._short -= set(range(LANES, SHORT + 1) if self.has_images else ())
+        # Nor has an axis any fields to name, if it is cut anew from one stage to the next.
+        if self.has_images or any(map(_splits_anew, graph.needed())):
+            self._short -= set(range(LANES, SHORT + 1))
         self._taps = set(_taps(graph))
         self._short.update(n for n in listed if n and n <= MAX_LISTED)
         # By the length of an axis that is put together of a few long, equal parts, that of one.

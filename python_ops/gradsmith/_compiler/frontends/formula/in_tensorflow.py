@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula.arguments import results_in
 from gradsmith._compiler.frontends.tensorflow import control_flow
+from gradsmith._compiler.frontends.tensorflow.decompositions import complex_numbers
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Survey
 from gradsmith._compiler.frontends.tracing.traced import Traced, tensors_defer
@@ -144,4 +145,4 @@ def trace(
             raise TypeError(f"TensorFlow's {op.type} {reason}, so no kernel can hold it{line}")
     kernel_graph = importer.graph(outputs)
     captures = [graphs.outer_value(x, survey.static(x)) for x in importer.inputs[len(inputs) :]]
-    return kernel_graph, result, captures
+    return kernel_graph, result, complex_numbers.split(captures)

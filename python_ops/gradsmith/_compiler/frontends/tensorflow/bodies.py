@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, folding, sparsity
-from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
@@ -154,12 +154,12 @@ class Inliner:
 
     def inputs(self) -> list[tf.Tensor]:
         """What the graph of ours takes, as tensors of the graph around the op."""
-        return [
+        return complex_numbers.split(
             graphs.outer_value(x, self._folds.static.get(x.ref()))
             if tf.is_symbolic_tensor(x) and x.graph in self._graphs
             else x
             for x in self.importer.inputs
-        ]
+        )
 
 
 @contextlib.contextmanager

@@ -10,6 +10,10 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, lengths, sparsity
 from gradsmith._compiler.frontends.tensorflow.bodies import Inliner, inlining
+from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
+    as_pairs,
+    from_pairs,
+)
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
@@ -66,7 +70,11 @@ def _run(
         return variables.assign(run())
     usual = UsualCase(kernel, inputs)
     results = control_flow.either(
-        test(inputs), run, lambda: [*stock(), *variables.read()], usual, _FOR_OTHER_LENGTHS
+        test(inputs),
+        run,
+        lambda: [*map(as_pairs, stock()), *variables.read()],
+        usual,
+        _FOR_OTHER_LENGTHS,
     )
     return variables.assign(results)
 
@@ -123,9 +131,14 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
         else:
             finals, rows = whiles.finals_of(draft), []
 
+        items = [x.op.inputs[2] for x in writes if x]
+
         def in_stock_ops() -> list[tf.Tensor]:
-            found, pairs = stock(), zip(lists, rows, strict=True)
-            stacked = [control_flow.stacked(found[i], x.dtype, x.rank) for i, x in pairs]
+            found = stock()
+            stacked = [
+                control_flow.stacked(found[i], item.dtype, x.rank - item.dtype.is_complex)
+                for i, item, x in zip(lists, items, rows, strict=True)
+            ]
             return [*(found[i] for i in tensors[1:]), *stacked]
 
         # The first is a counter of TensorFlow's own, which nothing reads.
@@ -134,6 +147,7 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
     if variables.initials:
         execution.note_a_loop_that_assigns()
     outputs = list(body.arguments)
+    results = list(map(from_pairs, results, [*(before[i] for i in tensors[1:]), *items]))
     for i, result in zip([*tensors[1:], *lists], results, strict=True):
         outputs[i] = control_flow.list_of(result) if i in lists else result
     return outputs
@@ -177,7 +191,7 @@ def _choice(
         outputs = [Where()(is_yes, EnsureShape()(a, b), b) for a, b in pairs]
         if may_stay and lengths.doubts(inliner.graph):
             raise Refusal(Left("has branches whose lengths may differ"))
-        return _run(inliner, outputs, costs.CHOICE, stock)
+        return list(map(from_pairs, _run(inliner, outputs, costs.CHOICE, stock), yes.graph.outputs))
 
 
 def _leave(why: Left | None, called: Sequence[tf.Graph]) -> Left:

@@ -204,12 +204,16 @@ def has_own_gradient(op: tf.Operation) -> bool:
     return is_ours(op) and op.type.endswith(("Kernel", "Grad"))
 
 
-def reason_to_leave_region(ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor]) -> str | None:
+def reason_to_leave_region(
+    ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor], conversions: int
+) -> str | None:
+    """Each of its `conversions` is a pass that TensorFlow would not have needed."""
+
     def is_work(op: tf.Operation) -> bool:
         return op.type not in VIEWS and any(x.shape.rank != 0 for x in (*op.inputs, *op.outputs))
 
     if not inputs:
         return "is a constant, which TensorFlow computes once"
-    if sum(map(is_work, ops)) < 2 and not any(map(_gains_by_itself, ops)):
+    if sum(map(is_work, ops)) < 2 + conversions and not any(map(_gains_by_itself, ops)):
         return "has nothing to fuse with"
     return None

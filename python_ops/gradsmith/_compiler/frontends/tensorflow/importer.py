@@ -9,7 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import folding
-from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, random
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers, random
+from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
+    Complex,
+    of_parts,
+    parts_of,
+)
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import OPEN_BOUND, Unsupported
 from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.index_forms import frame
@@ -47,6 +52,7 @@ class Folds:
 class Importer:
     """Any tensor that it needs, and that none of its ops has given, becomes an input.
 
+    A complex one becomes two, and so does a complex output.
     `shape_of` tells which unknown lengths of such tensors are surely equal.
     """
 
@@ -70,7 +76,7 @@ class Importer:
 
     def graph(self, outputs: Iterable[tf.Tensor]) -> Graph:
         with self.tracer.active():
-            nodes = [self.lift(tensor).node for tensor in outputs]
+            nodes = [x.node for tensor in outputs for x in parts_of(self.lift(tensor), tensor)]
         graph = self.tracer.graph
         graph.outputs = nodes
         graph.saved = saving.worth_saving(graph, with_pairs=True)
@@ -122,18 +128,20 @@ class Importer:
         if not isinstance(value, np.ndarray):
             raise Unsupported("has axes that are only known at run time")
         _check_type(tensor)
-        t, dtype = self.tracer, tensor.dtype.name
-        if (
-            folding.is_static(value)
-            and value.ndim
-            and value.tobytes() == value.ravel()[:1].tobytes() * value.size
-        ):
-            element = t.constant(value.flat[0] if value.size else 0, dtype)
-            return t.add(BroadcastLike(), element, frame(t, self._with_axes(list(value.shape))))
         is_large = value.size > _MAX_LITERAL or max(value.shape, default=0) >= LANES
-        if is_large and tensor.ref() in self._folds.static:
+        if is_large and not _is_uniform(value) and tensor.ref() in self._folds.static:
             return self.input(tensor)
-        return _literal(t, value.tolist(), dtype)
+        dtype = tensor.dtype.real_dtype.name
+        if tensor.dtype.is_complex:
+            return Complex(*(self._literal(x, dtype) for x in (value.real, value.imag))).pairs
+        return self._literal(value, dtype)
+
+    def _literal(self, value: np.ndarray, dtype: str) -> Traced:
+        t = self.tracer
+        if not _is_uniform(value):
+            return _listed(t, value.tolist(), dtype)
+        element = t.constant(value.flat[0] if value.size else 0, dtype)
+        return t.add(BroadcastLike(), element, frame(t, self._with_axes(list(value.shape))))
 
     def input(self, tensor: tf.Tensor) -> Traced:
         if (key := tensor.ref()) not in self._lifted:
@@ -142,28 +150,35 @@ class Importer:
                 tensor.set_shape(self._folds.static[key].shape)
             if tensor.shape.rank is None:
                 raise Unsupported("reads a tensor whose rank is not known")
-            lengths = tensor.shape.as_list()
-            node = self.tracer.graph.input(tensor.dtype.name, lengths, lengths[-1:] == [None])
-            x = Traced(self.tracer, node)
-            if self._shape_of and not tensor.shape.is_fully_defined():
-                for own, other in zip(x.node.shape, self._shape_of(tensor), strict=True):
+            x = self._new_input(tensor)
+            if tensor.dtype.is_complex:
+                imag = self._new_input(tensor)
+                for own, other in zip(imag.node.shape, x.node.shape, strict=True):
                     own.symbol = other.symbol
-            # Small matrices at its end are compiled in, as a short last axis is.
-            for axis in range(1, x.ndim - 1):
-                item = tensor.shape[axis:]
-                if tensor.shape[axis] == 1 or (
-                    item.is_fully_defined() and item.num_elements() <= 2 * SHORT
-                ):
-                    x = compiled_in(x, axis)
-            if (
-                tensor.dtype.is_floating
-                and self._without_gradient
-                and tensor.op in self._without_gradient
-            ):
-                x = self.tracer.add(StopGradient(), x)
+                x = Complex(x, imag).pairs
             self.inputs.append(tensor)
             self._lifted[key] = x
         return self._lifted[key]
+
+    def _new_input(self, tensor: tf.Tensor) -> Traced:
+        lengths = tensor.shape.as_list()
+        dtype = tensor.dtype.real_dtype
+        x = Traced(
+            self.tracer, self.tracer.graph.input(dtype.name, lengths, lengths[-1:] == [None])
+        )
+        if self._shape_of and not tensor.shape.is_fully_defined():
+            for own, other in zip(x.node.shape, self._shape_of(tensor), strict=True):
+                own.symbol = other.symbol
+        # Small matrices at its end are compiled in, as a short last axis is.
+        for axis in range(1, x.ndim - 1):
+            item = tensor.shape[axis:]
+            if tensor.shape[axis] == 1 or (
+                item.is_fully_defined() and item.num_elements() <= 2 * SHORT
+            ):
+                x = compiled_in(x, axis)
+        if dtype.is_floating and self._without_gradient and tensor.op in self._without_gradient:
+            x = self.tracer.add(StopGradient(), x)
+        return x
 
     def _results(self, op: tf.Operation) -> list[Any]:
         if graphs.has_custom_gradient(op):
@@ -179,7 +194,7 @@ class Importer:
         if op.type in TABLE:
             _require_defaults(op, TABLE[op.type].attributes)
             if "bits" in TABLE[op.type].forms:
-                return self._decompose(op, ())
+                return self._decompose(op, (), {})
         values = list(map(self.value, op.inputs))
         is_static = all(map(folding.is_static, values))
         if is_static and (
@@ -189,7 +204,7 @@ class Importer:
         are_folded = not is_static and all(isinstance(value, np.ndarray) for value in values)
         if are_folded and (folded := folding.fold_lengths(op, values)) is not None:
             return folded
-        results = self._decompose(op, values)
+        results = self._decompose(op, values, {})
         if is_static and all(
             folding.is_small(tf.TensorShape(known_lengths(y.node.shape))) for y in results
         ):
@@ -199,25 +214,47 @@ class Importer:
     def _pulled_back(self, pullback: Pullback) -> Traced:
         op, t = pullback.op, self.tracer
         values = list(map(self.value, op.inputs))
+        source = op.inputs[pullback.position]
+        parts = parts_of(self.lift(source), source)
+        seeds = [
+            part.node
+            for i, d in pullback.upstreams.items()
+            for part in parts_of(self.lift(d), op.outputs[i])
+        ]
 
-        def results(x: Node) -> list[Node]:
-            given = {pullback.position: Traced(t, x)}
-            return [y.node for y in self._decompose(op, values, given)]
+        def by_part(k: int) -> Traced:
+            def results(x: Node) -> list[Node]:
+                given = {pullback.position: of_parts([*parts[:k], Traced(t, x), *parts[k + 1 :]])}
+                found = self._decompose(op, values, given)
+                return [
+                    y.node for i in pullback.upstreams for y in parts_of(found[i], op.outputs[i])
+                ]
 
-        upstreams = {i: self.lift(d).node for i, d in pullback.upstreams.items()}
-        x = self.lift(op.inputs[pullback.position]).node
-        return Traced(t, rounded(autodiff.partial_gradient(results, x, upstreams)))
+            found = autodiff.partial_gradient(results, parts[k].node, dict(enumerate(seeds)))
+            return Traced(t, rounded(found))
+
+        return of_parts(list(map(by_part, range(len(parts)))))
 
     def _decompose(
-        self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced] | None = None
+        self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced]
     ) -> list[Traced]:
         """The values that are `given` by their positions take the place of the op's inputs."""
-
-        def argument(i: int, form: str) -> Any:
-            return given[i] if given and i in given else self._in_form(op.inputs[i], form)
-
         if op.type not in TABLE:
             raise Unsupported("depends on values that are only known at run time")
+        if not complex_numbers.is_for_reals_too(op):
+            return self._by_table(op, values, given)
+        return complex_numbers.decomposed(
+            op,
+            lambda i: given[i] if i in given else self.lift(op.inputs[i]),
+            lambda parts: self._by_table(op, values, given | parts),
+        )
+
+    def _by_table(
+        self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced]
+    ) -> list[Traced]:
+        def argument(i: int, form: str) -> Any:
+            return given[i] if i in given else self._in_form(op.inputs[i], form)
+
         # A reshape does not mind whether the sum before it has kept its axes.
         if (
             op.type == "Sum"
@@ -234,7 +271,7 @@ class Importer:
         attributes = {name: op.get_attr(name) for name in entry.attributes}
         attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
         results = tf.nest.flatten(entry.function(*arguments, **attributes))
-        if [x.dtype for x in results] != [y.dtype for y in op.outputs]:
+        if [x.dtype for x in results] != [y.dtype.real_dtype for y in op.outputs]:
             raise Unsupported("changes the type of its inputs")
         return [Traced(self.tracer, rounded(x.node)) for x in results]
 
@@ -280,7 +317,7 @@ class Importer:
         if op.type != "IdentityN" or self._captured:
             raise Unsupported("has a gradient of its own")
         backward = graphs.trace_gradient(op)
-        if backward is None or len(backward.upstreams) != 1:
+        if backward is None or len(backward.upstreams) != 1 or complex_numbers.has_any(op.inputs):
             raise Unsupported("is a custom gradient of other than one real result")
         ((position, placeholder),) = backward.upstreams.items()
         t, results = self.tracer, list(map(self.lift, op.inputs))
@@ -310,7 +347,7 @@ def _require_defaults(op: tf.Operation, read: Sequence[str]) -> None:
 
 
 def _check_type(tensor: tf.Tensor) -> None:
-    if tensor.dtype.name not in DTYPES:
+    if tensor.dtype.real_dtype.name not in DTYPES:
         raise Unsupported(f"meets the type {tensor.dtype.name}, which kernels lack")
 
 
@@ -321,7 +358,13 @@ def _constant(op: tf.Operation) -> np.ndarray:
     return np.asarray(tf.make_ndarray(op.get_attr("value")))
 
 
-def _literal(t: Tracer, value: Any, dtype: str) -> Traced:
+def _is_uniform(value: np.ndarray) -> bool:
+    if not (folding.is_static(value) and value.ndim):
+        return False
+    return value.tobytes() == value.ravel()[:1].tobytes() * value.size
+
+
+def _listed(t: Tracer, value: Any, dtype: str) -> Traced:
     if isinstance(value, list):
-        return t.add(Stack(0), *(_literal(t, item, dtype) for item in value))
+        return t.add(Stack(0), *(_listed(t, item, dtype) for item in value))
     return t.lift(value, dtype)

@@ -41,7 +41,7 @@ class Prover:
                 with contextlib.suppress(Unsupported):
                     self._read(op)
         with self._importer.tracer.active():
-            return self._importer.lift(tensor).node.shape
+            return self._importer.lift(tensor).node.shape[: tensor.shape.rank]
 
     def may_compare_shapes(self, op: tf.Operation) -> bool:
         """As `x == y` does, which is one False if the two do not broadcast."""

@@ -181,7 +181,9 @@ class Partition:
         for region in (chunk for one in self._components() for chunk in self._chunks(one)):
             region = self._without_outer_views(region)
             work = list(map(survey.subject, region))
-            if reason := costs.reason_to_leave_region(work, self.inputs(region)):
+            if reason := costs.reason_to_leave_region(
+                work, self.inputs(region), self._conversions(region)
+            ):
                 self.left.update(dict.fromkeys(region, Left(reason)))
             else:
                 self.regions.append(region)
@@ -190,6 +192,14 @@ class Partition:
         members = set(region)
         found = {x.ref(): x for op in region for x in self._survey.needs[op] if x.op not in members}
         return list(found.values())
+
+    def _conversions(self, region: Sequence[tf.Operation]) -> int:
+        """How many complex tensors are taken apart or put together for TensorFlow's ops."""
+        needs = self._survey.needs
+        taken = (x for x in self.inputs(region) if x.op not in needs)
+        given = (op for op in region if any(user not in needs for user in self._after[op]))
+        tensors = [*taken, *(y for op in given for y in op.outputs)]
+        return sum(x.dtype.is_complex and x.shape.rank != 0 for x in tensors)
 
     def stored(self, outputs: Sequence[tf.Tensor]) -> set[tf.Operation]:
         """The ops whose results are in memory even if no gradient of ours asks for them."""

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, sparsity
+from gradsmith._compiler.frontends.tensorflow.decompositions import complex_numbers
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.folding import is_small_integer
 from gradsmith._compiler.frontends.tensorflow.forwarding import forward_values
@@ -193,10 +194,10 @@ class Plan:
                 tf.device(region.ops[0].device),
                 tf.control_dependencies(self._waits_for(region.computed)),
             ):
-                results = kernel_op.run(
-                    net.cover(GraphKernel.of(graph_of(region))), inputs, net.label
-                )
-            region.kernel = results[0].op
+                kernel = net.cover(GraphKernel.of(graph_of(region)))
+                parts = kernel_op.run(kernel, complex_numbers.split(inputs), net.label)
+                results = complex_numbers.joined(parts, region.outputs.values())
+            region.kernel = parts[0].op
             for (key, tensor), result in zip(region.outputs.items(), results, strict=True):
                 result.set_shape(tensor.shape)
                 replacements[key] = result

@@ -4,6 +4,7 @@
 from gradsmith._compiler.frontends.tensorflow.decompositions import (  # noqa: F401
     arithmetic,
     arrays,
+    complex_numbers,
     gradients,
     images,
     matrices,
