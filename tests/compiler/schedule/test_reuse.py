@@ -76,7 +76,7 @@ def test_the_stages_of_a_butterfly_grow_in_step_with_their_number():
     def products(stages):
         lines = [
             f"v = Reshape(x, start=0, count=1, lengths=({2 ** (5 + i)}, 2, -1));"
-            "s = Stack(Sin(Multiply(v[:, 0], v[:, 1])), Cos(Subtract(v[:, 0], v[:, 1])), axis=1);"
+            "s = Stack(Sin(Multiply(v[:, 0, :], v[:, 1, :])), Cos(Subtract(v[:, 0, :], v[:, 1, :])), axis=1);"
             "x = Reshape(s, start=0, count=3, lengths=(-1,))"
             for i in range(stages)
         ]
