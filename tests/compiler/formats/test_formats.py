@@ -27,7 +27,7 @@ def test_graph_version_1():
             return v0, v1
     """
     assert_text(graph_printing.show(formats.read(text)), expected)
-    assert formats.write_graph(formats.read(text)) == text.replace(b'"version":1', b'"version":7')
+    assert formats.write_graph(formats.read(text)) == text.replace(b'"version":1', b'"version":8')
 
 
 def test_loops_version_1():
@@ -50,7 +50,7 @@ def test_loops_version_1():
 
 @pytest.mark.parametrize(
     "text, message",
-    [(b'{"version": 8}', "format version 8"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
+    [(b'{"version": 99}', "format version 99"), (b"[" * 100_000, "damaged"), (b"\xff", "damaged")],
     ids=range(3),
 )
 def test_refusals(text, message):

@@ -65,6 +65,7 @@ CASES = {
     "ReduceProd(x, axes=(0,))": "float32[1, 4]",
     "CustomGradient(x, Upstream(x, row), row, ReduceSum(Upstream(x, row), axes=(0,))[:1, :])": "float32[n0, 4]",
     "ReduceMin(x, axes=(1,))": "float32[n0, 1]",
+    "ArgSort(x)": "int64[n0, 4]",
     "Extremum(x, ArgTopK(x, k=2, largest=True, min_length=0), largest=True)": "float32[n0, 1]",
     f"Final({SCAN}, slot=0)": "float32[4]",
     f"Stacked({SCAN}, slot=0)": "float32[n0, 4]",

@@ -140,7 +140,7 @@ changed = functools.partial(changed_json, GRAPH)
 @pytest.mark.parametrize(
     "text, message",
     [
-        (changed(["version"], 8), "format version 8"),
+        (changed(["version"], 99), "format version 99"),
         (changed(["nodes", 0, 0], INJECTION), "no primitive"),
         (changed(["nodes", 0, 1], [0, 99]), "damaged"),
         (changed(["inputs", 0, 1], 3), "the index does not fit shape"),
