@@ -77,7 +77,8 @@ def test_a_gradient_behind_an_op_that_is_left_computes_the_pairs_again(without_c
         with tf.GradientTape() as tape:
             tape.watch(x)
             density = tf.reduce_sum(tf.exp(-squared_distances(x, y)), 1)
-            value = tf.reduce_sum(tf.sin(tf.sort(density)) * tf.range(80.0, dtype=x.dtype))
+            ranked = tf.math.top_k(density, 80, sorted=False).values
+            value = tf.reduce_sum(tf.sin(ranked) * tf.range(80.0, dtype=x.dtype))
         return value, tape.gradient(value, x)
 
     inputs = [normal(80, 3), normal(50, 3)]
