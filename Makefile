@@ -40,7 +40,7 @@ test: test-passes build
 
 test-full: test-passes build libraries
 	$(PY) -m pytest --quiet --numprocesses 2 --dist worksteal -m '' --hypothesis-profile full
-	$(MAKE) test-aarch64
+	$(MAKE) sanitize test-aarch64
 
 test-versions: $(VENV)/.ready
 	$(PY) tools/check_versions.py

@@ -32,7 +32,7 @@ BACKENDS = _native.backends()
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Turns the markers `quick_for` and `quick_on_this_cpu` into `full`, case by case."""
+    """Turns the markers `quick_for` and `quick_on_this_cpu` into `full`, and heeds `first`."""
     for item in items:
         words = set(item.callspec.id.split("-")) if hasattr(item, "callspec") else set()
         is_slow = any(words.isdisjoint(mark.args) for mark in item.iter_markers("quick_for"))
@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
             is_slow |= _native.current_backend() not in words
         if is_slow:
             item.add_marker(pytest.mark.full)
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
 
 
 def _use(name):

@@ -64,7 +64,7 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.quick_for("RMSprop")
+@pytest.mark.full
 def test_each_optimizer(name, capsys):
     def compiling():
         return {"optimizer": getattr(keras.optimizers, name)(0.01, global_clipnorm=0.5)}
@@ -155,7 +155,7 @@ DATASETS = {
     "endless": (lambda _: {"x": rows_in_batches(7).repeat(), "steps_per_epoch": 13}, 10),
     "too_short": (lambda _: {"x": rows_in_batches(7), "steps_per_epoch": 7}, 10),
     "reading_the_model": (reading_the_model, 54),
-    "failing": (failing, 3),
+    "failing": (failing, 8),
 }
 
 

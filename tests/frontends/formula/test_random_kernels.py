@@ -42,6 +42,7 @@ def two_orders(function, inputs):
 @pytest.mark.parametrize("kind", ["plain", "loops"])
 @pytest.mark.parametrize("number", range(60))
 @pytest.mark.quick_for("2")
+@pytest.mark.quick_on_this_cpu
 def test_random_kernels(kind, number, device):
     kernel, inputs = batch(kind, number)
     pairs = zip(two_orders(kernel, inputs), two_orders(kernel.python, inputs), strict=True)

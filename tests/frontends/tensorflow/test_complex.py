@@ -90,6 +90,7 @@ def escape(c, z):
 @pytest.mark.parametrize(
     "length, words", [(40, "with a loop"), (None, "if unknown lengths are equal")]
 )
+@pytest.mark.quick_for("40")
 def test_a_loop_is_one_kernel(length, words):
     inputs, specs = (
         [drawn(40) / 4, drawn(40)[::-1] / 4],

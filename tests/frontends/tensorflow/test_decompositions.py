@@ -39,6 +39,7 @@ def test_values_and_gradients_in_float32():
     assert_as_tensorflow([tf.nest.flatten(found)], [tf.nest.flatten(function(*inputs))], 1e-5)
 
 
+@pytest.mark.full
 def test_our_own_ops_are_fused_with_tensorflows():
     def total(*inputs):
         results = tf.nest.flatten(function(*inputs))

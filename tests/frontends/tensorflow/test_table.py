@@ -176,6 +176,7 @@ def test_other_types_stay_tensorflows(dtype):
 @pytest.mark.parametrize("of", ["tensorflow", "gradsmith"])
 @pytest.mark.quick_for("tensorflow")
 @pytest.mark.quick_for("float32", "int32", "bool")
+@pytest.mark.first
 def test_values_and_gradients_at_the_edges(dtype, of, subtests):
     dtype = tf.as_dtype(dtype)
     cases = [

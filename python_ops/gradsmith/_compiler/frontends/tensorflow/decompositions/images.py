@@ -190,7 +190,8 @@ def _bilinear(x: Traced, size: Ints, *, align_corners: bool, half_pixel_centers:
 @decomposes("ResizeBilinearGrad", attributes_of="ResizeBilinear")
 def _bilinear_gradient(d: Traced, x: Traced, **attributes: bool) -> Traced:
     resize = functools.partial(_bilinear, size=list(map(int, d.shape[1:3])), **attributes)
-    return _adjoint(resize, x, d)
+    # The images tell only their size and type.
+    return _adjoint(resize, _zeros([d.shape[0], *x.shape[1:3], d.shape[3]], x), d)
 
 
 # `tf.nn.convolution` dilates by these two. Each place in a block becomes an image of its own.
