@@ -131,9 +131,8 @@ def cpu_cost(expr: Expr, stride: Stride) -> int:
         adds = expr.op in ("accumulate", "update")
         if not adds and is_record_stride(stride):
             return 3
-        return (
-            1 if stride in (SAME, NEXT) else 3 * GATHER if _is_far(stride) else GATHER
-        ) + LANES * adds
+        apart = 3 * GATHER if _is_far(stride) else GATHER
+        return (1 if stride in (SAME, NEXT) else apart) + LANES * adds
     if expr.op in ("constant", "variable", "length", "plus", "times") and stride:
         return 0
     if is_costly(expr):

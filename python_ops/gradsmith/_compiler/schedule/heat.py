@@ -17,6 +17,13 @@ def _guess(extents: Iterable[Extent]) -> int:
     return math.prod(n if isinstance(n, int) else costs.STEPS for n in extents)
 
 
+def _steps_of(repeat: Repeat) -> float:
+    length, stride = repeat.span.length, repeat.stride
+    if isinstance(length, int) and isinstance(stride, int) and not repeat.is_while:
+        return length / stride
+    return costs.STEPS_OF_A_WHILE
+
+
 def _runs(program: Program, times: float = 1) -> Iterator[tuple[Nest, float]]:
     for item in program:
         if isinstance(item, Nest):
@@ -24,12 +31,7 @@ def _runs(program: Program, times: float = 1) -> Iterator[tuple[Nest, float]]:
         elif isinstance(item, Strips):
             yield from _runs(item.body, times)
         elif isinstance(item, Repeat):
-            length = item.span.length
-            is_known = (
-                isinstance(length, int) and isinstance(item.stride, int) and not item.is_while
-            )
-            steps = _guess([length]) / _guess([item.stride]) if is_known else costs.STEPS_OF_A_WHILE
-            yield from _runs(item.body, times * steps)
+            yield from _runs(item.body, times * _steps_of(item))
 
 
 def _length_and_work(nest: Nest) -> tuple[int, float]:

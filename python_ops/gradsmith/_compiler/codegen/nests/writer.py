@@ -49,13 +49,13 @@ def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> tuple[st
     for writer in writers:
         keys.append(key := writer.without_names(body := writer.write()))
         bodies.setdefault(key, body)
-        hot |= set() if writer.is_cold else {key}
+        if not writer.is_cold:
+            hot.add(key)
     numbers = {key: number for number, key in enumerate(bodies)}
     for key, body in bodies.items():
         lines += ["", f"GS_NEST(nest{numbers[key]}) {COLD * (key not in hot)}{body}"]
-    return "\n".join([*lines, "", "}  // namespace gs::GS_TARGET", ""]), [
-        numbers[key] for key in keys
-    ]
+    lines += ["", "}  // namespace gs::GS_TARGET", ""]
+    return "\n".join(lines), [numbers[key] for key in keys]
 
 
 def length_of(*extents: Extent) -> str:

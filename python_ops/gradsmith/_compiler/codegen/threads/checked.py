@@ -125,10 +125,8 @@ class Checked(Writer):
         return super().printed(x)
 
     def site_of(self, s: Access) -> int:
-        array, verb = (
-            array_in(s),
-            _VERBS_OF_WAYS[s.way] if isinstance(s, Claim) else _VERBS[type(s)],
-        )
+        array = array_in(s)
+        verb = _VERBS_OF_WAYS[s.way] if isinstance(s, Claim) else _VERBS[type(s)]
         return self.site(f"{s.site} {verb} {(array.primal or array).name}[{{index}}]")
 
     def simple(self, s: Statement, declared: set[Named]) -> None:
