@@ -9,7 +9,7 @@ import contextvars
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,12 +49,13 @@ class _Arrays:
         self._count, self._size = adapter._num_samples, adapter._batch_size
         self._order = _fixed_order(self._count) if adapter._shuffle else None
         self._orders = _order(self._count) if adapter._shuffle and self._order is None else None
+        self._row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.size for x in tree.flatten(tensors))
+        self._kept: list[tuple[Any, Any]] = []
 
     def _blocks(self) -> Iterator[Any]:
         """Each has a row for each of its batches. A short last batch is a block by itself."""
         order = _next_order(self._orders) if self._orders else self._order
-        row_bytes = sum(math.prod(x.shape[1:]) * x.dtype.size for x in tree.flatten(self._tensors))
-        rows = self._size * max(runs.BLOCK_BYTES // max(self._size * row_bytes, 1), 1)
+        rows = self._size * max(runs.BLOCK_BYTES // max(self._size * self._row_bytes, 1), 1)
         whole = self._count - self._count % self._size
         ends = sorted({*range(0, whole, rows), whole, self._count})
 
@@ -70,11 +71,18 @@ class _Arrays:
                 batches = tree.map_structure(functools.partial(block, start, stop), self._tensors)
             yield batches
 
+    def _blocks_of_an_epoch(self) -> Iterable[tuple[Any, Any]]:
+        """Each with its first batch. A few that every epoch has alike are made only once."""
+        blocks = ((x, runs.batch_of(x, 0)) for x in self._blocks())
+        if self._orders or self._count * self._row_bytes > runs.BLOCK_BYTES:
+            return blocks
+        self._kept = self._kept or list(blocks)
+        return self._kept
+
     def epoch(self) -> Iterator[Any]:
         step = 0
-        for batches in self._blocks():
+        for batches, first in self._blocks_of_an_epoch():
             count, start = len(tree.flatten(batches)[0]), 0
-            first = runs.batch_of(batches, 0)
             while start < count:
                 length = self._run_length(first) if count > 1 else None
                 stop = min(start + (length or 1), count)
