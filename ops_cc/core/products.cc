@@ -76,8 +76,9 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
   const auto length = [&](int i) { return length_of(product.lengths[i], lengths); };
   const int64_t m = length(0), k = length(1), n = length(2),
                 terms = (product.buffers.size() - 1) / 2;
-  const auto tensor = [&](int i, const Shape& shape) {
-    return buffers[product.buffers[i]].reshaped(shape);
+  // With no owner, whose count of references would take a small product a tenth of its time.
+  const auto tensor = [&](int i, const Shape& shape) -> Tensor {
+    return {buffers[product.buffers[i]].data, buffers[product.buffers[i]].dtype, shape};
   };
   const auto factor = [&](int i, int64_t rows, int64_t columns, bool transposed) -> Factor {
     return {tensor(i, transposed ? Shape{columns, rows} : Shape{rows, columns}), transposed};

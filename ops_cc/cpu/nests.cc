@@ -70,7 +70,7 @@ void CpuDevice::run_nest(const void* code, Frame& frame, const NestSize& size) {
   const auto nest = reinterpret_cast<CpuNest>(code);
   const double item_cost = size.step_cost * std::min(frame.segment_length, size.sweep + 1);
   const double task_cost = task_cost_of(size);
-  if (frame.segments == 1 && item_cost * size.items <= task_cost)
+  if (frame.segments == 1 && item_cost * size.items < 2 * task_cost)
     return nest(frame, 0, size.items, 0);
   double wanted = task_cost / item_cost;
   // Each thread's share of the states should stay in its cache, and no other should take it over.

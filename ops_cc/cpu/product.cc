@@ -77,6 +77,9 @@ class Multiplier {
     return static_cast<const T*>(side.data) + side.matrix(matrix) * size;
   }
 
+  // Whether the current stretch of a factor does, if it has this stride along the depth.
+  bool lies_in_l1(int64_t stride) const { return depth_ * stride * sizeof(T) <= kSmallBytes; }
+
   void prepare_panels(const T* b, Range columns, int64_t rows) {
     const int64_t row_stride = job_.b.row_stride, column_stride = job_.b.column_stride;
     T* packed = workspace_.b;
@@ -87,7 +90,8 @@ class Multiplier {
       const int last_lanes = used - (width - kernels_.lanes);
       Panel& panel = panels_[panel_count_++];
       // Packing gains nothing on a panel that is dense already, or that is read only once or twice.
-      if (column_stride == 1 && (row_stride == used || rows <= 2 * kTileRows)) {
+      if (column_stride == 1 &&
+          (row_stride == used || rows <= 2 * kTileRows || lies_in_l1(row_stride))) {
         panel = {source, row_stride, column, vectors, last_lanes};
       } else {
         kernels_.pack_panel(source, depth_, row_stride, used, column_stride, width, packed);
@@ -101,7 +105,7 @@ class Multiplier {
     const int64_t row_stride = job_.a.row_stride, depth_stride = job_.a.column_stride;
     // A transposed strip touches a cache line for each step. At a stride of whole kilobytes those
     // lines would evict each other.
-    const bool packs = row_stride == 1 && depth_stride > 1 &&
+    const bool packs = row_stride == 1 && depth_stride > 1 && !lies_in_l1(depth_stride) &&
                        (panel_count_ > 2 || depth_stride * sizeof(T) % 1024 == 0);
     const int64_t packed_rows = packs ? band.size() / kTileRows * kTileRows : 0;
     for (int64_t p = 0; p < depth_ && packed_rows > 0; ++p) {
@@ -118,7 +122,7 @@ class Multiplier {
     tiles.base_stride = first ? 0 : job_.n;
     const T* bias = static_cast<const T*>(job_.bias);
     // Panels that fit in L1 together can each meet the whole band.
-    const bool are_small = depth_ * panel_count_ * panels_[0].stride * sizeof(T) <= kSmallBytes;
+    const bool are_small = lies_in_l1(panel_count_ * panels_[0].vectors * kernels_.lanes);
     const int64_t step = are_small && !packs ? kBandRows : kTileRows;
     for (int64_t i = 0; i < band.size(); i += step) {
       const int64_t row = band.begin + i;

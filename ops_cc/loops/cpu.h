@@ -121,6 +121,9 @@ GS_INLINE void store(Stored* to, Integers<T> at, Values values) {
 
 template <class T, class Stored, class Values>
 GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Values values) {
+  if constexpr (kSame<Values, Vec<Stored>>) {
+    if (stride == 1) return values.store(to, count);
+  }
   if (count == kLanes<T>) {
     GS_LIVE_LANES(i, kLanes<T>) to[i * stride] = lane_of(values, i);
   } else {

@@ -170,8 +170,10 @@ struct Vec {
 #else
     // AVX2 has a masked store, but on AMD's processors it is slower than this.
     if (count == kLanes<T>) return store(to);
-    for (int i = 0; i < kLanes<T> - 1; ++i) {
-      if (i < count) to[i] = lanes[i];
+    const T* from = reinterpret_cast<const T*>(&lanes);
+#pragma GCC unroll 4
+    for (int part = kLanes<T> / 2; part > 0; part /= 2) {
+      if (count & part) __builtin_memcpy(to, from, part * sizeof(T)), to += part, from += part;
     }
 #endif
   }
