@@ -71,7 +71,7 @@ def test_every_name_that_can_be_stored_is_listed():
     primitives = [graph_v1._STORED_NAMES.get(name, name) for name in [*PRIMITIVES, *FORMULAS]]
     operators = [loops_v1._STORED_NAMES.get(name, name) for name in OPERATORS]
     assert {kind: set(names.split()) for kind, names in RELEASED.items()} == {
-        "ops": {*_native.op_names(), "Kernel", "Launch"},
+        "ops": {*_native.op_names(), "Kernel", "Launch", "RandomReserve"},
         "primitives": set(primitives),
         "loops": {*loops_v1._STATEMENTS, *operators, "cast", "constant"},
     }

@@ -60,6 +60,25 @@ struct Tanh : Unary {
   GS_FORMULA grad0(V d, V x) { return up(d, tanh_slope(x)); }
 };
 
+template <class V>
+GS_INLINE V lone_sigmoid(V x) {
+  return Sigmoid::value(x);
+}
+
+template <class V>
+GS_INLINE V lone_tanh(V x) {
+  return tanh(x);
+}
+
+// The compiler takes their slopes from their results, so they need share no exponential with those.
+struct StockSigmoid : Unary {
+  GS_FORMULA value(V x) { return lone_sigmoid(x); }
+};
+
+struct StockTanh : Unary {
+  GS_FORMULA value(V x) { return lone_tanh(x); }
+};
+
 // The next derivatives of tanh, as ops, so that the higher orders of a network take few passes.
 struct TanhCurve : Unary {
   static constexpr auto name = "TanhCurve";

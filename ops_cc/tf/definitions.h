@@ -11,6 +11,9 @@ inline std::string type_name(const Op& op) { return "Gradsmith" + op.name; }
 inline constexpr char kKernelTypeName[] = "GradsmithKernel";
 // The same for CUDA source, with the sizes of the launch as an input of its own, on the host.
 inline constexpr char kLaunchTypeName[] = "GradsmithLaunch";
+// It gives a state as a tf.random.Generator holds one: two words of the counter, and then the key.
+inline constexpr char kRandomReserveTypeName[] = "GradsmithRandomReserve";
+inline constexpr int kRandomStateLength = 3;
 
 // `Context` is a shape function's or a kernel constructor's.
 template <class Context>

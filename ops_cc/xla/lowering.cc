@@ -143,6 +143,18 @@ class KernelLowering final : public tensorflow::XlaOpKernel {
   std::string graph_, label_;
 };
 
+// XLA ignores the seeds of TensorFlow's stateful draws too, and takes numbers of its own.
+class RandomReserveLowering final : public tensorflow::XlaOpKernel {
+ public:
+  using XlaOpKernel::XlaOpKernel;
+
+  void Compile(XlaOpKernelContext* context) override {
+    const auto bound = [&](int64_t value) { return ::xla::ConstantR0(context->builder(), value); };
+    const auto shape = ShapeUtil::MakeShape(::xla::S64, {tf::kRandomStateLength});
+    context->SetOutput(0, ::xla::RngUniform(bound(0), bound(int64_t{1} << 62), shape));
+  }
+};
+
 // REGISTER_XLA_OP would do nothing if any op had run before this library was loaded.
 bool register_lowerings(const char* device_type) {
   for (const Op& op : all_ops()) {
@@ -153,6 +165,8 @@ bool register_lowerings(const char* device_type) {
     tf::register_kernel(tensorflow::KernelDefBuilder(name).Device(device_type),
                         [](auto* context) { return new KernelLowering(context); });
   }
+  tf::register_kernel(tensorflow::KernelDefBuilder(tf::kRandomReserveTypeName).Device(device_type),
+                      [](auto* context) { return new RandomReserveLowering(context); });
   return true;
 }
 

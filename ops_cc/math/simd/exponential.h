@@ -75,6 +75,36 @@ GS_INLINE Vec<T> tanh_slope(Vec<T> x) {
   return 4 * share * (1 - share);
 }
 
+// exp(-x) = power (even - odd) / (even + odd), by Pade's approximant of degree 3. That is shorter
+// than the polynomial, for a formula that divides in any case.
+struct ExpAsQuotient {
+  using V = Vec<float>;
+  V power, even, r, odd_over_r;
+
+  // The power is 0 at x = 88, and infinite at x = -89.
+  GS_INLINE explicit ExpAsQuotient(V x) {
+    const V shifter = integer_shifter<float>() + Encoding<float>::kBias;
+    const V biased = fma(x, V(-1.4426950408889634), shifter), exponent = biased - shifter;
+    power = V::from_bits(biased.bits() << Encoding<float>::kFractionBits);
+    r = fma(exponent, log_two<V>().low, fma(exponent, log_two<V>().high, x));
+    even = fma(r * r, V(0.1), V(1));
+    odd_over_r = fma(r * r, V(1.0 / 120), V(0.5));
+  }
+};
+
+GS_INLINE Vec<float> lone_sigmoid(Vec<float> x) {
+  const ExpAsQuotient e(at_most(at_least(x, Vec<float>(-89)), Vec<float>(88)));
+  const Vec<float> below = fma(e.r, e.odd_over_r, e.even);
+  return below / fma(e.power, fma(-e.r, e.odd_over_r, e.even), below);
+}
+
+// Near 0 the power is 1, and nothing cancels.
+GS_INLINE Vec<float> lone_tanh(Vec<float> x) {
+  const ExpAsQuotient e(at_most(abs(x + x), Vec<float>(40)));
+  const Vec<float> odd = e.r * e.odd_over_r, less = 1 - e.power, more = 1 + e.power;
+  return flip_sign(fma(more, odd, less * e.even) / fma(less, odd, more * e.even), x);
+}
+
 template <class T>
 GS_INLINE Vec<T> erf(Vec<T> x) {
   using V = Vec<T>;

@@ -580,6 +580,22 @@ tanh_slope: Formula = Formula(
 )
 tanh = Formula("tanh", "tanh", lambda d, x: up(d, tanh_slope(x)), doc="The hyperbolic tangent.")
 
+# As TensorFlow has them: the slope comes from the result, which is cheaper, and 0 in the tails.
+stock_sigmoid: Formula = Formula(
+    "stock_sigmoid",
+    "sigmoid",
+    lambda d, x: up(d, multiply(stock_sigmoid(x), subtract(1, stock_sigmoid(x)))),
+    inline=True,
+    native=False,
+)
+stock_tanh: Formula = Formula(
+    "stock_tanh",
+    "tanh",
+    lambda d, x: up(d, subtract(1, multiply(stock_tanh(x), stock_tanh(x)))),
+    inline=True,
+    native=False,
+)
+
 # Steps that keep a kernel's reductions from overflowing. They drop out of the results.
 
 

@@ -19,6 +19,8 @@ from gradsmith._tf.inlining import is_inlining, leaves_of
 from gradsmith._tf.patches import Patches
 
 _EITHER = "gradsmith_either"
+# The name of the If that `tf.Assert` puts around its op.
+ASSERTION = "AssertGuard"
 
 
 @dataclasses.dataclass
@@ -39,6 +41,15 @@ class UsualCase:
 
 class Refusal(Exception):
     """Its argument says why the op stays TensorFlow's."""
+
+
+def is_assertion(op: tf.Operation) -> bool:
+    """Its first input is then the condition."""
+    return op.type == "Assert" or (op.type == "If" and _is_named(op.name, ASSERTION))
+
+
+def _is_named(path: str, *names: str) -> bool:
+    return path.rstrip("/").rpartition("/")[2].startswith(names)
 
 
 def refusal_of(op: tf.Operation) -> Any:
@@ -208,8 +219,7 @@ def replacing(
                 _moved_here(yes, no)
                 return build(pred, yes, no, *inputs, **options)
 
-            is_ours = _EITHER in (options.get("name") or "").rstrip("/").rpartition("/")[2]
-            if not is_inlining() or is_ours:
+            if not is_inlining() or _is_named(options.get("name") or "", _EITHER, ASSERTION):
                 return build(pred, yes, no, *inputs, **options)
             cond_v2._make_indexed_slices_indices_types_match(cond_v2._COND, [yes, no])
             cond_v2._check_same_outputs(cond_v2._COND, [yes, no])

@@ -17,6 +17,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from gradsmith import _native
 from gradsmith._tf import graphs, kernel_op
 from gradsmith._tf.eager_ops import EagerOps
+from gradsmith._tf.library import PREFIX
 
 # The op for a tensor of so many elements takes longer than it does to hand it to another thread.
 _LARGE = 1 << 16
@@ -25,6 +26,7 @@ _CONTROL = ("While", "If", "StatelessWhile", "StatelessIf")
 _IDLE = ("Placeholder", "Const", "Identity", "ReadVariableOp")
 # The beginnings of the names of ops that have effects, but never wait for another op.
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Random", "Assert", *_CONTROL)
+_READS += (PREFIX + "RandomReserve",)
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "RngReadAndSkip")
 
 

@@ -54,10 +54,26 @@ def test_a_gradient_takes_each_chunk_but_the_last_again():
 def test_an_old_version_has_no_loops():
     text = formats.write_graph(loop("state"))
     with pytest.raises(ValueError, match="its version has no Step"):
-        formats.read(text.replace(b'"version":8', b'"version":1'))
+        formats.read(text.replace(b'"version":9', b'"version":1'))
 
 
 def test_a_measured_length_may_not_leave_the_kernel():
     source = graph("def kernel(count: int32): return Trips(count, is_bound=False)")
     with pytest.raises(ValueError, match="damaged"):
         formats.read(formats.write_graph(source))
+
+
+@pytest.mark.parametrize("gate, is_taped", [("StockSigmoid", True), ("Gelu", False)])
+def test_a_tape_holds_an_activation_if_its_gradient_reads_nothing_before_that(gate, is_taped):
+    cell = graph(f"""
+        def kernel(xs: float32[t], h0: float32[n, 32], w: float32[32, 64]):
+            step = Step(xs, number=0, reverse=False)
+            h = State(step, h0, slot=0)
+            sums = MatrixProduct(h, w, transpose_a=False, transpose_b=False)
+            after = StockTanh(Multiply({gate}(sums[:, :32]), StockTanh(sums[:, 32:])))
+            return Final(Scan(step, h, after, states=1), slot=0)
+    """)
+    text = show(*schedule(gradient(cell, [1], [0]), [True], False))
+    backward = text.rpartition("backward:")[2]
+    assert backward.count(" @ ") == 1 and backward.count("Tanh(") == backward.count("Tanh(Multiply")
+    assert (f"{gate}(" not in backward) == is_taped

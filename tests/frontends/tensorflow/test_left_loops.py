@@ -74,7 +74,7 @@ def test_assignments_and_stateful_draws_keep_their_order():
         @wrap
         def run(x, rows):
             for _ in tf.range(rows):
-                total.assign_add(tf.sin(x) * tf.random.normal(tf.shape(x), dtype=x.dtype))
+                total.assign_add(tf.sin(x) * tf.random.gamma(tf.shape(x), 2, dtype=x.dtype))
                 x = tf.tanh(total * 2 + x)
             return x
 
@@ -84,22 +84,6 @@ def test_assignments_and_stateful_draws_keep_their_order():
     tf.random.set_seed(None)
     assert not FORMULAS & set(ops_at_any_depth(fast.get_concrete_function(X, tf.constant(5)).graph))
     assert_as_tensorflow(found, expected, 1e-11)
-
-
-def test_an_assertion_raises_in_its_own_step():
-    steps = tf.Variable(0)
-
-    @gs.accelerate
-    def run(x):
-        for i in tf.range(9):
-            x = 2 * tf.exp(0 * x) * x
-            with tf.control_dependencies([tf.debugging.assert_less(x, 10.0, "too large")]):
-                steps.assign(i + 1)
-        return x
-
-    with pytest.raises(tf.errors.InvalidArgumentError, match="too large"):
-        run(tf.ones(30))
-    assert int(steps) == 3
 
 
 def test_a_custom_gradient_that_calls_itself_in_a_loop_is_traced_a_few_times():

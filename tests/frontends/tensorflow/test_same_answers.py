@@ -477,3 +477,15 @@ def test_second_derivatives_at_repeated_values(values, expected, scale, device):
     f = gs.accelerate(lambda a: tf.reduce_sum(tf.square(values(a))))
     (found,) = gradients(lambda a: gradients(f, [a])[0][0, 1], [scale * tf.eye(2, dtype="float64")])
     np.testing.assert_allclose(found, expected, atol=1e-14)
+
+
+@pytest.mark.parametrize("function", [tf.sigmoid, tf.tanh])
+def test_activations_keep_their_digits_and_take_their_slopes_from_their_results(function):
+    sizes = np.concatenate([np.geomspace(1e-30, 86, 20_000), [0, 89, 1e30, np.inf, np.nan]])
+    x = tf.constant(np.concatenate([sizes, -sizes]), tf.float32)
+    fast = gs.accelerate(lambda x: function(x * 1) * 1, strict=True)
+    exact = function(tf.cast(x, tf.float64))
+    np.testing.assert_allclose(y := fast(x), exact, rtol=3e-7, atol=1.2e-38)
+    (slope,) = gradients(fast, [x], [tf.ones_like(x)])
+    np.testing.assert_allclose(slope, 1 - y * y if function is tf.tanh else y * (1 - y), atol=1e-7)
+    assert not np.any(slope[x > 20])

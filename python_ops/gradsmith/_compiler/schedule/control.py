@@ -10,8 +10,8 @@ A step leads from one *boundary* to the next, and boundary p lies before positio
 A gradient goes the other way, and needs the state of each step. So the steps are cut into *chunks*.
 The pass that gives the loop's results keeps a checkpoint of each, and the whole of the last on a
 *tape*, which the gradient reads. Each earlier chunk is then taken again onto the tape. If all
-states are small, there is just one chunk, and no step is taken twice. A tape also holds the deep
-products of each step, which the gradient would otherwise compute again.
+states are small, there is just one chunk, and no step is taken twice. A tape also holds what spares
+the gradient the deep products of each step (see taping.py).
 """
 
 import contextlib
@@ -40,6 +40,7 @@ from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.state_buffers import StateBuffers
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
+from gradsmith._compiler.schedule.taping import last_costly_values
 from gradsmith._compiler.schedule.updates import update
 
 
@@ -77,7 +78,7 @@ class _Tape:
     size: Extent
     checkpoints: StateBuffers
     rows: StateBuffers
-    # Beside the state that a step was given, its deep products.
+    # Beside the state that a step was given, what comes of its deep products.
     products: StateBuffers
     shared: dict[Node, Callable[[Position], Expr]]
     # Whether the rows still hold the last chunk.
@@ -304,19 +305,16 @@ class Loops:
         return {x: copies[x] for x in values}
 
     def _worth_taping(self, node: Node, states: list[Node]) -> list[Node]:
-        """The sums of deep products in these states' steps, of which a gradient reads the last."""
+        """The values of these states' steps that spare a gradient the deep products in them."""
         loop = Parts.of(node)
         own = [x for x in _read_for(loop, states) if x.steps == loop.step.steps | node.steps]
-        sums, found = self._products.costly_sums(own), set[Node]()
+        sums, read = self._products.costly_sums(own), set[Node]()
         histories = (x for x in self._readers[node] if self._needs_tape(x))
         for back in {self._readers[x][0].operands[1] for x in histories} if sums else ():
-            twins = self._twins(node, back, sums)
-            found.update(
-                x
-                for x, twin in twins.items()
-                if set(self._readers.get(twin, ())) - {*twins.values()}
-            )
-        return [x for x in sums if x in found]
+            twins = self._twins(node, back, own)
+            again = set(twins.values())
+            read.update(x for x in own if not again.issuperset(self._readers.get(twins[x], ())))
+        return last_costly_values(own, sums, read)
 
     def _new_tape(self, node: Node, states: list[Node], count: Extent, shared: Any) -> _Tape:
         scope, b, space = self._scope, self._scope.builder, self._scope.space

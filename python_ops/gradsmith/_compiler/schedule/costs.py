@@ -48,6 +48,8 @@ ALWAYS_HOT, MOST_HOT, HOT_SHARE = 600, 2000, 0.97
 
 # Scatters. A table so many times as large as its updates is better updated than summed into.
 SPARSE = 8
+# So is any with rows that fill a vector, up to so many updates for each. Threads share longer rows.
+UPDATES_OF_A_ROW, LEAST_SHARED_ROW = 4, 1024
 
 # Draws. A row of so many fills vectors with whole blocks, which are then stored up to a limit.
 LEAST_DRAWN_ROW, MAX_STORED_DRAW = 32, 1 << 22
@@ -71,7 +73,7 @@ SMALL_PRODUCT = 2**17
 # A recurrent layer has the columns of all its gates in one matrix.
 WIDEST_CELL = 2048
 # A step with deep products is costly to take again, so its tape may be so many times the cache.
-TAPE_OF_PRODUCTS = 16
+TAPE_OF_PRODUCTS = 32
 # Attention takes a whole item at a time, or past so many tokens a few of its queries.
 LONG_SEQUENCE = 512
 # Past so many weights, a convolution reaches the machine's peak in TensorFlow too.
@@ -117,6 +119,11 @@ def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
         return inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
     is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
     return is_large and max(inputs, outputs) <= WIDEST_LAYER
+
+
+def is_better_updated(table: int, updates: int, row: int) -> bool:
+    """Whether a scatter of so many elements should add in place, and not in copies of the table."""
+    return table > SPARSE * updates or (row >= LANES and UPDATES_OF_A_ROW * table > updates)
 
 
 def is_large_product(rows: float, terms: float, columns: float) -> bool:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
-from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Index, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import (
     Elementwise,
     EnsureShape,
@@ -118,7 +118,7 @@ class Products:
         yield from self._multiply(self.sums[self.copied(node)[-1]], total, accumulates=True)
 
     def costly_sums(self, nodes: Sequence[Node]) -> list[Node]:
-        """Those of these nodes, in order, that are a deep product with whatever is added to it."""
+        """Those of these nodes, in order, that are a deep product with its addends, or a slice."""
         extents, found = self._scope.extents, list[Node]()
         for node in nodes:
             if isinstance(product := node.primitive, MatrixProduct):
@@ -127,6 +127,8 @@ class Products:
             elif node.primitive == _ADD or isinstance(node.primitive, COPIES):
                 parts = (x for x in node.operands[node.primitive.reads] if x in found)
                 found += [node] * any(extents(x.shape) == extents(node.shape) for x in parts)
+            elif isinstance(node.primitive, Index) and node.operands[0] in found:
+                found.append(node)
         return found
 
     def _multiply(self, total: _Sum, result: Buffer, accumulates: bool = False) -> Steps:

@@ -41,7 +41,10 @@ def update(
         point = (scope.load(staged[x], "int", source[:rank]) for x in coordinates)
         target = place((*map(b.clamp, point, sizes), *source[rank:]))
         entries.append(scope.entry(buffer, target, scope.load(staged[updates], "real", source)))
-    owned = frozenset(x for x in loops if entries and x in sources[0][rank:])
+    # Threads that shared a short row would each miss the cache for a piece of every one.
+    row = math.prod(n or math.inf for n in lengths_of(updates.shape[rank:]))
+    is_shared = bool(entries) and (scope.gpu or row >= costs.LEAST_SHARED_ROW)
+    owned = frozenset(x for x in loops if is_shared and x in sources[0][rank:])
     return [Statement("update", buffer, loops, entries, owned=owned)] if entries else []
 
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import costs, folding, sparsity
+from gradsmith._compiler.frontends.tensorflow import assertions, costs, folding, sparsity
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.draws import Draws
 from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tensorflow.lengths import Prover
@@ -19,12 +21,15 @@ from gradsmith._compiler.frontends.tensorflow.variables import Variables
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.indexing import Gather
+from gradsmith._compiler.graph.primitives.pointwise import And
 from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal, producer
 from gradsmith._tf.pullbacks import Pullback, pullback_of
 
-# The op that reads such a one takes it in.
-_READ_BY_OTHERS = ("ReadVariableOp", "NoOp", "StatelessRandomGetKeyCounter")
+
+def _is_taken_in_by_readers(op: tf.Operation) -> bool:
+    gives_bits = not graphs.has_effects(op) and any(y.dtype == tf.uint64 for y in op.outputs)
+    return gives_bits or op.type in ("ReadVariableOp", "NoOp")
 
 
 def _needed_pullback(op: tf.Operation) -> Pullback | None:
@@ -36,7 +41,9 @@ def _needed_pullback(op: tf.Operation) -> Pullback | None:
 
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
     inputs = (control_flow.usual_case_of(op) or op).inputs
-    if pullback := _needed_pullback(op):
+    if control_flow.is_assertion(op):
+        inputs = inputs[:1]
+    elif pullback := _needed_pullback(op):
         inputs = [*pullback.op.inputs, *pullback.upstreams.values()]
     return (x.op for x in inputs if tf.is_symbolic_tensor(x) and x.graph is op.graph)
 
@@ -54,6 +61,9 @@ class Inliner:
         # Each list that is written, by the `ref()` of the list before that.
         self.writes: dict[Any, Write] = {}
         self.variables = Variables(self.importer)
+        # Once it has these, it takes in stateful draws and assertions too.
+        self.draws: Draws | None = None
+        self._conditions: list[Node] = []
 
     def hold_variables_of(self, *functions: Function) -> Variables:
         self.variables = Variables(self.importer, functions)
@@ -111,8 +121,24 @@ class Inliner:
             if is_undifferentiated_identity(op, differentiated):
                 for y, x in zip(op.outputs, op.inputs, strict=True):
                     importer.alias(y, x)
-            elif not self.variables.take(op) and op.type not in _READ_BY_OTHERS:
+            elif not (self._take_effect(op, differentiated) or _is_taken_in_by_readers(op)):
                 self._take(op)
+
+    def _take_effect(self, op: tf.Operation, differentiated: Container[object]) -> bool:
+        """Tells whether the op has an effect that the kernel can stand for."""
+        try:
+            if self.variables.take(op) or (self.draws and self.draws.take(op)):
+                return True
+            holds = self.draws and assertions.condition_of(op, self.importer, differentiated)
+        except Unsupported as lack:
+            raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
+        self._conditions += [] if holds is None else [holds.node]
+        return holds is not None
+
+    def pop_asserted(self) -> Node | None:
+        """Whether all assertions hold that it has taken in since it was last asked."""
+        conditions, self._conditions = self._conditions, []
+        return functools.reduce(And(), conditions) if conditions else None
 
     def _take(self, op: tf.Operation) -> None:
         # The test of its lengths becomes part of that for the whole.
@@ -154,10 +180,11 @@ class Inliner:
 
     def inputs(self) -> list[tf.Tensor]:
         """What the graph of ours takes, as tensors of the graph around the op."""
+        states = self.draws.states if self.draws else {}
         return complex_numbers.split(
             graphs.outer_value(x, self._folds.static.get(x.ref()))
             if tf.is_symbolic_tensor(x) and x.graph in self._graphs
-            else x
+            else states.get(x.ref(), x)
             for x in self.importer.inputs
         )
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import costs, lengths, sparsity
+from gradsmith._compiler.frontends.tensorflow import assertions, costs, lengths, sparsity
 from gradsmith._compiler.frontends.tensorflow.bodies import Inliner, inlining
 from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
     as_pairs,
     from_pairs,
 )
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
+from gradsmith._compiler.frontends.tensorflow.draws import Draws
 from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import written_lists
@@ -22,9 +23,10 @@ from gradsmith._compiler.graph import saving, whiles
 from gradsmith._compiler.graph.branches import branch
 from gradsmith._compiler.graph.guards import made_since
 from gradsmith._compiler.graph.ir import Node
-from gradsmith._compiler.graph.primitives.control import new_step
+from gradsmith._compiler.graph.primitives.control import State, While, new_step
 from gradsmith._compiler.graph.primitives.custom import has_first_order_only
-from gradsmith._compiler.graph.primitives.pointwise import EnsureShape, Not, Where
+from gradsmith._compiler.graph.primitives.pointwise import And, EnsureShape, Not, Where
+from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
@@ -45,18 +47,29 @@ _TRACE: contextvars.ContextVar[_Trace] = contextvars.ContextVar("trace")
 
 
 def _run(
-    inliner: Inliner, outputs: Sequence[Node], label: str, stock: Callable[[], list[tf.Tensor]]
+    inliner: Inliner,
+    outputs: Sequence[Node],
+    label: str,
+    stock: Callable[[], list[tf.Tensor]],
+    has_held: Node | None,
+    steps: Node | None = None,
 ) -> list[tf.Tensor]:
     """The outputs, from a kernel. `stock` gives them for lengths that the kernel may not take.
 
-    The last ones are for the inliner's variables, and are assigned.
+    The last ones are for the inliner's variables, and are assigned. `has_held` is for its
+    assertions if it has any, and `steps` is for its draws if it is a loop that is counted.
     """
     graph, net, variables = inliner.graph, _TRACE.get().net, inliner.variables
     if not all(map(graph.can_return, outputs)):
         raise Unsupported("has a result whose length depends on values")
     if net and has_first_order_only(graph.needed(outputs)):
         raise Refusal(Left("holds a custom gradient that may not be linear"))
-    graph.outputs, test = list(outputs), net and lengths.doubts(graph)
+    test = net and lengths.doubts(graph)
+    if inliner.draws:
+        if test and inliner.draws.have_seeds:
+            raise Refusal(Left("has a draw with a seed, and lengths that may differ"))
+        inliner.draws.reserve(inliner.inputs, steps)
+    graph.outputs = [*outputs, *filter(None, [has_held])]
     graph.saved = saving.worth_saving(graph)
     kernel, inputs = GraphKernel.of(graph), inliner.inputs()
 
@@ -66,17 +79,32 @@ def _run(
             control_flow.note_originals(y.op, inliner.operations())
         return results
 
-    if not test:
-        return variables.assign(run())
-    usual = UsualCase(kernel, inputs)
-    results = control_flow.either(
-        test(inputs),
-        run,
-        lambda: [*map(as_pairs, stock()), *variables.read()],
-        usual,
-        _FOR_OTHER_LENGTHS,
-    )
+    def in_stock_ops() -> list[tf.Tensor]:
+        return [*map(as_pairs, stock()), *variables.read(), *[tf.constant(True)] * bool(has_held)]
+
+    if test:
+        usual = UsualCase(kernel, inputs)
+        results = control_flow.either(test(inputs), run, in_stock_ops, usual, _FOR_OTHER_LENGTHS)
+    else:
+        results = run()
+    if has_held:
+        results = assertions.if_they_have_held(results[-1], results[:-1], stock)
     return variables.assign(results)
+
+
+def _may_take_effects() -> bool:
+    """XLA draws other numbers, and drops assertions."""
+    return bool(_TRACE.get().net) and not graphs.is_under_xla(tf.compat.v1.get_default_graph())
+
+
+def _with_assertions(draft: whiles.Draft, holds: Node) -> whiles.Draft:
+    """With a last state for whether they have held. Steps after a failure must not be endless."""
+    graph = holds.graph
+    if any(isinstance(node.primitive, While) for node in graph.nodes):
+        raise Refusal(Left("has an assertion, and a loop inside that is not counted"))
+    has_held = State(len(draft.nexts))(draft.step, graph.add(Constant("bool", 1)))
+    condition = draft.condition if whiles.Counted.of(draft) else And()(draft.condition, has_held)
+    return whiles.Draft(draft.step, draft.nexts | {has_held: And()(has_held, holds)}, condition)
 
 
 def _require_scalar(condition: tf.Tensor) -> None:
@@ -108,6 +136,7 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
         if variables.values != held:
             raise Unsupported("assigns a variable in its condition")
         condition, first = inliner.node(*cond.graph.outputs), len(inliner.graph.nodes)
+        inliner.draws = Draws(inliner.importer, slots[0]) if _may_take_effects() else None
         inliner.inline(body, states, [after[i] for i in changing])
         nexts = {state: inliner.node(after[i]) for i, state in states.items()}
         nexts.update(zip(held, variables.values, strict=True))
@@ -117,7 +146,11 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
         if [x and x.op for x in writes] != [graphs.before_identities(after[i]).op for i in lists]:
             raise Unsupported("hands on a TensorArray other than by writing to it")
         written = [x.value for x in writes if x]
-        draft, written = whiles.Draft.of(step, nexts, condition, first, written)
+        asserted = inliner.pop_asserted()
+        draft, written = whiles.Draft.of(
+            step, nexts, condition, first, [*written, *filter(None, [asserted])]
+        )
+        draft = _with_assertions(draft, written.pop()) if asserted else draft
         if lists:
             finals, rows = written_lists(
                 draft,
@@ -141,9 +174,11 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             ]
             return [*(found[i] for i in tensors[1:]), *stacked]
 
+        has_held, counted = asserted and finals.pop(), whiles.Counted.of(draft)
+        steps = counted and counted.count.node(inliner.graph)
         # The first is a counter of TensorFlow's own, which nothing reads.
         nodes = [*finals[1 : len(tensors)], *rows, *finals[len(tensors) :]]
-        results = _run(inliner, nodes, costs.LOOP, in_stock_ops)
+        results = _run(inliner, nodes, costs.LOOP, in_stock_ops, has_held, steps)
     if variables.initials:
         execution.note_a_loop_that_assigns()
     outputs = list(body.arguments)
@@ -178,20 +213,24 @@ def _choice(
         variables = inliner.hold_variables_of(*[yes, no] * bool(trace.net and in_loop))
         if variables.size > MAX_CHOSEN_STATE:
             raise Refusal(Left("assigns large variables, which a kernel would copy in each step"))
-        first = len(inliner.graph.nodes)
+        inliner.draws = Draws(inliner.importer) if in_loop and _may_take_effects() else None
+        first, asserts = len(inliner.graph.nodes), False
+        true = inliner.graph.add(Constant("bool", 1))
         for one, is_taken in ((yes, is_yes), (no, Not()(is_yes))):
             variables.values = variables.initials
             inliner.inline(one, {}, one.graph.outputs)
-            results = [*map(inliner.node, one.graph.outputs), *variables.values]
+            asserts |= bool(asserted := inliner.pop_asserted())
+            results = [*map(inliner.node, one.graph.outputs), *variables.values, asserted or true]
             is_cheap = costs.may_run_in_vain(made_since(first, results), in_loop)
             if may_stay and not is_cheap:
                 raise Refusal(Left("has a branch that takes too long to run in vain"))
             sides.append(branch(is_taken, first, results, is_cheap, not variables.initials))
         pairs = zip(*sides, strict=True)
-        outputs = [Where()(is_yes, EnsureShape()(a, b), b) for a, b in pairs]
+        *outputs, has_held = [Where()(is_yes, EnsureShape()(a, b), b) for a, b in pairs]
         if may_stay and lengths.doubts(inliner.graph):
             raise Refusal(Left("has branches whose lengths may differ"))
-        return list(map(from_pairs, _run(inliner, outputs, costs.CHOICE, stock), yes.graph.outputs))
+        tensors = _run(inliner, outputs, costs.CHOICE, stock, has_held if asserts else None)
+        return list(map(from_pairs, tensors, yes.graph.outputs))
 
 
 def _leave(why: Left | None, called: Sequence[tf.Graph]) -> Left:

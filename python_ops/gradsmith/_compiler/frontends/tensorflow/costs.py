@@ -37,6 +37,7 @@ from gradsmith._compiler.schedule.costs import (
     is_large_product,
 )
 from gradsmith._tf import graphs
+from gradsmith._tf.control_flow import is_assertion
 from gradsmith._tf.library import PREFIX
 from gradsmith.ops import _einsum
 
@@ -130,7 +131,7 @@ def _is_for_a_heap(top_k: tf.Operation) -> bool:
 
 def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = False) -> str | None:
     """Such an op is no lack, so `strict` lets it pass. A loop `trains` if it assigns variables."""
-    if op.type == "Assert" or (op.type in ("If", "StatelessIf") and "AssertGuard" in op.name):
+    if is_assertion(op):
         return "is an assertion"
     if graphs.has_effects(op) and not graphs.calls_functions(op):
         return "reads or changes state"

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import sparsity
 from gradsmith._tf import graphs
+from gradsmith._tf.library import PREFIX
 
 READ, ASSIGN = "ReadVariableOp", "AssignVariableOp"
 UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -32,8 +33,8 @@ def _captured_variables(graph: tf.Graph) -> set[object]:
 
 
 def _may_change_variables(op: tf.Operation) -> bool:
-    is_harmless = op.type.startswith("Random") or op.type in ("Assert", "VariableShape")
-    return graphs.has_effects(op) and not is_harmless
+    is_draw = op.type.removeprefix(PREFIX).startswith("Random")
+    return graphs.has_effects(op) and not is_draw and op.type not in ("Assert", "VariableShape")
 
 
 def is_undifferentiated_identity(op: tf.Operation, differentiated: Container[object]) -> bool:

@@ -25,7 +25,7 @@ from gradsmith._compiler.graph.axes import SHORT, Shape, known_lengths
 from gradsmith._compiler.graph.ir import DTYPES, Graph, Node
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
-from gradsmith._compiler.graph.primitives.pointwise import StopGradient, rounded
+from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, rounded
 from gradsmith._compiler.schedule.costs import LANES
 from gradsmith._tf import graphs
 from gradsmith._tf.pullbacks import Pullback
@@ -253,7 +253,7 @@ class Importer:
         self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced]
     ) -> list[Traced]:
         def argument(i: int, form: str) -> Any:
-            return given[i] if i in given else self._in_form(op.inputs[i], form)
+            return given[i] if i in given else self.in_form(op.inputs[i], form)
 
         # A reshape does not mind whether the sum before it has kept its axes.
         if (
@@ -283,9 +283,12 @@ class Importer:
             return random.key_and_counter(self.lift(*op.inputs))[tensor.value_index]
         if op and op.type == "Bitcast" and op.inputs[0].dtype == tf.int64:
             return self.lift(*op.inputs)
+        if op and op.type == "Cast" and op.inputs[0].dtype in (tf.int32, tf.int64):
+            return self.tracer.add(Cast("int64"), self.lift(*op.inputs))
         raise Unsupported("has a key or a counter that comes from no seed or generator")
 
-    def _in_form(self, tensor: tf.Tensor, form: str) -> Any:
+    def in_form(self, tensor: tf.Tensor, form: str) -> Any:
+        """As an entry of the table asks for it."""
         if form == "bits":
             return self._bits(tensor)
         value = self.value(tensor)

@@ -26,7 +26,7 @@ from gradsmith._compiler.graph.autodiff import sum_of
 _SAME_AS_OURS = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh erf
     erfc erfinv exp expm1 floor greater greater_equal less less_equal log log1p
-    polygamma rsqrt sigmoid sin sinh softplus sqrt tan tanh
+    polygamma rsqrt sin sinh softplus sqrt tan
 """
 _MAX_INTEGER_POWER = 16
 
@@ -124,6 +124,8 @@ decompose_all(
     Sub=subtract,
     Mul=multiply,
     Square=square,
+    Sigmoid=_ours("stock_sigmoid"),
+    Tanh=_ours("stock_tanh"),
     Maximum=_choice("maximum", operator.ge),
     Minimum=_choice("minimum", operator.le),
     Equal=_equality("equal"),

@@ -27,7 +27,7 @@ from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
 from gradsmith._compiler.graph.primitives.sources import Constant
-from gradsmith._compiler.schedule.costs import SPARSE
+from gradsmith._compiler.schedule.costs import is_better_updated
 
 
 def _known_length(x: Traced, axis: int) -> int:
@@ -280,7 +280,7 @@ def _replace_one(x: Traced, indices: Traced, updates: Traced) -> Traced:
 def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
     depth, sizes = _known_length(indices, -1), (_as_ints(shape), _as_ints(list(updates.shape)))
     is_known = all(isinstance(n, int) for lengths in sizes for n in lengths)
-    if is_known and math.prod(sizes[0]) > SPARSE * math.prod(sizes[1]):
+    if is_known and is_better_updated(*map(math.prod, (*sizes, sizes[0][depth:]))):
         zeros = gs.broadcast_to(updates.tracer.constant(0, updates.node.dtype), shape)
         return _scatter_into(zeros, indices, updates)
     if depth == 1:

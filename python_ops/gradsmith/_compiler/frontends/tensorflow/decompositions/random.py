@@ -29,8 +29,10 @@ from gradsmith._compiler.graph.primitives.movement import Reshape
 from gradsmith._compiler.schedule.costs import LEAST_DRAWN_ROW, MAX_STORED_DRAW
 
 # Of `tf.random.Algorithm`. Outside XLA, the automatic choice is Philox.
-_PHILOX = (1, 3)
+PHILOX = (1, 3)
 _KEY_FOR_SEEDS = 0x02461E29_3EC8F720
+# What a stateful draw sets aside, however few it needs.
+_BLOCKS_FOR_AN_ELEMENT = 256
 # The random bits of a uniform number, which are those of its mantissa.
 _DIGITS = {"float16": 10, "bfloat16": 7, "float32": 23}
 # Box and Muller's transform takes the logarithm of no less.
@@ -44,6 +46,13 @@ def key_and_counter(seed: Traced) -> list[Traced]:
     low, high = (gs.cast(seed[i], "int64") for i in range(2))
     key, counter = (gs.philox(_KEY_FOR_SEEDS, low, high, 0, is_last) for is_last in (0, 1))
     return [key[None], gs.stack([seed.tracer.constant(0, "int64"), counter])]
+
+
+def skipped(state: Traced, elements: Traced) -> Traced:
+    """A generator's two words of counter and its key, after a draw of so many elements."""
+    low = gs.wrapping_add(state[0], gs.wrapping_multiply(elements, _BLOCKS_FOR_AN_ELEMENT))
+    carries = gs.bitwise_xor(low, -(2**63)) < gs.bitwise_xor(state[0], -(2**63))
+    return gs.stack([low, gs.wrapping_add(state[1], _bit(carries)), state[2]])
 
 
 def _bit(flag: Traced | bool) -> Traced | int:
@@ -106,7 +115,7 @@ def _goes_by_blocks(shape: Sequence[Any]) -> bool:
 def _drawn(
     shape: Any, key: Traced, counter: Traced, algorithm: int, draw: Callable[[_Stream], Traced]
 ) -> Traced:
-    if algorithm not in _PHILOX:
+    if algorithm not in PHILOX:
         raise Unsupported("is compiled for the algorithm Philox only")
     if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
         raise Unsupported("needs a key of one integer, and a counter of two")
