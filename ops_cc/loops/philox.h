@@ -17,8 +17,12 @@ GS_INLINE Word wide_product(Word word, unsigned factor) {
 #if defined(__SSE2__) && !defined(__CUDACC__)
   const Word factors = Word{} + factor;
   if constexpr (sizeof(Word) == 16) return (Word)_mm_mul_epu32((__m128i)word, (__m128i)factors);
+#ifdef __AVX2__
   if constexpr (sizeof(Word) == 32) return (Word)_mm256_mul_epu32((__m256i)word, (__m256i)factors);
+#endif
+#ifdef __AVX512F__
   if constexpr (sizeof(Word) == 64) return (Word)_mm512_mul_epu32((__m512i)word, (__m512i)factors);
+#endif
 #endif
   return (word & 0xffffffffu) * factor;
 }

@@ -3,8 +3,11 @@
 // the standard library.
 #pragma once
 
-#ifndef __CUDACC_RTC__
-#include <math.h>
+// A host's compiler knows these functions without <math.h>, which it would take long to read.
+#ifdef __CUDACC__
+#define GS_LIBM(name) ::name
+#else
+#define GS_LIBM(name) __builtin_##name
 #endif
 
 // Each compilation target has a namespace of its own, or the linker would be free to keep the
@@ -49,12 +52,12 @@ inline constexpr double kPi = 3.141592653589793;
 #define GS_NAN __builtin_nan("")
 #endif
 
-#define GS_FROM_LIBM(name, libm)                         \
-  GS_INLINE float name(float x) { return ::libm##f(x); } \
-  GS_INLINE double name(double x) { return ::libm(x); }
-#define GS_FROM_LIBM2(name)                                          \
-  GS_INLINE float name(float x, float y) { return ::name##f(x, y); } \
-  GS_INLINE double name(double x, double y) { return ::name(x, y); }
+#define GS_FROM_LIBM(name, libm)                                \
+  GS_INLINE float name(float x) { return GS_LIBM(libm##f)(x); } \
+  GS_INLINE double name(double x) { return GS_LIBM(libm)(x); }
+#define GS_FROM_LIBM2(name)                                                 \
+  GS_INLINE float name(float x, float y) { return GS_LIBM(name##f)(x, y); } \
+  GS_INLINE double name(double x, double y) { return GS_LIBM(name)(x, y); }
 
 GS_FROM_LIBM(abs, fabs)
 GS_FROM_LIBM(sqrt, sqrt)
@@ -84,10 +87,10 @@ GS_FROM_LIBM2(copysign)
 
 // a * b + c, rounded once where ValueTraits::kFused says so.
 GS_INLINE float fma(float a, float b, float c) {
-  return ValueTraits<float>::kFused ? ::fmaf(a, b, c) : a * b + c;
+  return ValueTraits<float>::kFused ? GS_LIBM(fmaf)(a, b, c) : a * b + c;
 }
 GS_INLINE double fma(double a, double b, double c) {
-  return ValueTraits<double>::kFused ? ::fma(a, b, c) : a * b + c;
+  return ValueTraits<double>::kFused ? GS_LIBM(fma)(a, b, c) : a * b + c;
 }
 
 // exp(x + low), for a `low` as small as a rounding error of x.

@@ -6,14 +6,7 @@
 #include <stdint.h>
 
 #ifdef __SSE2__
-// GCC 12 mistakes the undefined vectors in its own header for a fault.
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "math/simd/x86.h"
 #endif
 
 #include "math/arithmetic.h"

@@ -24,7 +24,7 @@ from gradsmith import _version
 from gradsmith._runtime.toolchains import INCLUDE, Toolchain
 
 DEFAULT_MEGABYTES = 1000
-# A precompiled header takes 40 MB and two compiles' time to make. It then spares over half of each.
+# A precompiled header takes up to 30 MB, and must not crowd out the kernels.
 _LEAST_CAPACITY_FOR_HEADERS = 500 * 10**6
 # One that is in the cache is read and checked within this time.
 _SECONDS_TO_FIND_A_HEADER = 0.15

@@ -25,8 +25,8 @@ _CALLED_GRAPHS = ("_cond_graph", "_body_graph", "_true_graph", "_false_graph")
 _CONTROL = ("While", "If", "StatelessWhile", "StatelessIf")
 _IDLE = ("Placeholder", "Const", "Identity", "ReadVariableOp")
 # The beginnings of the names of ops that have effects, but never wait for another op.
-_READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Random", "Assert", *_CONTROL)
-_READS += (PREFIX + "RandomReserve",)
+_DRAWS = ("Random", PREFIX + "Random")
+_READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", *_CONTROL, *_DRAWS)
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "RngReadAndSkip")
 
 

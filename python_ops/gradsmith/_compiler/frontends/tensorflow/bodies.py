@@ -129,7 +129,9 @@ class Inliner:
         try:
             if self.variables.take(op) or (self.draws and self.draws.take(op)):
                 return True
-            holds = self.draws and assertions.condition_of(op, self.importer, differentiated)
+            if not self.draws:
+                return False
+            holds = assertions.condition_of(op, self.importer, differentiated)
         except Unsupported as lack:
             raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
         self._conditions += [] if holds is None else [holds.node]

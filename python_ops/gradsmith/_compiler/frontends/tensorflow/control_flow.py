@@ -175,7 +175,7 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             return [*(found[i] for i in tensors[1:]), *stacked]
 
         has_held, counted = asserted and finals.pop(), whiles.Counted.of(draft)
-        steps = counted and counted.count.node(inliner.graph)
+        steps = counted.count.node(inliner.graph) if counted else None
         # The first is a counter of TensorFlow's own, which nothing reads.
         nodes = [*finals[1 : len(tensors)], *rows, *finals[len(tensors) :]]
         results = _run(inliner, nodes, costs.LOOP, in_stock_ops, has_held, steps)
