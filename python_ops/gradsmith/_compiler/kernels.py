@@ -41,6 +41,8 @@ class Kernel(abc.ABC):
     # The types of its results, and then of the values that it saves for its gradient.
     output_types: tuple[str, ...]
     result_count: int
+    # Whether it is one of the kernels that `accelerate` has made of a function.
+    is_region: bool
 
     @abc.abstractmethod
     def output_shapes(self, shapes: Shapes) -> Shapes:
@@ -74,11 +76,6 @@ class Kernel(abc.ABC):
         return dict(zip(inputs, found, strict=True))
 
     @property
-    def is_region(self) -> bool:
-        """Whether it is one of the kernels that `accelerate` has made of a function."""
-        return False
-
-    @property
     def has_first_order_only(self) -> bool:
         return False
 
@@ -110,6 +107,7 @@ class GraphKernel(Kernel):
             tuple(node.dtype for node in graph.inputs),
             (*(node.dtype for node in graph.outputs), *map(graph.saved_type, graph.saved)),
             len(graph.outputs),
+            graph.is_region,
         )
 
     def graph(self, shapes: Shapes | None = None) -> Graph:
@@ -127,10 +125,6 @@ class GraphKernel(Kernel):
     def variants(self, shapes: Shapes) -> tuple[Sequence[Shapes], bool]:
         ranked = [lengths_of(node.shape) for node in self.graph(shapes).inputs]
         return variants.variants(self.graph, ranked)
-
-    @functools.cached_property
-    def is_region(self) -> bool:
-        return self.graph().is_region
 
     @functools.cached_property
     def has_first_order_only(self) -> bool:
@@ -171,9 +165,8 @@ class LoopKernel(Kernel):
     @staticmethod
     def of(call: Call, text: bytes) -> "LoopKernel":
         types = tuple(type.name for type in call.input_types)
-        return LoopKernel(
-            text, types, tuple(types[i] for i in call.outputs), len(call.outputs), call
-        )
+        results = tuple(types[i] for i in call.outputs)
+        return LoopKernel(text, types, results, len(results), is_region=False, call=call)
 
     @property
     def sizes_input(self) -> int:

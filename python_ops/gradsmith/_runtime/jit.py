@@ -15,6 +15,7 @@ from gradsmith._compiler.codegen.executable import Executable
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.kernels import Kernel, Shapes, load
 from gradsmith._runtime import ahead, cache, progress, trials
+from gradsmith._runtime.collector import few_collections
 from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolchain_for
 
 # A shorter kernel is scheduled in about the time that it takes to look one up.
@@ -48,7 +49,7 @@ def build(
     if len(wanted) != len(kernel.output_types):
         raise ValueError(f"the graph does not have {len(wanted)} outputs")
     shapes = tuple(None if shape is None else tuple(shape) for shape in shapes)
-    with progress.working():
+    with progress.working(), few_collections():
         executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
         toolchain = toolchain_for(target, executable.flags)
         return executable.plan, cache.compiled(executable.source, toolchain)

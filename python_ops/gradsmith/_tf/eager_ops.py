@@ -41,6 +41,8 @@ class EagerOps:
 
     @staticmethod
     def suits(graph: tf.Graph) -> bool:
+        if len(graph.control_outputs) > _MAX_OPS:  # Which spares a walk through a large graph.
+            return False
         types = [op.type for op in graphs.live_operations(graph) if op.type not in _PASSIVE]
         work = [name for name in types if name not in _VIEWS]
         return len(types) <= _MAX_OPS and work in ([], [PREFIX + "Kernel"])

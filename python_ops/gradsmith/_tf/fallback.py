@@ -78,7 +78,7 @@ def _net_that_holds(text: bytes, shapes: Sequence[Sequence[int]]) -> Net | None:
     if not net or net.strict:
         return None
     if text not in net.failures:
-        load(text).output_shapes(shapes)
+        jit.Compiler.output_shapes(text, list(map(list, shapes)))
     return net
 
 

@@ -14,6 +14,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.eager import context, execute, tape
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+    UnliftedInitializerVariable,
+)
 from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util
 
@@ -245,6 +248,21 @@ def scratch() -> Iterator[tf.Graph]:
     """A graph that is only read, and never run. It captures tensors as a function's does."""
     with func_graph.FuncGraph("scratch").as_default() as graph:
         yield graph
+
+
+@contextlib.contextmanager
+def noting_variables() -> Iterator[list[tf.Variable]]:
+    """Gives the list of those that are made meanwhile in the current graph itself."""
+    graph, created = tf.compat.v1.get_default_graph(), []
+
+    def create(usual: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        is_here, variable = tf.compat.v1.get_default_graph() is graph, usual(**options)
+        if is_here and isinstance(variable, UnliftedInitializerVariable):
+            created.append(variable)
+        return variable
+
+    with tf.variable_creator_scope(create):
+        yield created
 
 
 def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from gradsmith._runtime.collector import few_collections
 from gradsmith._tf import epochs, inlining, runs, views
 from gradsmith._tf.runs import Run
 
@@ -96,18 +97,21 @@ class Steps:
     def _logs(self, batch: Any) -> Any:
         """The types of what a step returns, or None if it cannot be the body of a loop."""
 
-        # This also makes the variables that a first step makes, which a loop could not. They may
-        # start from its data, which is therefore no argument.
-        def step() -> Any:
-            return self._step(tf.nest.map_structure(tf.identity, batch))
+        traces: list[tf.Graph] = []
 
-        with inlining.inlined():
-            traced = tf.function(step, autograph=False).get_concrete_function()
-        logs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
+        # This also makes the variables that a first step makes, which a loop could not. They may
+        # start from its data, which is therefore no argument. TensorFlow then traces once more.
+        def step() -> Any:
+            traces.append(tf.compat.v1.get_default_graph())
+            return None if traces[1:] else self._step(tf.nest.map_structure(tf.identity, batch))
+
+        with inlining.inlined(), few_collections():
+            tf.function(step, autograph=False).get_concrete_function()
+        logs = tf.nest.map_structure(tf.type_spec_from_value, traces[0].structured_outputs)
         is_fixed = all(
             type(x) is tf.TensorSpec and x.shape.is_fully_defined() for x in tf.nest.flatten(logs)
         )
-        calls_python = any("PyFunc" in name for name in runs.op_types_in(traced.graph))
+        calls_python = any("PyFunc" in name for name in runs.op_types_in(traces[0]))
         return logs if is_fixed and not calls_python else None
 
     def _loop(self, batch: Any) -> _Loop | None:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # A last axis this short is compiled in, and loops over so few steps are unrolled.
@@ -222,7 +222,7 @@ def _volume(shape: Shape) -> tuple[collections.Counter[Axis], float]:
     return axes, factor
 
 
-def fits_within(shape: Shape, others: Sequence[Shape], slack: int) -> bool:
+def fits_within(shape: Shape, others: Iterable[Shape], slack: int) -> bool:
     """Whether `shape` is no broadcast product: one of the others is about as large."""
     axes, factor = _volume(shape)
     if axes.total() + sum(x.root.fixed and not is_short(x) for x in shape) < 2:

@@ -1,6 +1,7 @@
 """A kernel as a graph of primitives on whole tensors."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -305,5 +306,5 @@ class Graph:
         """Whether a tensor of this shape could be far larger than any that must be stored."""
         # A copy may be a product itself. The results of a loop are stored in any case.
         inputs = (x for x in self.inputs if self._has_loops or x not in self.copies)
-        given = [*(node.shape for node in [*inputs, *self.outputs]), *self.matrices]
+        given = itertools.chain((node.shape for node in [*inputs, *self.outputs]), self.matrices)
         return not fits_within(shape, given, _SLACK_IN_LOOPS if self._has_loops else _SLACK)

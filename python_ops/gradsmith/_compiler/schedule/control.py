@@ -98,6 +98,7 @@ class Loops:
         self._scope, self._readers, self._products = scope, readers, products
         self._histories = {x for x, found in readers.items() if _is_history(x, found)} - set(roots)
         self._tapes: dict[tuple[Body, Node], _Tape] = {}
+        self._shared: dict[Parts, list[Node]] = {}
 
     def result(self, node: Node, index: Position) -> Element:
         """The first result that is asked for runs the loop for all that will be."""
@@ -136,7 +137,10 @@ class Loops:
         would tie all items together."""
         if not loop.step.operands or not any(map(self._is_long, loop.slots)):
             return []
-        return [x for x in loop.states if not any(map(self._is_long, _read_for(loop, [x])))]
+        if loop not in self._shared:
+            reads = ((x, _read_for(loop, [x])) for x in loop.states if not self._is_long(x))
+            self._shared[loop] = [x for x, nodes in reads if not any(map(self._is_long, nodes))]
+        return self._shared[loop]
 
     def _split_states(self, node: Node, sources: Sequence[Node]) -> Steps:
         """The states that these need: those to compute, and the Stacked of the shared ones."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.axes import Axis, is_short
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
@@ -71,9 +71,11 @@ def _apply(lowered: Lowered, program: Program, transforms: Sequence[Transform]) 
 
 
 def _unrolls_pairs(graph: Graph, lowered: Lowered) -> bool:
-    shapes = (node.shape for node in graph.needed() if graph.is_broadcast(node.shape))
-    lengths = (axis.length or 0 for shape in shapes for axis in filter(is_short, shape))
-    if max(lengths, default=0) <= costs.ALWAYS_UNROLLED:
+    def is_unrolled(axis: Axis) -> bool:
+        return is_short(axis) and (axis.length or 0) > costs.ALWAYS_UNROLLED
+
+    shapes = {tuple(axis.root for axis in node.shape) for node in graph.needed()}
+    if not any(graph.is_broadcast(shape) for shape in shapes if any(map(is_unrolled, shape))):
         return False
     return any(meets_pairs(x) for x in lowered.statements if x.action != "contract")
 

@@ -10,7 +10,8 @@ from gradsmith._compiler.frontends.tensorflow import control_flow, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._runtime import jit, progress
-from gradsmith._tf import inlining, pullbacks
+from gradsmith._runtime.collector import few_collections
+from gradsmith._tf import graphs, inlining, pullbacks
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
@@ -91,9 +92,13 @@ def accelerated(function: Callable[..., Any], net: Net, observer: Observer, **op
         # Inside another accelerated function, that one's rewriting takes this along.
         if tf.executing_eagerly() or is_portable() or inlining.is_inlining() or not _can_build(net):
             return converted(*args, **kwargs)
-        result = _traced(converted, args, kwargs, net)
-        with net.catching(), progress.working():
-            result = _rewritten(result, net, observer)
+        with few_collections():
+            with graphs.noting_variables() as created:
+                result = _traced(converted, args, kwargs, net)
+            # TensorFlow throws away a trace that has made variables, and takes another.
+            if not created:
+                with net.catching(), progress.working():
+                    result = _rewritten(result, net, observer)
         return result
 
     return spliced_function(rewritten, autograph=False, **options)
