@@ -61,10 +61,12 @@ def is_under_xla(graph: tf.Graph) -> bool:
 
 
 def has_custom_gradient(op: tf.Operation) -> bool:
-    try:
-        return bool(op.get_attr(_CUSTOM_GRADIENT))
-    except ValueError:
-        return False
+    if not hasattr(op, "_gradsmith_has_custom_gradient"):  # An op is asked many times.
+        try:
+            op._gradsmith_has_custom_gradient = bool(op.get_attr(_CUSTOM_GRADIENT))
+        except ValueError:
+            op._gradsmith_has_custom_gradient = False
+    return op._gradsmith_has_custom_gradient
 
 
 def is_differentiable(x: tf.Tensor) -> bool:
@@ -142,13 +144,19 @@ def before_identities(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+@functools.cache
+def _counting_attributes(op_type: str) -> list[str]:
+    """For each argument, the attribute that tells how many tensors it takes, or "" for one."""
+    return [x.number_attr or x.type_list_attr for x in op_def_registry.get(op_type).input_arg]
+
+
 def input_positions(op: tf.Operation) -> list[Any]:
     """The position of each input, with a list for each argument that takes several."""
     inputs, grouped = list(range(len(op.inputs))), list[Any]()
-    for argument in op.op_def.input_arg:
-        if argument.number_attr or argument.type_list_attr:
-            count = op.get_attr(argument.number_attr or argument.type_list_attr)
-            count = count if argument.number_attr else len(count)
+    for name in _counting_attributes(op.type):
+        if name:
+            count = op.get_attr(name)
+            count = count if isinstance(count, int) else len(count)
             grouped.append([inputs.pop(0) for _ in range(count)])
         else:
             grouped.append(inputs.pop(0))
