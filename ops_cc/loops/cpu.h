@@ -63,6 +63,13 @@ using Bytes = typename Register<uint8_t, kLanes<T>>::Type;
 template <class T>
 using WideBytes = typename Register<typename Encoding<T>::Signed, kLanes<T>>::Type;
 
+// Whether whole registers of neighbours move between such a buffer and such values.
+template <class Stored, class Values, class T>
+inline constexpr bool kAreIntegers =
+    kSame<Values, Integers<T>> && (kSame<Stored, int32_t> || kSame<Stored, int64_t>);
+template <class Stored>
+using StoredPart = typename Register<Stored, kPartLanes>::Type;
+
 template <class Out, class Stored, class T>
 GS_INLINE Out load(const Stored* from, Run<T> at) {
   from += at.first;
@@ -81,6 +88,13 @@ GS_INLINE Out load(const Stored* from, Run<T> at) {
 #else
       return {wide != 0};
 #endif
+    }
+  }
+  if constexpr (kAreIntegers<Stored, Out, T>) {
+    if (at.stride == 1 && !is_ragged) {
+      const auto low = read_register<StoredPart<Stored>>(from);
+      const auto high = read_register<StoredPart<Stored>>(from + kLanes<T> - kPartLanes);
+      return {__builtin_convertvector(low, Part), __builtin_convertvector(high, Part)};
     }
   }
   if (is_ragged) return load_ragged<Out, T>(from, at.stride, at.count);
@@ -143,6 +157,13 @@ GS_INLINE void store(Stored* to, Run<T> at, Values values) {
       const auto bits = (WideBytes<T>)select(values, Vec<T>(2), Vec<T>(0)).lanes;
       const auto ones = bits >> (8 * sizeof(T) - 2);  // The one bit of a 2.
       return write_register(__builtin_convertvector(ones, Bytes<T>), to + at.first);
+    }
+  }
+  if constexpr (kAreIntegers<Stored, Values, T>) {
+    if (at.stride == 1 && at.count == kLanes<T>) {
+      write_register(__builtin_convertvector(values.low, StoredPart<Stored>), to + at.first);
+      return write_register(__builtin_convertvector(values.high, StoredPart<Stored>),
+                            to + at.first + kLanes<T> - kPartLanes);
     }
   }
   store_apart<T>(to + at.first, at.stride, at.count, values);

@@ -1,3 +1,4 @@
+import pytest
 from text import assert_text, graph
 
 from gradsmith._compiler.schedule.pipeline import schedule
@@ -155,3 +156,21 @@ def test_a_list_of_neighbours_that_fills_a_vector_is_a_loop():
         """)
 
     assert "for i1 in 8" in over(8) and "for i1" not in over(7)
+
+
+@pytest.mark.parametrize("key, kept", [(":1", 1), ("1:", 2)])
+def test_a_search_keeps_its_runner_up_only_if_that_is_read(key, kept):
+    found = scheduled(f"""
+        def kernel(x: float32[n, m]):
+            best = ArgTopK(x, k=2, largest=True, min_length=0)
+            return Extremum(x, best, largest=True), best[:, {key}]
+    """)
+    assert found.count("arg_largest") == found.count(f"arg_largest_{kept}") == 1
+
+
+def test_a_sum_of_int32_wraps_around_once():
+    found = scheduled("""
+        def kernel(x: int32[n], y: int32[n]):
+            return WrapToInt32(WrappingMultiply(WrapToInt32(WrappingAdd(x, y)), y))
+    """)
+    assert found.count("WrapToInt32") == 1

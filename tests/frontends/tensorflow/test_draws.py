@@ -45,6 +45,13 @@ def test_draws_whose_rows_hold_whole_blocks(dtype, tolerance, device):
         assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, noisy)), tolerance)
 
 
+def test_draws_whose_blocks_run_on_from_row_to_row():
+    fast = gs.accelerate(noisy, strict=True)
+    inputs = [tf.constant(np.random.default_rng(0).normal(size=(6, 19, 18)), "float32"), SEED]
+    assert not draws_left(fast, *inputs)
+    assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, noisy)), 2e-5)
+
+
 @pytest.mark.parametrize("portable", [False, True])
 def test_a_counter_carries_into_its_upper_half(portable):
     def bits(state):

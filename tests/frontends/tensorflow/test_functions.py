@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import io
 import re
 import threading
@@ -460,3 +461,19 @@ def test_it_takes_the_keywords_of_tf_function():
         gs.accelerate(tf.function(signed), autograph=False)(tf.ones(2))
     with pytest.raises(TypeError, match="jit_compile for a function, and not for a Keras layer"):
         gs.accelerate(keras.layers.Dense(2), jit_compile=True)
+
+
+def test_a_trace_that_makes_variables_is_not_rewritten(capsys):
+    made, thresholds = [], gc.get_threshold()
+
+    @gs.accelerate(verbose=True)
+    def step(x):
+        if not made:
+            made.append(tf.Variable(tf.sin(x) * 2))
+        return tf.exp(made[0] * x) + x
+
+    x = tf.linspace(0.0, 1.0, 40)
+    np.testing.assert_allclose(step(x), np.exp(np.sin(x) * 2 * x) + x, rtol=1e-5)
+    assert capsys.readouterr().out.count("step:") == 1
+    assert "GradsmithKernel" in ops_that_run(step.get_concrete_function(x))
+    assert gc.get_threshold() == thresholds

@@ -96,6 +96,8 @@ ROWS_IN_CACHE, ROWS_IN_BLOCK = 64, 256
 
 def formula_cost(name: str) -> int:
     """`name` may be that of its gradient, as in `Gradient<Exp, 0>`."""
+    if name == "Philox":
+        return PHILOX
     return 1 if name.removeprefix("Gradient<").split(",")[0] in _CHEAP else COSTLY
 
 
@@ -115,8 +117,8 @@ def is_cell(inputs: float, outputs: float) -> bool:
 
 def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
     """Whether a product with weights of this shape is for the engine, and not a fused sum."""
-    if in_loop:
-        return inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
+    if in_loop:  # One column would leave all other lanes of a tile idle.
+        return outputs > 1 and inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
     is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
     return is_large and max(inputs, outputs) <= WIDEST_LAYER
 

@@ -7,6 +7,7 @@ it is needed, in a loop of its own. A reduction over a short axis is unrolled.
 import collections
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
@@ -16,9 +17,15 @@ from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, re
 from gradsmith._compiler.graph.primitives.control import PartialSumLike
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd, ScatterInto
 from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
-from gradsmith._compiler.graph.primitives.movement import SumLike
+from gradsmith._compiler.graph.primitives.movement import Index, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
-from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce, ReduceSum
+from gradsmith._compiler.graph.primitives.reductions import (
+    ArgTopK,
+    Extremum,
+    Recurrence,
+    Reduce,
+    ReduceSum,
+)
 from gradsmith._compiler.graph.scalars import Builder, Expr
 from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
 from gradsmith._compiler.schedule.storage import Steps, Storage
@@ -193,6 +200,26 @@ def _recurrence(recurrence: Recurrence, scope: Storage, node: Node, index: Posit
         scope.statements.append(Statement("store", buffer, (*loops, step), entries))
         scope.buffers[node] = [buffer]
     return scope.read(node, index)
+
+
+def searches_for_the_best_alone(
+    readers: dict[Node, list[Node]], roots: Sequence[Node]
+) -> dict[Node, Node]:
+    """Those in the place of searches for two, whose runner-up no gradient needs to tell a tie."""
+
+    def takes_the_best(reader: Node) -> bool:
+        if isinstance(reader.primitive, Index):
+            return reader.primitive.key[-1] in (0, (None, 1, None))
+        return isinstance(reader.primitive, Extremum)
+
+    searches = [x for x in readers if isinstance(x.primitive, ArgTopK) and x.primitive.k == 2]
+    # Equal searches are one, so all must do without it.
+    whole = {x.operands for x in searches if x in roots or not all(map(takes_the_best, readers[x]))}
+    return {
+        x: ArgTopK(1, x.primitive.attributes["largest"], min_length=0)(*x.operands)
+        for x in searches
+        if x.operands not in whole
+    }
 
 
 def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Element:

@@ -15,6 +15,7 @@ import math
 from collections.abc import Sequence, Set
 from typing import TypeAlias
 
+from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
 from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import At, Loop, PartialSumLike, Result, State
@@ -117,7 +118,7 @@ class _Uses:
         return 0 if not shares else math.prod(shares) if isinstance(node.primitive, Index) else 1
 
     def picks_of_each(self, node: Node) -> float:
-        """How often a gather or a search takes each element. Where lengths are unknown, once."""
+        """How often a gather or a search takes each element, in the call at hand or else once."""
 
         def picks(reader: Node) -> float:
             if not isinstance(reader.primitive, Gather | SearchSorted):
@@ -127,11 +128,10 @@ class _Uses:
                 self._space.extent(node.shape[axis])
             ):
                 return 0
-            taken, table = (self._space.extents(x.shape) for x in (reader, node))
-            if {n for n in table if not isinstance(n, int)}.difference(taken):
+            taken, table = (lengths_of(x.shape) for x in (reader, node))
+            if None in (*taken, *table):
                 return 1
-            picked, size = (math.prod(n for n in x if isinstance(n, int)) for x in (taken, table))
-            return max(picked / (size or 1), 1)
+            return max(math.prod(filter(None, taken)) / math.prod(filter(None, table)), 1)
 
         return max(map(picks, self.readers[node]), default=0)
 

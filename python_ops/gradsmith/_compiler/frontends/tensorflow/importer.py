@@ -53,7 +53,7 @@ class Importer:
     """Any tensor that it needs, and that none of its ops has given, becomes an input.
 
     A complex one becomes two, and so does a complex output.
-    `shape_of` tells which unknown lengths of such tensors are surely equal.
+    For a loop or a choice, `shape_of` tells which unknown lengths of such tensors are surely equal.
     """
 
     def __init__(
@@ -169,6 +169,9 @@ class Importer:
         if self._shape_of and not tensor.shape.is_fully_defined():
             for own, other in zip(x.node.shape, self._shape_of(tensor), strict=True):
                 own.symbol = other.symbol
+        # A loop would run its lanes along a batch of one.
+        if self._shape_of and x.ndim > 1 and lengths[0] == 1:
+            x = compiled_in(x, 0)
         # Small matrices at its end are compiled in, as a short last axis is.
         for axis in range(1, x.ndim - 1):
             item = tensor.shape[axis:]

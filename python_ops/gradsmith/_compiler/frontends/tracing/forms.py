@@ -325,6 +325,8 @@ def _is_layer(product: MatrixProduct, a: Node, b: Node, in_loop: bool) -> bool:
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
     rows = a.shape[0].length or 0
+    if in_loop and rows == 1 and inputs * outputs > costs.SMALL_PRODUCT:
+        return False  # Packing would take longer than the product, and threads can share a sum.
     # A loop's product may have its long axis anywhere, as when a few samples meet much data.
     if in_loop and any(costs.is_layer(rows, n, in_loop) for n in (inputs, outputs)):
         return min(rows, inputs, outputs) > costs.FEW_TERMS or costs.is_layer(inputs, outputs, True)

@@ -35,6 +35,9 @@ from gradsmith._compiler.graph.primitives.movement import BroadcastLike, SumLike
 from gradsmith._compiler.graph.primitives.sources import scalar_like
 from gradsmith._compiler.graph.scalars import Expr, reachable
 
+# The lower bits of their results need only those of their operands.
+_MODULAR = ("WrappingAdd", "WrappingSubtract", "WrappingMultiply")
+
 
 def _formula_named(op_type: str) -> Formula:
     if op_type not in FORMULAS or op_type == "Where":
@@ -106,6 +109,9 @@ class Elementwise(Broadcasting, abstract=True):
             return b.formula(self.op_type, *args)
         if self.op_type == "Add" and args[1] is b.constant(0):
             return args[0]
+        if self.op_type == "WrapToInt32" and args[0].data in _MODULAR:
+            unwrapped = (x.args[0] if x.data == self.op_type else x for x in args[0].args)
+            args = [b.with_args(args[0], unwrapped)]
         if self.op_type == "Square":
             return b.make("integer", "int", *args, *args, data="Multiply")
         if self.op_type in ("FloorDivide", "FloorModulo"):

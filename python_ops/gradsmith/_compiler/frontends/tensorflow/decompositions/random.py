@@ -25,6 +25,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
 from gradsmith._compiler.frontends.tracing.index_forms import iota
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
+from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.primitives.movement import Reshape
 from gradsmith._compiler.schedule.costs import LEAST_DRAWN_ROW, MAX_STORED_DRAW
 
@@ -105,11 +106,15 @@ class _Stream:
         return [self._half(self._long_block(), is_last) for is_last in (False, True)]
 
 
-def _goes_by_blocks(shape: Sequence[Any]) -> bool:
-    """Such a draw is stored, so it must not be huge."""
+def _in_blocks(shape: Sequence[Any]) -> list[Any] | None:
+    """The same elements in rows of whole blocks, if they are worth storing so."""
     known = [n.known if isinstance(n, Length) else n for n in shape]
     row, size = (known[-1] if known else None) or 0, math.prod(n or 1 for n in known)
-    return row % 4 == 0 and row >= LEAST_DRAWN_ROW and size <= MAX_STORED_DRAW
+    if row <= SHORT or not LEAST_DRAWN_ROW <= size <= MAX_STORED_DRAW:
+        return None
+    if row % 4 == 0 and row >= LEAST_DRAWN_ROW:
+        return [*shape[:-1], row]
+    return [size] if all(known) and size % 4 == 0 else None
 
 
 def _drawn(
@@ -120,14 +125,15 @@ def _drawn(
     if [[axis.known for axis in x.node.shape] for x in (key, counter)] != [[1], [2]]:
         raise Unsupported("needs a key of one integer, and a counter of two")
     t = key.tracer
-    if not _goes_by_blocks(shape):
+    if not (rows := _in_blocks(shape)):
         place = _places(t, shape)
         bits = (gs.bitwise_and(place, bit) != 0 for bit in (2, 1))
         return draw(_Stream(key, counter, gs.right_shift(place, 2), *bits))
-    quads = _places(t, [*shape[:-1], int(shape[-1]) // 4])
+    quads = _places(t, [*rows[:-1], rows[-1] // 4])
     streams = (_Stream(key, counter, quads, *x) for x in itertools.product([False, True], repeat=2))
     blocks = gs.stack(list(map(draw, streams)), -1)
-    return t.add(Reshape(quads.ndim - 1, 2, (int(shape[-1]),)), blocks)
+    drawn = t.add(Reshape(quads.ndim - 1, 2, (rows[-1],)), blocks)
+    return drawn if len(rows) == len(shape) else gs.reshape(drawn, list(map(int, shape)))
 
 
 def _fraction(word: Traced, digits: int, dtype: str = "float32") -> Traced:
