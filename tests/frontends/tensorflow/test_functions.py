@@ -12,7 +12,15 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_as_tensorflow, assert_close, gradients, op_types, orders, run_python
+from support import (
+    assert_as_tensorflow,
+    assert_close,
+    gradients,
+    op_types,
+    ops_that_run,
+    orders,
+    run_python,
+)
 
 import gradsmith as gs
 from gradsmith._compiler.frontends.tensorflow import rewriting
