@@ -238,3 +238,31 @@ def test_a_loop_with_a_memory_of_its_steps_as_a_sampler_has():
         return tf.while_loop(lambda i, *_: i < 6, step, (0, w, tf.zeros((4, 3, 5), w.dtype)))[2]
 
     assert_compiled(run, [normal(3, 5)])
+
+
+def by_minibatches(x, w, rows=20):
+    for start in tf.range(0, rows, 4):
+        batch = x[start : start + 4]
+        w += tf.reduce_mean(tf.sin(batch * w), 0)
+    return w
+
+
+def by_windows(x, w):
+    for i in tf.range(2, -1, -1):
+        w *= tf.cos(tf.reduce_sum(x[i * 7 : (i + 1) * 7, ..., i : i + 1]))
+    return w
+
+
+@pytest.mark.parametrize("function", [by_minibatches, by_windows])
+def test_a_slice_may_move_with_the_counter(function):
+    assert_compiled(function, [normal(21, 3), normal(3)])
+
+
+def test_a_slice_that_is_cut_short_stays():
+    def function(x, w):
+        return by_minibatches(x, w, rows=21)
+
+    inputs = [normal(21, 3), normal(3)]
+    assert "may reach past an end" in gs.explain(function, *inputs)
+    found, expected = (first_order(f(function), inputs) for f in (gs.accelerate, tf.function))
+    assert_as_tensorflow(found, expected, 1e-10)

@@ -37,7 +37,7 @@ from gradsmith._compiler.graph.primitives.control import (
 )
 from gradsmith._compiler.graph.primitives.custom import steps_after
 from gradsmith._compiler.graph.primitives.indexing import Gather, ScatterAdd
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction, SpectralGradient
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
 from gradsmith._compiler.graph.primitives.movement import SumLike, zeros_like
 from gradsmith._compiler.graph.primitives.pointwise import (
     Cast,
@@ -47,6 +47,7 @@ from gradsmith._compiler.graph.primitives.pointwise import (
     StraightThrough,
 )
 from gradsmith._compiler.graph.primitives.sources import Iota, Length, scalar_like
+from gradsmith._compiler.graph.primitives.spectra import SpectralGradient
 from gradsmith._compiler.graph.saving import is_cut, reused_outputs
 from gradsmith._compiler.graph.scalars import reachable
 

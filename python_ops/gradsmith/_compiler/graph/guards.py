@@ -19,8 +19,8 @@ from gradsmith._compiler.graph.primitives.matrices import (
     LogAbsDeterminant,
     MatrixFunction,
     System,
-    identity_like,
 )
+from gradsmith._compiler.graph.primitives.matrix_algebra import identity_like
 from gradsmith._compiler.graph.primitives.movement import ALL, Index
 from gradsmith._compiler.graph.primitives.pointwise import (
     And,

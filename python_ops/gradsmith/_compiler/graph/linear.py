@@ -46,10 +46,12 @@ class Linear:
     factors: dict[Atom, int] = field(default_factory=dict)
 
     @staticmethod
-    def of(node: Node, counters: Container[Node] = (), depth: int = 0) -> "Linear":
+    def of(
+        node: Node, counters: Container[Node] = (), may_wrap: bool = True, depth: int = 0
+    ) -> "Linear":
         """The same value exactly, so an op that may wrap around is an atom.
 
-        `counters` are known to stay small, as lengths do.
+        `counters` are known to stay small, as lengths do. Unless it `may_wrap`, all integers are.
         """
         primitive, name = node.primitive, node.primitive.name
         if isinstance(primitive, Constant):
@@ -59,13 +61,13 @@ class Linear:
             return Linear(0, {Atom(axis.symbol if axis.known is None else axis.root, node): 1})
         found = None
         if depth < _MAX_DEPTH and all(map(is_scalar_integer, node.operands)):
-            parts = (Linear.of(x, counters, depth + 1) for x in node.operands)
+            parts = (Linear.of(x, counters, may_wrap, depth + 1) for x in node.operands)
             if name in _SUMS:
                 found = sum((x * k for x, k in zip(parts, _SUMS[name], strict=True)), Linear())
             elif name in ("Multiply", "WrappingMultiply"):
                 a, b = sorted(parts, key=lambda part: len(part.factors))
                 found = None if a.factors else b * a.constant
-        if found and (not wraps(node) or found.is_small(counters)):
+        if found and (not (may_wrap and wraps(node)) or found.is_small(counters)):
             return found
         return Linear(0, {Atom(node, node): 1})
 

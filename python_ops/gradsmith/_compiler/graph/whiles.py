@@ -264,6 +264,13 @@ class Counted:
             return start + (self.count - 1) * slope, -slope
         return found
 
+    def ends_of(self, value: Linear) -> tuple[int, int] | None:
+        """What it is in the first step and in the last, if those are known."""
+        start, slope = self._by_steps(value) or (None, 0)
+        if start is None or start.value is None or self.count.value is None:
+            return None
+        return start.value, start.value + slope * max(self.count.value - 1, 0)
+
     def _frame(self, nodes: Sequence[Node]) -> Node:
         """The positions. Their number comes from an axis if it can, so as not to be compiled in."""
         count, graph = self.count, self._graph

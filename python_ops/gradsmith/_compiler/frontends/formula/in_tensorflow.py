@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.formula.arguments import results_in
 from gradsmith._compiler.frontends.tensorflow import control_flow
-from gradsmith._compiler.frontends.tensorflow.decompositions import complex_numbers
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Survey
 from gradsmith._compiler.frontends.tracing.traced import Traced, tensors_defer
@@ -26,7 +25,7 @@ from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._convert import OWN_TYPE
 from gradsmith._frames import users_line
 from gradsmith._public import ACTIVE_TRACER, AS_KERNEL
-from gradsmith._tf import graphs, inlining
+from gradsmith._tf import complex_tensors, graphs, inlining
 from gradsmith._tf.kernel_op import run
 from gradsmith._tf.patches import Patches
 
@@ -145,4 +144,4 @@ def trace(
             raise TypeError(f"TensorFlow's {op.type} {reason}, so no kernel can hold it{line}")
     kernel_graph = importer.graph(outputs)
     captures = [graphs.outer_value(x, survey.static(x)) for x in importer.inputs[len(inputs) :]]
-    return kernel_graph, result, complex_numbers.split(captures)
+    return kernel_graph, result, complex_tensors.split(captures)

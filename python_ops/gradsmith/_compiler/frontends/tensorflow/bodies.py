@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import assertions, costs, folding, sparsity
-from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.draws import Draws
 from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
@@ -22,7 +22,7 @@ from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.pointwise import And
-from gradsmith._tf import control_flow, graphs
+from gradsmith._tf import complex_tensors, control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal, producer
 from gradsmith._tf.pullbacks import Pullback, pullback_of
 
@@ -183,7 +183,7 @@ class Inliner:
     def inputs(self) -> list[tf.Tensor]:
         """What the graph of ours takes, as tensors of the graph around the op."""
         states = self.draws.states if self.draws else {}
-        return complex_numbers.split(
+        return complex_tensors.split(
             graphs.outer_value(x, self._folds.static.get(x.ref()))
             if tf.is_symbolic_tensor(x) and x.graph in self._graphs
             else states.get(x.ref(), x)

@@ -10,10 +10,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import assertions, costs, lengths, sparsity
 from gradsmith._compiler.frontends.tensorflow.bodies import Inliner, inlining
-from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
-    as_pairs,
-    from_pairs,
-)
+from gradsmith._compiler.frontends.tensorflow.decompositions.moving_slices import MovingSlice
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.draws import Draws
 from gradsmith._compiler.frontends.tensorflow.partition import Left
@@ -30,6 +27,10 @@ from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
+from gradsmith._tf.complex_tensors import (
+    as_pairs,
+    from_pairs,
+)
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 
@@ -137,6 +138,7 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             raise Unsupported("assigns a variable in its condition")
         condition, first = inliner.node(*cond.graph.outputs), len(inliner.graph.nodes)
         inliner.draws = Draws(inliner.importer, slots[0]) if _may_take_effects() else None
+        slices = inliner.importer.tracer.moving_slices = list[MovingSlice]()
         inliner.inline(body, states, [after[i] for i in changing])
         nexts = {state: inliner.node(after[i]) for i, state in states.items()}
         nexts.update(zip(held, variables.values, strict=True))
@@ -151,6 +153,9 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             step, nexts, condition, first, [*written, *filter(None, [asserted])]
         )
         draft = _with_assertions(draft, written.pop()) if asserted else draft
+        counted = whiles.Counted.of(draft)
+        for moving in slices:
+            moving.require_inside(counted)
         if lists:
             finals, rows = written_lists(
                 draft,
@@ -174,7 +179,7 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             ]
             return [*(found[i] for i in tensors[1:]), *stacked]
 
-        has_held, counted = asserted and finals.pop(), whiles.Counted.of(draft)
+        has_held = asserted and finals.pop()
         steps = counted.count.node(inliner.graph) if counted else None
         # The first is a counter of TensorFlow's own, which nothing reads.
         nodes = [*finals[1 : len(tensors)], *rows, *finals[len(tensors) :]]

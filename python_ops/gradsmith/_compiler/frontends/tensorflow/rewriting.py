@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import costs, sparsity
-from gradsmith._compiler.frontends.tensorflow.decompositions import complex_numbers
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.folding import is_small_integer
 from gradsmith._compiler.frontends.tensorflow.forwarding import forward_values
@@ -21,7 +20,7 @@ from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left, Pa
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.space import MAX_LENGTHS
-from gradsmith._tf import graphs, kernel_op
+from gradsmith._tf import complex_tensors, graphs, kernel_op
 from gradsmith._tf.control_flow import usual_case_of
 from gradsmith._tf.fallback import Net
 
@@ -195,8 +194,8 @@ class Plan:
                 tf.control_dependencies(self._waits_for(region.computed)),
             ):
                 kernel = net.cover(GraphKernel.of(graph_of(region)))
-                parts = kernel_op.run(kernel, complex_numbers.split(inputs), net.label)
-                results = complex_numbers.joined(parts, region.outputs.values())
+                parts = kernel_op.run(kernel, complex_tensors.split(inputs), net.label)
+                results = complex_tensors.joined(parts, region.outputs.values())
             region.kernel = parts[0].op
             for (key, tensor), result in zip(region.outputs.items(), results, strict=True):
                 result.set_shape(tensor.shape)

@@ -7,7 +7,7 @@ from gradsmith._compiler.frontends.tracing.index_forms import fixed, iota
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph.axes import lengths_of
-from gradsmith._compiler.graph.primitives import matrices
+from gradsmith._compiler.graph.primitives import matrices, matrix_algebra, spectra
 
 
 class LogDeterminant(NamedTuple):
@@ -45,7 +45,7 @@ def _solve(t: Tracer, a: Any, b: Any, adjoint: bool) -> Traced:
 @form("inv")
 def _inv(t: Tracer, a: Any, adjoint: bool) -> Traced:
     a = _matrix(t, *reals(t, a))
-    return _solve(t, a, Traced(t, matrices.identity_like(a.node)), adjoint)
+    return _solve(t, a, Traced(t, matrix_algebra.identity_like(a.node)), adjoint)
 
 
 @form("triangular_solve")
@@ -63,7 +63,7 @@ def _cholesky_solve(t: Tracer, factor: Any, b: Any) -> Traced:
 @form("eigh")
 def _eigh(t: Tracer, a: Any) -> tuple[Traced, Traced]:
     (a,) = reals(t, a)
-    return t.add(matrices.Eigenvalues(), a), t.add(matrices.Eigenvectors(), a)
+    return t.add(spectra.Eigenvalues(), a), t.add(spectra.Eigenvectors(), a)
 
 
 @form("svd")
@@ -72,7 +72,7 @@ def _svd(t: Tracer, a: Any, full_matrices: bool, compute_uv: bool) -> Any:
     rows, columns = (int(length) for length in a.shape[-2:])
     if full_matrices and compute_uv and rows != columns:
         raise ValueError("inside a kernel, full_matrices needs square matrices")
-    kinds = matrices.SingularValues, matrices.LeftSingularVectors, matrices.RightSingularVectors
+    kinds = spectra.SingularValues, spectra.LeftSingularVectors, spectra.RightSingularVectors
     tall = moved_last(t, a, a.ndim - 2) if rows < columns else a
     values, *vectors = (t.add(kind(square=rows == columns), tall) for kind in kinds)
     return (values, *vectors[:: -1 if rows < columns else 1]) if compute_uv else values

@@ -43,6 +43,8 @@ class Tracer:
         self.is_in_loop = False
         # Whether a large product of batches may be stored, as TensorFlow would have stored it.
         self.stores_products = False
+        # Those that it has taken, while it reads the body of a loop that will check them.
+        self.moving_slices: list[Any] | None = None
         self._operations_left, self._in_op = MAX_OPERATIONS, False
 
     @contextlib.contextmanager

@@ -15,5 +15,6 @@ from gradsmith._compiler.graph.primitives import (  # noqa: F401
     products,
     reductions,
     sources,
+    spectra,
     windows,
 )

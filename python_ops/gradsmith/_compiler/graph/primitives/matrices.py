@@ -4,8 +4,7 @@ Their values come from the routines of ops_cc/math/matrices.h. Their gradients c
 between matrices, and know nothing of pivots or iterations.
 """
 
-import functools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,97 +25,31 @@ from gradsmith._compiler.graph.primitives.common import (
     common_type,
     equal_shape,
 )
+from gradsmith._compiler.graph.primitives.matrix_algebra import (
+    add,
+    as_factor,
+    identity_like,
+    lower_half,
+    only,
+    product,
+    scaled,
+    subtract,
+    times,
+    transposed,
+)
 from gradsmith._compiler.graph.primitives.movement import (
-    ALL,
-    BroadcastLike,
-    Index,
     SumLike,
-    Transpose,
 )
 from gradsmith._compiler.graph.primitives.pointwise import (
-    Cast,
     Elementwise,
-    StopGradient,
-    StraightThrough,
-    Where,
 )
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
-from gradsmith._compiler.graph.primitives.sources import Iota, scalar_like
 from gradsmith._compiler.graph.scalars import Expr
 
 MAX_SIZE = SHORT
 
 
-_add, _subtract, _times = map(Elementwise, ["Add", "Subtract", "Multiply"])
-
-
-def _view(x: Node, rank: int, *key: Any) -> Node:
-    """`x[..., key]`, where the key is for the last `rank` axes."""
-    return Index((*[ALL] * (x.rank - rank), *key))(x)
-
-
-def _as_row(vector: Node) -> Node:
-    return _view(vector, 1, None, ALL)
-
-
-def _as_column(vector: Node) -> Node:
-    return _view(vector, 1, ALL, None)
-
-
-def _as_factor(scalar: Node) -> Node:
-    return _view(scalar, 0, None, None)
-
-
-def _transposed(x: Node) -> Node:
-    return Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2))(x)
-
-
-def _product(*factors: Node) -> Node:
-    def pair(a: Node, b: Node) -> Node:
-        terms = _times(_view(a, 2, ALL, ALL, None), _view(b, 2, None, ALL, ALL))
-        return _view(ReduceSum((terms.rank - 2,))(terms), 3, ALL, 0, ALL)
-
-    return functools.reduce(pair, factors)
-
-
-def _scaled(x: Node, factor: float) -> Node:
-    return _times(x, scalar_like(x, factor))
-
-
-def _places(x: Node, comparison: str) -> Node:
-    """Where the number of the row compares so with that of the column."""
-    return Elementwise(comparison)(_as_column(Iota(x.rank - 2)(x)), Iota(x.rank - 1)(x))
-
-
-def _only(x: Node, comparison: str) -> Node:
-    return Where()(_places(x, comparison), x, scalar_like(x, 0))
-
-
-def _lower_half(x: Node) -> Node:
-    """The lower triangle, with half of the diagonal."""
-    return Where()(_places(x, "Equal"), _scaled(x, 0.5), _only(x, "Greater"))
-
-
-def identity_like(x: Node) -> Node:
-    return BroadcastLike()(Cast(x.dtype)(_places(x, "Equal")), x)
-
-
-def _reciprocal_above(x: Node, least: Node) -> Node:
-    """0 where it would be too large to mean anything."""
-    is_apart = Elementwise("Greater")(Elementwise("Abs")(x), least)
-    return Where()(is_apart, Elementwise("Divide")(scalar_like(x, 1), x), scalar_like(x, 0))
-
-
-def _reciprocal_gaps(values: Node, sign: int = -1) -> Node:
-    """`1 / (values[j] + sign * values[i])`, or 0 where those cancel to within their rounding."""
-    rounding, tiny = (2.0**-50, 2.0**-1000) if values.dtype == "float64" else (2.0**-21, 2.0**-120)
-    row, column = _as_row(values), _as_column(values)
-    size = _add(*map(Elementwise("Abs"), (row, column)))
-    least = _add(_scaled(size, rounding), scalar_like(size, tiny))
-    return _reciprocal_above((_subtract if sign < 0 else _add)(row, column), least)
-
-
-def _settle(x: Node, square: bool = True) -> Shape:
+def settled(x: Node, square: bool = True) -> Shape:
     """Its shape, with the size of its matrices compiled in."""
     common_type([x], FLOATS)
     shape = lengths_of(x.shape)
@@ -159,7 +92,7 @@ class MatrixFunction(Primitive, abstract=True):
         return []
 
     def infer(self, a: Node) -> TensorType:
-        return a.dtype, _settle(a)[: a.rank - 2 + len(self.whole_axes)]
+        return a.dtype, settled(a)[: a.rank - 2 + len(self.whole_axes)]
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
         split = len(position) - len(self.whole_axes)
@@ -173,7 +106,7 @@ class Determinant(MatrixFunction):
     routine, member, whole_axes = "lu", "determinant()", ()
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        return Elementwise("Up")(_as_factor(upstream), Cofactors()(*node.operands))
+        return Elementwise("Up")(as_factor(upstream), Cofactors()(*node.operands))
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.det(a)
@@ -196,7 +129,7 @@ class LogAbsDeterminant(MatrixFunction):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         (a,) = node.operands
-        return Solve(transposed=True)(a, _times(_as_factor(upstream), identity_like(a)))
+        return Solve(transposed=True)(a, times(as_factor(upstream), identity_like(a)))
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.slogdet(a)[1]
@@ -210,8 +143,11 @@ class Cofactors(MatrixFunction):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         (a,) = node.operands
-        along = ReduceSum((a.rank - 2, a.rank - 1))(_times(upstream, node))
-        change = _subtract(_times(along, identity_like(a)), _product(_transposed(upstream), node))
+        along = ReduceSum((a.rank - 2, a.rank - 1))(times(upstream, node))
+        change = subtract(
+            times(along, identity_like(a)),
+            product(transposed(upstream), node),
+        )
         return Solve(transposed=True)(a, change)
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
@@ -226,9 +162,9 @@ class Cholesky(MatrixFunction):
 
     def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
         divide = TriangularSolve(transposed=True, lower=True)
-        middle = _lower_half(_product(_transposed(node), upstream))
-        half = divide(node, _transposed(divide(node, middle)))
-        return _scaled(_add(half, _transposed(half)), 0.5)
+        middle = lower_half(product(transposed(node), upstream))
+        half = divide(node, transposed(divide(node, middle)))
+        return scaled(add(half, transposed(half)), 0.5)
 
     def in_stock_ops(self, tf: Any, a: Any) -> Any:
         return tf.linalg.cholesky(a)
@@ -245,7 +181,7 @@ class System(Broadcasting, MatrixFunction, abstract=True):
     def infer(self, a: Node, b: Node) -> TensorType:  # type: ignore[override]
         checked_flag(self.transposed, "transposed")
         demand = "must have matrices with equally many rows"
-        rows = equal_shape(_settle(a)[-1:], b.shape[-2:-1], a, b, demand)
+        rows = equal_shape(settled(a)[-1:], b.shape[-2:-1], a, b, demand)
         return common_type([a, b]), (*broadcast(a.shape[:-2], b.shape[:-2]), *rows, b.shape[-1])
 
     def differentiable_operands(self, node: Node) -> Iterable[int]:
@@ -257,7 +193,7 @@ class System(Broadcasting, MatrixFunction, abstract=True):
         if operand:
             return SumLike()(by_b, b)
         left, right = (node, by_b) if self.transposed else (by_b, node)
-        outer = _product(left, _transposed(right))
+        outer = product(left, transposed(right))
         return SumLike()(self.read_part(Elementwise("Negative")(outer)), a)
 
     def element(self, scope: Scope, node: Node, position: Position) -> Element:
@@ -309,194 +245,7 @@ class TriangularSolve(System):
         return super().infer(a, b)
 
     def read_part(self, x: Node) -> Node:
-        return _only(x, "GreaterEqual" if self.lower else "LessEqual")
+        return only(x, "GreaterEqual" if self.lower else "LessEqual")
 
     def in_stock_ops(self, tf: Any, a: Any, b: Any) -> Any:
         return tf.linalg.triangular_solve(a, b, self.lower, self.transposed)
-
-
-def _in_eigenbasis(a: Node, middle: Node) -> Node:
-    """A gradient that is given between the eigenvectors, for the lower triangle that is read."""
-    vectors = Eigenvectors()(a)
-    whole = _product(vectors, middle, _transposed(vectors))
-    return _lower_half(_add(whole, _transposed(whole)))
-
-
-def _where_tied(values: Node, slopes: Node, sign: int = -1) -> Node:
-    """The slopes for the pairs of values that `_reciprocal_gaps` leaves out, and 0 for the rest."""
-    zero = scalar_like(values, 0)
-    return Where()(Elementwise("Equal")(_reciprocal_gaps(values, sign), zero), slopes, zero)
-
-
-@dataclass(frozen=True)
-class SpectralGradient(Primitive):
-    """The first operand: a matrix's gradient, from that of its eigenvalues or singular values.
-
-    Its own derivative holds `(upstream[j] - upstream[i]) / (values[j] - values[i])`. For equal
-    values that is 0 / 0, and the limit takes the upstream's derivative by the values.
-    """
-
-    since = 4
-    reads = slice(1)
-
-    def infer(self, gradient: Node, upstream: Node, values: Node) -> TensorType:
-        equal_shape(upstream.shape, values.shape, upstream, values)
-        return common_type([gradient, upstream, values], FLOATS), gradient.shape
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        return upstream
-
-    def with_limits(self, node: Node, pull_back: Callable[[Node, Node, Node], Node | None]) -> Node:
-        """The same value, with a term that is 0 and has the derivative which ties would lose."""
-        gradient, upstream, values = node.operands
-        if not isinstance(values.primitive, Eigenvalues | SingularValues):
-            return gradient
-        # Moving the values apart along these steps moves the upstream by `moves`.
-        steps = Cast(values.dtype)(Iota(values.rank - 1)(values))
-        if not (moves := pull_back(values, upstream, BroadcastLike()(steps, values))):
-            return gradient
-        rise, run = (_subtract(_as_row(x), _as_column(x)) for x in (moves, steps))
-        slopes = Elementwise("DivideNoNan")(rise, run)
-        change = _subtract(*values.operands, StopGradient()(*values.operands))
-        return StraightThrough()(
-            _add(gradient, values.primitive.at_ties(values, change, slopes)), gradient
-        )
-
-    def element(self, scope: Scope, node: Node, position: Position) -> Element:
-        return (yield node.operands[0], position)
-
-    def in_stock_ops(self, tf: Any, gradient: Any, *others: Any) -> Any:
-        return gradient
-
-
-class Eigen(MatrixFunction, abstract=True):
-    """The spectrum of the symmetric matrix with this lower triangle, from the smallest value."""
-
-    routine = "eigh"
-
-    def factors(self, a: Node) -> list[Node]:
-        return [Eigenvalues()(a), Eigenvectors()(a)]
-
-
-@dataclass(frozen=True)
-class Eigenvalues(Eigen):
-    member, whole_axes = "values", (-1,)
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        (a,) = node.operands
-        diagonal = _only(BroadcastLike()(_as_row(upstream), a), "Equal")
-        return SpectralGradient()(_in_eigenbasis(a, diagonal), upstream, node)
-
-    def at_ties(self, node: Node, change: Node, slopes: Node) -> Node:
-        (a,), vectors = node.operands, Eigenvectors()(*node.operands)
-        whole = _add(_only(change, "GreaterEqual"), _transposed(_only(change, "Greater")))
-        turn = _product(_transposed(vectors), whole, vectors)
-        return _in_eigenbasis(a, _times(turn, _where_tied(node, slopes)))
-
-    def in_stock_ops(self, tf: Any, a: Any) -> Any:
-        return tf.linalg.eigh(a)[0]
-
-
-@dataclass(frozen=True)
-class Eigenvectors(Eigen):
-    member = "vectors.at"
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        (a,) = node.operands
-        values, vectors = self.factors(a)
-        turn = _product(_transposed(vectors), upstream)
-        return _in_eigenbasis(a, _times(turn, _reciprocal_gaps(values)))
-
-    def in_stock_ops(self, tf: Any, a: Any) -> Any:
-        return tf.linalg.eigh(a)[1]
-
-
-@dataclass(frozen=True)
-class Singular(MatrixFunction, abstract=True):
-    """One factor of `a = left @ diag(values) @ transpose(right)`, where a is not wide."""
-
-    square: bool
-
-    routine = "svd"
-
-    def settled(self, a: Node) -> Shape:
-        shape = _settle(a, checked_flag(self.square, "square"))
-        if (shape[-2].length or MAX_SIZE) < (shape[-1].length or 0):
-            raise ValueError(f"shape {lengths_of(shape)} has more columns than rows")
-        return shape
-
-    def factors(self, a: Node) -> list[Node]:
-        kinds = (LeftSingularVectors, SingularValues, RightSingularVectors)
-        return [kind(self.square)(a) for kind in kinds]
-
-    def turned(self, node: Node, upstream: Node, sign: int) -> Node:
-        """The part of a gradient that comes from turning the vectors among themselves.
-
-        The two fractions stay apart, since the second still holds where values are repeated.
-        """
-        left, values, right = self.factors(*node.operands)
-        turn = _product(_transposed(left if sign > 0 else right), upstream)
-        fractions = _reciprocal_gaps(values), _reciprocal_gaps(values, sign=1)
-        weights = _scaled((_subtract if sign < 0 else _add)(*fractions), 0.5)
-        middle = _times(_subtract(turn, _transposed(turn)), weights)
-        return _product(left, middle, _transposed(right))
-
-
-@dataclass(frozen=True)
-class SingularValues(Singular):
-    member, whole_axes = "values", (-1,)
-
-    def infer(self, a: Node) -> TensorType:
-        return a.dtype, (*a.shape[:-2], self.settled(a)[-1])
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        left, _, right = self.factors(*node.operands)
-        plain = _product(_times(left, _as_row(upstream)), _transposed(right))
-        return SpectralGradient()(plain, upstream, node)
-
-    def at_ties(self, node: Node, change: Node, slopes: Node) -> Node:
-        left, _, right = self.factors(*node.operands)
-        turn = _product(_transposed(left), change, right)
-        parts = (
-            _times(combine(turn, _transposed(turn)), _where_tied(node, slopes, sign))
-            for combine, sign in ((_add, -1), (_subtract, 1))
-        )
-        return _product(left, _scaled(_add(*parts), 0.5), _transposed(right))
-
-    def in_stock_ops(self, tf: Any, a: Any) -> Any:
-        return tf.linalg.svd(a)[0]
-
-
-@dataclass(frozen=True)
-class LeftSingularVectors(Singular):
-    member = "left.at"
-
-    def infer(self, a: Node) -> TensorType:
-        return a.dtype, self.settled(a)
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        within = self.turned(node, upstream, sign=1)
-        if self.square:
-            return within
-        left, values, right = self.factors(*node.operands)
-        across = _subtract(upstream, _product(left, _product(_transposed(left), upstream)))
-        reciprocals = _reciprocal_above(values, scalar_like(values, 0))
-        return _add(within, _product(_times(across, _as_row(reciprocals)), _transposed(right)))
-
-    def in_stock_ops(self, tf: Any, a: Any) -> Any:
-        return tf.linalg.svd(a)[1]
-
-
-@dataclass(frozen=True)
-class RightSingularVectors(Singular):
-    member = "right.at"
-
-    def infer(self, a: Node) -> TensorType:
-        columns = self.settled(a)[-1]
-        return a.dtype, (*a.shape[:-2], columns, columns)
-
-    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
-        return self.turned(node, upstream, sign=-1)
-
-    def in_stock_ops(self, tf: Any, a: Any) -> Any:
-        return tf.linalg.svd(a)[2]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradsmith._compiler.frontends.tensorflow.decompositions import moving_slices
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     OPEN_BOUND,
     Folded,
@@ -159,17 +160,22 @@ def _strided_slice(
 ) -> Traced:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     key = strided_key(_bounds(begin), _bounds(end), strides, *masks)
-    slices = (entry for entry in key if isinstance(entry, slice))
-    if any(isinstance(bound, Traced) for entry in slices for bound in (entry.start, entry.stop)):
-        raise Unsupported(OPEN_BOUND)
+
+    def is_computed(entry: Any) -> bool:
+        bounds = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
+        return any(isinstance(bound, Traced) for bound in bounds)
+
     # One tensor at a time, from the last, since side by side they would be coordinates.
-    x = x[tuple(slice(None) if isinstance(entry, Traced) else entry for entry in key)]
+    x = x[tuple(slice(None) if is_computed(entry) else entry for entry in key)]
     kept = [entry for entry in key if not isinstance(entry, int)]
     gap = next((i for i, entry in enumerate(kept) if entry is ...), len(kept))
     rank = x.ndim
     for i, entry in reversed(list(enumerate(kept))):
+        axis = i if i < gap else rank - len(kept) + i
         if isinstance(entry, Traced):
-            x = x[(*[slice(None)] * (i if i < gap else rank - len(kept) + i), entry)]
+            x = x[(*[slice(None)] * axis, entry)]
+        elif is_computed(entry):
+            x = moving_slices.taken(x, axis, entry)
     return x
 
 

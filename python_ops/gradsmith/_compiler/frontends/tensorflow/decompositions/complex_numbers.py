@@ -33,6 +33,7 @@ _LINEAR = """
     Squeeze StopGradient StridedSlice StridedSliceGrad Sub Sum TensorScatterAdd TensorScatterUpdate
     Tile Transpose Unpack UnsortedSegmentSum ZerosLike
 """
+_OF_COMPLEX_NUMBERS = "Complex", "Real", "Imag", "ComplexAbs", "Angle", "Conj", "ConjugateTranspose"
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _MAX_POWER = 16
 
@@ -181,7 +182,7 @@ def _conjugate_transpose(z: Traced, order: Ints) -> Traced:
 
 def is_for_reals_too(op: tf.Operation) -> bool:
     """Whether it meets complex numbers, and its entry in the table knows nothing of those."""
-    return has_any([*op.inputs, *op.outputs]) and TABLE[op.type].function.__module__ != __name__
+    return has_any([*op.inputs, *op.outputs]) and op.type not in _OF_COMPLEX_NUMBERS
 
 
 def has_any(tensors: Iterable[tf.Tensor]) -> bool:
@@ -223,34 +224,3 @@ def _cast(x: Traced, old: tf.DType, new: tf.DType) -> Traced:
     if new.is_bool:
         raise Unsupported("of complex numbers is compiled for results that are numbers")
     return cast(Complex.of(x).real)
-
-
-# On TensorFlow's side of a kernel.
-
-
-def split(tensors: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    """With the two parts in the place of each complex one."""
-    return [part for x in tensors for part in (_split(x) if x.dtype.is_complex else [x])]
-
-
-def _split(z: tf.Tensor) -> Iterable[tf.Tensor]:
-    """From one kernel to the next, they need not be put together."""
-    if tf.is_symbolic_tensor(z) and z.op.type == "Complex":
-        real, imag = z.op.inputs
-        if real.shape.is_fully_defined() and real.shape == imag.shape:
-            return real, imag
-    return tf.math.real(z), tf.math.imag(z)
-
-
-def joined(parts: Iterable[tf.Tensor], like: Iterable[tf.Tensor]) -> list[tf.Tensor]:
-    """Undoes `split`."""
-    rest = iter(parts)
-    return [tf.complex(next(rest), next(rest)) if x.dtype.is_complex else next(rest) for x in like]
-
-
-def as_pairs(x: tf.Tensor) -> tf.Tensor:
-    return tf.stack(split([x]), -1) if x.dtype.is_complex else x
-
-
-def from_pairs(x: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    return tf.complex(x[..., 0], x[..., 1]) if like.dtype.is_complex else x
