@@ -1,3 +1,4 @@
+import gc
 import os
 import pathlib
 
@@ -41,6 +42,12 @@ def pytest_collection_modifyitems(items):
         if is_slow:
             item.add_marker(pytest.mark.full)
     items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
+def pytest_collection_finish():
+    """Each full collection would go through all of TensorFlow's objects again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _use(name):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from support import assert_close
 
 import gradsmith as gs
-from gradsmith._compiler.frontends.tensorflow.decompositions import complex_numbers
+from gradsmith._tf import complex_tensors
 
 
 def drawn(*shape, dtype="complex128"):
@@ -18,7 +18,7 @@ def assert_same(found, expected, tolerance=1e-12):
     for x, y in zip(*map(tf.nest.flatten, (found, expected)), strict=True):
         assert x.dtype == y.dtype
         assert_close(
-            *(complex_numbers.as_pairs(tf.convert_to_tensor(z)) for z in (x, y)), tolerance
+            *(complex_tensors.as_pairs(tf.convert_to_tensor(z)) for z in (x, y)), tolerance
         )
 
 
@@ -27,7 +27,7 @@ def with_gradients(function):
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             y = function(*inputs)
-            loss = tf.reduce_sum(tf.sin(complex_numbers.as_pairs(y) + 1))
+            loss = tf.reduce_sum(tf.sin(complex_tensors.as_pairs(y) + 1))
         return y, tape.gradient(loss, inputs, unconnected_gradients="zero")
 
     return both

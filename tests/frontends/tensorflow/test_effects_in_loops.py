@@ -31,8 +31,10 @@ def noise_like(x):
     return tf.random.normal(tf.shape(x), dtype=x.dtype)
 
 
+# With parallel iterations, TensorFlow would take the draws of several steps in any order.
 def metropolis(x, steps):
     for _ in tf.range(steps):
+        tf.autograph.experimental.set_loop_options(parallel_iterations=1)
         y = x + noise_like(x) / 2
         gain = tf.reduce_sum(x * x - y * y, -1, keepdims=True)
         x = tf.where(
@@ -43,10 +45,10 @@ def metropolis(x, steps):
 
 def nested(x, steps):
     for _ in tf.range(steps):
-        # Or TensorFlow would take the draws of several inner loops in any order.
         tf.autograph.experimental.set_loop_options(parallel_iterations=1)
         x += tf.cast(tf.random.uniform([], -3, 4, tf.int32), x.dtype)
         for _ in tf.range(3):
+            tf.autograph.experimental.set_loop_options(parallel_iterations=1)
             x = tf.sin(x) + tf.nn.dropout(x, 0.3, seed=5)
     return x
 
@@ -54,13 +56,14 @@ def nested(x, steps):
 def with_a_tape(x, steps):
     def walk(x):
         body = lambda i, h: (i - 1, tf.tanh(h * x) + h * noise_like(h))  # noqa: E731
-        return tf.while_loop(lambda i, _: i > 0, body, (steps, x))[1]
+        return tf.while_loop(lambda i, _: i > 0, body, (steps, x), parallel_iterations=1)[1]
 
     return gradients(walk, [x])[0]
 
 
 @pytest.mark.parametrize("function", [metropolis, nested, with_a_tape])
 @pytest.mark.parametrize("signature", [None, ROWS], ids=["known", "unknown"])
+@pytest.mark.quick_for("unknown")
 def test_seeded_draws_are_tensorflows_call_after_call(function, signature):
     calls = [(X, 4), (X, 0), (X, -2), (X[:9], 1), (X, 5)]
     fast, stock = (
@@ -107,6 +110,7 @@ def test_threads_get_draws_of_their_own():
 
 def until_far(x):
     while tf.reduce_max(x) < 6:
+        tf.autograph.experimental.set_loop_options(parallel_iterations=1)
         x += noise_like(x)
     return x
 

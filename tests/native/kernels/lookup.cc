@@ -10,9 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: temporary type=int64 shape=n0,2 slot=0
-// plan: nest function=0 grid="" sweep=n0 inner=n1 cost=157 lanes=sweep max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain
-// plan: nest function=1 grid="" sweep=n0 inner="" cost=12 lanes=sweep max_segment_length=0 buffers=6,4 uses=plain,plain
+// plan: nest function=0 grid="" sweep=n0 inner=n1 cost=136 lanes=sweep max_segment_length=0 buffers=0,1,4,2,3,5 uses=plain,plain,plain,plain,plain,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {
@@ -27,7 +25,7 @@ GS_NEST(nest0) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[0]);
   auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ tmp0 = static_cast<int64_t*>(frame.buffers[2]);
+  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[2]);
   auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[3]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
@@ -38,60 +36,39 @@ GS_NEST(nest0) {
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
       poll.tick();
       const int count = lesser(kLanes<T>, last - i0);
-      const int64_t v1 = i0 * 2;
-      const Real v2 = load<Real>(in0, Run<T>{i0, 1, count});
-      Selection<Real, 2, false> v3;
-      for (int64_t i4 = 0; i4 < n1; i4 += 1) {
+      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+      Selection<Real, 1, false> v2;
+      for (int64_t i3 = 0; i3 < n1; i3 += 1) {
         poll.tick();
-        const Real v5 = load<Real>(in1, i4);
-        const Real v6 = Subtract::value(v2, v5);
-        const Real v7 = Abs::value(v6);
-        v3.offer(v7, i4);
+        const Real v4 = load<Real>(in1, i3);
+        const Real v5 = Subtract::value(v1, v4);
+        const Real v6 = Abs::value(v5);
+        v2.offer(v6, i3);
       }
-      Int v8 = 0;
+      Int v7 = 0;
       for (int64_t step = first_step(n1); step > 0; step /= 2) {
-        const Int i9 = int_lanes<Probe, T>(v8, step, n1);
-        const Real v10 = load<Real>(in1, i9);
-        const Bool v11 = v10 < v2;
-        v8 = int_lanes<Advance, T>(v11, i9, v8);
+        const Int i8 = int_lanes<Probe, T>(v7, step, n1);
+        const Real v9 = load<Real>(in1, i8);
+        const Bool v10 = v9 < v1;
+        v7 = int_lanes<Advance, T>(v10, i8, v7);
       }
-      const Int v12 = index_of(v3.places[0]);
-      const Int v13 = index_of(v3.places[1]);
-      const Int v14 = int_lanes<integer::FloorModulo, T>(v8, 7);
-      const Bool v15 = bool_lanes<integer::Greater, T>(v14, 3);
-      store(tmp0, Run<T>{v1, 2, count}, v12);
-      store(tmp0 + 1, Run<T>{v1, 2, count}, v13);
-      store(out2, Run<T>{i0, 1, count}, v15);
+      const Int v11 = index_of(v2.places[0]);
+      const Int v12 = int_lanes<integer::FloorModulo, T>(v7, 7);
+      const Bool v13 = bool_lanes<integer::Greater, T>(v12, 3);
+      store(out1, Run<T>{i0, 1, count}, v11);
+      store(out2, Run<T>{i0, 1, count}, v13);
     }
     for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
       const int count = lesser(kLanes<T>, last - i0);
-      const Real v2 = load<Real>(in0, Run<T>{i0, 1, count});
-      const Int v17 = load<Int>(in2, Run<T>{i0, 1, count});
-      const Int v18 = int_lanes<integer::Multiply, T>(v17, 2);
-      const Int v19 = int_lanes<integer::Add, T>(v18, 1);
-      const Int v20 = int_lanes<Clamp, T>(v19, n1);
-      const Real v21 = load<Real>(in1, v20);
-      const Real v22 = Multiply::value(v21, v2);
-      check<T>(frame.fault, v19, n1, count);
-      store(out0, Run<T>{i0, 1, count}, v22);
-    }
-  }
-}
-
-GS_NEST(nest1) {
-  [[maybe_unused]] const int64_t n0 = frame.lengths[0];
-  [[maybe_unused]] const int64_t n1 = frame.lengths[1];
-  auto* __restrict__ tmp0 = static_cast<const int64_t*>(frame.buffers[0]);
-  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[1]);
-  [[maybe_unused]] InterruptPoll poll(frame.watch);
-  const int64_t first = segment * frame.segment_length;
-  const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i0);
-      const int64_t v1 = i0 * 2;
-      const Int v2 = load<Int>(tmp0, Run<T>{v1, 2, count});
-      store(out1, Run<T>{i0, 1, count}, v2);
+      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+      const Int v14 = load<Int>(in2, Run<T>{i0, 1, count});
+      const Int v15 = int_lanes<integer::Multiply, T>(v14, 2);
+      const Int v16 = int_lanes<integer::Add, T>(v15, 1);
+      const Int v17 = int_lanes<Clamp, T>(v16, n1);
+      const Real v18 = load<Real>(in1, v17);
+      const Real v19 = Multiply::value(v18, v1);
+      check<T>(frame.fault, v16, n1, count);
+      store(out0, Run<T>{i0, 1, count}, v19);
     }
   }
 }

@@ -10,9 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: temporary type=int64 shape=n0,2 slot=0
-// plan: nest function=0 grid=n0 sweep="" inner=n1 cost=116 lanes=grid max_segment_length=0 buffers=0,1,6,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
-// plan: nest function=1 grid=n0 sweep="" inner="" cost=4 lanes=grid max_segment_length=0 buffers=6,4 uses=plain,plain
+// plan: nest function=0 grid=n0 sweep="" inner=n1 cost=103 lanes=grid max_segment_length=0 buffers=0,1,4,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {
@@ -27,7 +25,7 @@ GS_NEST(nest0) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[0]);
   auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ tmp0 = static_cast<int64_t*>(frame.buffers[2]);
+  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[2]);
   auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[3]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
@@ -37,64 +35,46 @@ GS_NEST(nest0) {
     [[maybe_unused]] const int64_t item = work.item, segment = work.segment;
     [[maybe_unused]] const bool leads = work.is_live && team.lane == 0;
     const int64_t i0 = item;
-    const int64_t v1 = i0 * 2;
-    const Real v2 = load<Real>(in0, i0);
-    const int64_t v3 = load<int64_t>(in2, i0);
-    const int64_t v4 = integer::Multiply::value<int64_t>(v3, 2);
-    const int64_t v5 = integer::Add::value<int64_t>(v4, 1);
-    const int64_t v6 = Clamp::value<int64_t>(v5, n1);
-    const Real v7 = load<Real>(in1, v6);
-    const Real v8 = Multiply::value(v7, v2);
-    if (leads) check<T>(frame.fault, v5, n1);
-    if (leads) store(out0, i0, v8);
-    Selection<Real, 2, false> v9;
-    for (int64_t i10_tile = 0; i10_tile < n1; i10_tile += kTileSteps) {
-      const int i10_end = lesser(n1 - i10_tile, kTileSteps);
+    const Real v1 = load<Real>(in0, i0);
+    const int64_t v2 = load<int64_t>(in2, i0);
+    const int64_t v3 = integer::Multiply::value<int64_t>(v2, 2);
+    const int64_t v4 = integer::Add::value<int64_t>(v3, 1);
+    const int64_t v5 = Clamp::value<int64_t>(v4, n1);
+    const Real v6 = load<Real>(in1, v5);
+    const Real v7 = Multiply::value(v6, v1);
+    if (leads) check<T>(frame.fault, v4, n1);
+    if (leads) store(out0, i0, v7);
+    Selection<Real, 1, false> v8;
+    for (int64_t i9_tile = 0; i9_tile < n1; i9_tile += kTileSteps) {
+      const int i9_end = lesser(n1 - i9_tile, kTileSteps);
       __syncthreads();
-      if (const int step = threadIdx.x; step < i10_end) {
-        const int64_t i10 = i10_tile + step;
-        const Real v11 = load<Real>(in1, i10);
-        tile[0][step] = v11;
+      if (const int step = threadIdx.x; step < i9_end) {
+        const int64_t i9 = i9_tile + step;
+        const Real v10 = load<Real>(in1, i9);
+        tile[0][step] = v10;
       }
       __syncthreads();
-      for (int step = team.lane; step < i10_end; step += team.size) {
-        [[maybe_unused]] const int64_t i10 = i10_tile + step;
-        const Real v11 = tile[0][step];
-        const Real v12 = Subtract::value(v2, v11);
-        const Real v13 = Abs::value(v12);
-        v9.offer(v13, i10);
+      for (int step = team.lane; step < i9_end; step += team.size) {
+        [[maybe_unused]] const int64_t i9 = i9_tile + step;
+        const Real v10 = tile[0][step];
+        const Real v11 = Subtract::value(v1, v10);
+        const Real v12 = Abs::value(v11);
+        v8.offer(v12, i9);
       }
     }
-    v9.merge(team);
-    Int v14 = 0;
+    v8.merge(team);
+    Int v13 = 0;
     for (int64_t step = first_step(n1); step > 0; step /= 2) {
-      const Int i15 = Probe::value<int64_t>(v14, step, n1);
-      const Real v16 = load<Real>(in1, i15);
-      const Bool v17 = v16 < v2;
-      v14 = Advance::value<int64_t>(v17, i15, v14);
+      const Int i14 = Probe::value<int64_t>(v13, step, n1);
+      const Real v15 = load<Real>(in1, i14);
+      const Bool v16 = v15 < v1;
+      v13 = Advance::value<int64_t>(v16, i14, v13);
     }
-    const int64_t v18 = index_of(v9.places[0]);
-    const int64_t v19 = index_of(v9.places[1]);
-    const int64_t v20 = integer::FloorModulo::value<int64_t>(v14, 7);
-    const Bool v21 = integer::Greater::value<int64_t>(v20, 3);
-    if (leads) store(tmp0, v1, v18);
-    if (leads) store(tmp0 + 1, v1, v19);
-    if (leads) store(out2, i0, v21);
-  });
-}
-
-GS_NEST(nest1) {
-  [[maybe_unused]] const int64_t n0 = frame.lengths[0];
-  [[maybe_unused]] const int64_t n1 = frame.lengths[1];
-  auto* __restrict__ tmp0 = static_cast<const int64_t*>(frame.buffers[0]);
-  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[1]);
-  const Team team(1);
-  for_each_work<Neighbours::kItems>(frame, team, [&](Work work) {
-    [[maybe_unused]] const int64_t item = work.item, segment = work.segment;
-    const int64_t i0 = item;
-    const int64_t v1 = i0 * 2;
-    const int64_t v2 = load<int64_t>(tmp0, v1);
-    store(out1, i0, v2);
+    const int64_t v17 = index_of(v8.places[0]);
+    const int64_t v18 = integer::FloorModulo::value<int64_t>(v13, 7);
+    const Bool v19 = integer::Greater::value<int64_t>(v18, 3);
+    if (leads) store(out1, i0, v17);
+    if (leads) store(out2, i0, v19);
   });
 }
 
