@@ -28,7 +28,8 @@ class MovingSlice(NamedTuple):
 
 def taken(x: Traced, axis: int, bounds: slice) -> Traced:
     noted, length = x.tracer.moving_slices, x.node.shape[axis].known
-    if noted is None or length is None or None in (bounds.start, bounds.stop) or bounds.step:
+    is_open = bounds.start is None or bounds.stop is None
+    if noted is None or length is None or is_open or bounds.step:
         raise Unsupported(OPEN_BOUND)
     first, end = (x.tracer.lift(bound, "int64") for bound in (bounds.start, bounds.stop))
     start, stop = (Linear.of(bound.node, may_wrap=False) for bound in (first, end))
