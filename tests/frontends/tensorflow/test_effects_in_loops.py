@@ -99,9 +99,21 @@ def test_draws_without_a_seed_never_repeat():
     assert abs(found.mean() - 0.5) < 0.02 and abs(found.var() - 1 / 12) < 0.01
 
 
-def test_threads_get_draws_of_their_own():
+def by_a_generator(generator):
+    x = X
+    for _ in tf.range(200):
+        x = tf.sin(x + generator.normal(X.shape, dtype=X.dtype))
+    return x
+
+
+@pytest.mark.parametrize("source", ["seed", "generator"])
+def test_threads_get_draws_of_their_own(source):
     tf.random.set_seed(1)
-    fast = gs.accelerate(lambda: metropolis(X, tf.constant(200)))
+    generator = tf.random.Generator.from_seed(1)
+    fast = gs.accelerate(
+        lambda: metropolis(X, tf.constant(200)) if source == "seed" else by_a_generator(generator)
+    )
+    assert is_compiled(fast)
     first = fast()
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         results = [first, *pool.map(lambda _: fast(), range(40))]
@@ -141,9 +153,9 @@ def test_a_generator(counter):
 
         @wrap
         def run(x):
-            while tf.reduce_max(x) < 6:
+            for _ in tf.range(4):
                 x += generator.normal(tf.shape(x), dtype=x.dtype)
-                if x[0, 0] > 0:
+                for _ in tf.range(2):
                     x *= generator.uniform([3], 0.9, 1.1, x.dtype)
             return x
 

@@ -3,8 +3,9 @@
     while i < n:                        state = reserve(n * size)
         x += random_normal(shape)  ->   while i < n: x += stateless_normal(shape, state + i * size)
 
-With a seed, the numbers are those that TensorFlow's op would give, call after call. Without one
-any will do, so each call takes a random state, and the number of steps need not be known.
+With a seed or a generator, the numbers are those that TensorFlow would give, call after call, and
+no other thread gets them too. Without one any will do, so each call takes a random state, and the
+number of steps need not be known.
 """
 
 import dataclasses
@@ -19,7 +20,7 @@ from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import copy_nodes
-from gradsmith._compiler.graph.primitives.pointwise import Elementwise, rounded
+from gradsmith._compiler.graph.primitives.pointwise import rounded
 from gradsmith._compiler.graph.primitives.sources import Constant, Length
 from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._tf.library import PREFIX, raw_op
@@ -30,17 +31,18 @@ _STATELESS = {
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
 }
-# What an inner loop has left in the body of this one.
-_RESERVE = PREFIX + "RandomReserve"
+# What an inner loop has left in the body of this one, and what a `tf.random.Generator` does.
+_RESERVE, _SKIP = PREFIX + "RandomReserve", "RngReadAndSkip"
 
 
 @dataclasses.dataclass
 class _Stream:
-    seeds: dict[str, int]
-    # The kernel's input for its state, until that has been made.
+    # Gives the state of an op or a generator, and moves that on by so many elements.
+    reserve: Callable[[tf.Tensor], tf.Tensor]
+    # The kernel's input for that state and then `size`, until those have been made.
     stand_in: tf.Tensor
-    # The number of elements that each step draws, if it has seeds.
-    size: Node | None
+    # The number of elements that each step draws.
+    size: Traced
 
 
 def _before_the_loop(size: Node) -> Node:
@@ -65,59 +67,83 @@ def _any_state() -> tf.Tensor:
     return tf.raw_ops.RandomUniformInt(shape=[3], minval=low, maxval=high)
 
 
+def _skip(handle: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
+    delta = tf.cast(elements, tf.uint64)
+    return tf.raw_ops.RngReadAndSkip(resource=handle, alg=random.PHILOX[0], delta=delta)
+
+
 class Draws:
     """`taken` is the number of steps that a loop has taken. A choice has none."""
 
     def __init__(self, importer: Importer, taken: Node | None = None) -> None:
-        self._importer, self._streams = importer, list[_Stream]()
+        self._importer = importer
         self._taken = taken and gs.cast(Traced(importer.tracer, taken), "int64")
-        # For the `ref()` of each stand-in, the state that `reserve` has made.
+        # By the op with the seeds, or the `ref()` of a generator's variable.
+        self._streams: dict[object, _Stream] = {}
+        self._unseeded: list[tf.Tensor] = []
+        # For the `ref()` of each stand-in, what `reserve` has made.
         self.states: dict[object, tf.Tensor] = {}
 
     @property
     def have_seeds(self) -> bool:
-        return any(stream.size for stream in self._streams)
+        return bool(self._streams)
 
     def take(self, op: tf.Operation) -> bool:
         """Tells whether the op is a stateful draw."""
         importer, (result, *_) = self._importer, op.outputs or [None]
-        if op.type == _RESERVE:
-            importer.bind(result, self._state(op, importer.lift(*op.inputs)))
+        if op.type == _SKIP:
+            importer.bind(result, self._of_generator(*op.inputs))
+        elif op.type == _RESERVE:
+            importer.bind(result, self._of_op(op, importer.lift(*op.inputs)))
         elif op.type in _STATELESS:
             t, shape = importer.tracer, importer.in_form(op.inputs[0], "lengths")
             lengths = (t.lift(length, "int64") for length in shape)
-            state = self._state(op, functools.reduce(gs.multiply, lengths, t.constant(1, "int64")))
+            state = self._of_op(op, functools.reduce(gs.multiply, lengths, t.constant(1, "int64")))
             bounds = (importer.in_form(x, "ints") for x in op.inputs[1:])
             draw = TABLE[_STATELESS[op.type]].function
             value = draw(shape, state[2:], state[:2], random.PHILOX[0], *bounds, dtype=result.dtype)
             importer.bind(result, Traced(t, rounded(value.node)))
-        return op.type in (_RESERVE, *_STATELESS)
+        return op.type in (_SKIP, _RESERVE, *_STATELESS)
 
-    def _state(self, op: tf.Operation, size: Traced) -> Traced:
-        """That of the op's stream in the current step."""
+    def _of_generator(self, handle: tf.Tensor, algorithm: tf.Tensor, size: tf.Tensor) -> Traced:
+        importer, outer = self._importer, self._importer.original(handle)
+        if importer.in_form(algorithm, "ints") not in random.PHILOX:
+            raise Unsupported("is compiled for the algorithm Philox only")
+        if outer is handle or any(op.type != _SKIP for op in handle.consumers()):
+            raise Unsupported("has a generator whose state is used in other ways too")
+        skip = functools.partial(_skip, outer)
+        return self._next(outer.ref(), skip, importer.in_form(size, "bits"))
+
+    def _of_op(self, op: tf.Operation, size: Traced) -> Traced:
         seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
-        if (has_seed := any(seeds.values())) and self._taken is None:
-            raise Unsupported("has a seed, so that its numbers depend on the branches taken")
-        ahead = _before_the_loop(size.node) if has_seed else None
-        self._streams.append(stream := _Stream(seeds, tf.constant([0] * 3, tf.int64), ahead))
-        state = self._importer.input(stream.stand_in)
+        if any(seeds.values()):
+            return self._next(op, functools.partial(raw_op("RandomReserve"), **seeds), size)
+        self._unseeded.append(stand_in := tf.constant([0] * 3, tf.int64))
+        state = self._importer.input(stand_in)
         if self._taken is None:
             return state
-        if ahead:
-            return random.skipped(state, self._taken * Traced(size.tracer, ahead))
         return gs.stack([state[0], gs.wrapping_add(state[1], self._taken), state[2]])
+
+    def _next(self, key: object, reserve: Callable[[tf.Tensor], tf.Tensor], size: Traced) -> Traced:
+        """The state of a stream for one more draw in each step."""
+        if self._taken is None:
+            raise Unsupported("has a seed, so that its numbers depend on the branches taken")
+        if key not in self._streams:
+            none = size.tracer.constant(0, "int64")
+            self._streams[key] = _Stream(reserve, tf.constant([0] * 4, tf.int64), none)
+        stream = self._streams[key]
+        given, before = self._importer.input(stream.stand_in), stream.size
+        stream.size = before + Traced(size.tracer, _before_the_loop(size.node))
+        return random.skipped(given, self._taken * given[3] + before)
 
     def reserve(self, inputs: Callable[[], Sequence[tf.Tensor]], steps: Node | None) -> None:
         """Adds the ops that give the states, for a kernel of so many steps on these inputs."""
-        graph = self._importer.tracer.graph
-        sizes = [stream.size for stream in self._streams if stream.size]
-        if sizes and not steps:
-            raise Unsupported("has a draw with a seed, and its steps are not counted at its start")
-        graph.outputs = [Elementwise("Multiply")(steps, size) for size in sizes if steps]
-        totals = iter(replay(graph, inputs()) if sizes else ())
-        for stream in self._streams:
-            self.states[stream.stand_in.ref()] = (
-                raw_op("RandomReserve")(next(totals), **stream.seeds)
-                if stream.size
-                else _any_state()
-            )
+        if streams := list(self._streams.values()):
+            if not steps:
+                raise Unsupported("has a seeded draw, and its steps are not counted at its start")
+            steps.graph.outputs = [steps, *(stream.size.node for stream in streams)]
+            count, *sizes = replay(steps.graph, inputs())
+            for stream, size in zip(streams, sizes, strict=True):
+                state = stream.reserve(tf.maximum(count, 0) * size)
+                self.states[stream.stand_in.ref()] = tf.concat([state, [size]], 0)
+        self.states.update((stand_in.ref(), _any_state()) for stand_in in self._unseeded)

@@ -95,7 +95,7 @@ def accelerated(function: Callable[..., Any], net: Net, observer: Observer, **op
         with few_collections():
             with graphs.noting_variables() as created:
                 result = _traced(converted, args, kwargs, net)
-            # TensorFlow throws away a trace that has made variables, and takes another.
+            # TensorFlow runs a trace that has made variables once at most, and takes another.
             if not created:
                 with net.catching(), progress.working():
                     result = _rewritten(result, net, observer)

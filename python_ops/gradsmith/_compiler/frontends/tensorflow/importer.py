@@ -103,14 +103,15 @@ class Importer:
     def alias(self, tensor: tf.Tensor, given: tf.Tensor) -> None:
         self._aliases[tensor.ref()] = given
 
-    def _original(self, tensor: tf.Tensor) -> tf.Tensor:
+    def original(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The tensor that an input of a graph stands for, or else itself."""
         tensor = self._captured.get(tensor.ref(), tensor)
         while tensor.ref() in self._aliases:
             tensor = self._aliases[tensor.ref()]
         return tensor
 
     def value(self, tensor: tf.Tensor) -> Any:
-        tensor = self._original(tensor)
+        tensor = self.original(tensor)
         if (key := tensor.ref()) in self._folds.static:
             return self._folds.static[key]
         if (
@@ -122,7 +123,7 @@ class Importer:
         return self._values[key] if key in self._values else self.input(tensor)
 
     def lift(self, tensor: tf.Tensor) -> Traced:
-        tensor = self._original(tensor)
+        tensor = self.original(tensor)
         if isinstance(value := self.value(tensor), Traced):
             return value
         if not isinstance(value, np.ndarray):
@@ -280,7 +281,7 @@ class Importer:
 
     def _bits(self, tensor: tf.Tensor) -> Traced:
         """Kernels have no uint64, so a key or a counter is taken from what it was made of."""
-        tensor = self._original(tensor)
+        tensor = self.original(tensor)
         op = tensor.op if tf.is_symbolic_tensor(tensor) else None
         if op and op.type == "StatelessRandomGetKeyCounter":
             return random.key_and_counter(self.lift(*op.inputs))[tensor.value_index]

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, random
+from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.forwarding import ASSIGN, READ, UPDATES
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
@@ -23,14 +23,6 @@ from gradsmith._compiler.graph.ir import DTYPES, Node
 from gradsmith._compiler.graph.primitives.pointwise import StraightThrough, rounded
 from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.control_flow import Function
-
-# What a `tf.random.Generator` does to its state for each draw.
-_SKIP = "RngReadAndSkip"
-_WRITES = (ASSIGN, _SKIP, *UPDATES)
-
-
-def _type_written(op: tf.Operation) -> tf.DType:
-    return tf.int64 if op.type == _SKIP else op.inputs[1].dtype
 
 
 def _handles(function: Function) -> dict[Any, tf.Tensor]:
@@ -57,11 +49,11 @@ class Variables:
         self._reads: dict[Any, tf.Tensor] = {}
         for function in functions if len(self._keys) == len(given) else ():
             for op in function.graph.get_operations():
-                key = op.type in _WRITES and self._keys.get(op.inputs[0].ref())
-                if key and key not in self._handles and _type_written(op).name in DTYPES:
+                key = op.type in (ASSIGN, *UPDATES) and self._keys.get(op.inputs[0].ref())
+                if key and key not in self._handles and op.inputs[1].dtype.name in DTYPES:
                     handle = self._handles[key] = given[op.inputs[0].ref()]
                     self._reads[key] = graphs.read_variable(
-                        handle, _type_written(op), function.graph
+                        handle, op.inputs[1].dtype, function.graph
                     )
         if not all(x.shape.is_fully_defined() for x in self._reads.values()):
             raise Unsupported("assigns a variable whose shape may change")
@@ -90,7 +82,7 @@ class Variables:
 
     def take(self, op: tf.Operation) -> bool:
         """Tells whether the op reads or assigns one of them."""
-        key = op.type in (READ, *_WRITES) and self._keys.get(op.inputs[0].ref())
+        key = op.type in (READ, ASSIGN, *UPDATES) and self._keys.get(op.inputs[0].ref())
         if key not in self._values:
             return False
         importer, value = self._importer, self._values[key]
@@ -100,8 +92,6 @@ class Variables:
             importer.bind(
                 op.outputs[0], Traced(importer.tracer, read if value.is_floating else value)
             )
-        elif op.type == _SKIP:
-            self._values[key] = self._skipped(op, Traced(importer.tracer, value)).node
         elif op.inputs[1].shape != self._reads[key].shape:
             raise Unsupported("assigns a value whose shape may not be the variable's")
         elif op.type == ASSIGN:
@@ -111,13 +101,6 @@ class Variables:
             changed = update(Traced(importer.tracer, value), importer.lift(op.inputs[1]))
             self._values[key] = rounded(changed.node)
         return True
-
-    def _skipped(self, op: tf.Operation, state: Traced) -> Traced:
-        importer, (_, algorithm, count) = self._importer, op.inputs
-        if importer.in_form(algorithm, "ints") not in random.PHILOX or state.shape[0] != 3:
-            raise Unsupported("has a generator whose algorithm is not Philox")
-        importer.bind(op.outputs[0], state)
-        return random.skipped(state, importer.in_form(count, "bits"))
 
     def read(self) -> list[tf.Tensor]:
         """What to `assign` so that they stay as they are at this point of the current graph."""
