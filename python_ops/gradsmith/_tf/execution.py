@@ -17,7 +17,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from gradsmith import _native
 from gradsmith._tf import graphs, kernel_op
 from gradsmith._tf.eager_ops import EagerOps
-from gradsmith._tf.library import PREFIX
+from gradsmith._tf.library import DRAWS
 
 # The op for a tensor of so many elements takes longer than it does to hand it to another thread.
 _LARGE = 1 << 16
@@ -25,8 +25,7 @@ _CALLED_GRAPHS = ("_cond_graph", "_body_graph", "_true_graph", "_false_graph")
 _CONTROL = ("While", "If", "StatelessWhile", "StatelessIf")
 _IDLE = ("Placeholder", "Const", "Identity", "ReadVariableOp")
 # The beginnings of the names of ops that have effects, but never wait for another op.
-_DRAWS = ("Random", PREFIX + "Random")
-_READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", *_CONTROL, *_DRAWS)
+_READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", *_CONTROL, *DRAWS)
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "RngReadAndSkip")
 
 

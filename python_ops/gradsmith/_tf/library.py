@@ -11,6 +11,8 @@ from gradsmith import _native
 from gradsmith._tf import adapter
 
 PREFIX = "Gradsmith"
+# The beginnings of the names of the ops that draw random numbers, TensorFlow's and ours.
+DRAWS = ("Random", PREFIX + "Random")
 
 
 def _load() -> tuple[str, Any]:

@@ -48,6 +48,14 @@ def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
     return (x.op for x in inputs if tf.is_symbolic_tensor(x) and x.graph is op.graph)
 
 
+@contextlib.contextmanager
+def _blaming(op: tf.Operation) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as lack:
+        raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
+
+
 class Inliner:
     def __init__(self, prover: Prover, in_loop: bool) -> None:
         self._folds, self._in_loop = Folds(), in_loop
@@ -126,14 +134,14 @@ class Inliner:
 
     def _take_effect(self, op: tf.Operation, differentiated: Container[object]) -> bool:
         """Tells whether the op has an effect that the kernel can stand for."""
-        try:
-            if self.variables.take(op) or (self.draws and self.draws.take(op)):
+        with _blaming(op):
+            if self.variables.take(op):
                 return True
             if not self.draws:
                 return False
+            if self.draws.take(op):
+                return True
             holds = assertions.condition_of(op, self.importer, differentiated)
-        except Unsupported as lack:
-            raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
         self._conditions += [] if holds is None else [holds.node]
         return holds is not None
 
@@ -156,13 +164,11 @@ class Inliner:
             raise Refusal(Left(f"holds a {op.type} that {reason}"))
         if pullback := _needed_pullback(op):
             self._folds.pullbacks[op] = pullback
-        try:
+        with _blaming(op):
             if any(x.dtype == tf.variant for x in op.inputs):
                 self._on_list(op)
             elif op.type != "Const" or folding.is_small(op.outputs[0].shape):
                 self.importer.fold(op)
-        except Unsupported as lack:
-            raise Refusal(Left(f"holds a {op.type} that {lack}", is_lack=True)) from None
 
     def _on_list(self, op: tf.Operation) -> None:
         source = graphs.before_identities(op.inputs[0])

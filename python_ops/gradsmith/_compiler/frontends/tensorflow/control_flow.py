@@ -27,10 +27,7 @@ from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
-from gradsmith._tf.complex_tensors import (
-    as_pairs,
-    from_pairs,
-)
+from gradsmith._tf.complex_tensors import as_pairs, from_pairs
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 

@@ -62,7 +62,7 @@ def _before_the_loop(size: Node) -> Node:
 
 
 def _any_state() -> tf.Tensor:
-    """By the raw op, since a global seed that has been set since is not for this draw."""
+    """By the raw op, because a global seed that was set later is not for this draw."""
     low, high = (tf.constant(bound, tf.int64) for bound in (0, 2**62))
     return tf.raw_ops.RandomUniformInt(shape=[3], minval=low, maxval=high)
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import sparsity
 from gradsmith._tf import graphs
-from gradsmith._tf.library import PREFIX
+from gradsmith._tf.library import DRAWS
 
 READ, ASSIGN = "ReadVariableOp", "AssignVariableOp"
 UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -33,7 +33,7 @@ def _captured_variables(graph: tf.Graph) -> set[object]:
 
 
 def _may_change_variables(op: tf.Operation) -> bool:
-    is_draw = op.type.removeprefix(PREFIX).startswith("Random")
+    is_draw = op.type.startswith(DRAWS)
     return graphs.has_effects(op) and not is_draw and op.type not in ("Assert", "VariableShape")
 
 
