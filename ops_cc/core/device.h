@@ -247,13 +247,16 @@ struct ScatterCopies {
 // all rows.
 struct StripsJob {
   // All strips see one buffer, or each has rows that no other sees, or adds to its segment's copy.
-  enum class Role { kShared, kPrivate, kTotal };
+  // A running total goes on from what it holds.
+  enum class Role { kShared, kPrivate, kTotal, kRunningTotal };
 
   struct Buffer {
     Role role;
     void* data;
-    int64_t bytes;      // Of one private row, or of one copy.
+    int64_t bytes;      // Of one private row, or of a total.
     int64_t start = 0;  // Where a private one lies, in bytes for each row.
+
+    bool is_total() const { return role >= Role::kTotal; }
   };
 
   struct Size {

@@ -1,5 +1,7 @@
 #include "core/nests.h"
 
+#include <map>
+
 #include "core/error.h"
 #include "core/ops/indexing.h"
 #include "core/rounding.h"
@@ -245,6 +247,7 @@ class Nests::Call {
     const size_t count = std::min<size_t>(lengths_.size(), Frame::kMaxLengths);
     std::copy_n(lengths_.begin(), count, frame_.lengths);
     launches_.assign(code_.commands_.size(), std::nullopt);
+    strips_jobs_.clear();
   }
 
   // One arena for those whose shapes have changed with the lengths, which at first is all.
@@ -287,9 +290,7 @@ class Nests::Call {
         device_.contract({buffer(0).dtype, contraction->at(lengths_), buffer(0).data,
                           buffer(1).data, buffer(2).data});
       } else if (const auto* strips = std::get_if<Strips>(&command)) {
-        code_.runs_whole(i - 1, lengths_)
-            ? run_as_one_strip(*strips, i)
-            : code_.run_strips(device_, i - 1, lengths_, buffers_, frame_);
+        run_strips(*strips, i);
         i = strips->end;
       } else {
         run_repeat(std::get<Repeat>(command), i);
@@ -300,6 +301,14 @@ class Nests::Call {
 
   void set_counter(int64_t counter, int64_t value) {
     given_[counter] = lengths_[counter] = frame_.lengths[counter] = value;
+  }
+
+  void run_strips(const Strips& strips, size_t body) {
+    if (code_.runs_whole(body - 1, lengths_)) return run_as_one_strip(strips, body);
+    auto job = strips_jobs_.find(body);
+    if (job == strips_jobs_.end())
+      job = strips_jobs_.emplace(body, code_.strips_job(body - 1, lengths_, buffers_)).first;
+    device_.run_strips(job->second, frame_);
   }
 
   void run_as_one_strip(const Strips& strips, size_t body) {
@@ -353,6 +362,7 @@ class Nests::Call {
   Tensors buffers_;
   // By command. The steps of a loop all have the same.
   std::vector<std::optional<Launch>> launches_;
+  std::map<size_t, StripsJob> strips_jobs_;
   Tensor fault_;
   Frame frame_;
 };

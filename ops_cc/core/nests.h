@@ -128,10 +128,9 @@ class Nests final : public Executable {
                        const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,
                           const Tensors& buffers);
-  // Whether strips have so few and so long rows that the threads should share each command.
+  // Whether the threads should rather share each command of some strips, with all rows at once.
   bool runs_whole(size_t command, const Lengths& lengths) const;
-  void run_strips(Device& device, size_t command, Lengths lengths, const Tensors& buffers,
-                  Frame& frame) const;
+  StripsJob strips_job(size_t command, Lengths lengths, const Tensors& buffers) const;
 
   LengthRules rules_;
   // The inputs, the outputs, and then the temporaries.

@@ -8,6 +8,8 @@ namespace {
 
 // Fewer images than this leave threads idle.
 constexpr int64_t kLeastLongRows = 4;
+// Past so many weights in a layer, and so many for each row, a strip would wait to read them all.
+constexpr int64_t kMaxWeights = 1 << 18, kWeightsForARow = 1 << 13;
 // In elements, of all segments together.
 constexpr int64_t kMaxCopiedTotals = 1 << 22;
 
@@ -24,13 +26,18 @@ int64_t least_rows_for(const ContractedAxes& axes, size_t row_axis) {
   return ceil_div(kStripRows, alike);
 }
 
+// Fewer would give the segments too many copies of their totals.
+int64_t least_segment_rows(int64_t rows, int64_t totals, int64_t most_segments) {
+  return rows / std::clamp<int64_t>(kMaxCopiedTotals / (totals + 1), 4, most_segments);
+}
+
 // As `segment_rows_for`, where each row takes so many products and adds to so many totals.
 int64_t segment_rows_of_contractions(const StripsJob& job, double products, int64_t totals) {
   const double worth_a_task = std::max<double>(1 << 20, 512 * totals) / std::max(products, 1.0);
   const int64_t least =
       std::min<double>(std::max<double>(worth_a_task, job.least_strip_rows), job.rows / 2);
-  const int64_t segments = std::clamp<int64_t>(kMaxCopiedTotals / (totals + 1), 4, 16);
-  return even_share(job.rows, std::max<int64_t>({least, job.rows / segments, 1}));
+  return even_share(job.rows,
+                    std::max<int64_t>({least, least_segment_rows(job.rows, totals, 16), 1}));
 }
 
 }  // namespace
@@ -100,15 +107,21 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
 
 bool Nests::runs_whole(size_t command, const Lengths& lengths) const {
   const Strips& strips = std::get<Strips>(commands_[command]);
-  return length_of(strips.rows, lengths) < kLeastLongRows &&
-         std::any_of(
-             commands_.begin() + command, commands_.begin() + strips.end,
-             [](const Command& one) { return std::holds_alternative<Contraction>(one); });
+  const int64_t rows = length_of(strips.rows, lengths);
+  bool has_repeat = false, is_wide = false;
+  for (size_t i = command; i < strips.end; ++i) {
+    if (std::holds_alternative<Contraction>(commands_[i])) return rows < kLeastLongRows;
+    has_repeat |= std::holds_alternative<Repeat>(commands_[i]);
+    if (const auto* product = std::get_if<Product>(&commands_[i])) {
+      const auto length = [&](int k) { return length_of(product->lengths[k], lengths); };
+      is_wide |=
+          length(!product->transpose_a) * length(2) > std::max(kMaxWeights, kWeightsForARow * rows);
+    }
+  }
+  return is_wide && !has_repeat;
 }
 
-// Each segment of the rows has totals of its own, and the engines merge those in order.
-void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Tensors& buffers,
-                       Frame& frame) const {
+StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buffers) const {
   using Role = StripsJob::Role;
   const Strips& strips = std::get<Strips>(commands_[command]);
   const auto body = commands_.begin() + command + 1, end = commands_.begin() + strips.end;
@@ -129,8 +142,8 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
     if (elements > 0)
       job.buffers[i] = {Role::kPrivate, nullptr, elements * size_of(buffers[i].dtype)};
   };
-  // The totals that hold something already, which the first segment goes on from.
-  std::vector<int64_t> begun;
+  for (const int64_t i : strips.totals)
+    job.buffers[i] = {Role::kTotal, buffers[i].data, buffers[i].bytes()};
   int64_t weights = 0;
   bool repeats = false;
   // Of each row, in contractions.
@@ -150,7 +163,7 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
                                              length_of(shape[2], lengths), sums_rows,
                                              transposes_weights, accumulates});
       weights += length_of(shape[!sums_rows], lengths) * length_of(shape[2], lengths);
-      if (accumulates) begun.push_back(used[0]);
+      if (accumulates) job.buffers[used[0]].role = Role::kRunningTotal;
     } else if (const auto* contraction = std::get_if<Contraction>(&*step)) {
       const auto& [used, axes] = *contraction;
       job.dtype = buffers[used[0]].dtype;
@@ -159,7 +172,7 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
         return !axis.length.is_fixed && axis.length.value == job.counter;
       });
       if (along_rows == axes.end()) reject("the plan of the compiled code is damaged: no rows");
-      const auto for_rows = [contraction, &lengths, counter = job.counter](int64_t rows) {
+      const auto for_rows = [contraction, lengths, counter = job.counter](int64_t rows) {
         Lengths own = lengths;
         own[counter] = rows;
         return contraction->at(own);
@@ -178,42 +191,28 @@ void Nests::run_strips(Device& device, size_t command, Lengths lengths, const Te
       repeats = true;
     }
   }
+  int64_t totals = 0;
+  for (const int64_t i : strips.totals) totals += buffers[i].size();
   if (products) {
-    int64_t totals = 0;
-    for (const int64_t i : strips.totals) totals += buffers[i].size();
     job.segment_rows = segment_rows_of_contractions(job, *products + weights, totals);
   } else {
     job.least_strip_rows = 2 * kStripRows;
     job.segment_rows =
         repeats ? segment_rows_of_loop(job.rows) : segment_rows_for(job.rows, weights);
+    job.segment_rows = std::max(job.segment_rows, least_segment_rows(job.rows, totals, INT64_MAX));
   }
   job.segments = ceil_div(job.rows, job.segment_rows);
   const size_t first_temporary = input_count_ + outputs_.size();
   std::vector<int64_t> row_bytes;
   for (size_t i = first_temporary; i < buffers.size(); ++i) {
     // A strip of any number of rows then starts on a line of the cache.
-    row_bytes.push_back(round_up(job.buffers[i].bytes, products ? 64 : 1));
+    const bool is_private = job.buffers[i].role == Role::kPrivate;
+    row_bytes.push_back(round_up(job.buffers[i].bytes * is_private, products ? 64 : 1));
   }
   const std::vector<int64_t> starts = lay_out(row_bytes);
   for (size_t i = 0; i < row_bytes.size(); ++i) job.buffers[first_temporary + i].start = starts[i];
   job.private_row_bytes = starts.back();
-
-  std::vector<std::pair<Tensor, Tensor>> totals;
-  for (const int64_t i : strips.totals) {
-    const Tensor whole = buffers[i].reshaped({buffers[i].size()});
-    const bool is_begun = std::count(begun.begin(), begun.end(), i);
-    const bool is_in_place = job.segments == 1 || (is_begun && job.segments == 0);
-    const Tensor copies =
-        is_in_place ? whole : scratch(device, whole.dtype, {job.segments, whole.size()});
-    job.buffers[i] = {Role::kTotal, copies.data, whole.bytes()};
-    if (is_in_place) continue;
-    totals.emplace_back(copies, whole);
-    if (!is_begun) continue;
-    device.fill(copies.data, whole.data, whole.bytes());
-    device.fill(copies.rows(1, job.segments).data, nullptr, copies.bytes() - whole.bytes());
-  }
-  if (job.rows > 0) device.run_strips(job, frame);
-  for (const auto& [copies, whole] : totals) reduce(device, Fold::kSum, {copies}, whole);
+  return job;
 }
 
 }  // namespace gs

@@ -48,13 +48,19 @@ struct Strided {
   Strided transposed() const { return {values, column_stride, row_stride}; }
 };
 
-// A right factor. Its rows lie end to end, in each panel if it is packed and otherwise in all of
-// it.
+// A right factor, whose rows lie end to end in all of it or in each panel, or else whose columns
+// do.
 template <class T>
 struct RightFactor {
+  enum Layout { kByRows, kByColumns, kPacked };
+
   const T* values;
   int64_t rows, columns;
-  bool is_packed = false;
+  Layout layout = kByRows;
+
+  Strided<T> strided() const {
+    return layout == kByColumns ? Strided<T>{values, 1, rows} : Strided<T>{values, columns, 1};
+  }
 };
 
 // Owns packed factors, which all threads may read.
@@ -72,7 +78,7 @@ class Packer {
       if (count > 0) panels_.push_back({part, rows, count, vectors, out + first * rows});
     });
     elements_ += size;
-    return {out, rows, columns, true};
+    return {out, rows, columns, RightFactor<T>::kPacked};
   }
 
   int64_t panels() const { return panels_.size(); }
@@ -105,28 +111,34 @@ void multiply_in_cache(const Kernels<T>& kernels, Strided<T> a, int64_t rows, Ri
                        T* c, const T* base) {
   if (rows == 0 || b.columns == 0) return;
   // The rows of a wide factor crowd into a few sets of the cache, or straddle its lines.
-  const bool packs = !b.is_packed && b.rows <= kMaxStripRows && rows > 3 * kTileRows &&
-                     b.columns * sizeof(T) > 128;
+  const bool is_wide = rows > 3 * kTileRows && b.columns * sizeof(T) > 128;
+  const bool packs = b.layout == b.kByColumns || (b.layout == b.kByRows && is_wide);
+  const int64_t stretches = packs ? std::max<int64_t>(ceil_div(b.rows, kMaxStripRows), 1) : 1;
+  const Strided<T> from = b.strided();
   alignas(kVectorBytes) T panel[kMaxStripRows * kMaxTileVectors * kVectorBytes / sizeof(T)];
-  Tiles<T> tiles;
-  tiles.depth = b.rows;
-  tiles.a = a.values;
-  tiles.a_row_stride = a.row_stride;
-  tiles.a_depth_stride = a.column_stride;
-  tiles.c_stride = b.columns;
-  tiles.base_stride = base == c ? b.columns : 0;
-  for_panels(kernels, b.columns, [&](int64_t column, int64_t columns, int64_t vectors) {
-    tiles.b = b.values + column * (b.is_packed ? b.rows : 1);
-    tiles.b_stride = b.is_packed ? vectors * kernels.lanes : b.columns;
-    if (packs) {
-      kernels.pack_panel(tiles.b, b.rows, b.columns, columns, 1, vectors * kernels.lanes, panel);
-      tiles.b = panel, tiles.b_stride = vectors * kernels.lanes;
-    }
-    tiles.last_lanes = columns - (vectors - 1) * kernels.lanes;
-    tiles.c = c + column;
-    tiles.base = base ? base + column : nullptr;
-    multiply_panel(kernels, tiles, rows, vectors);
-  });
+  for (int64_t i = 0; i < stretches; ++i, base = c) {
+    const int64_t first = b.rows * i / stretches;
+    Tiles<T> tiles;
+    tiles.depth = b.rows * (i + 1) / stretches - first;
+    tiles.a = a.values + first * a.column_stride;
+    tiles.a_row_stride = a.row_stride;
+    tiles.a_depth_stride = a.column_stride;
+    tiles.c_stride = b.columns;
+    tiles.base_stride = base == c ? b.columns : 0;
+    for_panels(kernels, b.columns, [&](int64_t column, int64_t columns, int64_t vectors) {
+      const int64_t width = vectors * kernels.lanes;
+      if (packs) {
+        kernels.pack_panel(from.values + first * from.row_stride + column * from.column_stride,
+                           tiles.depth, from.row_stride, columns, from.column_stride, width, panel);
+      }
+      tiles.b = packs ? panel : b.values + column * (b.layout == b.kPacked ? b.rows : 1);
+      tiles.b_stride = packs || b.layout == b.kPacked ? width : b.columns;
+      tiles.last_lanes = columns - (vectors - 1) * kernels.lanes;
+      tiles.c = c + column;
+      tiles.base = base ? base + column : nullptr;
+      multiply_panel(kernels, tiles, rows, vectors);
+    });
+  }
 }
 
 // total += values, or total = values.

@@ -63,25 +63,42 @@ struct Preparation {
     strip_rows = std::clamp(fitting > kStripRows ? fitting - fitting % kStripRows : fitting,
                             job.least_strip_rows, kMaxStripRows);
     strip_rows = std::min(strip_rows, round_up(job.segment_rows, kVectorBytes / sizeof(float)));
+    lay_out_weights();
+    for (const auto& buffer : job.buffers) {
+      total_starts.push_back(total_bytes);
+      if (buffer.is_total()) total_bytes += round_up(buffer.bytes, kVectorBytes);
+    }
+    copies = allocate_aligned(total_bytes * std::max<int64_t>(job.segments - 1, 0));
+  }
+
+  // The first segment has the total itself.
+  T* total_of(int64_t segment, size_t buffer) const {
+    if (segment == 0) return static_cast<T*>(job.buffers[buffer].data);
+    const int64_t start = (segment - 1) * total_bytes + total_starts[buffer];
+    return static_cast<T*>(copies.get()) + start / sizeof(T);
+  }
+
+  // A thread that meets them only once packs them for itself, and spares the trip from another
+  // core.
+  void lay_out_weights() {
+    const auto repeats = [](const auto& step) {
+      return std::holds_alternative<StripsJob::Repeat>(step);
+    };
+    const bool are_reused =
+        job.segment_rows > strip_rows || std::any_of(job.steps.begin(), job.steps.end(), repeats);
     std::map<std::pair<int64_t, bool>, RightFactor<T>> packed;
     for (size_t i = 0; i < weights.size(); ++i) {
       const auto* product = std::get_if<StripsJob::Product>(&job.steps[i]);
       if (!product || product->sums_rows) continue;
-      const auto [entry, is_new] =
-          packed.try_emplace({product->buffers[2], product->transposes_weights});
-      if (is_new) entry->second = pack(*product);
-      weights[i] = entry->second;
+      const int64_t buffer = product->buffers[2];
+      RightFactor<T>& factor = weights[i];
+      factor = {static_cast<const T*>(job.buffers[buffer].data), product->inputs, product->outputs,
+                product->transposes_weights ? factor.kByColumns : factor.kByRows};
+      if (!are_reused) continue;
+      const auto [entry, is_new] = packed.try_emplace({buffer, product->transposes_weights});
+      if (is_new) entry->second = packer.reserve(factor.strided(), factor.rows, factor.columns);
+      factor = entry->second;
     }
-    for (const auto& buffer : job.buffers) {
-      if (buffer.role == Role::kTotal) total_bytes += buffer.bytes;
-    }
-  }
-
-  RightFactor<T> pack(const StripsJob::Product& product) {
-    const T* w = static_cast<const T*>(job.buffers[product.buffers[2]].data);
-    const Strided<T> strided = product.transposes_weights ? Strided<T>{w, 1, product.inputs}
-                                                          : Strided<T>{w, product.outputs, 1};
-    return packer.reserve(strided, product.inputs, product.outputs);
   }
 
   struct Contracting {
@@ -106,6 +123,9 @@ struct Preparation {
   // For each step.
   std::vector<RightFactor<T>> weights;
   int64_t strip_rows, total_bytes = 0;
+  // Each later segment has a copy of all totals, and each buffer its place in that.
+  std::shared_ptr<void> copies;
+  std::vector<int64_t> total_starts;
   // By the step and the number of rows. The first task that needs one makes it.
   mutable std::map<std::pair<const StripsJob::Contraction*, int64_t>, Contracting> contractors;
   mutable std::mutex mutex;
@@ -121,9 +141,12 @@ class Segment {
     memory_ = allocate_aligned(private_bytes + shared.total_bytes);
     char* const start = static_cast<char*>(memory_.get());
     spare_ = start + private_bytes;
-    for (const auto& [role, data, bytes, offset] : job_.buffers) {
-      places_.push_back(role == Role::kPrivate ? start + offset * shared.strip_rows
-                                               : static_cast<char*>(data) + number * bytes);
+    places_.reserve(job_.buffers.size());
+    for (const auto& buffer : job_.buffers) {
+      void* place = buffer.is_total() ? shared.total_of(number, places_.size()) : buffer.data;
+      if (buffer.role == Role::kPrivate) place = start + buffer.start * shared.strip_rows;
+      if (buffer.role == Role::kRunningTotal && number > 0) std::memset(place, 0, buffer.bytes);
+      places_.push_back(static_cast<char*>(place));
     }
   }
 
@@ -195,7 +218,7 @@ class Segment {
     const auto& [contractor, rows] = shared_.contracting(contraction, rows_);
     contractor.run(0, contractor.blocks(), own_rows(buffers[0], rows.result),
                    own_rows(buffers[1], rows.left), own_rows(buffers[2], rows.right),
-                   adds_ && job_.buffers[buffers[0]].role == Role::kTotal);
+                   adds_ && job_.buffers[buffers[0]].is_total());
   }
 
   // A nest overwrites its totals, so those of a later strip go by way of spare memory.
@@ -204,7 +227,7 @@ class Segment {
       char* next = spare_;
       for (size_t slot = 0; slot < nest.buffers.size(); ++slot) {
         const auto& buffer = job_.buffers[nest.buffers[slot]];
-        const bool is_added = adds_ && buffer.role == Role::kTotal;
+        const bool is_added = adds_ && buffer.is_total();
         visit(slot, places_[nest.buffers[slot]], is_added ? next : nullptr, buffer.bytes);
         if (is_added) next += buffer.bytes;
       }
@@ -241,9 +264,24 @@ class Segment {
 void CpuDevice::run_strips(const StripsJob& job, Frame& frame) {
   frame.watch = &interruption_;
   with_compute_type(job.dtype, [&](auto zero) {
-    const Preparation shared(kernels_for<decltype(zero)>(variant_), job);
+    using T = decltype(zero);
+    const Preparation shared(kernels_for<T>(variant_), job);
     pack(shared.packer);
     parallel_for(job.segments, [&](int64_t number) { Segment(shared, number, frame).run(); });
+    for (size_t i = 0; i < job.buffers.size(); ++i) {
+      const auto& buffer = job.buffers[i];
+      if (buffer.role == Role::kTotal && job.segments == 0)
+        fill(buffer.data, nullptr, buffer.bytes);
+      if (!buffer.is_total() || job.segments < 2) continue;
+      const auto merge = [&](int64_t begin, int64_t end) {
+        for (int64_t segment = 1; segment < job.segments; ++segment) {
+          add_into(shared.kernels, shared.total_of(segment, i) + begin, end - begin,
+                   shared.total_of(0, i) + begin, true);
+        }
+      };
+      for_ranges(buffer.bytes / sizeof(T), round_up(kTaskElements / job.segments + 1, kVectorBytes),
+                 merge);
+    }
   });
 }
 

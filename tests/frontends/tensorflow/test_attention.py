@@ -80,3 +80,14 @@ print(megabytes("VmHWM") - before)
 def test_long_attention_stores_no_scores():
     scores_of_one_head = 8192**2 * 4 / 1e6
     assert float(run_python("-c", MEGABYTES_ADDED).stdout) < scores_of_one_head * 0.6
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_so_few_sequences_that_the_threads_share_each_pass(batch):
+    def sums(q, k):
+        weights = tf.nn.softmax(tf.matmul(q, k, transpose_b=True))
+        return tf.reduce_sum(weights @ k, 1), tf.reduce_sum(weights * weights)
+
+    q, k = tf.random.stateless_normal((2, batch, 500, 24), (1, 2))
+    for found, expected in zip(gs.accelerate(sums, strict=True)(q, k), sums(q, k), strict=True):
+        assert_close(found, expected, 1e-5)

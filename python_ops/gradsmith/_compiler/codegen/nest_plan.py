@@ -163,7 +163,8 @@ def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
     if any(statement.action == "scatter" for statement in nest.statements):
         rare = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and _is_rare(x.guard)}
         deepest = tuple(itertools.takewhile(lambda x: x not in rare, deepest))
-    inner = [v for v in deepest if v is not nest.sweep and v.data.role != "probe"]
+    sweep = nest.sweep if nest.is_segmented else None
+    inner = [v for v in deepest if v is not sweep and v.data.role != "probe"]
     uses = {
         s.buffer.actual: s.action if s.scatters else _FOLDS[s.formula]
         for s in statements
@@ -171,7 +172,7 @@ def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
     }
     return {
         "grid": _extents(nest.grid),
-        "sweep": _extents([nest.sweep] if nest.sweep else []),
+        "sweep": _extents([sweep] if sweep else []),
         "inner": _extents(inner),
         "cost": nest.cost,
         "steps": nest.repeat

@@ -239,8 +239,9 @@ class Loops:
         """Two rows that take turns, with the initial values."""
         b, pairs = self._scope.builder, zip(loop.states, loop.nexts, strict=True)
         in_place = [x for x, y in pairs if x in states and self._is_updated_in_place(x, y)]
+        weights = self._products.weights
         rows = StateBuffers(
-            self._scope, states, 2, lambda x: b.divided(x, b.constant(2))[1], in_place
+            self._scope, states, 2, lambda x: b.divided(x, b.constant(2))[1], in_place, weights
         )
         yield from rows.write(boundary, lambda state, index: requested(state.operands[1], index))
         return rows

@@ -160,7 +160,7 @@ class _NestPrinter(Printer):
     def lines(self) -> Iterator[str]:
         nest = self._nest
         yield from self._block(nest.prologue, "")
-        spans = [*map(self.span, nest.grid), *["segment"] * bool(nest.sweep)]
+        spans = [*map(self.span, nest.grid), *["segment"] * nest.is_segmented]
         along = "".join(f"  # {self.text(v)} along the lanes" for v in self._lanes.outermost())
         head = "for" if nest.is_part else "parallel for"
         yield f"{head} {', '.join(spans)}:{along * (not nest.repeat)}" if spans else "once:"
@@ -225,7 +225,7 @@ class _NestPrinter(Printer):
     def _loop(self, loop: Loop, indent: str) -> Iterator[str]:
         span = self.span(loop.variable)
         most = f" of at most {self._nest.max_segment}" * bool(self._nest.max_segment)
-        span += f"[segment{most}]" * (loop.variable is self._nest.sweep)
+        span += f"[segment{most}]" * (loop.variable is self._nest.sweep and self._nest.is_segmented)
         guard = "" if loop.guard.op == "constant" else f" if {self.text(loop.guard)}"
         yield f"{indent}for {span}{guard}:{self._remark(loop)}"
         outside = dict(self.names)

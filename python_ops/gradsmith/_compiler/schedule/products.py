@@ -58,6 +58,10 @@ class Products:
                 self.sums[node] = total
         factors = (x for total in self.sums.values() for term in total.terms for x in term.operands)
         self.factors = {self.copied(x)[-1] for x in factors}
+        applied = (
+            x for total in self.sums.values() for x in total.terms if x.primitive != _SUM_OF_ROWS
+        )
+        self.weights = {self.copied(x.operands[1])[-1] for x in applied}
 
     def _needs_engine(self, product: Node) -> bool:
         """In a loop, a product with small weights or few rows is faster as a sum."""

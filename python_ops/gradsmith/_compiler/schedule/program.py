@@ -70,6 +70,12 @@ class Nest:
     def loops(self) -> tuple[Expr, ...]:
         return (*self.grid, *filter(None, [self.sweep]), *self.inner)
 
+    @property
+    def is_segmented(self) -> bool:
+        """Whether the runtime may cut its sweep. In strips, a known length is better kept whole."""
+        is_known = all(isinstance(n, int) for n in (self.sweep.extents if self.sweep else ()))
+        return bool(self.sweep) and not (self.is_in_strips and is_known)
+
     def is_merged(self, statement: Statement) -> bool:
         """Whether each segment gives a result of its own, which the runtime then merges."""
         if statement.action == "pair_fold":

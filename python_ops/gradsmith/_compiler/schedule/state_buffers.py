@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
@@ -31,6 +31,7 @@ class StateBuffers:
         count: Extent,
         row_of: Callable[[Expr], Expr],
         in_place: Sequence[Node] = (),
+        factors: Container[Node] = (),
     ) -> None:
         self._scope, self.row_of, self.in_place = scope, row_of, in_place
         self.buffers: dict[Node, Buffer] = {}
@@ -38,7 +39,8 @@ class StateBuffers:
             buffer = self.buffers[node] = scope.temporary(node)
             extents = [1 if node in in_place else count, *self._ordered(node, buffer.extents)]
             long = sum(not scope.space.is_short(extent) for extent in buffer.extents)
-            long *= node not in in_place  # Without padding, it can be the result as it lies.
+            # Without padding, it can be the result or the factor of a product as it lies.
+            long *= node not in in_place and node not in factors
             for axis, padding in enumerate(_PADDINGS[min(long, 2)], 1):
                 if axis == 1 and long > 1 and isinstance(length := extents[-1], int):
                     spare = -length % MOST_LANES  # Each row then starts on a whole vector.

@@ -101,9 +101,7 @@ class OnCpu(Writer):
 
     @contextlib.contextmanager
     def _items(self) -> Iterator[None]:
-        if self._nest.sweep and self._nest.is_in_strips:
-            self._line(f"const int64_t first = 0, last = {length_of(*self._nest.sweep.extents)};")
-        elif self._nest.sweep:
+        if self._nest.sweep and self._nest.is_segmented:
             length = length_of(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
@@ -134,7 +132,7 @@ class OnCpu(Writer):
 
     def _range(self, loop: Loop) -> tuple[str, str, str]:
         step = "kLanes<T>" if self._lanes.runs_along(loop) else "1"
-        if loop.variable is self._nest.sweep:
+        if loop.variable is self._nest.sweep and self._nest.is_segmented:
             return "first", "last", step
         return "0", length_of(*loop.variable.extents), step
 
