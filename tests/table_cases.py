@@ -239,6 +239,7 @@ for _op, _made in (("Cumsum", None), ("Cumprod", _small), ("Cumprod", _nonzero))
     add(_op, _long, *flags("exclusive reverse"), x=In((N, 3), made=_made), axis=1)
 add("ArgMax ArgMin", {"dimension": 0, "output_type": "int32"}, input=ROWS, dimension=1)
 add("TopKV2", {"input": In((3, N))}, left=[{"sorted": False}], input=ROWS, k=2)
+add("InTopKV2", predictions=In((N, 3), "float32"), targets=index(N, below=4, start=-1), k=2)
 add("LowerBound UpperBound", sorted_inputs=In((N, N), made=np.sort), values=ROWS)
 add("MatMul", *flags("transpose_a transpose_b grad_a grad_b"), a=In((3, 3)), b=In((3, 3)))
 add("MatMul", a=In((2, N)), b=ROWS)
@@ -379,7 +380,7 @@ add("GradsmithMatmul", *flags("transpose_a transpose_b"), a=In((3, 3)), b=In((3,
 add("GradsmithSoftmax GradsmithLogSoftmax", {"axis": 0}, logits=ROWS)
 
 # These have tests of their own.
-UNLISTED = {"GradsmithKernel", "Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real"}
+UNLISTED = {"GradsmithKernel", "Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real", "Bitcast"}
 
 # The rest are elementwise.
 for _op in sorted(TABLE.keys() - {case.op for case in CASES} - UNLISTED):

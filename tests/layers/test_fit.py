@@ -292,6 +292,23 @@ def test_the_steps_of_a_recurrent_network_on_words_are_one_kernel(name, capsys):
     assert "1 kernel in the place" in report and "While" not in report
 
 
+@pytest.mark.parametrize("optimizer", ["rmsprop", "sgd", "adagrad", "adafactor"])
+@pytest.mark.quick_for("rmsprop")
+def test_the_sparse_updates_of_an_embedding_are_in_the_kernel(optimizer, capsys):
+    def outcome(wrap):
+        keras.utils.set_random_seed(0)
+        stack = [layers.Embedding(300, 18), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        model = wrap(keras.Sequential([keras.Input((9,), dtype="int32"), *stack]))
+        model.compile(optimizer, "mse")
+        model.fit(words, X[:48, :1], 24, epochs=2, verbose=0)
+        return [model.get_weights()]
+
+    words = np.random.default_rng(0).integers(0, 60, (48, 9)) * 5
+    found = outcome(lambda model: gs.accelerate(model, verbose=True))
+    assert_as_tensorflow(found, outcome(lambda model: model), 1e-5)
+    assert "While" not in capsys.readouterr().out
+
+
 class StopsItself(keras.Sequential):
     def train_step(self, data):
         logs = super().train_step(data)
@@ -365,7 +382,8 @@ def test_each_callback_of_keras_sees_what_it_would(tmp_path):
 
 def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
     model = gs.accelerate(classifier(), verbose=True)
-    model.compile("adam", "sparse_categorical_crossentropy")
+    metrics = ["accuracy", "sparse_top_k_categorical_accuracy"]
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=metrics)
     model.fit(X[:64], Y[:64], 32, verbose=0)
     report = capsys.readouterr().out
     assert "1 kernel in the place" in report and "While" not in report

@@ -33,14 +33,18 @@ class Function:
 
 @dataclasses.dataclass
 class UsualCase:
-    """The kernel that an If of `either` picks where it can, with its inputs."""
+    """The kernel that gives the results of an If in the usual case, with its inputs."""
 
     kernel: Kernel
     inputs: Sequence[tf.Tensor]
+    # What tells of the other case. Without it, that is a matter of the inputs' lengths.
+    unless: tf.Tensor | None = None
 
 
 class Refusal(Exception):
-    """Its argument says why the op stays TensorFlow's."""
+    """Says why the op stays TensorFlow's."""
+
+    usual: UsualCase | None = None
 
 
 def is_assertion(op: tf.Operation) -> bool:
@@ -83,7 +87,7 @@ def either(
     is_usual: tf.Tensor,
     ours: Callable[[], list[tf.Tensor]],
     stock: Callable[[], list[tf.Tensor]],
-    usual: UsualCase,
+    usual: UsualCase | None,
     reason: Any,
 ) -> list[tf.Tensor]:
     """An If that stays TensorFlow's."""
@@ -233,11 +237,11 @@ def replacing(
                     lambda: leaves_of(as_usual()),
                 )
             except Refusal as refusal:
-                reason = refusal.args[0]
+                reason, usual = refusal.args[0], refusal.usual
             else:
                 structure = cond_v2._get_compatible_structured_output_specs(yes, no)
                 return cond_v2._pack_sequence_as(structure, outputs)
-            return _with_reason(leave(reason, [yes, no]), as_usual)
+            return _with_reason(leave(reason, [yes, no]), as_usual, usual)
 
         return built
 

@@ -230,3 +230,27 @@ def test_an_assertion_raises_in_its_own_step():
         with pytest.raises(tf.errors.InvalidArgumentError, match=r"too large:\] \[16\]"):
             run(tf.ones(30), tf.fill([length], 2.0))
         assert int(steps) == 3
+
+
+def test_a_branch_for_nan_that_no_kernel_can_hold_has_tensorflow_take_the_loop_again():
+    def outcome(wrap):
+        steps = tf.Variable(0)
+
+        @wrap
+        def run(x, shift):
+            for _ in tf.range(5):
+                x = tf.sqrt(tf.abs(x) + shift)
+                if tf.reduce_any(tf.math.is_nan(x)):
+                    mean = tf.reduce_mean(tf.boolean_mask(x, tf.math.is_finite(x)))
+                    x = tf.where(tf.math.is_nan(x), mean, x)
+                steps.assign_add(1)
+            return x
+
+        shifts = tf.constant([1, -0.1], X.dtype)
+        slopes = gradients(lambda x: run(x, shifts[0]), [X])
+        return run, [[run(X, shift) for shift in shifts], slopes, [steps.read_value()]]
+
+    (fast, found), (_, expected) = outcome(gs.accelerate), outcome(tf.function)
+    assert np.isfinite(expected[0]).all()
+    assert_as_tensorflow(found, expected, 1e-12)
+    assert is_compiled(fast, X, X[0, 0])

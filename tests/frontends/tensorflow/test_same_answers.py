@@ -50,6 +50,15 @@ def loop(body, state, count):
     return tf.while_loop(lambda k, _: k < count, lambda k, s: (k + 1, body(s)), (0, state))[1]
 
 
+case(
+    "keras's argmax takes -0 for less than 0",
+    lambda x: keras.ops.argmax(x * 2, 1),
+    c([[-0.0, 0, -1], [0, -0.0, 0], [-0.0, -0.0, -3]]),
+    compiles={"Bitcast", "ArgMax"},
+)
+case("other bits", lambda x: tf.bitcast(tf.sin(x) * 0 + x, tf.int32) & 0x7F800000, noise(9))
+
+
 # A value equals itself.
 def far(x, y):
     return tf.reduce_sum(tf.square(x[:, None] - y[None]), -1)

@@ -62,6 +62,16 @@ def traced(x, v, count):
     return tf.scan(lambda h, row: h + v.assign_add(row * h / 9), x, X[2])
 
 
+def in_places(x, v, count):
+    total = X[1, :3]
+    for row in x:
+        places = tf.argsort(row)[:3] // 2
+        total += tf.sin(tf.gather(v, places))
+        v.scatter_sub(tf.IndexedSlices(tf.stop_gradient(total * row[:3]), places))
+        v.scatter_add(tf.IndexedSlices(tf.constant(0.5, x.dtype), places[:1]))
+    return total
+
+
 def outcome(wrap, program, x, **options):
     v, count = tf.Variable(X[3]), tf.Variable(0)
     function = wrap(lambda x: program(x, v, count), **options)
@@ -72,14 +82,33 @@ def outcome(wrap, program, x, **options):
     return function, [[y, v.read_value(), count.read_value()], slopes, [function(x), v + 0]]
 
 
-@pytest.mark.parametrize("program", [in_order, never_read, nested, chosen, until_small, traced])
+@pytest.mark.parametrize(
+    "program", [in_order, never_read, nested, chosen, until_small, traced, in_places]
+)
 @pytest.mark.parametrize("rows", [9, None])
+@pytest.mark.quick_for("None")
 def test_values_and_gradients(program, rows):
     signature = [tf.TensorSpec((rows, 20), X.dtype)]
     fast, found = outcome(gs.accelerate, program, X, input_signature=signature)
     _, expected = outcome(tf.function, program, X, input_signature=signature)
     assert_as_tensorflow(found, expected, 1e-11)
     assert not {"While", "If"} & set(ops_that_run(fast.get_concrete_function()))
+
+
+@pytest.mark.parametrize(
+    ("steps", "reads_again", "reason"),
+    [(100, False, "1 kernel"), (2, False, "too large to copy"), (100, True, "would copy it")],
+)
+def test_a_sparse_update_never_costs_a_large_table_in_each_step(steps, reads_again, reason):
+    table = tf.Variable(tf.zeros((50_000, 8)))
+
+    def run(x):
+        for i in tf.range(steps):
+            table.scatter_add(tf.IndexedSlices(x + tf.gather(table, [i]), [i + 1]))
+            x += tf.gather(table, [i]) if reads_again else 1
+        return x
+
+    assert reason in gs.explain(run, tf.ones((1, 8)))
 
 
 def test_a_loop_of_no_steps_changes_nothing():

@@ -51,6 +51,9 @@ SPARSE = 8
 # So is any with rows that fill a vector, up to so many updates for each. Threads share longer rows.
 UPDATES_OF_A_ROW, LEAST_SHARED_ROW = 4, 1024
 
+# To copy so many elements takes no longer than a step of TensorFlow's loop does.
+COPIED_IN_A_STEP = 1 << 16
+
 # Draws. A row of so many fills vectors with whole blocks, which are then stored up to a limit.
 LEAST_DRAWN_ROW, MAX_STORED_DRAW = 32, 1 << 22
 

@@ -3,7 +3,8 @@
     while i < n:                   while i < n: has_held &= x > 0; ...
         assert x > 0; ...    ->    if not has_held: TensorFlow's own loop, from the start
 
-So the error is TensorFlow's, with the values of the step that fails.
+So the error is TensorFlow's, with the values of the step that fails. A branch for NaN that no
+kernel can hold counts as an assertion too, and TensorFlow's loop then gives the results.
 """
 
 from collections.abc import Callable, Container
@@ -13,7 +14,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import TABLE
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._tf.control_flow import ASSERTION, is_assertion
+from gradsmith._tf.control_flow import ASSERTION, is_assertion, maker_of
 
 _UNREPEATED = (
     "an assertion has failed in a compiled loop, and then held when TensorFlow took the loop again "
@@ -31,6 +32,14 @@ def condition_of(
         return None
     importer.bind(op.outputs[0], x := importer.lift(*op.inputs))
     return TABLE["All"].function(TABLE["IsFinite"].function(x), range(x.ndim), keep_dims=False)
+
+
+def tests_for_nan(predicate: tf.Tensor) -> bool:
+    """Whether it holds if any element is NaN, which is rare."""
+    op = maker_of(predicate)
+    if op and op.type in ("Any", "LogicalOr", "Squeeze"):
+        return any(map(tests_for_nan, op.inputs))
+    return op is not None and op.type == "IsNan"
 
 
 def if_they_have_held(

@@ -40,8 +40,10 @@ def _needed_pullback(op: tf.Operation) -> Pullback | None:
 
 
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
-    inputs = (control_flow.usual_case_of(op) or op).inputs
-    if control_flow.is_assertion(op):
+    inputs = op.inputs
+    if usual := control_flow.usual_case_of(op):
+        inputs = [*usual.inputs, usual.unless]
+    elif control_flow.is_assertion(op):
         inputs = inputs[:1]
     elif pullback := _needed_pullback(op):
         inputs = [*pullback.op.inputs, *pullback.upstreams.values()]
@@ -72,6 +74,8 @@ class Inliner:
         # Once it has these, it takes in stateful draws and assertions too.
         self.draws: Draws | None = None
         self._conditions: list[Node] = []
+        # Whether one of those is that no rare branch has been taken.
+        self.speculates = False
 
     def hold_variables_of(self, *functions: Function) -> Variables:
         self.variables = Variables(self.importer, functions)
@@ -152,8 +156,11 @@ class Inliner:
 
     def _take(self, op: tf.Operation) -> None:
         # The test of its lengths becomes part of that for the whole.
-        if usual := control_flow.usual_case_of(op):
+        if (usual := control_flow.usual_case_of(op)) and (usual.unless is None or self.draws):
             lift, source = self.importer.lift, usual.kernel.graph()
+            if usual.unless is not None:
+                self._conditions.append((~lift(usual.unless)).node)
+                self.speculates = True
             values = self.importer.tracer.inline(source, list(map(lift, usual.inputs)))
             for y, node in zip(op.outputs, source.outputs, strict=False):
                 self.importer.bind(y, values[node])

@@ -25,13 +25,14 @@ from gradsmith._compiler.graph.primitives.custom import has_first_order_only
 from gradsmith._compiler.graph.primitives.pointwise import And, EnsureShape, Not, Where
 from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._compiler.kernels import GraphKernel
-from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE
+from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE, STEPS
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
 from gradsmith._tf.complex_tensors import as_pairs, from_pairs
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 
 _FOR_OTHER_LENGTHS = Left("picks a kernel if unknown lengths are equal, and TensorFlow's op if not")
+_FOR_NAN = Left("takes a loop again in TensorFlow if that has met a NaN")
 
 
 @dataclasses.dataclass
@@ -66,6 +67,8 @@ def _run(
     if inliner.draws:
         if test and inliner.draws.have_seeds:
             raise Refusal(Left("has a draw with a seed, and lengths that may differ"))
+        if inliner.speculates and inliner.draws.have_seeds:
+            raise Refusal(Left("has a draw with a seed, and a branch that no kernel can hold"))
         inliner.draws.reserve(inliner.inputs, steps)
     graph.outputs = [*outputs, *filter(None, [has_held])]
     graph.saved = saving.worth_saving(graph)
@@ -85,7 +88,9 @@ def _run(
         results = control_flow.either(test(inputs), run, in_stock_ops, usual, _FOR_OTHER_LENGTHS)
     else:
         results = run()
-    if has_held:
+    if inliner.speculates:
+        results = control_flow.either(results[-1], results.copy, in_stock_ops, None, _FOR_NAN)[:-1]
+    elif has_held:
         results = assertions.if_they_have_held(results[-1], results[:-1], stock)
     return variables.assign(results)
 
@@ -153,6 +158,8 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
         counted = whiles.Counted.of(draft)
         for moving in slices:
             moving.require_inside(counted)
+        known_steps = counted.count.value if counted else None
+        variables.require_worth_copying(STEPS if known_steps is None else known_steps)
         if lists:
             finals, rows = written_lists(
                 draft,
@@ -235,6 +242,28 @@ def _choice(
         return list(map(from_pairs, tensors, yes.graph.outputs))
 
 
+def _choice_or_usual_case(
+    predicate: tf.Tensor, yes: Function, no: Function, stock: Callable[[], Any]
+) -> list[tf.Tensor]:
+    """If a branch for NaN is refused, a loop around it may still take the other one in."""
+    try:
+        return _choice(predicate, yes, no, stock)
+    except Refusal as refusal:
+        has_effects = any(map(graphs.has_effects, no.graph.get_operations()))
+        if (
+            control_flow.is_in_loop(no.graph)
+            and assertions.tests_for_nan(predicate)
+            and not has_effects
+        ):
+            with inlining(_TRACE.get().prover, in_loop=False) as inliner:
+                inliner.inline(no, {}, no.graph.outputs)
+                inliner.graph.outputs = list(map(inliner.node, no.graph.outputs))
+                refusal.usual = UsualCase(
+                    GraphKernel.of(inliner.graph), inliner.inputs(), predicate
+                )
+        raise
+
+
 def _leave(why: Left | None, called: Sequence[tf.Graph]) -> Left:
     """The op stays TensorFlow's, and the regions of the graphs that it calls become kernels."""
     why = dataclasses.replace(why or Left("is the gradient of an op that is left"), inside=[])
@@ -265,7 +294,7 @@ def _over_net(convert: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.
     return converted
 
 
-_replaced = control_flow.replacing(_over_net(_loop), _over_net(_choice), _leave)
+_replaced = control_flow.replacing(_over_net(_loop), _over_net(_choice_or_usual_case), _leave)
 
 
 @contextlib.contextmanager

@@ -159,7 +159,9 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
             inputs = rows if op.get_attr("transpose_a") else terms
             if is_cell(inputs, columns) if in_loop else max(inputs, columns) <= NARROW_LAYER:
                 return None
-            if trains and sorted(sizes)[1] <= WIDEST_LAYER:
+            if trains and (
+                sorted(sizes)[1] <= WIDEST_LAYER or not tf.config.get_visible_devices("GPU")
+            ):
                 return None
         is_large = is_large_product(*sizes)
         # As in attention. The engine of a CPU takes those between their neighbours.

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow import folding
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers, random
+from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import is_read_for_its_sign
 from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
     Complex,
     of_parts,
@@ -195,6 +196,8 @@ class Importer:
             return [_constant(op)]
         if op.type not in TABLE and op.type not in folding.ON_SHAPES:
             raise Unsupported("has no form in Gradsmith")
+        if op.type == "Bitcast" and not is_read_for_its_sign(op):
+            raise Unsupported("is compiled for the sign of a real number only")
         if op.type in TABLE:
             _require_defaults(op, TABLE[op.type].attributes)
             if "bits" in TABLE[op.type].forms:

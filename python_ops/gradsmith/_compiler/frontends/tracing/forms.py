@@ -328,8 +328,9 @@ def _is_layer(product: MatrixProduct, a: Node, b: Node, in_loop: bool) -> bool:
     if in_loop and rows == 1 and inputs * outputs > costs.SMALL_PRODUCT:
         return False  # Packing would take longer than the product, and threads can share a sum.
     # A loop's product may have its long axis anywhere, as when a few samples meet much data.
-    if in_loop and any(costs.is_layer(rows, n, in_loop) for n in (inputs, outputs)):
-        return min(rows, inputs, outputs) > costs.FEW_TERMS or costs.is_layer(inputs, outputs, True)
+    least, middle, most = sorted((rows, inputs, outputs))
+    if in_loop and least > costs.FEW_TERMS and middle * most > costs.SMALL_CELL:
+        return True
     if in_loop or not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
         return costs.is_layer(inputs, outputs, in_loop)
     # The first and the last layer of a network are narrow, and go the way of the others.

@@ -229,3 +229,22 @@ def _add_n(terms: list[Traced]) -> Traced:
     if terms[0].node.is_floating:
         return same_shape(Traced(terms[0].tracer, sum_of([x.node for x in terms])), *terms)
     return functools.reduce(add, terms[1:], same_shape(*terms))
+
+
+@decomposes("Bitcast")
+def _sign_bit(x: Traced, *, type: tf.DType) -> Traced:
+    """The other bits are 0, so it is only for an op that `is_read_for_its_sign`."""
+    zero = x.tracer.constant(0, type.name)
+    return gs.where(gs.copysign(1, x) < 0, x.tracer.constant(type.min, type.name), zero)
+
+
+def is_read_for_its_sign(bitcast: tf.Operation) -> bool:
+    """As by Keras's `signbit`, and so by its `argmax` and its metrics of accuracy."""
+    (x,), (bits,) = bitcast.inputs, bitcast.outputs
+
+    def masks_the_sign(reader: tf.Operation) -> bool:
+        mask = tf.get_static_value(reader.inputs[1]) if reader.type == "BitwiseAnd" else None
+        return mask is not None and bool((mask == bits.dtype.min).all())
+
+    is_alike = (x.dtype, bits.dtype) in ((tf.float32, tf.int32), (tf.float64, tf.int64))
+    return is_alike and all(map(masks_the_sign, bits.consumers() or [bitcast]))

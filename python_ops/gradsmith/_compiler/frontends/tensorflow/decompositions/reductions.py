@@ -20,6 +20,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decomposes,
     gs,
     same_batch,
+    same_shape,
     with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
@@ -29,6 +30,7 @@ from gradsmith._compiler.frontends.tracing.forms import (
     moved_last,
     position_of,
 )
+from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.loop_forms import running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
@@ -164,6 +166,16 @@ def _top_k(x: Traced, k: Ints, *, sorted: bool, index_type: tf.DType) -> list[Tr
         raise Unsupported("has an order of its own unless it is sorted")
     indices = gs.top_k(_with_nan_as(x, -math.inf), k, True, index_type).indices
     return [gs.gather(x, indices, axis=x.ndim - 1, batch_dims=x.ndim - 1, fill_value=0), indices]
+
+
+@decomposes("InTopKV2")
+def _in_top_k(predictions: Traced, targets: Traced, k: Traced) -> Traced:
+    """False for a target out of range, and in a row with a number that is not finite."""
+    targets = same_shape(targets, frame(targets.tracer, predictions.shape[:1]))
+    own = gs.gather(predictions, targets[:, None], axis=1, batch_dims=1, fill_value=math.nan)
+    ahead = gs.reduce_sum(gs.cast(predictions > own, k.dtype), 1)
+    is_unclear = (own != own) | _any(~(abs(predictions) < math.inf), [1])
+    return (ahead < k) & ~is_unclear[:, 0]
 
 
 def _real(*operands: Traced) -> tuple[Traced, ...]:
