@@ -4,6 +4,8 @@ Every value is a matrix of n rows or one, with the program's own number of colum
 start as multiples of a half, so ties and kinks are common.
 """
 
+import math
+
 import numpy as np
 import tensorflow as tf
 
@@ -50,6 +52,10 @@ def _rows(x):
     return tf.cast(tf.shape(x)[0], x.dtype)
 
 
+def _among_rows(x, y):
+    return tf.reduce_sum(tf.exp(-tf.square(x[:, None] - y[None])), 1) / (1 + _rows(y))
+
+
 # These give exact results on exact inputs, so they may come before a tie.
 EXACT = [
     lambda x, y: x + y,
@@ -80,7 +86,7 @@ SMOOTH = [
     lambda x, y: tf.nn.silu(x),
     lambda x, y: tf.nn.softmax(x + y),
     lambda x, y: x - tf.reduce_sum(y, 0, keepdims=True) / (1 + _rows(y)),
-    lambda x, y: tf.reduce_sum(tf.exp(-tf.square(x[:, None] - y[None])), 1) / (1 + _rows(y)),
+    _among_rows,
     lambda x, y: tf.math.lgamma(1 + tf.square(x)),
     lambda x, y: tf.math.cumprod(1 + tf.sigmoid(x) / x.shape[1], axis=1),
     lambda x, y: _gradient_by_cumsum(x),
@@ -293,10 +299,13 @@ class RandomGraph:
     def _halves(self, *shape):
         return tf.constant(self._random.integers(-4, 5, shape) / 2)
 
-    def inputs(self):
-        """The second may have one row where the first has more."""
+    def inputs(self, are_large=False):
+        """The second may have one row where the first has more. Threads share out large ones."""
         random = self._random
         rows, points = random.choice([1, 2, 16, 17, 21, 40]), random.choice([2, 5, 16, 17, 35])
+        if are_large:
+            rows, points = random.integers(4000, 8000, 2) // math.isqrt(40 * self.width)
+            rows *= 1 if self.steps.intersection([_among_rows, *WITH_POINTS, *LOOPS]) else 100
         return [
             self._halves(rows, self.width),
             self._halves(rows if random.integers(3) else 1, 1),

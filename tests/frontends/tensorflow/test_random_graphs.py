@@ -9,10 +9,10 @@ import gradsmith as gs
 NATIVE, ALL = 500, 3000
 
 
-def assert_means_what_it_meant(seed):
+def assert_means_what_it_meant(seed, is_large=False):
     graph = RandomGraph(seed)
     stock = tf.function(graph.__call__, graph.signature, autograph=False)
-    ours, inputs, outcomes = gs.accelerate(stock), graph.inputs(), []
+    ours, inputs, outcomes = gs.accelerate(stock), graph.inputs(is_large), []
     count = 0 if graph.tape == "inside" else 2 if seed % 8 == 0 else 1
     # Where the branches of an If differ in shape, `tf.function` may have another gradient than
     # eager mode, which is right.
@@ -20,7 +20,7 @@ def assert_means_what_it_meant(seed):
         graph.reset()
         outcomes.append((orders(function, inputs, [graph.weights], count), graph.state.numpy()))
     (found, our_state), (expected, state) = outcomes
-    assert_as_tensorflow(found, expected, 1e-9)
+    assert_as_tensorflow(found, expected, 1e-7 if is_large else 1e-9)
     np.testing.assert_array_equal(our_state, state)
 
     left = ops_that_run(ours.get_concrete_function(*inputs))
@@ -32,6 +32,12 @@ def assert_means_what_it_meant(seed):
 @pytest.mark.quick_for(*map(str, range(8)))
 def test_as_native_code(seed):
     assert_means_what_it_meant(seed)
+
+
+@pytest.mark.parametrize("seed", range(ALL, ALL + 100))
+@pytest.mark.full
+def test_on_large_inputs(seed):
+    assert_means_what_it_meant(seed, is_large=True)
 
 
 @pytest.mark.parametrize("seed", range(NATIVE, ALL))
