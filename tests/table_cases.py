@@ -191,6 +191,14 @@ add(
     maxval=1000,
     **DRAW,
 )
+add(
+    "StatelessMultinomial",
+    {"logits": In((1, 40)), "output_dtype": tf.int32},
+    left=[{"logits": In((500, 40))}],
+    logits=In((37, 5)),
+    num_samples=3,
+    seed=In((2,), "int32"),
+)
 add("Fill", dims=[700, 2], value=In(()))
 add("Range", start=0, limit=length, delta=1, like=X)
 add("Pad", input=ROWS, paddings=[[2, 1], [0, 2]])
@@ -213,7 +221,8 @@ add("TensorScatterAdd", left=IGNORING, tensor=ROWS, indices=index(N, 1, below=3)
 add(
     "TensorScatterUpdate",
     {"indices": index(1, 2, below=3), "updates": In((1,))},
-    left=[*IGNORING, {"indices": [[0], [0]], "updates": In((2, 3))}],
+    {"indices": [[0], [2], [0]], "updates": In((3, 3))},
+    left=[*IGNORING, {"indices": [[0]] * 17, "updates": In((17, 3))}],
     tensor=In((4, 3)),
     indices=index(1, 1, below=4),
     updates=In((1, 3)),

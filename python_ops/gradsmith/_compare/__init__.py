@@ -75,7 +75,8 @@ def compare(f: Any, /, *args: Any, **kwargs: Any) -> Comparison:
         if not ours.figures.failure:
             state.restore()
             # By itself, a cheap call takes an executor that tells the profiler nothing.
-            outer = tf.function(lambda *x, **named: ours.function(*x, **named), autograph=False)
+            trace = ours.function.trace_of_eager_call(*args, **kwargs)
+            outer = tf.function(lambda *x, **named: trace(*x, **named), autograph=False)
             burst = functools.partial(call, outer)
             shares = profile.shares(burst, _burst_length(ours), min(ours.seconds), plans[-1:])
 

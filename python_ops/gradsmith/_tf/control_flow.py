@@ -21,6 +21,7 @@ from gradsmith._tf.patches import Patches
 _EITHER = "gradsmith_either"
 # The name of the If that `tf.Assert` puts around its op.
 ASSERTION = "AssertGuard"
+_MAX_BRANCHES = 8
 
 
 @dataclasses.dataclass
@@ -54,6 +55,10 @@ def is_assertion(op: tf.Operation) -> bool:
 
 def _is_named(path: str, *names: str) -> bool:
     return path.rstrip("/").rpartition("/")[2].startswith(names)
+
+
+def note_refusal(op: tf.Operation, reason: Any) -> None:
+    op._gradsmith_refusal = reason
 
 
 def refusal_of(op: tf.Operation) -> Any:
@@ -166,6 +171,23 @@ def _sparing_reads(get_item: Callable[..., Any]) -> Callable[..., Any]:
     return item
 
 
+def _as_choices(case: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop can take in a chain of Ifs. An index out of range picks the last branch."""
+
+    def chosen(index: Any, branches: Sequence[Callable[[], Any]], *args: Any, **kwargs: Any) -> Any:
+        is_taken_in = is_inlining() and is_in_loop(tf.compat.v1.get_default_graph())
+        if not (is_taken_in and tf.is_tensor(index) and 1 < len(branches) <= _MAX_BRANCHES):
+            return case(index, branches, *args, **kwargs)
+
+        def from_branch(i: int) -> Any:
+            rest = functools.partial(from_branch, i + 1) if branches[i + 2 :] else branches[-1]
+            return cond_v2.cond_v2(tf.equal(index, i), branches[i], rest)
+
+        return from_branch(0)
+
+    return chosen
+
+
 def is_in_loop(graph: Any) -> bool:
     while graph and not isinstance(graph, util.WhileBodyFuncGraph):
         graph = getattr(graph, "outer_graph", None)
@@ -248,6 +270,7 @@ def replacing(
     return Patches(
         (while_v2, "_build_while_op", replacing_while),
         (cond_v2, "_build_cond", replacing_if),
+        (cond_v2, "indexed_case", _as_choices),
         (list_ops, "tensor_list_stack", _sparing_lists),
         (list_ops, "tensor_list_get_item", _sparing_reads),
     )

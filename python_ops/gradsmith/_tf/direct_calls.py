@@ -6,7 +6,7 @@ than a small step does. Here that is done once for each signature. TensorFlow st
 
 import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,11 @@ from tensorflow.python.eager.polymorphic_function import (
 )
 from tensorflow.python.profiler import trace
 
+from gradsmith._tf import swaps
 from gradsmith._tf.eager_ops import EagerOps
 from gradsmith._tf.execution import Traces
 from gradsmith._tf.internals import EagerTensor
+from gradsmith._tf.patches import mode
 
 # With an `input_signature`, one trace may meet any number of shapes.
 _MAX_SIGNATURES = 1024
@@ -111,26 +113,48 @@ class DirectFunction(polymorphic_function.Function):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_direct_calls": {}}
 
+    @contextlib.contextmanager
+    def _tracing(self, is_for_eager_call: bool) -> Iterator[None]:
+        """Any other trace may come to be saved, so it must be none with swaps."""
+        is_apart = self._function_cache.have_swaps and not is_for_eager_call
+        with (
+            swaps.allowed(is_for_eager_call),
+            mode("no swaps") if is_apart else contextlib.nullcontext(),
+        ):
+            yield
+
+    def _usual_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._tracing(context.executing_eagerly()):
+            return super().__call__(*args, **kwargs)
+
+    def _get_concrete_function_garbage_collected(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._tracing(is_for_eager_call=False):
+            return super()._get_concrete_function_garbage_collected(*args, **kwargs)
+
+    def trace_of_eager_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._tracing(is_for_eager_call=True):
+            return super()._get_concrete_function_garbage_collected(*args, **kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_watched = record.could_possibly_record() or trace.enabled()
         if is_watched or self._run_functions_eagerly or not context.executing_eagerly():
-            return super().__call__(*args, **kwargs)
+            return self._usual_call(args, kwargs)
         try:
             given = _Arguments(args, kwargs)
             key = given.signature, function_context.make_function_context()
             call = self._direct_calls.get(key)
         except TypeError:  # TensorFlow says what is wrong with the arguments.
-            return super().__call__(*args, **kwargs)
+            return self._usual_call(args, kwargs)
         if call:
             detector = polymorphic_function._frequent_tracing_detector_manager
             detector.called_without_tracing(self._key_for_call_stats)
             return call(given.tensors)
         # A signature casts any other value to a tensor, and the key would keep that alive.
         if self.input_signature and not given.has_only_tensors:
-            return super().__call__(*args, **kwargs)
+            return self._usual_call(args, kwargs)
 
         traces = self.experimental_get_tracing_count()
-        result = super().__call__(*args, **kwargs)
+        result = self._usual_call(args, kwargs)
         if key not in self._direct_calls and self.experimental_get_tracing_count() == traces:
             if len(self._direct_calls) >= _MAX_SIGNATURES:
                 self._direct_calls.clear()
@@ -152,7 +176,7 @@ class DirectFunction(polymorphic_function.Function):
         named = self._function_type.bind_partial(*args).arguments.keys() | kwargs.keys()
         if not all(name in named or _is_constant(x) for name, x in self._default_values.items()):
             return None
-        concrete = self._get_concrete_function_garbage_collected(*args, **kwargs)
+        concrete = self.trace_of_eager_call(*args, **kwargs)
         signature, given = concrete.function_type, _Arguments(args, kwargs).tensors
         taken = signature.unpack_inputs(signature.bind(*bound.args, **bound.kwargs))
         places = {id(x): i for i, x in enumerate(given)}

@@ -18,6 +18,7 @@ from gradsmith import _native
 from gradsmith._tf import graphs, kernel_op
 from gradsmith._tf.eager_ops import EagerOps
 from gradsmith._tf.library import DRAWS
+from gradsmith._tf.swaps import SWAP
 
 # The op for a tensor of so many elements takes longer than it does to hand it to another thread.
 _LARGE = 1 << 16
@@ -26,7 +27,14 @@ _CONTROL = ("While", "If", "StatelessWhile", "StatelessIf")
 _IDLE = ("Placeholder", "Const", "Identity", "ReadVariableOp")
 # The beginnings of the names of ops that have effects, but never wait for another op.
 _READS = ("ReadVariableOp", "ResourceGather", "VariableShape", "Assert", *_CONTROL, *DRAWS)
-_WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply", "RngReadAndSkip")
+_WRITES = (
+    "Assign",
+    "ResourceApply",
+    "ResourceScatter",
+    "ResourceSparseApply",
+    "RngReadAndSkip",
+    SWAP,
+)
 
 
 class Stops(enum.IntEnum):
@@ -60,7 +68,7 @@ def _gains_in_turn(ops: list[tf.Operation]) -> bool:
         return False
     busy = [op for op in ops if op.type not in (*_IDLE, *_CONTROL)]
     large = [y for op in busy for y in op.outputs if _is_large(y)]
-    return len(large) < 2 and all(y.consumers() for y in large)
+    return len({y.op for y in large}) < 2 and all(y.consumers() for y in large)
 
 
 def note_a_loop_that_assigns() -> None:
@@ -131,6 +139,10 @@ class _Trace(ConcreteFunction):
 class Traces(FunctionCache):
     """It is given each trace of a `tf.function` before that first runs."""
 
+    # Whether any is for eager calls only.
+    have_swaps = False
+
     def add(self, trace: Any, *args: Any, **kwargs: Any) -> None:
         trace.__class__, trace.manner = _Trace, Manner.of(trace)
+        self.have_swaps |= any(op.type == SWAP for op in trace.graph.control_outputs)
         super().add(trace, *args, **kwargs)

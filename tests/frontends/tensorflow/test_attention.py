@@ -50,7 +50,7 @@ def test_values_and_gradients(form, length):
         return y, *tape.gradient(waves, qkv)
 
     qkv = tf.unstack(np.random.default_rng(0).normal(size=(3, 3, LENGTHS[length], 18)).astype("f"))
-    assert form == "matrices" or "large product" not in gs.explain(step, *qkv)
+    assert "large product" not in gs.explain(step, *qkv)
     for found, expected in zip(gs.accelerate(step, strict=True)(*qkv), step(*qkv), strict=True):
         assert_close(found, expected, 1e-4)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from random_graphs import LOOPS
-from support import assert_as_tensorflow, assert_close, gradients, op_types, orders
+from support import assert_as_tensorflow, assert_close, gradients, op_types, ops_that_run, orders
 
 import gradsmith as gs
 from benchmarks import simulations
@@ -114,10 +114,46 @@ def growing(x):
 
 
 def reading_its_own_rows(x):
-    rows = tf.TensorArray(x.dtype, 4, clear_after_read=False).write(0, x)
-    for i in tf.range(3):
-        rows = rows.write(i + 1, tf.sin(rows.read(i)))
+    rows = tf.TensorArray(x.dtype, 6, clear_after_read=False).write(0, x).write(1, 2 * x)
+    for i in tf.range(1, 5):
+        rows = rows.write(i + 1, tf.sin(rows.read(i)) * rows.read(i - 1))
     return rows.stack()
+
+
+def reading_far_back(x):
+    rows = tf.TensorArray(x.dtype, 6, clear_after_read=False).write(0, x)
+    for i in tf.range(5):
+        rows = rows.write(i + 1, tf.sin(rows.read(i // 2)))
+    return rows.stack()
+
+
+def appending(x):
+    rows = tf.TensorArray(x.dtype, 0, dynamic_size=True, clear_after_read=False).write(0, x)
+    signs = tf.TensorArray(tf.bool, 5)
+    for i in tf.range(4):
+        rows = rows.write(rows.size(), tf.cos(rows.read(rows.size() - 1)) * x - 0.5)
+        signs = signs.write(i + 1, x > tf.cast(i, x.dtype) / 4)
+    return tf.where(signs.stack(), rows.stack(), -x)
+
+
+def switching(x):
+    for i in tf.range(-1, 5):
+        x = tf.switch_case(i, [lambda x=x: tf.sin(x), lambda x=x: 2 * x, lambda x=x: x * x - 1])
+    return x
+
+
+def with_boundaries(x):
+    for _ in tf.range(3):
+        x = tf.tensor_scatter_nd_update(tf.sin(tf.roll(x, 1, 0)), [[0], [4]], x[1:3])
+    return x
+
+
+@pytest.mark.parametrize("function", [reading_its_own_rows, appending, switching, with_boundaries])
+def test_common_ways_to_write_a_step(function):
+    x = normal(5, 3)
+    ours = gs.accelerate(function)
+    assert not op_types(ours.get_concrete_function(x)) & CONTROL
+    assert_as_tensorflow(first_order(ours, [x]), first_order(tf.function(function), [x]), 1e-11)
 
 
 def until_small(x):
@@ -129,6 +165,16 @@ def until_small(x):
     return rows.stack()
 
 
+def test_a_trace_whose_length_depends_on_values():
+    ours, stock = gs.accelerate(until_small), tf.function(until_small)
+    for x in normal(5, 3), 1e4 * normal(5, 3), 0 * normal(5, 3):
+        assert_as_tensorflow([[ours(x)]], [[stock(x)]], 1e-13)
+    x = 9 * normal(5, 3)
+    assert_as_tensorflow(first_order(ours, [x]), first_order(stock, [x]), 1e-12)
+    left = ops_that_run(ours.get_concrete_function(x))
+    assert left["GradsmithKernel"] == 2 and "StatelessWhile" not in left
+
+
 def checked(x):
     return tf.foldl(lambda h, row: tf.debugging.check_numerics(h + tf.sort(row), "h"), x)
 
@@ -137,20 +183,8 @@ def checked(x):
     "function, reason",
     [
         (growing, "has a state whose shape may vary|before and after a step"),
-        (reading_its_own_rows, "a TensorArray that a step only reads, or writes once"),
-        (until_small, "its number of steps is not known at its start"),
+        (reading_far_back, "a TensorArray that a step only reads, or writes once"),
         (checked, "holds a (TopKV2|CheckNumerics) that"),
-        (
-            lambda x: (
-                tf.foldl(
-                    lambda h, _: tf.tanh(h @ tf.ones((600, 600), h.dtype)),
-                    x,
-                    tf.ones((2, 600), x.dtype),
-                )
-                * x[0, 0]
-            ),
-            "holds a MatMul that is a large product",
-        ),
         (
             lambda x: tf.cond(tf.size(x) > 99, lambda: x[40], lambda: tf.reduce_sum(x, 0)),
             "has branches whose lengths may differ",
@@ -162,7 +196,7 @@ def checked(x):
             "has a branch that takes too long",
         ),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_what_stays_tensorflows_says_why_and_still_runs(function, reason):
     x, stock = normal(5, 3), tf.function(function, [tf.TensorSpec([None, 3], tf.float64)])

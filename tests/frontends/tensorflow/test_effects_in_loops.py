@@ -81,6 +81,43 @@ def test_seeded_draws_are_tensorflows_call_after_call(function, signature):
     assert is_compiled(fast, X, tf.constant(4))
 
 
+@pytest.mark.parametrize(("dtype", "rows", "classes"), [("float32", 21, 3), ("float64", 1, 40)])
+def test_seeded_categorical_draws_are_tensorflows(dtype, rows, classes):
+    def walk(logits):
+        total = tf.zeros((rows, 5), tf.int64)
+        for _ in tf.range(30):
+            tf.autograph.experimental.set_loop_options(parallel_iterations=1)
+            total = total * 7 % 1001 + tf.random.categorical(logits, 5)
+        return total
+
+    def outcome(f):
+        tf.random.set_seed(3)
+        return [[f(logits) for _ in range(2)]]
+
+    logits = tf.random.stateless_normal((rows, classes), (1, 2), dtype=dtype)
+    assert_as_tensorflow(outcome(fast := gs.accelerate(walk)), outcome(tf.function(walk)), 0)
+    assert is_compiled(fast, logits)
+
+
+def test_categorical_and_truncated_draws_without_a_seed_have_their_distributions():
+    @gs.accelerate
+    def moments(logits):
+        counts, squares, largest = tf.zeros(4), 0.0, 0.0
+        for _ in tf.range(50):
+            counts += tf.reduce_mean(tf.one_hot(tf.random.categorical(logits, 1)[:, 0], 4), 0) / 50
+            z = tf.random.truncated_normal([4000])
+            squares, largest = (
+                squares + tf.reduce_mean(z * z) / 50,
+                tf.maximum(largest, tf.reduce_max(abs(z))),
+            )
+        return counts, squares, largest
+
+    logits = tf.math.log([[0.1, 0, 0.6, 0.3]] * 4000)
+    counts, squares, largest = moments(logits)
+    assert is_compiled(moments, logits) and counts[1] == 0 and 1.99 < largest <= 2
+    np.testing.assert_allclose([*counts, squares], [0.1, 0, 0.6, 0.3, 0.7737], atol=0.015)
+
+
 def test_draws_without_a_seed_never_repeat():
     @gs.accelerate
     def draws():

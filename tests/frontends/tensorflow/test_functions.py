@@ -212,7 +212,6 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     assert re.search(
         r"CumulativeLogsumexp has no form in Gradsmith, at .*, line \d+: total = tf.math", text
     )
-    assert "MatMul is a large product" in text
     assert (
         gs.explain(gs.accelerate(function), X, tf.ones([40, 400], tf.float64)).count("Kernel") == 2
     )

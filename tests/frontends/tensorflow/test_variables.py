@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import assert_as_tensorflow, ops_that_run
+from support import assert_as_tensorflow, op_types, ops_that_run
 
 import gradsmith as gs
 
@@ -169,6 +169,56 @@ def test_threads_may_add_to_one_variable():
         list(pool.map(add, [x] * 199))
     assert total.numpy() == 200**2 * 1000
     assert "While" not in ops_that_run(add.get_concrete_function(x))
+
+
+def _descent(wrap):
+    """Its variables are large enough for a kernel to give them their new values."""
+    module = tf.Module()
+    module.w, module.speed = (tf.Variable(tf.ones((70, 70), X.dtype) / n) for n in (9, 7))
+
+    def step(x):
+        module.speed.assign_add(0.1 * (tf.sin(module.w * x) - module.speed))
+        module.w.assign_sub(module.w * 0.01)
+        return tf.reduce_sum(module.w.assign_sub(module.speed / 5))
+
+    module.step = wrap(step)
+    return module
+
+
+def test_a_large_variable_takes_its_new_value_from_the_kernel():
+    def outcome(module):
+        earlier = module.w.read_value()
+        results = [module.step(x) for x in X[0, :3]]
+        tf.gather(module.speed, [0])  # After which it shares its memory with no tensor.
+        return [[earlier, *results, module.step(X[0, 0]), module.w + 0, module.speed + 0]]
+
+    assert_as_tensorflow(
+        outcome(fast := _descent(gs.accelerate)), outcome(_descent(tf.function)), 1e-12
+    )
+    ops = ops_that_run(fast.step.trace_of_eager_call(X[0, 0]))
+    assert (ops["GradsmithSwapVariable"], ops["GradsmithKernel"]) == (3, 1)
+
+
+def test_only_an_eager_call_swaps(tmp_path):
+    (module := _descent(gs.accelerate)).step(x := X[0, 0])
+    tf.saved_model.save(module, tmp_path, module.step.get_concrete_function(x))
+    assert b"Swap" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert "GradsmithSwapVariable" not in op_types(
+        tf.function(lambda: module.step(x)).get_concrete_function()
+    )
+
+
+def test_a_swap_keeps_what_other_threads_add():
+    total = tf.Variable(tf.zeros(200_000))
+    add = gs.accelerate(
+        lambda x: total.assign_add(tf.sign(total + 1) * x, read_value=False) and None
+    )
+    add(x := tf.ones(200_000))
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, [x] * 399))
+    assert set(total.numpy()) == {400} and "GradsmithSwapVariable" in op_types(
+        add.trace_of_eager_call(x)
+    )
 
 
 def test_lengths_that_turn_out_to_differ_take_tensorflows_loop():

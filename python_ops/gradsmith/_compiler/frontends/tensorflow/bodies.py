@@ -70,6 +70,8 @@ class Inliner:
         self._lists: dict[Any, tf.Tensor | None] = {}
         # Each list that is written, by the `ref()` of the list before that.
         self.writes: dict[Any, Write] = {}
+        # What those lists give to the ops that ask for a length or an element.
+        self.list_answers: dict[tf.Operation, Node] = {}
         self.variables = Variables(self.importer)
         # Once it has these, it takes in stateful draws and assertions too.
         self.draws: Draws | None = None
@@ -107,6 +109,9 @@ class Inliner:
 
     def node(self, tensor: tf.Tensor) -> Node:
         return self.importer.lift(tensor).node
+
+    def outer_node(self, tensor: tf.Tensor) -> Node:
+        return self.node(self.outer(tensor))
 
     def inline(
         self, function: Function, given: dict[int, Node], results: Sequence[tf.Tensor]
@@ -167,7 +172,7 @@ class Inliner:
             return
         if left := control_flow.refusal_of(op):
             raise Refusal(dataclasses.replace(left, reason=f"holds a {op.type} that {left.reason}"))
-        if reason := costs.reason_to_leave(op, self._in_loop, bool(self.variables.initials)):
+        if reason := costs.reason_to_leave(op, self._in_loop):
             raise Refusal(Left(f"holds a {op.type} that {reason}"))
         if pullback := _needed_pullback(op):
             self._folds.pullbacks[op] = pullback
@@ -184,10 +189,12 @@ class Inliner:
             item = Gather(axis=0, batch_dims=0)(self.node(rows), self.node(op.inputs[1]))
             self.importer.bind(op.outputs[0], Traced(self.importer.tracer, item))
         elif op.type == "TensorListSetItem" and self._lists.get(source.ref(), op) is None:
-            self.writes[source.ref()] = Write(op, *map(self.node, op.inputs[1:]))
+            self.writes[source.ref()] = Write(op, self.node(op.inputs[1]), self.node(op.inputs[2]))
+        elif op in self.list_answers:
+            self.importer.bind(op.outputs[0], Traced(self.importer.tracer, self.list_answers[op]))
         elif op.type != "Identity":
             raise Unsupported(
-                "is compiled for a TensorArray that a step only reads, or writes once"
+                "needs a TensorArray that a step only reads, or writes once and reads just behind"
             )
 
     def operations(self) -> list[tf.Operation]:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,17 +14,25 @@ from gradsmith._compiler.frontends.tensorflow.bodies import Inliner, inlining
 from gradsmith._compiler.frontends.tensorflow.decompositions.moving_slices import MovingSlice
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.draws import Draws
+from gradsmith._compiler.frontends.tensorflow.list_states import ListStates
 from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
-from gradsmith._compiler.frontends.tensorflow.tensor_lists import written_lists
+from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write, written_lists
 from gradsmith._compiler.graph import saving, whiles
 from gradsmith._compiler.graph.branches import branch
 from gradsmith._compiler.graph.guards import made_since
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import State, While, new_step
 from gradsmith._compiler.graph.primitives.custom import has_first_order_only
-from gradsmith._compiler.graph.primitives.pointwise import And, EnsureShape, Not, Where
-from gradsmith._compiler.graph.primitives.sources import Constant
+from gradsmith._compiler.graph.primitives.pointwise import (
+    And,
+    Cast,
+    Elementwise,
+    EnsureShape,
+    Not,
+    Where,
+)
+from gradsmith._compiler.graph.primitives.sources import Constant, Length
 from gradsmith._compiler.kernels import GraphKernel
 from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE, STEPS
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
@@ -32,7 +41,7 @@ from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 
 _FOR_OTHER_LENGTHS = Left("picks a kernel if unknown lengths are equal, and TensorFlow's op if not")
-_FOR_NAN = Left("takes a loop again in TensorFlow if that has met a NaN")
+_FOR_RARE_CASES = Left("has TensorFlow take a compiled loop again in a rare case")
 
 
 @dataclasses.dataclass
@@ -89,7 +98,9 @@ def _run(
     else:
         results = run()
     if inliner.speculates:
-        results = control_flow.either(results[-1], results.copy, in_stock_ops, None, _FOR_NAN)[:-1]
+        results = control_flow.either(
+            results[-1], results.copy, in_stock_ops, None, _FOR_RARE_CASES
+        )[:-1]
     elif has_held:
         results = assertions.if_they_have_held(results[-1], results[:-1], stock)
     return variables.assign(results)
@@ -101,13 +112,29 @@ def _may_take_effects() -> bool:
 
 
 def _with_assertions(draft: whiles.Draft, holds: Node) -> whiles.Draft:
-    """With a last state for whether they have held. Steps after a failure must not be endless."""
-    graph = holds.graph
-    if any(isinstance(node.primitive, While) for node in graph.nodes):
-        raise Refusal(Left("has an assertion, and a loop inside that is not counted"))
-    has_held = State(len(draft.nexts))(draft.step, graph.add(Constant("bool", 1)))
+    """With a last state for whether they have held."""
+    has_held = State(len(draft.nexts))(draft.step, holds.graph.add(Constant("bool", 1)))
     condition = draft.condition if whiles.Counted.of(draft) else And()(draft.condition, has_held)
     return whiles.Draft(draft.step, draft.nexts | {has_held: And()(has_held, holds)}, condition)
+
+
+def _counted_ahead(inliner: Inliner, draft: whiles.Draft) -> whiles.Draft | None:
+    """The same loop, once another kernel has counted its steps. Its condition is then asserted.
+
+    A kernel cannot return a length that it has worked out itself.
+    """
+    graph, net, draws = inliner.graph, _TRACE.get().net, inliner.draws
+    if not (net and draws) or draws.have_seeds or lengths.doubts(graph):
+        return None
+    counter = next(iter(draft.nexts))
+    draws.reserve(inliner.inputs, None)
+    graph.outputs = whiles.finals_of(draft)[:1]
+    (count,) = kernel_op.run(net.cover(GraphKernel.of(graph)), inliner.inputs(), costs.LOOP)
+    control_flow.note_refusal((positions := tf.range(count)).op, Left("tells a kernel its steps"))
+    steps = Length(0)(inliner.node(positions))
+    inliner.speculates = True
+    goes_on = Elementwise("Less")(Cast("int64")(counter), steps)
+    return _with_assertions(dataclasses.replace(draft, condition=goes_on), draft.condition)
 
 
 def _require_scalar(condition: tf.Tensor) -> None:
@@ -122,6 +149,59 @@ def _require_steady(state: Node, after: Node) -> None:
             raise Unsupported("has a state whose shape may vary")
 
 
+def _writes(inliner: Inliner, body: Function, lists: Sequence[int]) -> list[Write]:
+    """One for each of these inputs."""
+    writes = [inliner.writes.get(body.graph.inputs[i].ref()) for i in lists]
+    handed_on = [graphs.before_identities(body.graph.outputs[i]).op for i in lists]
+    if [x and x.op for x in writes] != handed_on:
+        raise Unsupported("hands on a TensorArray other than by writing to it")
+    return list(filter(None, writes))
+
+
+def _drafted(
+    inliner: Inliner, cond: Function, body: Function, tensors: list[int], lists: list[int]
+) -> tuple[whiles.Draft, list[Write], bool]:
+    """The loop whose inputs with these numbers change, its writes, and whether it has assertions.
+
+    Its states are those tensors, the inliner's variables, and any that lists and assertions need.
+    """
+    step, variables, after = new_step(inliner.graph, None), inliner.variables, body.graph.outputs
+    initials = [inliner.outer_node(body.arguments[i]) for i in tensors]
+    slots = whiles.new_states(step, [*initials, *variables.initials])
+    states, held = dict(zip(tensors, slots, strict=False)), slots[len(tensors) :]
+    variables.values, more_slots = held, itertools.count(len(slots))
+    asked = [ListStates(body, i, step, more_slots, inliner.outer_node) for i in lists]
+    inliner.list_answers = {op: x for one in asked for op, x in one.answers.items()}
+    inliner.inline(cond, states, cond.graph.outputs)
+    if variables.values != held:
+        raise Unsupported("assigns a variable in its condition")
+    condition, first = inliner.node(*cond.graph.outputs), len(inliner.graph.nodes)
+    inliner.draws = Draws(inliner.importer, slots[0]) if _may_take_effects() else None
+    inliner.inline(body, states, [after[i] for i in sorted(tensors + lists)])
+
+    nexts = {state: inliner.node(after[i]) for i, state in states.items()}
+    nexts.update(zip(held, variables.values, strict=True))
+    writes = _writes(inliner, body, lists)
+    for write, one in zip(writes, asked, strict=True):
+        write.is_read_back = bool(one.latest)
+        nexts.update(one.nexts(write.value))
+    for state, value in nexts.items():
+        _require_steady(state, value)
+    asserted = inliner.pop_asserted()
+    # After a failure, such a loop might never end.
+    if asserted and any(isinstance(node.primitive, While) for node in inliner.graph.nodes):
+        raise Refusal(Left("has an assertion, and a loop inside that is not counted"))
+    emitted = [*(x.value for x in writes), *filter(None, [asserted])]
+    draft, emitted = whiles.Draft.of(step, nexts, condition, first, emitted)
+    for write, value in zip(writes, emitted, strict=False):
+        write.value = value
+    if asserted:
+        return _with_assertions(draft, emitted[-1]), writes, True
+    if writes and not whiles.Counted.of(draft) and (ahead := _counted_ahead(inliner, draft)):
+        return ahead, writes, True
+    return draft, writes, False
+
+
 def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.Tensor]:
     _require_scalar(*cond.graph.outputs)
     before, after = body.graph.inputs, body.graph.outputs
@@ -129,51 +209,20 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
     tensors = [i for i in changing if before[i].dtype != tf.variant]
     lists = [i for i in changing if i not in tensors]
     with inlining(_TRACE.get().prover, in_loop=True) as inliner:
-        step = new_step(inliner.graph, None)
         variables = inliner.hold_variables_of(*[cond, body] * bool(_TRACE.get().net))
-        initials = [inliner.node(inliner.outer(body.arguments[i])) for i in tensors]
-        slots = whiles.new_states(step, [*initials, *variables.initials])
-        states, held = dict(zip(tensors, slots, strict=False)), slots[len(tensors) :]
-        variables.values = held
-        inliner.inline(cond, states, cond.graph.outputs)
-        if variables.values != held:
-            raise Unsupported("assigns a variable in its condition")
-        condition, first = inliner.node(*cond.graph.outputs), len(inliner.graph.nodes)
-        inliner.draws = Draws(inliner.importer, slots[0]) if _may_take_effects() else None
         slices = inliner.importer.tracer.moving_slices = list[MovingSlice]()
-        inliner.inline(body, states, [after[i] for i in changing])
-        nexts = {state: inliner.node(after[i]) for i, state in states.items()}
-        nexts.update(zip(held, variables.values, strict=True))
-        for state, value in nexts.items():
-            _require_steady(state, value)
-        writes = [inliner.writes.get(before[i].ref()) for i in lists]
-        if [x and x.op for x in writes] != [graphs.before_identities(after[i]).op for i in lists]:
-            raise Unsupported("hands on a TensorArray other than by writing to it")
-        written = [x.value for x in writes if x]
-        asserted = inliner.pop_asserted()
-        draft, written = whiles.Draft.of(
-            step, nexts, condition, first, [*written, *filter(None, [asserted])]
-        )
-        draft = _with_assertions(draft, written.pop()) if asserted else draft
+        draft, writes, asserts = _drafted(inliner, cond, body, tensors, lists)
         counted = whiles.Counted.of(draft)
         for moving in slices:
             moving.require_inside(counted)
         known_steps = counted.count.value if counted else None
         variables.require_worth_copying(STEPS if known_steps is None else known_steps)
         if lists:
-            finals, rows = written_lists(
-                draft,
-                [
-                    dataclasses.replace(x, value=y)
-                    for x, y in zip(filter(None, writes), written, strict=True)
-                ],
-                [body.arguments[i] for i in lists],
-                lambda x: inliner.node(inliner.outer(x)),
-            )
+            outer_lists = [body.arguments[i] for i in lists]
+            finals, rows = written_lists(draft, writes, outer_lists, inliner.outer_node)
         else:
             finals, rows = whiles.finals_of(draft), []
-
-        items = [x.op.inputs[2] for x in writes if x]
+        items = [x.op.inputs[2] for x in writes]
 
         def in_stock_ops() -> list[tf.Tensor]:
             found = stock()
@@ -183,10 +232,11 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             ]
             return [*(found[i] for i in tensors[1:]), *stacked]
 
-        has_held = asserted and finals.pop()
+        has_held = finals[-1] if asserts else None
         steps = counted.count.node(inliner.graph) if counted else None
         # The first is a counter of TensorFlow's own, which nothing reads.
-        nodes = [*finals[1 : len(tensors)], *rows, *finals[len(tensors) :]]
+        assigned = finals[len(tensors) :][: len(variables.initials)]
+        nodes = [*finals[1 : len(tensors)], *rows, *assigned]
         results = _run(inliner, nodes, costs.LOOP, in_stock_ops, has_held, steps)
     if variables.initials:
         execution.note_a_loop_that_assigns()

@@ -1,7 +1,7 @@
 """What is better left to TensorFlow, though nothing is wrong with it.
 
 A kernel gains by the memory that it does not write and the launches that it saves. It cannot gain
-on one op alone, or on a large product, which TensorFlow runs at the machine's peak.
+on one op alone, or on a GPU on a large product, which cuBLAS runs at the machine's peak.
 """
 
 import math
@@ -29,7 +29,6 @@ from gradsmith._compiler.schedule.costs import (
     SMALL_CELL,
     SMALL_PRODUCT,
     SORTED_FOR_EACH_PICK,
-    WIDEST_CELL,
     WIDEST_CONVOLUTION,
     WIDEST_LAYER,
     formula_cost,
@@ -129,8 +128,30 @@ def _is_for_a_heap(top_k: tf.Operation) -> bool:
     return k > MAX_SELECTED * min(rows or LANES, LANES) and length != k
 
 
-def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = False) -> str | None:
-    """Such an op is no lack, so `strict` lets it pass. A loop `trains` if it assigns variables."""
+def _is_large_and_stored(x: tf.Tensor) -> bool:
+    maker = graphs.before_identities(x).op.type
+    is_computed = maker in TABLE and maker not in (*VIEWS, "TensorScatterUpdate")
+    return not is_computed and (x.shape.num_elements() or math.inf) > FEW_ELEMENTS
+
+
+def _is_left_product(op: tf.Operation, sizes: tuple[float, float, float], in_loop: bool) -> bool:
+    rows, terms, columns = sizes
+    if in_loop and rows * terms * columns <= SMALL_PRODUCT:
+        return False
+    is_of_matrices = op.type in MATMULS and op.outputs[0].shape.rank == 2
+    if is_of_matrices:
+        inputs = rows if op.get_attr("transpose_a") else terms
+        if is_cell(inputs, columns) if in_loop else max(inputs, columns) <= NARROW_LAYER:
+            return False
+    if not is_large_product(*sizes):
+        return in_loop and not is_of_matrices and terms > FEW_TERMS and terms * columns > SMALL_CELL
+    # The engine of a CPU is as fast as TensorFlow's, and cuts no kernel in two.
+    is_batch_of_wide = any(x.shape.rank != 2 for x in op.inputs) and min(sizes) > WIDEST_LAYER
+    return is_batch_of_wide or bool(tf.config.get_visible_devices("GPU"))
+
+
+def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
+    """Such an op is no lack, so `strict` lets it pass."""
     if is_assertion(op):
         return "is an assertion"
     if graphs.has_effects(op) and not graphs.calls_functions(op):
@@ -146,31 +167,10 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False, trains: bool = Fals
         return "sorts, for which a GPU has tuned kernels"
     if op.type == "TopKV2" and _is_for_a_heap(op):
         return "picks many values from few rows, for which a heap is faster"
-    if (
-        op.type == "TensorScatterUpdate"
-        and (op.inputs[0].shape.num_elements() or math.inf) > FEW_ELEMENTS
-    ):
+    if op.type == "TensorScatterUpdate" and _is_large_and_stored(op.inputs[0]):
         return "changes a part of a large tensor, which a kernel would copy"
-    if sizes := product_sizes(op):
-        rows, terms, columns = sizes
-        if in_loop and rows * terms * columns <= SMALL_PRODUCT:
-            return None
-        if op.type in MATMULS and op.outputs[0].shape.rank == 2:
-            inputs = rows if op.get_attr("transpose_a") else terms
-            if is_cell(inputs, columns) if in_loop else max(inputs, columns) <= NARROW_LAYER:
-                return None
-            if trains and (
-                sorted(sizes)[1] <= WIDEST_LAYER or not tf.config.get_visible_devices("GPU")
-            ):
-                return None
-        is_large = is_large_product(*sizes)
-        # As in attention. The engine of a CPU takes those between their neighbours.
-        is_of_pairs = any(x.shape.rank != 2 for x in op.inputs) or sorted(sizes)[1] > WIDEST_CELL
-        is_narrow = min(sizes) <= WIDEST_LAYER
-        if is_large and is_of_pairs and is_narrow and not tf.config.get_visible_devices("GPU"):
-            return None
-        if is_large or (in_loop and terms > FEW_TERMS and terms * columns > SMALL_CELL):
-            return "is a large product, which runs at the machine's peak"
+    if (sizes := product_sizes(op)) and _is_left_product(op, sizes, in_loop):
+        return "is a large product, which runs at the machine's peak"
     return None
 
 

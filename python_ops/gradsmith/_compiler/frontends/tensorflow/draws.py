@@ -10,6 +10,7 @@ number of steps need not be known.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -17,16 +18,20 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow.decompositions import random
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import TABLE, Unsupported, gs
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
+from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.control import copy_nodes
 from gradsmith._compiler.graph.primitives.pointwise import rounded
 from gradsmith._compiler.graph.primitives.sources import Constant, Length
 from gradsmith._compiler.graph.scalars import reachable
+from gradsmith._tf.control_flow import note_refusal
 from gradsmith._tf.library import PREFIX, raw_op
 from gradsmith._tf.replay import replay
 
+_CATEGORICAL, _TRUNCATED = "Multinomial", "TruncatedNormal"
 _STATELESS = {
+    _TRUNCATED: "StatelessRandomUniformV2",
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -61,10 +66,17 @@ def _before_the_loop(size: Node) -> Node:
     return size
 
 
+def _seeds_of(op: tf.Operation) -> dict[str, int] | None:
+    seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
+    return seeds if any(seeds.values()) else None
+
+
 def _any_state() -> tf.Tensor:
     """By the raw op, because a global seed that was set later is not for this draw."""
     low, high = (tf.constant(bound, tf.int64) for bound in (0, 2**62))
-    return tf.raw_ops.RandomUniformInt(shape=[3], minval=low, maxval=high)
+    state = tf.raw_ops.RandomUniformInt(shape=[3], minval=low, maxval=high)
+    note_refusal(state.op, Left("seeds the draws of a kernel"))
+    return state
 
 
 def _skip(handle: tf.Tensor, elements: tf.Tensor) -> tf.Tensor:
@@ -95,15 +107,33 @@ class Draws:
             importer.bind(result, self._of_generator(*op.inputs))
         elif op.type == _RESERVE:
             importer.bind(result, self._of_op(op, importer.lift(*op.inputs)))
-        elif op.type in _STATELESS:
-            t, shape = importer.tracer, importer.in_form(op.inputs[0], "lengths")
-            lengths = (t.lift(length, "int64") for length in shape)
-            state = self._of_op(op, functools.reduce(gs.multiply, lengths, t.constant(1, "int64")))
-            bounds = (importer.in_form(x, "ints") for x in op.inputs[1:])
-            draw = TABLE[_STATELESS[op.type]].function
-            value = draw(shape, state[2:], state[:2], random.PHILOX[0], *bounds, dtype=result.dtype)
-            importer.bind(result, Traced(t, rounded(value.node)))
-        return op.type in (_SKIP, _RESERVE, *_STATELESS)
+        elif op.type in (*_STATELESS, _CATEGORICAL):
+            value = self._categorical(op) if op.type == _CATEGORICAL else self._drawn(op)
+            importer.bind(result, Traced(importer.tracer, rounded(value.node)))
+        return op.type in (_SKIP, _RESERVE, _CATEGORICAL, *_STATELESS)
+
+    def _drawn(self, op: tf.Operation) -> Traced:
+        if op.type == _TRUNCATED and _seeds_of(op):
+            raise Unsupported("has a seed, and takes any number of tries")
+        t, shape = self._importer.tracer, self._importer.in_form(op.inputs[0], "lengths")
+        lengths = (t.lift(length, "int64") for length in shape)
+        state = self._of_op(op, functools.reduce(gs.multiply, lengths, t.constant(1, "int64")))
+        bounds = (self._importer.in_form(x, "ints") for x in op.inputs[1:])
+        draw, dtype = TABLE[_STATELESS[op.type]].function, op.outputs[0].dtype
+        value = draw(shape, state[2:], state[:2], random.PHILOX[0], *bounds, dtype=dtype)
+        return random.truncated_normal(value) if op.type == _TRUNCATED else value
+
+    def _categorical(self, op: tf.Operation) -> Traced:
+        logits, count = (
+            self._importer.lift(op.inputs[0]),
+            self._importer.in_form(op.inputs[1], "ints"),
+        )
+        if _seeds_of(op):
+            random.require_one_stream(logits, count)
+        # What TensorFlow sets aside for each row.
+        elements = 8 * math.ceil(count / 4)
+        state = self._of_op(op, logits.tracer.lift(logits.shape[0], "int64") * elements)
+        return gs.cast(random.categorical(logits, count, state[2:], state[:2]), op.outputs[0].dtype)
 
     def _of_generator(self, handle: tf.Tensor, algorithm: tf.Tensor, size: tf.Tensor) -> Traced:
         importer, outer = self._importer, self._importer.original(handle)
@@ -115,8 +145,7 @@ class Draws:
         return self._next(outer.ref(), skip, importer.in_form(size, "bits"))
 
     def _of_op(self, op: tf.Operation, size: Traced) -> Traced:
-        seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
-        if any(seeds.values()):
+        if seeds := _seeds_of(op):
             return self._next(op, functools.partial(raw_op("RandomReserve"), **seeds), size)
         self._unseeded.append(stand_in := tf.constant([0] * 3, tf.int64))
         state = self._importer.input(stand_in)
@@ -146,4 +175,5 @@ class Draws:
             for stream, size in zip(streams, sizes, strict=True):
                 state = stream.reserve(tf.maximum(count, 0) * size)
                 self.states[stream.stand_in.ref()] = tf.concat([state, [size]], 0)
-        self.states.update((stand_in.ref(), _any_state()) for stand_in in self._unseeded)
+        new = [x.ref() for x in self._unseeded if x.ref() not in self.states]
+        self.states.update((stand_in, _any_state()) for stand_in in new)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow import sparsity
 from gradsmith._tf import graphs
 from gradsmith._tf.library import DRAWS
+from gradsmith._tf.swaps import SWAP
 
 READ, ASSIGN = "ReadVariableOp", "AssignVariableOp"
 UPDATES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
@@ -57,7 +58,7 @@ def _forward_assignments(
 ) -> None:
     def variable_of(op: tf.Operation) -> object:
         """The one that it reads or assigns as a whole, if any."""
-        is_plain = op.type in (READ, ASSIGN, *UPDATES) and op.inputs[0].ref() in variables
+        is_plain = op.type in (READ, ASSIGN, SWAP, *UPDATES) and op.inputs[0].ref() in variables
         return op.inputs[0].ref() if is_plain else None
 
     # For each variable, its latest known value and the updates since.
@@ -68,8 +69,8 @@ def _forward_assignments(
                 known.clear()
         elif any(variable_of(x) != variable for x in op.control_inputs):
             known.pop(variable, None)  # What follows must wait too, as for an assertion.
-        elif op.type == ASSIGN:
-            known[variable] = op.inputs[1], []
+        elif op.type in (ASSIGN, SWAP):
+            known[variable] = op.inputs[-1], []
         elif op.type != READ:
             if variable in known:
                 known[variable][1].append(op)
@@ -96,4 +97,5 @@ def _hand_over(old: tf.Tensor, new: tf.Tensor) -> None:
     with tf.device(old.device):
         own = tf.identity(new)
     for op in old.consumers():
-        graphs.rewire(op, [own if x is old else x for x in op.inputs], op.control_inputs)
+        given = new if op.type == SWAP else own  # A swap must not be handed a kernel's copy.
+        graphs.rewire(op, [given if x is old else x for x in op.inputs], op.control_inputs)

@@ -11,7 +11,7 @@ from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._runtime import jit, progress
 from gradsmith._runtime.collector import few_collections
-from gradsmith._tf import graphs, inlining, pullbacks
+from gradsmith._tf import graphs, inlining, pullbacks, swaps
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.internals import skip_autograph
 from gradsmith._tf.library import PREFIX
@@ -35,7 +35,7 @@ def printer(label: str) -> Observer:
 
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> Any:
-    with inlining.inlined(), control_flow.converted(net), pullbacks.marked():
+    with inlining.inlined(), control_flow.converted(net), pullbacks.marked(), swaps.in_this_graph():
         return function(*args, **kwargs)
 
 

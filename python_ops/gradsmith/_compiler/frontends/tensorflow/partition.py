@@ -72,11 +72,10 @@ class Survey:
             self.leave(self._nonlinear, Left("is a custom gradient that may not be linear"))
 
     def _try(self, op: tf.Operation, weighs_costs: bool) -> None:
-        reason = costs.reason_to_leave(op, self._in_loop) if weighs_costs else None
-        if not reason and (left := control_flow.refusal_of(op)):
+        if left := control_flow.refusal_of(op):
             self.left[op] = left
             return
-        if reason:
+        if weighs_costs and (reason := costs.reason_to_leave(op, self._in_loop)):
             self.left[op] = Left(reason)
             return
         if (pullback := pullback_of(op)) and self._try_pullback(op, pullback):

@@ -13,7 +13,7 @@ from gradsmith._compiler.graph.linear import Linear
 from gradsmith._compiler.graph.primitives.control import Parts, Stacked, Total
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Concat, Index
-from gradsmith._compiler.graph.primitives.pointwise import Elementwise, Where
+from gradsmith._compiler.graph.primitives.pointwise import Cast, Elementwise, Where
 from gradsmith._compiler.graph.primitives.reductions import ReduceSum
 from gradsmith._compiler.graph.primitives.sources import Length, scalar_like
 from gradsmith._compiler.graph.whiles import Counted, Draft
@@ -28,13 +28,15 @@ class Write:
     op: tf.Operation
     index: Node
     value: Node
+    # Whether later steps read it, by how many steps ago it was written.
+    is_read_back: bool = False
 
 
 def _as_row(x: Node) -> Node:
     return Index((None, *[ALL] * x.rank))(x)
 
 
-def _contents(
+def contents_of(
     tensor_list: tf.Tensor, lift: Callable[[tf.Tensor], Node]
 ) -> tuple[Linear, list[tuple[Linear, Node]]]:
     """The size of a list, and the elements that have been set."""
@@ -56,7 +58,7 @@ def _whole_list(rows: Node, first: Linear, end: Linear, write: Write, initial: A
         after = 0 if before is not None and max(size.value, last + 1) <= before else after
     if before is None or after is None or not {before, after} <= set(range(_MAX_MARGIN)):
         raise Unsupported("writes only a part of a TensorArray")
-    zeros = BroadcastLike()(scalar_like(rows, 0), ReduceSum((0,))(rows))
+    zeros = BroadcastLike()(scalar_like(rows, 0), ReduceSum((0,))(Cast("int32")(rows)))
     head, tail = [zeros] * before, [zeros] * after
     for index, value in elements:
         if index.value in range(before):
@@ -106,13 +108,16 @@ def written_lists(
     """The final states, and the rows of each list."""
     if not (counted := Counted.of(draft)):
         raise Unsupported("writes a TensorArray, and its number of steps is not known at its start")
-    contents = [_contents(initial, lift) for initial in initials]
+    contents = [contents_of(initial, lift) for initial in initials]
     places = [x for write in writes if (x := counted.place(write.index)) and x[1] in (0, 1)]
     if len(places) < len(writes):
         raise Unsupported("writes a TensorArray other than at its counter")
     plain, finals = counted.run([write.value for write in writes])
     # One loop gives all results, or its steps and its gradient's would be taken once for each.
     parts = Parts.of(plain)
+    slopes = {slope for x, (_, slope) in zip(writes, places, strict=True) if x.is_read_back}
+    if slopes and (0 in slopes or parts.is_reversed):
+        raise Unsupported("reads a TensorArray that it does not write from front to back")
     pairs = zip(parts.emitted, places, strict=True)
     emitted = (x if slope else _in_last_step(parts, x) for x, (_, slope) in pairs)
     loop = plain.primitive(parts.step, *parts.states, *parts.nexts, *emitted)

@@ -319,20 +319,24 @@ def _cross(t: Tracer, a: Any, b: Any) -> Traced:
     return t.add(Stack(parts[0].ndim), *parts)
 
 
-def _is_layer(product: MatrixProduct, a: Node, b: Node, in_loop: bool) -> bool:
-    """Whether it applies weights to rows, or gives their gradient. Any other is fused, as a sum."""
+def _is_layer(t: Tracer, product: MatrixProduct, a: Node, b: Node) -> bool:
+    """Whether it applies weights to rows, or gives their gradient."""
     if (a.rank, b.rank) != (2, 2):
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
-    rows = a.shape[0].length or 0
+    rows, in_loop = a.shape[0].length or 0, t.is_in_loop or bool(a.steps or b.steps)
     if in_loop and rows == 1 and inputs * outputs > costs.SMALL_PRODUCT:
         return False  # Packing would take longer than the product, and threads can share a sum.
     # A loop's product may have its long axis anywhere, as when a few samples meet much data.
     least, middle, most = sorted((rows, inputs, outputs))
     if in_loop and least > costs.FEW_TERMS and middle * most > costs.SMALL_CELL:
         return True
-    if in_loop or not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
+    if in_loop:
         return costs.is_layer(inputs, outputs, in_loop)
+    if not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
+        is_of_pairs = min(rows or math.inf, outputs) > max(inputs, costs.WIDEST_CELL)
+        is_large = min(rows or math.inf, inputs, outputs) > costs.FEW_TERMS
+        return t.stores_products and is_large and not is_of_pairs
     # The first and the last layer of a network are narrow, and go the way of the others.
     widens = outputs > SHORT and not (product.transpose_a or product.transpose_b)
     return bool(a.graph.matrices) or widens or costs.is_layer(inputs, outputs, in_loop)
@@ -377,7 +381,7 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
     if output_type is not None:
         a, b = _cast(t, a, output_type), _cast(t, b, output_type)
     product = MatrixProduct(bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b))
-    if _is_layer(product, a.node, b.node, t.is_in_loop or bool(a.node.steps or b.node.steps)):
+    if _is_layer(t, product, a.node, b.node):
         return t.add(product, a, b)
     if t.stores_products:
         left, right = "ki" if product.transpose_a else "ik", "jk" if product.transpose_b else "kj"

@@ -18,11 +18,13 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decomposes,
     gs,
     same_shape,
+    with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
 from gradsmith._compiler.frontends.tracing.index_forms import frame, iota
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
+from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.primitives.common import replaced
 from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.movement import Stack
@@ -270,16 +272,25 @@ def _scatter_into(x: Traced, indices: Traced, updates: Traced) -> Traced:
 
 
 @decomposes("TensorScatterUpdate")
-def _replace_one(x: Traced, indices: Traced, updates: Traced) -> Traced:
-    if indices.ndim != 2 or indices.node.shape[0].known != 1:
-        raise Unsupported("is compiled for one update")
-    depth, point = _known_length(indices, -1), compiled_in(indices, 1)[0]
-    part = same_shape(updates[0], frame(x.tracer, x.shape[depth:]))
-    is_there = x.tracer.constant(True, "bool")
-    for axis in range(depth):
-        places = iota(x.tracer, x.shape[axis])
-        is_there = is_there[..., None] & (places == gs.gather(places, point[axis]))
-    return gs.where(is_there[(..., *[None] * (x.ndim - depth))], part, x)
+def _replace_few(x: Traced, indices: Traced, updates: Traced) -> Traced:
+    """Of updates for one place, the last gives the value, and all get its gradient."""
+    count = indices.node.shape[0].known if indices.ndim == 2 else None
+    if not count or count > SHORT:
+        raise Unsupported(f"is compiled for a list of at most {SHORT} updates")
+    depth, indices = _known_length(indices, -1), compiled_in(compiled_in(indices, 1), 0)
+    updates = same_shape(updates, frame(x.tracer, [count, *x.shape[depth:]]))
+    value, kept, added = x, x, []
+    for i in range(count):
+        is_there = x.tracer.constant(True, "bool")
+        for axis in range(depth):
+            places = iota(x.tracer, x.shape[axis])
+            is_there = is_there[..., None] & (places == gs.gather(places, indices[i, axis]))
+        is_there = is_there[(..., *[None] * (x.ndim - depth))]
+        value = gs.where(is_there, updates[i], value)
+        if x.dtype.is_floating:
+            kept = gs.where(is_there, 0, kept)
+            added.append(gs.where(is_there, updates[i], 0))
+    return with_gradient_of(sum(added, kept), value) if added[1:] else value
 
 
 @decomposes("ScatterNd")

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import wrapped
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
+    TABLE,
     Bits,
     Ints,
     Lengths,
@@ -38,6 +39,11 @@ _BLOCKS_FOR_AN_ELEMENT = 256
 _DIGITS = {"float16": 10, "bfloat16": 7, "float32": 23}
 # Box and Muller's transform takes the logarithm of no less.
 _LEAST_UNIFORM = 1e-7
+# TensorFlow sums the weights of classes in float64. With more, a rounding of ours would often pick
+# the neighbour of its class, or else would starve the rare ones.
+_MAX_SEEDED_CLASSES, _MAX_CLASSES = 256, 4096
+# In classes and steps of a search. TensorFlow shares out no less than twice this.
+_WORK_OF_ONE_THREAD = 2000
 
 
 def key_and_counter(seed: Traced) -> list[Traced]:
@@ -195,3 +201,48 @@ def _integer_between(
         return (words % count + gs.cast(words < 0, dtype) * (2**64 % count)) % count + low
 
     return _drawn(shape, key, counter, alg, draw)
+
+
+def truncated_normal(uniform: Traced) -> Traced:
+    """By the inverse of its distribution. TensorFlow draws again instead, and has other numbers."""
+    return math.sqrt(2) * gs.erfinv((2 * uniform - 1) * math.erf(math.sqrt(2)))
+
+
+def require_one_stream(logits: Traced, count: int) -> None:
+    """TensorFlow starts anew for each thread that shares a categorical draw, and on a GPU."""
+    rows, classes = (axis.known or math.inf for axis in logits.node.shape)
+    is_shared = rows > 1 and rows * (count * math.log2(classes) + classes) > _WORK_OF_ONE_THREAD
+    if is_shared or classes > _MAX_SEEDED_CLASSES or tf.config.get_visible_devices("GPU"):
+        raise Unsupported("has a seed, and is compiled for a few rows and classes on a CPU only")
+
+
+def categorical(logits: Traced, count: int, key: Traced, counter: Traced) -> Traced:
+    """Where a uniform number lies among the running sums. A logit that is not finite is out."""
+    logits = gs.stop_gradient(
+        gs.cast(logits, "float64" if logits.dtype == tf.float64 else "float32")
+    )
+    if not 0 < (classes := logits.node.shape[1].known or 0) <= _MAX_CLASSES:
+        raise Unsupported(f"is compiled for a known number of classes, up to {_MAX_CLASSES}")
+    is_in = abs(logits) < math.inf
+    peak = gs.reduce_max(gs.where(is_in, logits, -math.inf), 1, True)
+    weights = gs.where(is_in, gs.exp(logits - peak), 0)
+    sums = TABLE["Cumsum"].function(weights, 1, exclusive=False, reverse=False)
+
+    def fraction(stream: _Stream) -> Traced:
+        words = stream.long_word()
+        if logits.dtype == tf.float64:
+            return _long_fraction(words)
+        return _fraction(words, 20) + _fraction(gs.right_shift(words, 61), 3) * 2.0**-20
+
+    picks = _drawn([logits.shape[0], count], key, counter, PHILOX[0], fraction) * sums[:, -1:]
+    if classes > SHORT:
+        return gs.searchsorted(sums, picks, "right", tf.int64)
+    return gs.reduce_sum(gs.cast(sums[:, None] <= picks[..., None], "int64"), -1)
+
+
+@decomposes("StatelessMultinomial")
+def _stateless_categorical(
+    logits: Traced, count: Ints, seed: Traced, *, output_dtype: tf.DType
+) -> Traced:
+    require_one_stream(logits, count)
+    return gs.cast(categorical(logits, count, *key_and_counter(seed)), output_dtype)

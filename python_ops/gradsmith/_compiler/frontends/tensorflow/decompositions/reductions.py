@@ -34,7 +34,7 @@ from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.loop_forms import running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.primitives.pointwise import SparseWhere
+from gradsmith._compiler.graph.primitives.pointwise import Cast, SparseWhere
 from gradsmith._compiler.graph.primitives.reductions import ReduceProd
 
 # One thread takes all the steps of a running total, where TensorFlow shares them out on a GPU.
@@ -59,7 +59,11 @@ def _reduction(*op_types: str) -> Callable[[Any], Any]:
 
 @_reduction("Sum")
 def _sum(x: Traced, axes: list[int]) -> Traced:
-    if x.dtype == tf.int64:
+    is_widened = isinstance(x.node.primitive, Cast) and x.node.operands[0].dtype in (
+        "bool",
+        "int32",
+    )
+    if x.dtype == tf.int64 and not is_widened:
         raise Unsupported("of int64 could overflow, where TensorFlow wraps around")
     return wrapped(gs.reduce_sum(x, axes, True))
 
