@@ -384,7 +384,7 @@ def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
     model = gs.accelerate(classifier(), verbose=True)
     metrics = ["accuracy", "sparse_top_k_categorical_accuracy"]
     model.compile("adam", "sparse_categorical_crossentropy", metrics=metrics)
-    model.fit(X[:64], Y[:64], 32, verbose=0)
+    model.fit(abs(40 * X[:64]).astype("uint8"), Y[:64].astype("uint8"), 32, verbose=0)
     report = capsys.readouterr().out
     assert "1 kernel in the place" in report and "While" not in report
 

@@ -198,7 +198,9 @@ def fuses_in_steps(w: tf.Tensor, b: tf.Tensor) -> bool:
     """Whether `accelerate` is tracing, and would fuse this layer's steps with other ops."""
     is_layer = w.shape.rank == 2 and w.shape.is_fully_defined() and w.shape[1:] == b.shape
     # In steps, a 16-bit layer would be rounded three times.
-    return is_inlining() and is_layer and w.dtype.size > 2 and max(w.shape) <= NARROW_LAYER
+    if not (is_inlining() and is_layer and w.dtype.size > 2):
+        return False
+    return max(w.shape) <= NARROW_LAYER or not tf.config.get_visible_devices("GPU")
 
 
 @public

@@ -165,6 +165,20 @@ def until_small(x):
     return rows.stack()
 
 
+@pytest.mark.parametrize("dtype", [tf.uint8, tf.int16])
+def test_a_loop_may_read_narrow_integers(dtype):
+    data = tf.constant([[dtype.min, dtype.max, 3], [7, 0, dtype.max - 1]], dtype)
+
+    def run(x, shift=None):
+        for i in tf.range(2):
+            row = data[i] if shift is None else data[i] + shift  # Which wraps around.
+            x = tf.sin(x + tf.cast(row, x.dtype))
+        return x
+
+    assert_compiled(lambda x: run(x), [x := normal(4, 3)])
+    assert_close(gs.accelerate(run)(x, 2), run(x, 2), 1e-12)
+
+
 def test_a_trace_whose_length_depends_on_values():
     ours, stock = gs.accelerate(until_small), tf.function(until_small)
     for x in normal(5, 3), 1e4 * normal(5, 3), 0 * normal(5, 3):

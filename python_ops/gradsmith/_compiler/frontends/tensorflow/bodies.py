@@ -19,12 +19,15 @@ from gradsmith._compiler.frontends.tensorflow.partition import MAX_BODY_OPS, Lef
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write
 from gradsmith._compiler.frontends.tensorflow.variables import Variables
 from gradsmith._compiler.frontends.tracing.traced import Traced
-from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.ir import DTYPES, Node
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.pointwise import And
 from gradsmith._tf import complex_tensors, control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal, producer
 from gradsmith._tf.pullbacks import Pullback, pullback_of
+
+_NARROW = (tf.uint8, tf.int8, tf.uint16, tf.int16)
+_KEEPS_VALUES = ("Cast", "GatherV2", "Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice")
 
 
 def _is_taken_in_by_readers(op: tf.Operation) -> bool:
@@ -72,6 +75,8 @@ class Inliner:
         self.writes: dict[Any, Write] = {}
         # What those lists give to the ops that ask for a length or an element.
         self.list_answers: dict[tf.Operation, Node] = {}
+        # The narrow integers that a loop only reads, such as labels and pixels, as int32.
+        self._widened: dict[Any, Traced] = {}
         self.variables = Variables(self.importer)
         # Once it has these, it takes in stateful draws and assertions too.
         self.draws: Draws | None = None
@@ -127,6 +132,10 @@ class Inliner:
                 importer.bind(inner, Traced(importer.tracer, given[i]))
             elif inner.dtype == tf.variant:
                 self._lists[inner.ref()] = control_flow.rows_of(outer)
+            elif inner.dtype in _NARROW and self._in_loop and inner.consumers():
+                wide = tf.cast(outer, tf.int32)
+                control_flow.note_refusal(wide.op, Left("widens integers for a kernel"))
+                self._widened[inner.ref()] = importer.lift(wide)
             else:
                 importer.alias(inner, self.outer(outer))
 
@@ -179,8 +188,21 @@ class Inliner:
         with _blaming(op):
             if any(x.dtype == tf.variant for x in op.inputs):
                 self._on_list(op)
+            elif op.inputs and op.inputs[0].ref() in self._widened:
+                self._on_widened(op)
             elif op.type != "Const" or folding.is_small(op.outputs[0].shape):
                 self.importer.fold(op)
+
+    def _on_widened(self, op: tf.Operation) -> None:
+        """Such a value may only be picked from, reshaped and cast, where no width matters."""
+        is_to_narrow = op.type == "Cast" and op.outputs[0].dtype.name not in DTYPES
+        if op.type not in _KEEPS_VALUES or is_to_narrow:
+            raise Unsupported(f"meets the type {op.inputs[0].dtype.name}, which kernels lack")
+        (value,) = self.importer.decomposed(op, self._widened[op.inputs[0].ref()])
+        if op.type == "Cast":
+            self.importer.bind(op.outputs[0], value)
+        else:
+            self._widened[op.outputs[0].ref()] = value
 
     def _on_list(self, op: tf.Operation) -> None:
         source = graphs.before_identities(op.inputs[0])

@@ -256,6 +256,21 @@ class Importer:
             lambda parts: self._by_table(op, values, given | parts),
         )
 
+    def decomposed(self, op: tf.Operation, first: Traced) -> list[Traced]:
+        """What the table makes of an op with this for its first input, which may be of any type."""
+        _require_defaults(op, TABLE[op.type].attributes)
+        return self._entry_for(op, lambda i, form: self.in_form(op.inputs[i], form) if i else first)
+
+    def _entry_for(self, op: tf.Operation, argument: Callable[..., Any]) -> list[Traced]:
+        entry, arguments = TABLE[op.type], []
+        for i, positions in enumerate(graphs.input_positions(op)):
+            form = entry.forms[i] if i < len(entry.forms) else "traced"
+            arguments.append(tf.nest.map_structure(partial(argument, form=form), positions))
+        attributes = {name: op.get_attr(name) for name in entry.attributes}
+        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
+        results = tf.nest.flatten(entry.function(*arguments, **attributes))
+        return [Traced(self.tracer, rounded(x.node)) for x in results]
+
     def _by_table(
         self, op: tf.Operation, values: Sequence[Any], given: dict[int, Traced]
     ) -> list[Traced]:
@@ -271,16 +286,10 @@ class Importer:
             return [values[1].sum(argument(0, "traced"))]
         for y in op.outputs:
             _check_type(y)
-        entry, arguments = TABLE[op.type], []
-        for i, positions in enumerate(graphs.input_positions(op)):
-            form = entry.forms[i] if i < len(entry.forms) else "traced"
-            arguments.append(tf.nest.map_structure(partial(argument, form=form), positions))
-        attributes = {name: op.get_attr(name) for name in entry.attributes}
-        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
-        results = tf.nest.flatten(entry.function(*arguments, **attributes))
+        results = self._entry_for(op, argument)
         if [x.dtype for x in results] != [y.dtype.real_dtype for y in op.outputs]:
             raise Unsupported("changes the type of its inputs")
-        return [Traced(self.tracer, rounded(x.node)) for x in results]
+        return results
 
     def _bits(self, tensor: tf.Tensor) -> Traced:
         """Kernels have no uint64, so a key or a counter is taken from what it was made of."""
