@@ -142,3 +142,21 @@ def test_a_custom_gradient_that_leads_only_to_a_tensor_array_holds():
         return tf.gradients(stack, x)[0]
 
     np.testing.assert_array_equal(slopes(X), np.full(X.shape, 0.5))
+
+
+def test_the_updates_of_many_variables_of_their_own_shapes_are_compiled():
+    def outcome(wrap):
+        variables = [tf.Variable(tf.ones((17 + i, 60 - i))) for i in range(40)]
+
+        @wrap
+        def decay(rate):
+            rate = tf.exp(rate)
+            for v in variables:
+                v.assign_sub(tf.sin(v) * rate)
+
+        decay(tf.constant(-1.0))
+        return [[v.read_value() for v in variables]]
+
+    assert_as_tensorflow(
+        outcome(lambda f: gs.accelerate(f, strict=True)), outcome(tf.function), 1e-6
+    )

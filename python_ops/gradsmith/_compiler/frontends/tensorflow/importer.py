@@ -62,8 +62,9 @@ class Importer:
         folds: Folds,
         without_gradient: frozenset[tf.Operation] = frozenset(),
         shape_of: Callable[[tf.Tensor], Shape] | None = None,
+        fixes_lengths: bool = False,
     ) -> None:
-        self._shape_of = shape_of
+        self._shape_of, self._fixes_lengths = shape_of, fixes_lengths
         self.tracer = Tracer("float32", guessed=False)
         self.tracer.stores_products = folds.weighs_costs
         self.inputs: list[tf.Tensor] = []
@@ -181,6 +182,8 @@ class Importer:
                 item.is_fully_defined() and item.num_elements() <= 2 * SHORT
             ):
                 x = compiled_in(x, axis)
+        for axis in range(x.ndim) if self._fixes_lengths else ():
+            x = x if lengths[axis] is None else compiled_in(x, axis)
         if dtype.is_floating and self._without_gradient and tensor.op in self._without_gradient:
             x = self.tracer.add(StopGradient(), x)
         return x

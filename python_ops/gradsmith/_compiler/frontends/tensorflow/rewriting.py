@@ -52,6 +52,11 @@ def _worth_keeping(region: Region) -> set[tf.Operation]:
     return {op for op, node in results if node in read and not graph.is_broadcast(node.shape)}
 
 
+def _has_too_many_lengths(region: Region) -> bool:
+    axes = {x.root for node in region.importer.tracer.graph.nodes for x in node.shape}
+    return sum(not axis.fixed for axis in axes) > MAX_LENGTHS
+
+
 class Plan:
     """What becomes of each op that the outputs of a graph, or its effects, depend on."""
 
@@ -98,19 +103,18 @@ class Plan:
         for ops in partition.regions:
             try:
                 region = self._imported(partition, ops, constants, stored)
-                if kept := _worth_keeping(region):
+                # As with the many variables of a large model. Their lengths are then compiled in.
+                fixes_lengths = _has_too_many_lengths(region)
+                if (kept := _worth_keeping(region)) or fixes_lengths:
                     stored |= kept
-                    region = self._imported(partition, ops, constants, stored)
+                    region = self._imported(partition, ops, constants, stored, fixes_lengths)
+                if _has_too_many_lengths(region):
+                    raise Unsupported(f"is in a region with over {MAX_LENGTHS} independent lengths")
             except Unsupported as lack:
-                reason = str(lack)
+                self.left.update(dict.fromkeys(ops, Left(str(lack), is_lack=True)))
             else:
-                axes = {x.root for node in region.importer.tracer.graph.nodes for x in node.shape}
-                if sum(not axis.fixed for axis in axes) <= MAX_LENGTHS:
-                    self.regions.append(region)
-                    self._region_of.update(dict.fromkeys(ops, region))
-                    continue
-                reason = f"is in a region with over {MAX_LENGTHS} independent lengths"
-            self.left.update(dict.fromkeys(ops, Left(reason, is_lack=True)))
+                self.regions.append(region)
+                self._region_of.update(dict.fromkeys(ops, region))
 
     def _imported(
         self,
@@ -118,8 +122,9 @@ class Plan:
         ops: list[tf.Operation],
         constants: frozenset[tf.Operation],
         stored: set[tf.Operation],
+        fixes_lengths: bool = False,
     ) -> Region:
-        importer = Importer(self._survey.folds, constants)
+        importer = Importer(self._survey.folds, constants, fixes_lengths=fixes_lengths)
         region = Region(ops, partition.recomputed(ops, stored), importer)
         for tensor in partition.inputs(region.computed):
             importer.input(tensor)
