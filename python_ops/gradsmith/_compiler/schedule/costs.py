@@ -79,8 +79,6 @@ WIDEST_CELL = 2048
 TAPE_OF_PRODUCTS = 32
 # Attention takes a whole item at a time, or past so many tokens a few of its queries.
 LONG_SEQUENCE = 512
-# Past so many weights, a convolution reaches the machine's peak in TensorFlow too.
-WIDEST_CONVOLUTION = 1 << 20
 # In each step of a loop, fewer rows do not repay laying out their strips.
 ROWS_OF_STRIPS_IN_A_STEP = 128
 

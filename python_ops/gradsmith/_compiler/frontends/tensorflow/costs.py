@@ -29,7 +29,6 @@ from gradsmith._compiler.schedule.costs import (
     SMALL_CELL,
     SMALL_PRODUCT,
     SORTED_FOR_EACH_PICK,
-    WIDEST_CONVOLUTION,
     WIDEST_LAYER,
     formula_cost,
     is_cell,
@@ -95,12 +94,7 @@ def _is_tuned_in_tensorflow(op: tf.Operation) -> bool:
     """On a GPU, cuDNN and cuBLAS keep their work until a card has shown ours to be faster."""
     if not any(part in op.type for part in _AT_PEAK):
         return False
-    if op.type not in TABLE or tf.config.get_visible_devices("GPU"):
-        return True
-    if not _is_convolution(op):
-        return False
-    filters = op.outputs[0] if "BackpropFilter" in op.type else op.inputs[1]
-    return (filters.shape.num_elements() or 0) > WIDEST_CONVOLUTION
+    return op.type not in TABLE or bool(tf.config.get_visible_devices("GPU"))
 
 
 def _gains_by_itself(op: tf.Operation) -> bool:
