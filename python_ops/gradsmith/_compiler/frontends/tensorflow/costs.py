@@ -10,11 +10,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
-from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import FACTORING
+from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import ELIMINATING, FACTORING
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import Loop
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import MAX_SIZE, MatrixFunction
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import MAX_K
@@ -122,6 +122,10 @@ def _is_for_a_heap(top_k: tf.Operation) -> bool:
     return k > MAX_SELECTED * min(rows or LANES, LANES) and length != k
 
 
+def _has_large_matrices(x: tf.Tensor) -> bool:
+    return bool(x.shape.rank) and (x.shape[-1] or 0) > MAX_SIZE
+
+
 def _is_large_and_stored(x: tf.Tensor) -> bool:
     maker = graphs.before_identities(x).op.type
     is_computed = maker in TABLE and maker not in (*VIEWS, "TensorScatterUpdate")
@@ -157,6 +161,8 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
             return "draws random numbers, which XLA does in a way of its own"
     if _is_tuned_in_tensorflow(op):
         return "runs at the machine's peak"
+    if op.type in ELIMINATING and not in_loop and _has_large_matrices(op.inputs[0]):
+        return "has large matrices, and no loop around it that would gain by a kernel"
     if _is_sort(op) and tf.config.get_visible_devices("GPU"):
         return "sorts, for which a GPU has tuned kernels"
     if op.type == "TopKV2" and _is_for_a_heap(op):
