@@ -27,6 +27,7 @@ def every_release_with(name):
 
 @every_release_with("saved_model")
 @pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.quick_for("False")
 def test_saved_model(folder, jit_compile):
     kept, loaded = np.load(folder / "outputs.npz"), tf.saved_model.load(folder / "saved_model")
     found = tf.function(lambda x: loaded.f(x), jit_compile=jit_compile)(kept["x"])

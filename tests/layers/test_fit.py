@@ -160,8 +160,8 @@ DATASETS = {
 
 
 @pytest.mark.parametrize("name", DATASETS)
-@pytest.mark.quick_for("reading_the_model", "failing")
 @pytest.mark.filterwarnings("ignore:Your input ran out")
+@pytest.mark.quick_for("failing")
 def test_a_dataset_takes_few_calls_and_the_same_steps(name, monkeypatch):
     def outcome(wrap):
         keras.utils.set_random_seed(0)
@@ -426,6 +426,7 @@ def test_a_model_of_tf_keras_keeps_its_state(tmp_path):
     assert_close(penalty(source), penalty(target), 1e-5)
 
 
+@pytest.mark.full
 def test_replicas_may_synchronise():
     program = """
 import numpy as np, tensorflow as tf, keras, gradsmith as gs

@@ -118,6 +118,7 @@ SEQUENCES = {
 
 
 @pytest.mark.parametrize("name", SEQUENCES)
+@pytest.mark.quick_for("relu", "subclassed")
 def test_a_traced_call_is_compiled(name):
     model = keras.Sequential([keras.Input((4,)), *SEQUENCES[name]()])
     assert_alike(model, gs.accelerate(gs.accelerate(model)))
@@ -242,6 +243,7 @@ def test_it_may_be_quantised_later():
         ("elu", inlining.inlined, ["Matmul", "Add"] * 3),
     ],
 )
+@pytest.mark.quick_for("gelu")
 def test_the_mlp_layer(activation, scope, ops, tmp_path):
     options = {"kernel_regularizer": "l2", "bias_initializer": "ones"}
     model = keras.Sequential(

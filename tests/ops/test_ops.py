@@ -132,6 +132,7 @@ def test_gradients_agree_across_types_on_every_backend(row, backend):
 
 
 @differentiable_ops
+@pytest.mark.quick_for(*(row.name for row in TABLE[::3]))
 def test_forward_mode(row):
     for sample in small_samples(row):
         inputs, op = sample.draw(), sample.bind(row.op)

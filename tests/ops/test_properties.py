@@ -140,6 +140,7 @@ def refusals_must_name(name):
 
 @pytest.mark.parametrize("name", _native.op_names())
 @given(data=st.data())
+@pytest.mark.quick_for(*_native.op_names()[::2])
 def test_raw_ops_answer_or_refuse_clearly(name, data):
     inputs, attributes = good_call(name)
     for i in data.draw(st.sets(st.integers(0, len(inputs) - 1))):

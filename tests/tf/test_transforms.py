@@ -94,6 +94,7 @@ def assert_same_bits(found, expected):
 
 
 @pytest.mark.parametrize("cases", [case for case in CASES if case.id != "pack"])
+@pytest.mark.quick_for(*(case.id for case in CASES[1::2]))
 def test_xla(cases):
     others = [cases(dtype)[0] for dtype in TYPES[:-1]]
     function, inputs = together([*cases(large=True), *others])
@@ -120,6 +121,7 @@ def test_vectorized_map(cases):
 
 
 @everything
+@pytest.mark.quick_for(*(case.id for case in CASES[::2]))
 def test_jacobian(cases):
     function, inputs = cases()[0]
     if not tf.nest.flatten(function(*inputs))[0].dtype.is_floating:
@@ -138,6 +140,7 @@ def test_jacobian(cases):
 
 
 @everything
+@pytest.mark.quick_for(*(case.id for case in CASES[::2]))
 def test_saved_model(cases, tmp_path):
     function, inputs = together(cases())
     both, module = with_gradients(function, inputs), tf.Module()
@@ -154,6 +157,7 @@ def test_saved_model(cases, tmp_path):
 
 
 @everything
+@pytest.mark.quick_for(*(case.id for case in CASES[1::2]))
 def test_portable(cases):
     # Some of TensorFlow's float64 ops hold float32 constants.
     for dtype, tolerance in [(tf.float64, 1e-6), (tf.float16, 2 * TOLERANCE[tf.float16])]:

@@ -52,6 +52,7 @@ OVERLAYS = {
 
 @pytest.mark.parametrize("name", OVERLAYS)
 @pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("bytes", "apart", "moved")
 def test_shared_memory_is_one_array_of_bytes(name, device):
     assert_gives(*OVERLAYS[name])
 

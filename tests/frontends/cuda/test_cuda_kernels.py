@@ -28,7 +28,7 @@ def assert_values(case, found, tolerance):
 
 
 @every_case
-@pytest.mark.quick_for("bias_act", "histogram", "routed_experts", "tree_reduction")
+@pytest.mark.quick_for("bias_act", "histogram", "tree_reduction")
 def test_values_and_two_orders_of_gradients(case, device):
     assert_values(case, case(*case.arguments), 1e-13)
     gs.check_gradients(case, *case.arguments, order=2)

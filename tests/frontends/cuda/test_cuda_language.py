@@ -146,6 +146,7 @@ MODERN_SNIPPETS = [
 
 @pytest.mark.parametrize("snippets", [SNIPPETS, MODERN_SNIPPETS], ids=["plain", "modern"])
 @pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("modern")
 def test_constructs_mean_what_they_do_in_cpp(snippets, device):
     parts = [f"{{ double r = 0; {x} y[4 * {i} + t] = r; }}" for i, x in enumerate(snippets)]
     source = f"""{DECLARATIONS}

@@ -110,6 +110,7 @@ def test_all_refusals_are_listed_at_once():
     ]
 
 
+@pytest.mark.full
 def test_limits_are_refused():
     doubling = "".join(
         f"__device__ float f{i + 1}(float x) {{ return f{i}(x) + f{i}(-x); }}" for i in range(40)

@@ -93,6 +93,7 @@ LIBRARIES = {
 
 @pytest.mark.parametrize("forms", [WARPS, LIBRARIES], ids=["warps", "libraries"])
 @pytest.mark.quick_on_this_cpu
+@pytest.mark.quick_for("warps")
 def test_values_and_gradients(forms, backend):
     parts = [f"{{ float v = x[t]; {x} y[64 * {i} + t] = v; }}" for i, x in enumerate(forms)]
     kernel = gs.cuda_kernel(

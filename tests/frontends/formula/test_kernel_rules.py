@@ -33,7 +33,7 @@ def as_one_kernel(cases):
 
 
 @pytest.mark.parametrize("part", range(12))
-@pytest.mark.quick_for("0", "4", "8")
+@pytest.mark.quick_for("0", "8")
 def test_the_table_of_ops(part):
     """The first sample of every op is in the quick parts."""
     for rows in (
@@ -168,6 +168,7 @@ def test_long_sums():
 
 @pytest.mark.parametrize("reduce", [gs.reduce_min, gs.reduce_max])
 @pytest.mark.parametrize("width", [2, 20])
+@pytest.mark.quick_for("reduce_min")
 def test_ties_in_a_pairwise_extremum(reduce, width):
     @gs.kernel
     def nearest(x, y):

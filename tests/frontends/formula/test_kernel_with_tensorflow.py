@@ -108,6 +108,7 @@ def test_it_is_one_op_or_an_error(function, message):
 
 
 @pytest.mark.parametrize("shape, axis", [((37,), 0), ((19, 21), 1), ((21, 19), 0), ((5, 18, 3), 1)])
+@pytest.mark.quick_for("shape0", "shape3")
 def test_running_totals_along_a_long_axis(shape, axis, device):
     def totals(x):
         return tf.cumsum(tf.sin(x), axis, reverse=True) * tf.math.cumprod(x, axis, exclusive=True)

@@ -114,6 +114,7 @@ def test_svd(rows, columns, dtype):
         )
 
 
+@pytest.mark.quick_on_this_cpu
 def test_values_and_two_orders_of_gradients(device):
     def results(linalg, a, b):
         positive = a @ gs.transpose(a, [0, 2, 1]) + np.eye(2)

@@ -113,6 +113,7 @@ def test_kernels_stand_between_ffts_with_a_second_order():
     assert_same(with_gradients(gs.accelerate(slope))(x), with_gradients(slope)(x), 2e-3)
 
 
+@pytest.mark.full
 def test_a_formula_may_work_in_complex_numbers():
     turns = drawn(30)
     kernel = gs.kernel(lambda x: tf.abs(tf.reduce_sum(tf.complex(x, x * x) * turns)))

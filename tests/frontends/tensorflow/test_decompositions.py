@@ -26,7 +26,7 @@ def test_every_entry_has_a_case():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.quick_for(*FAMILIES.keys() - {"images"})
+@pytest.mark.quick_for("tapes", "kinks", "picks", "networks", "integers", "complex")
 def test_values_and_two_orders_of_gradients(family):
     function, inputs = together(FAMILIES[family])
     found = orders(on_tensorflows_tensors(function), inputs)

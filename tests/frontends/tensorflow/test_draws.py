@@ -97,6 +97,7 @@ def test_a_loop_that_draws_is_one_kernel():
     assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, tf.function(walk))), 1e-11)
 
 
+@pytest.mark.full
 def test_under_xla_the_numbers_are_xlas():
     x, fast = tf.ones([9, 4]), gs.accelerate(noisy)
     expected = tf.function(noisy, jit_compile=True)(x, SEED)

@@ -237,6 +237,7 @@ def of_numerics(x, limit):
 @pytest.mark.parametrize(
     "function", [counted, endless_once_it_fails, inside_a_branch_of_an_inner_loop, of_numerics]
 )
+@pytest.mark.quick_for("counted", "inside_a_branch_of_an_inner_loop")
 def test_an_assertion_holds_or_raises_tensorflows_error(function):
     fast, stock = gs.accelerate(function), tf.function(function)
     high, low = (tf.constant(limit, X.dtype) for limit in (1e9, 10))

@@ -29,7 +29,7 @@ def assert_means_what_it_meant(seed, is_large=False):
 
 
 @pytest.mark.parametrize("seed", range(NATIVE))
-@pytest.mark.quick_for(*map(str, range(8)))
+@pytest.mark.quick_for(*map(str, range(2, 8)))
 def test_as_native_code(seed):
     assert_means_what_it_meant(seed)
 
@@ -41,6 +41,6 @@ def test_on_large_inputs(seed):
 
 
 @pytest.mark.parametrize("seed", range(NATIVE, ALL))
-@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 100), 2792]))
+@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 30), 2792]))
 def test_before_the_schedule(seed, without_compiler):
     assert_means_what_it_meant(seed)

@@ -223,6 +223,7 @@ def _each(kernel, group, inputs):
 
 @pytest.mark.parametrize("part", range(4))
 @pytest.mark.quick_for("0")
+@pytest.mark.full
 def test_unknown_lengths_that_are_empty_or_differ(part, without_compiler, subtests):
     cases = [*runnable(tf.float32), *runnable(tf.bool)]
     for case, _ in {id(x[0]): x for x in reversed(cases)}.values():
