@@ -105,6 +105,8 @@ def draws(x, seed):
         x * tf.random.stateless_uniform(x.shape, seed, dtype=x.dtype),
         tf.random.stateless_uniform(x.shape, seed, -5, 9, tf.int32),
         tf.random.split(seed),
+        tf.random.stateless_categorical(tf.reshape(x, [1, -1])[:, :9], 5, seed),
+        tf.bitcast(x, tf.int64) & tf.int64.min,
     ]
 
 
@@ -232,6 +234,7 @@ FAMILIES = {
         (lambda x: tf.math.reduce_euclidean_norm(x, 1), [reals()]),
         (lambda x: (tf.argmax(x, 0), tf.argmin(x, 1, tf.int32)), [kinks()]),
         (lambda x: tuple(tf.math.top_k(x, 3)), [reals(4, 19)]),
+        (lambda x: tf.math.in_top_k([3, 0, 18, 7], tf.cast(x, "float32"), 9), [reals(4, 19)]),
         (
             lambda x, y: [tf.searchsorted(x, y, side) for side in ("left", "right")],
             [tf.sort(kinks(4, 19)), kinks(4, 5)],
