@@ -116,12 +116,21 @@ def is_cell(inputs: float, outputs: float) -> bool:
     return min(inputs, outputs) <= WIDEST_LAYER and max(inputs, outputs) <= WIDEST_CELL
 
 
-def is_layer(inputs: float, outputs: float, in_loop: bool) -> bool:
+def is_layer(inputs: float, outputs: float) -> bool:
     """Whether a product with weights of this shape is for the engine, and not a fused sum."""
-    if in_loop:  # One column would leave all other lanes of a tile idle.
-        return outputs > 1 and inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
     is_large = min(inputs, outputs) > 4 and inputs * outputs > FUSED_WEIGHTS
     return is_large and max(inputs, outputs) <= WIDEST_LAYER
+
+
+def is_layer_in_loop(rows: float, inputs: float, outputs: float) -> bool:
+    if rows == 1 and inputs * outputs > SMALL_PRODUCT:
+        return False  # Packing would take longer than the product, and threads can share a sum.
+    # A loop's product may have its long axis anywhere, as when a few samples meet much data.
+    least, middle, most = sorted((rows, inputs, outputs))
+    if least > FEW_TERMS and middle * most > SMALL_CELL:
+        return True
+    # One column would leave all other lanes of a tile idle.
+    return outputs > 1 and inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)
 
 
 def is_better_updated(table: int, updates: int, row: int) -> bool:

@@ -319,27 +319,25 @@ def _cross(t: Tracer, a: Any, b: Any) -> Traced:
     return t.add(Stack(parts[0].ndim), *parts)
 
 
+def transposed(a: Traced) -> Traced:
+    return moved_last(a.tracer, a, a.ndim - 2)
+
+
 def _is_layer(t: Tracer, product: MatrixProduct, a: Node, b: Node) -> bool:
     """Whether it applies weights to rows, or gives their gradient."""
     if (a.rank, b.rank) != (2, 2):
         return False
     inputs, outputs = a.shape[1].length or 0, b.shape[not product.transpose_b].length or 0
-    rows, in_loop = a.shape[0].length or 0, t.is_in_loop or bool(a.steps or b.steps)
-    if in_loop and rows == 1 and inputs * outputs > costs.SMALL_PRODUCT:
-        return False  # Packing would take longer than the product, and threads can share a sum.
-    # A loop's product may have its long axis anywhere, as when a few samples meet much data.
-    least, middle, most = sorted((rows, inputs, outputs))
-    if in_loop and least > costs.FEW_TERMS and middle * most > costs.SMALL_CELL:
-        return True
-    if in_loop:
-        return costs.is_layer(inputs, outputs, in_loop)
+    rows = a.shape[0].length or 0
+    if t.is_in_loop or a.steps or b.steps:
+        return costs.is_layer_in_loop(rows, inputs, outputs)
     if not 0 < min(inputs, outputs) <= max(inputs, outputs) <= costs.WIDEST_LAYER:
         is_of_pairs = min(rows or math.inf, outputs) > max(inputs, costs.WIDEST_CELL)
         is_large = min(rows or math.inf, inputs, outputs) > costs.FEW_TERMS
         return t.stores_products and is_large and not is_of_pairs
     # The first and the last layer of a network are narrow, and go the way of the others.
     widens = outputs > SHORT and not (product.transpose_a or product.transpose_b)
-    return bool(a.graph.matrices) or widens or costs.is_layer(inputs, outputs, in_loop)
+    return bool(a.graph.matrices) or widens or costs.is_layer(inputs, outputs)
 
 
 def labelled_product(
@@ -390,8 +388,8 @@ def _matmul(t: Tracer, a: Any, b: Any, *options: Any) -> Traced:
         found = labelled_product(first, second, result)
         if isinstance(found.tensor.node.primitive, Contraction):
             return found.tensor
-    rows = moved_last(t, a, a.ndim - 2) if product.transpose_a else a
-    columns = b if product.transpose_b else moved_last(t, b, b.ndim - 2)
+    rows = transposed(a) if product.transpose_a else a
+    columns = b if product.transpose_b else transposed(b)
     try:
         return _dot(t, rows[..., :, None, :], columns[..., None, :, :])
     except ValueError:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gradsmith._compiler.frontends.tracing.forms import form, moved_last, reals
+from gradsmith._compiler.frontends.tracing.forms import form, reals, transposed
 from gradsmith._compiler.frontends.tracing.index_forms import fixed, iota
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
@@ -73,7 +73,7 @@ def _svd(t: Tracer, a: Any, full_matrices: bool, compute_uv: bool) -> Any:
     if full_matrices and compute_uv and rows != columns:
         raise ValueError("inside a kernel, full_matrices needs square matrices")
     kinds = spectra.SingularValues, spectra.LeftSingularVectors, spectra.RightSingularVectors
-    tall = moved_last(t, a, a.ndim - 2) if rows < columns else a
+    tall = transposed(a) if rows < columns else a
     values, *vectors = (t.add(kind(square=rows == columns), tall) for kind in kinds)
     return (values, *vectors[:: -1 if rows < columns else 1]) if compute_uv else values
 
@@ -122,5 +122,5 @@ def _matvec(t: Tracer, a: Any, b: Any, transpose_a: bool) -> Traced:
     a, b = t.lift_all([a, b])
     if not b.ndim:
         raise ValueError("a scalar is no vector")
-    rows = moved_last(t, _matrix(t, a), a.ndim - 2) if transpose_a else _matrix(t, a)
+    rows = transposed(_matrix(t, a)) if transpose_a else _matrix(t, a)
     return t.call("dot", rows, b[..., None, :])

@@ -11,7 +11,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     gs,
     with_gradient_of,
 )
-from gradsmith._compiler.frontends.tracing.forms import moved_last
+from gradsmith._compiler.frontends.tracing.forms import transposed
 from gradsmith._compiler.frontends.tracing.index_forms import iota
 from gradsmith._compiler.frontends.tracing.matrix_forms import offsets
 from gradsmith._compiler.frontends.tracing.traced import Traced
@@ -19,10 +19,6 @@ from gradsmith._compiler.graph.primitives.movement import BroadcastLike
 
 # Past this, the needless work would outweigh the ops that it spares.
 MAX_ELIMINATED = 32
-
-
-def transposed(a: Traced) -> Traced:
-    return moved_last(a.tracer, a, a.ndim - 2)
 
 
 def _row(a: Traced, i: Traced) -> Traced:

@@ -21,6 +21,7 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing import matrix_forms
+from gradsmith._compiler.frontends.tracing.forms import transposed
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.matrices import MAX_SIZE
@@ -126,7 +127,7 @@ def _cholesky(a: Traced) -> Traced:
 def _solve(a: Traced, b: Traced, *, adjoint: bool) -> Traced:
     if not _is_eliminated(a):
         return gs.solve(same_batch(_small(a), b), b, adjoint)
-    return eliminations.solve(eliminations.transposed(a) if adjoint else a, b)
+    return eliminations.solve(transposed(a) if adjoint else a, b)
 
 
 @decomposes("MatrixInverse")
@@ -141,9 +142,7 @@ def _triangular_solve(a: Traced, b: Traced, *, lower: bool, adjoint: bool) -> Tr
     if not _is_eliminated(a):
         return gs.triangular_solve(_small(a), b, lower, adjoint)
     b = same_shape(b, frame(b.tracer, [*b.shape[:-2], a.shape[-1], b.shape[-1]]))
-    return eliminations.triangular_solve(
-        eliminations.transposed(a) if adjoint else a, b, lower != adjoint
-    )
+    return eliminations.triangular_solve(transposed(a) if adjoint else a, b, lower != adjoint)
 
 
 decompose_all(MatrixDeterminant=lambda a: gs.det(_small(a)))
