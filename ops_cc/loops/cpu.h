@@ -133,8 +133,9 @@ GS_INLINE void store(Stored* to, Integers<T> at, Values values) {
   store(to, at[0], values);
 }
 
-template <class T, class Stored, class Values>
-GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Values values) {
+template <class T, class Values, class Stored, class... Parts>
+GS_SHARED_CODE void store_apart(Stored* to, int64_t stride, int count, Parts... parts) {
+  const Values values{parts...};
   if constexpr (kSame<Values, Vec<Stored>>) {
     if (stride == 1) return values.store(to, count);
   }
@@ -166,7 +167,11 @@ GS_INLINE void store(Stored* to, Run<T> at, Values values) {
                             to + at.first + kLanes<T> - kPartLanes);
     }
   }
-  store_apart<T>(to + at.first, at.stride, at.count, values);
+  if constexpr (kSame<Values, Integers<T>>) {
+    store_apart<T, Values>(to + at.first, at.stride, at.count, values.low, values.high);
+  } else {
+    store_apart<T, Values>(to + at.first, at.stride, at.count, values);
+  }
 }
 
 // The offset of a vector in a padded buffer, where the lanes that are not live do no harm.
@@ -224,10 +229,15 @@ GS_INLINE Out load(const Stored* from, Speculative<int64_t> offset) {
   return load<Out>(from, Clamp::value(offset.at + offset.shift, offset.size));
 }
 
+template <class Out, class T, class Stored>
+GS_SHARED_CODE Out load_clamped(const Stored* from, Part low, Part high, int64_t size) {
+  return load<Out>(from, int_lanes<Clamp, T>(Integers<T>(low, high), size));
+}
+
 template <class Out, class Stored, class T>
-GS_SHARED_CODE Out load(const Stored* from, Speculative<Integers<T>> offset) {
-  return load<Out>(from,
-                   int_lanes<Clamp, T>(int_lanes<Plus, T>(offset.at, offset.shift), offset.size));
+GS_INLINE Out load(const Stored* from, Speculative<Integers<T>> offset) {
+  const Integers<T> at = int_lanes<Plus, T>(offset.at, offset.shift);
+  return load_clamped<Out, T>(from, at.low, at.high, offset.size);
 }
 
 template <class Out, class Stored, class T>
@@ -354,6 +364,11 @@ GS_INLINE void accumulate_records(double* to, const At& at, int count, Vec<T> fi
                                   Fields... others) {
   const Vec<T> fields[] = {first, others...};
   const Integers<T> offsets = integers<T>(at);
+  // This is short, and a call would have the loop spill all its registers.
+  if (sizeof...(Fields) == 0 && __builtin_expect(count == kLanes<T>, 1)) {
+    GS_LIVE_LANES(lane, kLanes<T>) to[offsets[lane]] += first.lanes[lane];
+    return;
+  }
   accumulate_apart(to, offsets.low, offsets.high, fields, count);
 }
 
@@ -389,7 +404,8 @@ GS_INLINE void update(T* to, const At& at, Vec<T> values, int count) {
 }
 
 template <class T>
-GS_SHARED_CODE void report(Fault* fault, Integers<T> indices, int64_t size, int count) {
+GS_SHARED_CODE void report(Fault* fault, Part low, Part high, int64_t size, int count) {
+  const Integers<T> indices(low, high);
   for (int i = 0; i < count; ++i) {
     if (IsIndex::value(indices[i], size) || __atomic_fetch_add(&fault->found, 1, __ATOMIC_RELAXED))
       continue;
@@ -401,7 +417,8 @@ GS_SHARED_CODE void report(Fault* fault, Integers<T> indices, int64_t size, int 
 template <class T, class Indices>
 GS_INLINE void check(Fault* fault, Indices indices, int64_t size, int count) {
   const Integers<T> lanes = integers<T>(indices);
-  if (any(!bool_lanes<IsIndex, T>(lanes, size))) report(fault, lanes, size, count);
+  if (any(!bool_lanes<IsIndex, T>(lanes, size)))
+    report<T>(fault, lanes.low, lanes.high, size, count);
 }
 
 template <class T>

@@ -17,7 +17,8 @@ namespace gs::GS_TARGET {
 inline constexpr int kPartLanes = kLanes<int64_t>;
 using Part = Register<int64_t, kPartLanes>::Type;
 
-// An integer for each lane of a Vec<T>, in one register or two.
+// An integer for each lane of a Vec<T>, in one register or two. Shared code takes it by its parts:
+// the whole would go through memory, even where the call is not made.
 template <class T>
 struct Integers {
   static constexpr bool kTwoParts = kLanes<T> > kPartLanes;
@@ -111,15 +112,18 @@ GS_INLINE Mask<T> truths(Integers<T> values) {
 
 template <class T>
 GS_INLINE bool fit_in_32_bits(Integers<T> values) {
-  const auto upper_bits = [](Part part) { return (as_unsigned(part) + 0x80000000u) >> 32; };
-  const Part outside = (Part)(upper_bits(values.low) | upper_bits(values.high)) != 0;
-  return !any(Vec<double>((Vec<double>::Lanes)outside) != 0);
+  const auto shifted = [](Part part) { return as_unsigned(part) + 0x80000000u; };
+  const Part outside = (Part)((shifted(values.low) | shifted(values.high)) >> 32);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_testz_si256((__m256i)outside, (__m256i)outside);
+#else
+  return !any(Vec<double>((Vec<double>::Lanes)(outside != 0)) != 0);
+#endif
 }
 
-template <class T, auto kFunction>
-GS_SHARED_CODE Integers<T> one_by_one(Integers<T> a, Integers<T> b) {
-  return {gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a.low[i], b.low[i]); }),
-          gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a.high[i], b.high[i]); })};
+template <auto kFunction>
+GS_SHARED_CODE Part one_by_one(Part a, Part b) {
+  return gathered<Part, int64_t>(GS_LANE(i) { return kFunction(a[i], b[i]); });
 }
 
 // Of integers that fit in 32 bits, which takes one instruction in place of eight.
@@ -142,7 +146,8 @@ GS_INLINE Integers<T> on_parts(Operands... operands) {
       return on_parts<NarrowProduct, T>(operands...);
   }
   if constexpr (F::kPlainOnly) {
-    return one_by_one<T, F::template value<int64_t>>(operands...);
+    constexpr auto each = one_by_one<F::template value<int64_t>>;
+    return {each(operands.low...), Integers<T>::kTwoParts ? each(operands.high...) : Part{}};
   } else {
     return {F::value(operands.low...), F::value(operands.high...)};
   }
@@ -174,7 +179,8 @@ GS_INLINE Mask<T> bool_lanes(const Operands&... operands) {
 }
 
 template <class T>
-GS_SHARED_CODE Vec<T> large_to_real(Integers<T> values) {
+GS_SHARED_CODE Vec<T> large_to_real(Part low, Part high) {
+  const Integers<T> values(low, high);
   return gathered<typename Vec<T>::Lanes, T>(GS_LANE(i) { return values[i]; });
 }
 
@@ -186,7 +192,8 @@ GS_INLINE Vec<T> to_real(int64_t value) {
 // Few processors convert 64-bit integers a vector at a time, so small ones take a shorter way.
 template <class T>
 GS_INLINE Vec<T> to_real(Integers<T> values) {
-  if (__builtin_expect(!fit_in_32_bits(values), 0)) return large_to_real(values);
+  if (__builtin_expect(!fit_in_32_bits(values), 0))
+    return large_to_real<T>(values.low, values.high);
   if constexpr (Integers<T>::kTwoParts) {
     using Signed = typename Register<int32_t, kLanes<T>>::Type;
     return __builtin_convertvector((Signed)narrowed(values).lanes, typename Vec<T>::Lanes);
@@ -202,15 +209,14 @@ GS_INLINE Vec<T> to_real(Run<T> run) {
 }
 
 template <class T>
-GS_SHARED_CODE Integers<T> truncate_large(Vec<T> x) {
-  return {gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[i]); }),
-          gathered<Part, int64_t>(
-              GS_LANE(i) { return truncate(x.lanes[kLanes<T> - kPartLanes + i]); })};
+GS_SHARED_CODE Part truncate_large(Vec<T> x, int first) {
+  return gathered<Part, int64_t>(GS_LANE(i) { return truncate(x.lanes[first + i]); });
 }
 
 template <class T>
 GS_INLINE Integers<T> truncate(Vec<T> x) {
-  if (__builtin_expect(any(!(abs(x) < Vec<T>(0x1p31))), 0)) return truncate_large(x);
+  if (__builtin_expect(any(!(abs(x) < Vec<T>(0x1p31))), 0))
+    return {truncate_large(x, 0), truncate_large(x, kLanes<T> - kPartLanes)};
   return widened<T, int32_t>(
       __builtin_convertvector(x.lanes, typename Register<int32_t, kLanes<T>>::Type));
 }
@@ -285,14 +291,24 @@ GS_INLINE Vec<T> live(Vec<T> values, int count, Vec<T> identity) {
   return select(Mask<T>::first(count), values, identity);
 }
 
-// Folds the lanes by F, into every lane.
-template <class F, class T>
-GS_INLINE Vec<T> across_lanes(Vec<T> values) {
-#pragma GCC unroll 4
-  for (int width = kLanes<T>; width > 1; width /= 2) {
-    values = F::value(deinterleave<0>(values, values), deinterleave<1>(values, values));
+// Lane i is lane (i & kKept) ^ kFlipped.
+template <int kKept, int kFlipped, class T, int... kLane>
+GS_INLINE Vec<T> permuted(Vec<T> values) {
+  if constexpr (sizeof...(kLane) < kLanes<T>) {
+    return permuted<kKept, kFlipped, T, kLane..., sizeof...(kLane)>(values);
+  } else {
+    return shuffle<((kLane & kKept) ^ kFlipped)...>(values, values);
   }
-  return values;
+}
+
+// Folds the lanes by F, neighbours first, into every lane.
+template <class F, int kDistance = 1, class T>
+GS_INLINE Vec<T> across_lanes(Vec<T> values) {
+  if constexpr (kDistance < kLanes<T>) {
+    return across_lanes<F, 2 * kDistance>(F::value(values, permuted<~0, kDistance>(values)));
+  } else {
+    return permuted<0, 0>(values);
+  }
 }
 
 // The k best of the values that it is offered in order, best first. NaN is best of all, and the

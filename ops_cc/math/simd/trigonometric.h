@@ -58,9 +58,10 @@ GS_INLINE Vec<T> sin(Vec<T> x) {
   return flip_sign(angle.mended(angle.turned(0), abs(x), sin), x);
 }
 
+// A loop that needs the sine too reduces the angle once.
 template <class T>
 GS_INLINE Vec<T> cos(Vec<T> x) {
-  const ReducedAngle<T> angle(x);
+  const ReducedAngle<T> angle(abs(x));
   return angle.mended(angle.turned(1), x, cos);
 }
 

@@ -166,9 +166,8 @@ def _normal(stream: _Stream, dtype: tf.DType) -> Traced:
         words = (pair := stream.pair()), gs.right_shift(pair, 32)
         first, second = (_fraction(word, _DIGITS["float32"]) for word in words)
     radius = gs.sqrt(-2 * gs.log(gs.maximum(first, _LEAST_UNIFORM)))
-    # An odd element takes the cosine, which is the sine of a quarter turn less the angle.
-    turns = stream.if_odd(0.25 - second, second)
-    return gs.cast(gs.sin(math.tau * turns) * radius, dtype)
+    angle = math.tau * second
+    return gs.cast(stream.if_odd(gs.cos(angle), gs.sin(angle)) * radius, dtype)
 
 
 def _any_integer(stream: _Stream, dtype: tf.DType) -> Traced:
