@@ -21,7 +21,8 @@ void Interruption::check() {
     if (now < next_question_) return;
     const bool has_just_begun = next_question_ == decltype(next_question_){};
     next_question_ = now + kBetweenQuestions;
-    if (const InterruptHook hook = current_hook; hook && !has_just_begun) is_requested_ = hook();
+    const InterruptHook hook = SigintRelay::is_on_this_thread() ? nullptr : current_hook.load();
+    if (hook && !has_just_begun) is_requested_ = hook();
     if (stops_now() >= (has_just_begun ? Stops::kAll : Stops::kLong)) is_requested_ = true;
   }
   if (is_requested_) throw Interrupted();

@@ -15,6 +15,7 @@ std::atomic<void (*)(int)> next_handler = nullptr;
 std::mutex labels_mutex;
 std::vector<std::string> stopped_labels;
 thread_local const std::string* running = nullptr;
+thread_local int relays_here = 0;
 
 void relay(int signal) {
   current = wanted.load();
@@ -36,7 +37,9 @@ void install_relay() {
 
 }  // namespace
 
-SigintRelay::SigintRelay(Stops stops, std::vector<std::string> labels) {
+SigintRelay::SigintRelay(Stops stops, std::vector<std::string> labels) : stops_(stops) {
+  ++relays_here;
+  if (stops == Stops::kNone) return;
   install_relay();
   const std::lock_guard lock(labels_mutex);
   stopped_labels = std::move(labels);
@@ -44,11 +47,13 @@ SigintRelay::SigintRelay(Stops stops, std::vector<std::string> labels) {
 }
 
 SigintRelay::~SigintRelay() {
-  wanted = Stops::kNone;
-  current = Stops::kNone;
+  --relays_here;
+  if (stops_ != Stops::kNone) current = wanted = Stops::kNone;
 }
 
-bool SigintRelay::has_fired() const { return current != Stops::kNone; }
+bool SigintRelay::has_fired() const { return stops_ != Stops::kNone && current != Stops::kNone; }
+
+bool SigintRelay::is_on_this_thread() { return relays_here > 0; }
 
 Running::Running(const std::string& label) : outer_(std::exchange(running, &label)) {}
 

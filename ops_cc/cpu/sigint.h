@@ -16,6 +16,11 @@ class SigintRelay {
   SigintRelay(Stops stops, std::vector<std::string> labels);
   ~SigintRelay();
   bool has_fired() const;
+  // Then it alone decides what is stopped, though an op may run where Python could be asked.
+  static bool is_on_this_thread();
+
+ private:
+  const Stops stops_;
 };
 
 // Names the kernel that this thread runs.

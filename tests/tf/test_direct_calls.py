@@ -216,3 +216,62 @@ def test_what_a_signature_casts_is_not_kept():
     assert int(warmed(fast, text)(text)) == 1000
     gc.collect()
     assert sys.getrefcount(text) == references
+
+
+def runs_as_a_sequence(function, *args):
+    return function.trace_of_eager_call(*args).runner._sequence is not None
+
+
+def test_a_step_runs_on_the_callers_thread_with_its_constants_folded():
+    w, count = tf.Variable(Y), tf.Variable(0)
+
+    def step(x):
+        scale = tf.linalg.inv(tf.constant([[4.0]]))[0]
+        rising = tf.unique(tf.exp(x) * x).y
+        count.assign_add(1)
+        return w.assign_add(scale * x), tf.strings.as_string(tf.size(rising)), -w
+
+    fast = gs.accelerate(step)
+    found = [numbers(fast(X)) for _ in range(4)]
+    w.assign(Y)
+    np.testing.assert_equal(found, [numbers(tf.function(step)(X)) for _ in range(4)])
+    assert int(count) == 8
+
+    small = gs.accelerate(lambda x: (count.assign_add(1), tf.math.zeta(tf.sin(x) + 3, 1.0) * x))
+    assert runs_as_a_sequence(small, X) and not runs_as_a_sequence(small, tf.ones(100_000))
+
+
+def test_no_op_writes_to_a_value_that_is_still_needed():
+    captured = tf.range(300.0)
+
+    def shifted(x):
+        y = tf.math.zeta(x + 2, 1.0)
+        return -y, tf.math.zeta(y + 1, y), -captured, -x, x
+
+    fast, x = gs.accelerate(shifted), tf.ones(300)
+    expected = numbers(shifted(x))
+    for _ in range(4):
+        np.testing.assert_allclose(fast(x), expected, rtol=1e-5)
+    assert runs_as_a_sequence(fast, x)
+
+
+def test_an_error_in_a_step_changes_no_variable_and_names_its_line():
+    count, total = tf.Variable(0), tf.Variable(0.0)
+
+    @gs.accelerate
+    def step(x, i):
+        count.assign_add(1)
+        total.assign_add(tf.gather(x, i))
+
+    warmed(step, X, tf.constant(1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)test_direct_calls.*in step.*9"):
+        step(X, tf.constant(9))
+    assert (int(count), float(total)) == (3, 6)
+
+
+def test_direct_calls_count_against_the_warning_of_retracing(caplog):
+    fast = gs.accelerate(lambda x: x + 1)
+    for length in range(1, 9):
+        for _ in range(12):
+            fast(tf.ones(length))
+    assert "retracing" not in caplog.text

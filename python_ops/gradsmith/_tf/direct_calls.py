@@ -5,27 +5,26 @@ than a small step does. Here that is done once for each signature. TensorFlow st
 """
 
 import contextlib
-import functools
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import (
-    atomic_function,
     function_context,
     function_type_utils,
     polymorphic_function,
 )
+from tensorflow.python.framework import ops
 from tensorflow.python.profiler import trace
+from tensorflow.python.saved_model import save_context
 
 from gradsmith._tf import swaps
-from gradsmith._tf.eager_ops import EagerOps
 from gradsmith._tf.execution import Traces
 from gradsmith._tf.internals import EagerTensor
-from gradsmith._tf.patches import mode
+from gradsmith._tf.patches import MODES, mode
 
 # With an `input_signature`, one trace may meet any number of shapes.
 _MAX_SIGNATURES = 1024
@@ -82,26 +81,17 @@ def _with_distinct_tensors(value: Any) -> Any:
     return tf.identity(value) if kind is EagerTensor or _is_numeric_array(value) else value
 
 
-class _DirectCall:
-    """Runs one trace, on the tensors at these `places` among those of the arguments."""
+def _eager_context() -> Hashable:
+    """All besides its arguments by which an eager call picks a trace."""
+    strategies = ops.get_default_graph()._distribution_strategy_stack
+    is_special = strategies or MODES.get() or save_context.in_save_context()
+    return function_context.make_function_context() if is_special else None
 
-    def __init__(self, concrete: Any, places: list[int]) -> None:
-        self._concrete, self._places = concrete, places
-        self._function, self._ops = concrete._inference_function, EagerOps.of(concrete.graph)
-        self._type = concrete.function_type
-        self._errors = atomic_function.InterpolateRuntimeError(self._function)
 
-    def __call__(self, tensors: list[Any]) -> Any:
-        inputs = [tensors[place] for place in self._places] + self._concrete._captured_inputs
-        runtime = context.context()
-        if self._ops and len(runtime.devices()) == 1:
-            # Those ops change nothing, so the function can say at which line they have failed.
-            with contextlib.suppress(tf.errors.InvalidArgumentError):
-                return self._type.pack_output(self._ops(inputs))
-        with self._errors:
-            count = len(self._type.flat_outputs)
-            call = functools.partial(runtime.call_function, self._function.name, inputs, count)
-            return self._type.pack_output(self._concrete.manner.run(call))
+class _DirectCall(NamedTuple):
+    concrete: Any
+    # Where its arguments stand among the tensors of a call.
+    places: list[int]
 
 
 class DirectFunction(polymorphic_function.Function):
@@ -109,6 +99,7 @@ class DirectFunction(polymorphic_function.Function):
         super().__init__(*args, **kwargs)
         self._function_cache = Traces()
         self._direct_calls: dict[Hashable, _DirectCall | None] = {}
+        self._unreported_calls = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_direct_calls": {}}
@@ -123,7 +114,16 @@ class DirectFunction(polymorphic_function.Function):
         ):
             yield
 
+    def _report_calls(self) -> None:
+        """TensorFlow warns if most of the latest calls that it knows of have traced."""
+        detector = polymorphic_function._frequent_tracing_detector_manager
+        latest = polymorphic_function.FREQUENT_TRACING_WARNING_MAX_CALL_HISTORY
+        for _ in range(min(self._unreported_calls, latest)):
+            detector.called_without_tracing(self._key_for_call_stats)
+        self._unreported_calls = 0
+
     def _usual_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._report_calls()
         with self._tracing(context.executing_eagerly()):
             return super().__call__(*args, **kwargs)
 
@@ -141,14 +141,14 @@ class DirectFunction(polymorphic_function.Function):
             return self._usual_call(args, kwargs)
         try:
             given = _Arguments(args, kwargs)
-            key = given.signature, function_context.make_function_context()
+            key = given.signature, _eager_context()
             call = self._direct_calls.get(key)
         except TypeError:  # TensorFlow says what is wrong with the arguments.
             return self._usual_call(args, kwargs)
         if call:
-            detector = polymorphic_function._frequent_tracing_detector_manager
-            detector.called_without_tracing(self._key_for_call_stats)
-            return call(given.tensors)
+            self._unreported_calls += 1
+            concrete, places = call
+            return concrete.runner([given.tensors[i] for i in places], concrete._captured_inputs)
         # A signature casts any other value to a tensor, and the key would keep that alive.
         if self.input_signature and not given.has_only_tensors:
             return self._usual_call(args, kwargs)

@@ -21,11 +21,24 @@ from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util
 
 _CUSTOM_GRADIENT = "_gradient_op_type"
+# The beginnings of the names of the ops that change variables.
+_WRITES = (
+    "Assign",
+    "ResourceApply",
+    "ResourceScatter",
+    "ResourceSparseApply",
+    "RngReadAndSkip",
+    "GradsmithSwapVariable",
+)
 _IS_IN_GRADIENT = contextvars.ContextVar("is_in_gradient", default=False)
 
 
 def has_effects(op: tf.Operation) -> bool:
     return op._is_stateful
+
+
+def changes_a_variable(op: tf.Operation) -> bool:
+    return has_effects(op) and op.type.startswith(_WRITES)
 
 
 def order_of_effects(ops: Iterable[tf.Operation]) -> dict[tf.Operation, list[tf.Operation]]:
@@ -163,13 +176,11 @@ def input_positions(op: tf.Operation) -> list[Any]:
     return grouped
 
 
-def eager_form(
-    op: tf.Operation, **changes: Any
-) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
-    """A function that runs the op on eager tensors, with these attributes. No tape sees that."""
+def eager_form(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
+    """A function that runs the op on eager tensors. No tape sees that."""
     attributes = []
     for attribute in op.op_def.attr:
-        value = changes.get(attribute.name, op.get_attr(attribute.name))
+        value = op.get_attr(attribute.name)
         attributes += [
             attribute.name,
             execute.make_shape(tf.TensorShape(value), "") if attribute.type == "shape" else value,

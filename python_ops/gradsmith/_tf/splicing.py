@@ -25,9 +25,9 @@ def spliced_function(code: Callable[..., Any], **options: Any) -> Function:
 
 
 class _Spliced(DirectFunction):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _usual_call(self, args: Any, kwargs: Any) -> Any:
         if tf.executing_eagerly() or inlining.is_inlining() or not _is_under_xla():
-            return super().__call__(*args, **kwargs)
+            return super()._usual_call(args, kwargs)
         with mode("xla"):  # Some ops are compiled only outside XLA, so this is a trace of its own.
             return self._spliced(args, kwargs)
 
@@ -37,7 +37,7 @@ class _Spliced(DirectFunction):
         # The gradients of these refer to the graph that they were traced in.
         if any(graphs.calls_functions(op) or graphs.has_custom_gradient(op) for op in ops):
             with inlining.inlined():
-                return super().__call__(*args, **kwargs)
+                return super()._usual_call(args, kwargs)
 
         signature = concrete.function_type
         bound = function_type_utils.canonicalize_function_inputs(args, kwargs, signature)
