@@ -243,7 +243,12 @@ _ALONG = [{"axis": 0}, {"axis": [0, 1], "keep_dims": True}]
 add("Sum Max Min Mean Any All EuclideanNorm Prod", *_ALONG, input=ROWS, axis=1)
 # Where 0 meets an infinity in a running product, or two infinities in its slope, the order decides.
 _small, _nonzero = (lambda x: finite(x) / 2), (lambda x: np.where(np.isinf(x), 1, x + (x == 0)))
-for _op, _made in (("Cumsum", None), ("Cumprod", _small), ("Cumprod", _nonzero)):
+for _op, _made in (
+    ("Cumsum", None),
+    ("CumulativeLogsumexp", None),
+    ("Cumprod", _small),
+    ("Cumprod", _nonzero),
+):
     _long = {"x": In((20, N), made=_made), "axis": 0}
     add(_op, _long, *flags("exclusive reverse"), x=In((N, 3), made=_made), axis=1)
 add("ArgMax ArgMin", {"dimension": 0, "output_type": "int32"}, input=ROWS, dimension=1)

@@ -40,6 +40,13 @@ int64_t segment_rows_of_contractions(const StripsJob& job, double products, int6
                     std::max<int64_t>({least, least_segment_rows(job.rows, totals, 16), 1}));
 }
 
+void describe_matrix(const void* data, DType dtype, int64_t rows, int64_t columns,
+                     bool is_transposed, Matrices& side) {
+  side.data = data, side.dtype = dtype;
+  side.row_stride = is_transposed ? 1 : columns, side.column_stride = is_transposed ? rows : 1;
+  side.matrix.sizes[0] = 1, side.matrix.strides[0] = 0;
+}
+
 }  // namespace
 
 std::vector<int64_t> Nests::read_factors(const Plan::Value& field) const {
@@ -83,6 +90,19 @@ void Nests::run_product(Device& device, const Product& product, const Lengths& l
   const auto length = [&](int i) { return length_of(product.lengths[i], lengths); };
   const int64_t m = length(0), k = length(1), n = length(2),
                 terms = (product.buffers.size() - 1) / 2;
+  // To plan a product of tensors takes longer than a small one does.
+  if (terms == 1 && !product.accumulates && m > 0 && k > 0 && n > 0) {
+    const auto data = [&](int i) { return buffers[product.buffers[i]].data; };
+    ProductJob job;
+    job.dtype = buffers[product.buffers[0]].dtype;
+    describe_matrix(data(1), job.dtype, m, k, product.transpose_a, job.a);
+    describe_matrix(data(2), job.dtype, k, n, product.transpose_b, job.b);
+    job.batches = job.terms = job.segments = 1;
+    job.m = m, job.n = n, job.k = job.segment_depth = k;
+    job.c = job.activated = data(0);
+    if (product.buffers.size() == 4) job.bias = data(3);
+    if (device.segments_for(job) == 1) return device.multiply(job);
+  }
   // With no owner, whose count of references would take a small product a tenth of its time.
   const auto tensor = [&](int i, const Shape& shape) -> Tensor {
     return {buffers[product.buffers[i]].data, buffers[product.buffers[i]].dtype, shape};

@@ -54,7 +54,9 @@ NestCut CpuDevice::cut(const NestSize& size) const {
     segments = std::max<double>(segments, size.sweep / size.max_segment_length);
   }
   if (const double copied = size.folded + size.scattered; copied > 0) {
-    segments = std::min({segments, cost / (kFoldCost * size.folded + kScatterCost * size.scattered),
+    // One thread merges the copies, and in a step the others have nothing to do meanwhile.
+    const double scatter_cost = size.is_step ? 2 * kScatterCost : kScatterCost;
+    segments = std::min({segments, cost / (kFoldCost * size.folded + scatter_cost * size.scattered),
                          std::max(2.0, kMaxCopiedElements / copied)});
   }
   // A power of two shares out evenly among the usual numbers of threads.

@@ -1,14 +1,17 @@
-// Sorts rows by the bytes of their keys, from the lowest byte up, which keeps ties in order.
+// Sorts rows by the bytes of their keys, from the lowest byte up, which keeps ties in order. A row
+// of a few sorted runs is merged instead.
 #include <cstring>
 #include <utility>
 
 #include "cpu/device.h"
+#include "cpu/memory.h"
 
 namespace gs::cpu {
 namespace {
 
 // A shorter row does not repay counting its bytes.
-constexpr int64_t kLeastCounted = 64;
+constexpr int64_t kLeastCounted = 128;
+constexpr size_t kMostRuns = 4;
 constexpr int64_t kSortedInATask = 1 << 12;
 
 template <class T>
@@ -28,37 +31,85 @@ Bits<T> rank_of(T key) {
 template <class T>
 class RowSorter {
  public:
-  explicit RowSorter(int64_t length) : entries_(length), spare_(length) {}
+  explicit RowSorter(int64_t length)
+      : length_(length),
+        memory_(allocate_aligned(2 * length * sizeof(Entry))),
+        entries_(static_cast<Entry*>(memory_.get())),
+        spare_(entries_ + length) {}
 
   void sort(const T* keys, int64_t* order) {
-    const uint32_t length = entries_.size();
-    for (uint32_t i = 0; i < length; ++i) entries_[i] = {rank_of(keys[i]), i};
-    length < kLeastCounted ? std::sort(entries_.begin(), entries_.end()) : count_and_deal();
-    for (uint32_t i = 0; i < length; ++i) order[i] = entries_[i].second;
+    for (uint32_t i = 0; i < length_; ++i) entries_[i] = {rank_of(keys[i]), i};
+    if (length_ < kLeastCounted) {
+      std::sort(entries_, entries_ + length_);
+    } else if (!merge_runs()) {
+      count_and_deal();
+    }
+    for (uint32_t i = 0; i < length_; ++i) order[i] = entries_[i].second;
   }
 
  private:
   // A rank, and its place.
   using Entry = std::pair<Bits<T>, uint32_t>;
 
-  static uint8_t digit(const Entry& entry, size_t byte) { return entry.first >> 8 * byte; }
+  static bool is_before(const Entry& a, const Entry& b) { return a.first < b.first; }
+
+  // False if there are too many.
+  bool merge_runs() {
+    uint32_t ends[kMostRuns + 1] = {0};
+    size_t runs = 0;
+    for (; ends[runs] < length_; ++runs) {
+      if (runs == kMostRuns) return false;
+      const Entry* end = std::is_sorted_until(entries_ + ends[runs], entries_ + length_, is_before);
+      ends[runs + 1] = end - entries_;
+    }
+    for (size_t run = 1; run < runs; ++run) {
+      std::copy_n(entries_, ends[run], spare_);
+      // The result never overtakes the later run, and what is left of that is in its place.
+      const Entry *earlier = spare_, *later = entries_ + ends[run];
+      for (Entry* to = entries_; to < later; ++to) {
+        const bool takes_later = later < entries_ + ends[run + 1] && is_before(*later, *earlier);
+        *to = *(takes_later ? later : earlier);
+        later += takes_later, earlier += !takes_later;
+      }
+    }
+    return true;
+  }
 
   void count_and_deal() {
-    uint32_t counts[sizeof(T)][256] = {};
-    for (const Entry& entry : entries_) {
-#pragma GCC unroll 8
-      for (size_t byte = 0; byte < sizeof(T); ++byte) ++counts[byte][digit(entry, byte)];
-    }
-    for (size_t byte = 0; byte < sizeof(T); ++byte) {
-      uint32_t* const next = counts[byte];
-      if (next[digit(entries_[0], byte)] == entries_.size()) continue;
-      for (uint32_t start = 0, i = 0; i < 256; ++i) start += std::exchange(next[i], start);
-      for (const Entry entry : entries_) spare_[next[digit(entry, byte)]++] = entry;
-      entries_.swap(spare_);
+    Bits<T> varying = 0;
+    for (uint32_t i = 0; i < length_; ++i) varying |= entries_[i].first ^ entries_[0].first;
+    for (size_t shift = 0; shift < 8 * sizeof(T); shift += 8) {
+      if (uint8_t(varying >> shift)) deal_by(shift);
     }
   }
 
-  std::vector<Entry> entries_, spare_;
+  // Each quarter of the row has counters of its own, so that equal bytes need not wait for one.
+  void deal_by(size_t shift) {
+    constexpr uint32_t kParts = 4;
+    uint32_t next[256][kParts] = {};
+    const uint32_t share = length_ / kParts;
+    const auto for_each_entry = [&, entries = entries_, length = length_](auto visit) {
+      const auto take = [&](uint32_t i, uint32_t part) {
+        visit(entries[i], next[uint8_t(entries[i].first >> shift)][part]);
+      };
+      for (uint32_t i = 0; i < share; ++i) {
+#pragma GCC unroll 4
+        for (uint32_t part = 0; part < kParts; ++part) take(part * share + i, part);
+      }
+      for (uint32_t i = kParts * share; i < length; ++i) take(i, kParts - 1);
+    };
+    for_each_entry([](const Entry&, uint32_t& count) { ++count; });
+    uint32_t start = 0;
+    for (auto& counts : next) {
+      for (uint32_t& count : counts) start += std::exchange(count, start);
+    }
+    for_each_entry([to = spare_](const Entry& entry, uint32_t& place) { to[place++] = entry; });
+    std::swap(entries_, spare_);
+  }
+
+  const uint32_t length_;
+  const std::shared_ptr<void> memory_;
+  Entry *entries_, *spare_;
 };
 
 }  // namespace

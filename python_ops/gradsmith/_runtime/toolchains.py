@@ -20,11 +20,13 @@ CORES = len(os.sched_getaffinity(0))
 _LEAST_UNIT_BYTES, _MOST_UNIT_BYTES = 16_000, 60_000
 # A unit past this is compiled as cold code is, in half of the time and with a fifth less speed.
 _LONG_UNIT_BYTES = 80_000
-# There, GCC would also spend a third of its time on asking which stores may touch which loads.
+# There, GCC would spend half of its time on asking which stores may touch which loads, and on
+# combining instructions.
 _IN_HASTE = [
     "-O1",
     "--param=dse-max-alias-queries-per-store=16",
     "--param=sccvn-max-alias-queries-per-access=50",
+    "--param=max-combine-insns=2",
 ]
 # On x86 GCC leaves it to the processor to overlap the long chains of a formula, and few can.
 _INTERLEAVING = ["-fschedule-insns", "-fsched-pressure"]

@@ -48,6 +48,7 @@ OPS = {
     "arithmetic": lambda z, w: (z * w - w) / (z + 2j) + tf.math.reciprocal(w) - tf.square(z) ** 3,
     "functions": lambda z, w: tf.exp(z) * tf.math.log(w) + tf.sqrt(z) - tf.sin(w) * tf.cos(z),
     "parts": lambda z, w: tf.complex(tf.abs(z) * imag(w), tf.math.angle(conj(z))[0] + real(w)[:1]),
+    "powers": lambda z, w: z * tf.cast(tf.abs(z - w) ** 2 + tf.square(tf.abs(w)), z.dtype),
     "casts": lambda z, w: tf.cast(tf.cast(z, tf.float64) + tf.abs(w), z.dtype) * tf.ones_like(z),
     "choices": lambda z, w: tf.where((z == z[0]) | (real(w) > 0), z, tf.where(z != w, w, 1 - 2j)),
     "movement": lambda z, w: tf.concat([tf.roll(z, 1, 0), tf.stack([w, z])[1, ::-1]], 1)[:, 2:],
@@ -120,3 +121,15 @@ def test_a_formula_may_work_in_complex_numbers():
     x = tf.linspace(tf.constant(0.0, tf.float64), 1, 30)
     assert_close(kernel(x), abs(np.sum((x.numpy() + 1j * x.numpy() ** 2) * turns.numpy())), 1e-13)
     gs.check_gradients(kernel, x, order=2)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_modulus_and_its_gradient_hold_over_the_whole_range(dtype):
+    limits = np.finfo(dtype)
+    sizes = 2.0 ** np.arange(limits.minexp + 3, limits.maxexp - 2)
+    z = tf.constant((sizes * (0.6 - 0.8j)).astype(dtype))
+    with tf.GradientTape() as tape:
+        tape.watch(z)
+        found = gs.accelerate(lambda z: tf.abs(-conj(-z)) + 0, strict=True)(z)
+    np.testing.assert_allclose(found, sizes, 4 * limits.eps)
+    np.testing.assert_allclose(tape.gradient(found, z), 0.6 - 0.8j, 4 * limits.eps)

@@ -63,3 +63,25 @@ def test_a_program_that_sorts_is_one_kernel(function):
     assert_close(fast(*inputs), function(*inputs), 1e-12)
     for found, expected in zip(gradients(fast, inputs), gradients(function, inputs), strict=True):
         assert_close(found, expected, 1e-12)
+
+
+@pytest.mark.parametrize("runs", [1, 2, 4, 5])
+def test_sorted_runs_are_merged_with_ties_in_order(runs):
+    random = np.random.default_rng(runs)
+    parts = [-np.sort(random.integers(-90, 90, random.integers(130, 300))) for _ in range(runs)]
+    x = np.concatenate(parts).astype("float32")
+    np.testing.assert_array_equal(any_length_of_places(x), np.argsort(-x, kind="stable")[:130])
+
+
+any_length_of_places = gs.kernel(lambda x: gs.top_k(x, 130).indices)
+
+
+def test_long_running_totals_of_integers_and_of_exponentials():
+    def totals(x):
+        counts = tf.cumsum(tf.cast(x > 0, tf.int32) * 2**29, reverse=True)
+        return counts, tf.math.cumulative_logsumexp(x * tf.range(3000.0))
+
+    x = tf.random.stateless_normal([3000], [1, 2])
+    (counts, sums), expected = gs.accelerate(totals, strict=True)(x), totals(x)
+    np.testing.assert_array_equal(counts, expected[0])
+    np.testing.assert_allclose(sums, expected[1], 1e-6, 1e-6)

@@ -89,6 +89,9 @@ MAX_CHOSEN_STATE = 16 * FEW_ELEMENTS
 # In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
 COSTLY_IN_LOOPS = 4
 
+# Segments. If it takes more than this to begin and end one, it does so many times that work.
+FELT_OVERHEAD, WORK_FOR_OVERHEAD = 300, 50
+
 # The cache. A block of so many expressions takes about as long as a miss.
 CACHE_MISS = 150
 # So many rows of a matrix stay in cache, and so many repay the work on each column of some pairs.
@@ -126,8 +129,7 @@ def is_layer_in_loop(rows: float, inputs: float, outputs: float) -> bool:
     if rows == 1 and inputs * outputs > SMALL_PRODUCT:
         return False  # Packing would take longer than the product, and threads can share a sum.
     # A loop's product may have its long axis anywhere, as when a few samples meet much data.
-    least, middle, most = sorted((rows, inputs, outputs))
-    if least > FEW_TERMS and middle * most > SMALL_CELL:
+    if min(rows, inputs, outputs) > FEW_TERMS:
         return True
     # One column would leave all other lanes of a tile idle.
     return outputs > 1 and inputs * outputs > SMALL_CELL and is_cell(inputs, outputs)

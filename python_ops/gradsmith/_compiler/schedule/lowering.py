@@ -27,7 +27,7 @@ from gradsmith._compiler.schedule.contractions import Contractions
 from gradsmith._compiler.schedule.control import Loops
 from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
-from gradsmith._compiler.schedule.reductions import element, searches_for_the_best_alone
+from gradsmith._compiler.schedule.reductions import element, simpler_searches
 from gradsmith._compiler.schedule.reuse import worth_storing
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Sort, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
@@ -65,7 +65,7 @@ class _Lowering(Storage):
         self._contractions = Contractions(self, readers, roots, self._products)
         factors = self._products.factors | self._contractions.factors
         self._reused = worth_storing(self.graph, self.space, roots, factors)
-        self._without_runner_up = searches_for_the_best_alone(readers, roots)
+        self._simpler = simpler_searches(readers, roots)
         self._loops = Loops(self, readers, roots, self._products)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
@@ -137,8 +137,8 @@ class _Lowering(Storage):
             value = yield from self._products.element(node, index)
         elif node in self._contractions.nodes:
             value = yield from self._contractions.element(node, index)
-        elif node in self._without_runner_up:
-            value = yield self._without_runner_up[node], index
+        elif node in self._simpler:
+            value = yield self._simpler[node], index
         elif isinstance(node.primitive, ArgSort):
             value = yield from self._sorted(node, index)
         else:

@@ -224,8 +224,10 @@ class _NestPrinter(Printer):
 
     def _loop(self, loop: Loop, indent: str) -> Iterator[str]:
         span = self.span(loop.variable)
-        most = f" of at most {self._nest.max_segment}" * bool(self._nest.max_segment)
-        span += f"[segment{most}]" * (loop.variable is self._nest.sweep and self._nest.is_segmented)
+        least, most = self._nest.min_segment, self._nest.max_segment
+        bounds = f" of at least {least}" * bool(least) + f" of at most {most}" * bool(most)
+        if loop.variable is self._nest.sweep and self._nest.is_segmented:
+            span += f"[segment{bounds}]"
         guard = "" if loop.guard.op == "constant" else f" if {self.text(loop.guard)}"
         yield f"{indent}for {span}{guard}:{self._remark(loop)}"
         outside = dict(self.names)

@@ -25,6 +25,7 @@ from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.saving import MAX_REPEATED_TERMS
 from gradsmith._compiler.graph.scalars import Extent
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.space import sides_of_cube
 from gradsmith._compiler.schedule.statements import Buffer, Product
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage, requested
 
@@ -70,7 +71,8 @@ class Products:
         are_few = (
             _size(left[:1]) < costs.LANES and min(map(_size, (left, other))) <= costs.SMALL_CELL
         )
-        return not product.steps or (_size(weights) > costs.SMALL_CELL and not are_few)
+        is_large = _size(weights) > costs.SMALL_CELL and not are_few
+        return not product.steps or is_large or bool(sides_of_cube(product))
 
     def copied(self, node: Node) -> list[Node]:
         """The chain of views that ends in `node`, from the last to the first."""

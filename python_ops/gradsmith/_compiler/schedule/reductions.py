@@ -7,7 +7,7 @@ it is needed, in a loop of its own. A reduction over a short axis is unrolled.
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
@@ -24,6 +24,8 @@ from gradsmith._compiler.graph.primitives.reductions import (
     Extremum,
     Recurrence,
     Reduce,
+    ReduceMax,
+    ReduceMin,
     ReduceSum,
 )
 from gradsmith._compiler.graph.scalars import Builder, Expr
@@ -202,24 +204,32 @@ def _recurrence(recurrence: Recurrence, scope: Storage, node: Node, index: Posit
     return scope.read(node, index)
 
 
-def searches_for_the_best_alone(
-    readers: dict[Node, list[Node]], roots: Sequence[Node]
-) -> dict[Node, Node]:
-    """Those in the place of searches for two, whose runner-up no gradient needs to tell a tie."""
+def simpler_searches(readers: dict[Node, list[Node]], roots: Sequence[Node]) -> dict[Node, Node]:
+    """What stands for the search of an extremum, as far as no gradient reads that.
+
+    Only a tie needs the runner-up, and the extremum by itself needs no search at all.
+    """
 
     def takes_the_best(reader: Node) -> bool:
         if isinstance(reader.primitive, Index):
             return reader.primitive.key[-1] in (0, (None, 1, None))
         return isinstance(reader.primitive, Extremum)
 
-    searches = [x for x in readers if isinstance(x.primitive, ArgTopK) and x.primitive.k == 2]
+    def are_all(test: Callable[[Node], bool], searches: list[Node]) -> bool:
+        return not any(x in roots or not all(map(test, readers[x])) for x in searches)
+
     # Equal searches are one, so all must do without it.
-    whole = {x.operands for x in searches if x in roots or not all(map(takes_the_best, readers[x]))}
-    return {
-        x: ArgTopK(1, x.primitive.attributes["largest"], min_length=0)(*x.operands)
-        for x in searches
-        if x.operands not in whole
-    }
+    alike = collections.defaultdict(list)
+    for x in (x for x in readers if isinstance(x.primitive, ArgTopK) and x.primitive.k == 2):
+        alike[x.operands[0], x.primitive.attributes["largest"]].append(x)
+    simpler: dict[Node, Node] = {}
+    for (x, largest), searches in alike.items():
+        if are_all(lambda reader: isinstance(reader.primitive, Extremum), searches):
+            fold = (ReduceMax if largest else ReduceMin)((x.rank - 1,))(x)
+            simpler.update((y, fold) for search in searches for y in readers[search])
+        elif are_all(takes_the_best, searches):
+            simpler.update(dict.fromkeys(searches, ArgTopK(1, largest, min_length=0)(x)))
+    return simpler
 
 
 def _top_k(top_k: ArgTopK, scope: Storage, node: Node, index: Position) -> Element:

@@ -12,10 +12,11 @@ from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_
 from gradsmith._compiler.graph.primitives.control import Trips
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import Concat, Index, IndexAdjoint, Join, Regroup
+from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.primitives.windows import Sliding, Windows
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
-from gradsmith._compiler.schedule.costs import LANES, LONG_SEQUENCE
+from gradsmith._compiler.schedule.costs import FEW_TERMS, LANES, LONG_SEQUENCE
 
 MAX_LENGTHS = 64  # Frame::kMaxLengths
 # An axis whose elements are named one by one is unrolled up to this length.
@@ -66,6 +67,14 @@ def _batch_lengths(graph: Graph) -> set[int]:
                 is_before, is_after = (not all(map(is_short, x)) for x in (shape[i:], shape[:i]))
                 lead[axis.length or 0] += is_before - is_after
     return set(+lead)
+
+
+def sides_of_cube(node: Node) -> list[int]:
+    """The lengths of a matrix product, if all are short but fill a vector. Otherwise none."""
+    if not isinstance(node.primitive, MatrixProduct):
+        return []
+    sides = [(x.length or 0) * is_short(x) for factor in node.operands for x in factor.shape]
+    return sides if min(sides) > FEW_TERMS else []
 
 
 def _splits_anew(node: Node) -> bool:
@@ -179,6 +188,8 @@ class Space:
             self._short -= set(range(LANES, SHORT + 1))
         self._taps = set(_taps(graph))
         self._short.update(n for n in listed if n and n <= MAX_LISTED)
+        # The engine takes such matrices whole, and the lanes run along their rows.
+        self._short -= {n for node in graph.needed() for n in sides_of_cube(node)}
         # By the length of an axis that is put together of a few long, equal parts, that of one.
         self._parts: dict[int, int] = {}
         # The nodes that are put together so, or are computed from such a one element by element.

@@ -44,6 +44,12 @@ def size_segments(lowered: Lowered, nest: Nest) -> None:
         steps = [step for step in steps if step[0].free.issuperset(nest.loops[-2:])]
         nest.min_segment = costs.ROWS_IN_BLOCK
     nest.cost = max(1, sum(costs.cpu_cost(*step) for step in steps))
+    # Each segment works through the prologue again, and folds the lanes of its sums.
+    folds = sum(len(x.entries) for x in nest.statements if x.action == "fold")
+    overhead = len(nest.prologue) + costs.COSTLY * folds
+    is_one_loop = nest.sweep and nest.sweep.is_long and not (nest.grid or nest.inner)
+    if overhead > costs.FELT_OVERHEAD and is_one_loop and not lowered.gpu:
+        nest.min_segment = max(costs.WORK_FOR_OVERHEAD * overhead * costs.LANES // nest.cost, 1)
     # The lanes read along a row, and the sweep then takes them down the rows.
     offsets = (x.args[0] for x, stride in steps if x.op in ACCESSES and stride == NEXT)
     if (

@@ -121,17 +121,27 @@ def running(
     reverse: bool,
 ) -> Traced:
     """Running sums if the identity is 0, and products if it is 1."""
-    t = x.tracer
     if x.node.is_floating:
         operands = (x, full_like(x, -0.0)) if identity else (full_like(x, 1), x)
-        before = t.add(Recurrence(axis, reverse, identity), *operands)
+        before = x.tracer.add(Recurrence(axis, reverse, identity), *operands)
     else:
-        to_front = Transpose((axis, *(i for i in range(x.ndim) if i != axis)))
-        rows = t.add(to_front, x)
-        start = full_like(t.call("reduce_max", rows, 0, False), identity)
-        loop, _ = _scan_loop(t, combine, rows, start, reverse)
-        before = t.add(Transpose(to_front.inverse), Traced(t, Stacked(0)(loop)))
+        before = folded_before(combine, identity, x, axis, reverse)
     return before if exclusive else combine(before, x)
+
+
+def folded_before(
+    combine: Callable[[Traced, Traced], Traced],
+    identity: float,
+    x: Traced,
+    axis: int,
+    reverse: bool,
+) -> Traced:
+    """For each element, the fold of those before it along an axis, by a loop."""
+    t, to_front = x.tracer, Transpose((axis, *(i for i in range(x.ndim) if i != axis)))
+    rows = t.add(to_front, x)
+    start = full_like(t.call("reduce_max", rows, 0, False), identity)
+    loop, _ = _scan_loop(t, combine, rows, start, reverse)
+    return t.add(Transpose(to_front.inverse), Traced(t, Stacked(0)(loop)))
 
 
 def _cumulative(

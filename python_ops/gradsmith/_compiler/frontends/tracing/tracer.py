@@ -45,6 +45,8 @@ class Tracer:
         self.stores_products = False
         # Those that it has taken, while it reads the body of a loop that will check them.
         self.moving_slices: list[Any] | None = None
+        # For a node that is a root, what gives its square without it.
+        self.squares: dict[Node, Callable[[], Traced]] = {}
         self._operations_left, self._in_op = MAX_OPERATIONS, False
 
     @contextlib.contextmanager

@@ -56,6 +56,8 @@ add, subtract, multiply = map(_arithmetic, ["add", "subtract", "multiply"])
 
 
 def square(x: Traced) -> Traced:
+    if without_root := x.tracer.squares.get(x.node):
+        return without_root()
     return gs.square(x) if x.dtype.is_floating else multiply(x, x)
 
 
@@ -201,7 +203,7 @@ def _pow(x: Traced, y: Number) -> Traced:
             raise Unsupported(f"of integers needs a known exponent, up to {_MAX_INTEGER_POWER}")
         return functools.reduce(multiply, [x] * int(y), full_like(x, 1))
     if is_number:
-        return gs.pow(x, float(y))
+        return square(x) if y == 2 and x.node in x.tracer.squares else gs.pow(x, float(y))
     # The exponent gets no gradient where the base has no logarithm.
     return gs.pow(x, gs.where(x > 0, y, gs.stop_gradient(y)))
 

@@ -36,6 +36,8 @@ _LINEAR = """
 _OF_COMPLEX_NUMBERS = "Complex", "Real", "Imag", "ComplexAbs", "Angle", "Conj", "ConjugateTranspose"
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _MAX_POWER = 16
+# A part past this, or below its inverse, is scaled by a power of two before it is squared.
+_LARGE_PARTS = {tf.float32: 2.0**50, tf.float64: 2.0**450}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +73,15 @@ class Complex:
         """It neither overflows nor underflows. At 0 its gradient is 0."""
         size = gs.stop_gradient(self.larger_part())
         is_regular = (size > 0) & (size < math.inf)
-        scale = gs.where(is_regular, size, 1)
-        total = gs.where(is_regular, self.each(lambda x: x / scale).squares(), 1)
-        return size * gs.sqrt(total)
+        large = _LARGE_PARTS[size.dtype]
+
+        def by_size(if_large: float, if_small: float) -> Traced:
+            usual = gs.where(size < 1 / large, if_small, full_like(size, 1))
+            return gs.where(size > large, if_large, usual)
+
+        scale = by_size(large**-1.5, large**1.5)
+        total = gs.where(is_regular, self.each(lambda x: x * scale).squares(), 1)
+        return gs.sqrt(total) * gs.where(is_regular, by_size(large**1.5, large**-1.5), size)
 
     def larger_part(self) -> Traced:
         return gs.maximum(abs(self.real), abs(self.imag))
@@ -160,7 +168,9 @@ def _imag(z: Traced, *, Tout: tf.DType) -> Traced:
 
 @decomposes("ComplexAbs")
 def _abs(z: Traced, *, Tout: tf.DType) -> Traced:
-    return abs(Complex.of(z))
+    modulus = abs(Complex.of(z))
+    z.tracer.squares[modulus.node] = Complex.of(z).squares
+    return modulus
 
 
 @decomposes("Angle")

@@ -31,11 +31,11 @@ from gradsmith._compiler.frontends.tracing.forms import (
     position_of,
 )
 from gradsmith._compiler.frontends.tracing.index_forms import frame
-from gradsmith._compiler.frontends.tracing.loop_forms import running
+from gradsmith._compiler.frontends.tracing.loop_forms import folded_before, running
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.primitives.pointwise import Cast, SparseWhere
-from gradsmith._compiler.graph.primitives.reductions import ReduceProd
+from gradsmith._compiler.graph.primitives.reductions import Recurrence, ReduceProd
 
 # One thread takes all the steps of a running total, where TensorFlow shares them out on a GPU.
 _MAX_IN_ORDER = 1024
@@ -129,7 +129,7 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
             return gs.concat(totals[order], axis)
 
         most, length = _MAX_IN_ORDER if x.dtype.is_floating else SHORT, x.node.shape[axis].known
-        is_any = x.dtype.is_floating and not tf.config.get_visible_devices("GPU")
+        is_any = not tf.config.get_visible_devices("GPU")
         if length == 0 or not (is_any or (length and length <= most)):
             raise Unsupported(f"needs an axis whose length is known, and at most {most}")
         return running(combine, identity, x, axis, exclusive, reverse)
@@ -138,6 +138,29 @@ def _running(combine: Callable[[Traced, Traced], Traced], identity: int) -> Call
 
 
 decompose_all(Cumsum=_running(add, 0), Cumprod=_running(multiply, 1))
+
+
+@decomposes("CumulativeLogsumexp")
+def _running_logsumexp(x: Traced, axis: Ints, *, exclusive: bool, reverse: bool) -> Traced:
+    """A running sum of exponentials, in units of the largest so far."""
+    axis = position_of(axis, x)
+    if x.node.shape[axis].known == 0 or tf.config.get_visible_devices("GPU"):
+        raise Unsupported("is compiled for a CPU only, and an axis that is not empty")
+    least = float(x.dtype.min)
+    sizes = gs.stop_gradient(gs.where(x > least, x, least))
+    earlier_peak = folded_before(gs.maximum, least, sizes, axis, reverse)
+    peak = gs.maximum(earlier_peak, sizes)
+    factor = gs.exp(gs.where(peak < math.inf, earlier_peak - peak, -math.inf))
+    term = gs.exp(gs.where(peak < math.inf, gs.where(x == x, x - peak, -math.inf), 0))
+
+    def sums(factor: Traced) -> Traced:
+        earlier = x.tracer.add(Recurrence(axis, reverse, 0), factor, term)
+        return earlier if exclusive else factor * earlier + term
+
+    # In the place of a NaN, TensorFlow adds the sum to itself, which its gradient knows nothing of.
+    total, plain = sums(gs.where(x == x, factor, 2)), sums(factor)
+    model = gs.log(plain) * gs.stop_gradient(plain / total)
+    return with_gradient_of(model, gs.log(total) + (earlier_peak if exclusive else peak))
 
 
 def _with_nan_as(x: Traced, worst: float) -> Traced:
