@@ -11,6 +11,7 @@ import gradsmith as gs
 from benchmarks import (
     accelerate,
     by_hand,
+    calls,
     chart,
     cliffs,
     cuda_kernels,
@@ -38,6 +39,7 @@ SUITES = {
     "applications": applications.run,
     "feeding": feeding.run,
     "programs": programs.run,
+    "calls": calls.run,
     "cliffs": cliffs.run,
     "kernels": kernels.run,
     "cuda": cuda_kernels.run,

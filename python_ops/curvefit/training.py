@@ -10,7 +10,8 @@ import gradsmith as gs
 from curvefit.reading import Curve
 
 WIDTH = 48
-BATCH = 512
+# A batch is an eighth of the rows, within these bounds. A larger one fits no better.
+LEAST_BATCH, MOST_BATCH = 64, 512
 EPOCHS = 40
 
 
@@ -122,7 +123,8 @@ def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
         _show_progress(activation, losses, epochs, steps_per_epoch)
 
     # The rows come round in one order. A small curve is one batch, and a large one many epochs.
-    order, size = random.permutation(len(x)), min(len(x), BATCH)
+    order = random.permutation(len(x))
+    size = min(len(x), max(len(x) // 8, LEAST_BATCH), MOST_BATCH)
     length = steps_per_epoch * size
     repeats = epochs if len(x) <= length else 1
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note_epoch)]

@@ -13,7 +13,7 @@ from tensorflow.python.util import tf_stack
 from gradsmith._convert import TensorLike, floats
 from gradsmith._frames import users_line
 from gradsmith._tf.kernel_op import OP_TYPES
-from gradsmith._tf.patches import MODES, Patches, mode
+from gradsmith._tf.patches import MODES, Patches, mode, setting
 
 _MODE = "detect_anomaly"
 # These hold other ops, which are checked one by one, and they may pass on an infinite constant.
@@ -105,16 +105,13 @@ def _checked_gradient(function: Callable[..., Any], op: Any, *upstreams: Any) ->
     known = _reals([*(op.outputs or ()), *(op.inputs or ())])
     lines = (_lines_of(tensor).get(op.type) for tensor in known)
     line = next(filter(None, lines), None) or _current_line()
-    token = _inside_gradient.set(True)
-    try:
+    with setting(_inside_gradient, True):
         result = function(op, *upstreams)
         gradients = list(result) if isinstance(result, list | tuple) else [result]
         culprit = f"the gradient of {_name_of(op.type, op.get_attr)}"
         return _after(
             _check(culprit, line, known + _reals(upstreams), _reals(gradients)), gradients
         )
-    finally:
-        _inside_gradient.reset(token)
 
 
 def _checking_gradients(lookup: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ from keras.src.trainers.data_adapters import array_data_adapter, array_slicing
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from gradsmith._tf import runs
-from gradsmith._tf.patches import Patches
+from gradsmith._tf.patches import Patches, setting
 from gradsmith._tf.runs import Run, RunLength
 
 
@@ -152,9 +152,5 @@ _spared = Patches((TFEpochIterator, "__init__", _sparing_the_dataset))
 @contextlib.contextmanager
 def first_in_runs(run_length: RunLength) -> Iterator[None]:
     """The first iterator that Keras makes inside it gives Runs, if it can."""
-    token = _AWAITED.set(run_length)
-    try:
-        with _spared():
-            yield
-    finally:
-        _AWAITED.reset(token)
+    with setting(_AWAITED, run_length), _spared():
+        yield

@@ -20,6 +20,8 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
 from tensorflow.python.framework import func_graph, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util
 
+from gradsmith._tf.patches import setting
+
 _CUSTOM_GRADIENT = "_gradient_op_type"
 # The beginnings of the names of the ops that change variables.
 _WRITES = (
@@ -226,11 +228,8 @@ def trace_gradient(op: tf.Operation) -> Backward | None:
     if _IS_IN_GRADIENT.get():
         return None
     if not hasattr(op, "_gradsmith_backward"):
-        token = _IS_IN_GRADIENT.set(True)
-        try:
+        with setting(_IS_IN_GRADIENT, True):
             op._gradsmith_backward = _trace_gradient(op)
-        finally:
-            _IS_IN_GRADIENT.reset(token)
     return op._gradsmith_backward
 
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from gradsmith._runtime.collector import few_collections
 from gradsmith._tf import epochs, inlining, runs, views
+from gradsmith._tf.patches import Patches, setting
 from gradsmith._tf.runs import Run
 
 # The progress bar moves about so often, and Ctrl-C waits no longer. A run copies all variables.
@@ -30,6 +31,25 @@ _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "
 _AT_WORK: contextvars.ContextVar[tuple[Any, runs.RunLength | None]] = contextvars.ContextVar(
     "at_work", default=(None, None)
 )
+
+
+# The graph of a step that is traced only to see what it makes and returns.
+_PROBE: contextvars.ContextVar[tf.Graph | None] = contextvars.ContextVar("probe", default=None)
+
+
+def _unless_probed(update: Callable[..., None]) -> Callable[..., None]:
+    """Keras's own updates make no variable and call no Python, but take longest to trace."""
+
+    def updated(optimizer: Any, *args: Any) -> None:
+        parts = optimizer, optimizer._learning_rate
+        is_stock = all(type(x).__module__.startswith("keras.") for x in parts)
+        if not (is_stock and _PROBE.get() is tf.compat.v1.get_default_graph()):
+            update(optimizer, *args)
+
+    return updated
+
+
+_updates_spared = Patches((keras.Optimizer, "_backend_apply_gradients", _unless_probed))
 
 
 class _Loop(NamedTuple):
@@ -103,7 +123,8 @@ class Steps:
         # start from its data, which is therefore no argument. TensorFlow then traces once more.
         def step() -> Any:
             traces.append(tf.compat.v1.get_default_graph())
-            return None if traces[1:] else self._step(tf.nest.map_structure(tf.identity, batch))
+            with setting(_PROBE, traces[0]), _updates_spared():
+                return None if traces[1:] else self._step(tf.nest.map_structure(tf.identity, batch))
 
         with inlining.inlined(), few_collections():
             tf.function(step, autograph=False).get_concrete_function()
@@ -217,7 +238,7 @@ class CompiledSteps(views.ModelView):
             is_watched and getattr(self, "steps_per_execution", 1) > 1
         )
         with contextlib.ExitStack() as stack:
-            stack.callback(_AT_WORK.reset, _AT_WORK.set((self, run_length if takes_runs else None)))
+            stack.enter_context(setting(_AT_WORK, (self, run_length if takes_runs else None)))
             if takes_runs and not given.get("_use_cached_eval_dataset"):
                 stack.enter_context(epochs.first_in_runs(run_length))
             return getattr(self._of, _METHODS[phase])(self, *args, **kwargs)

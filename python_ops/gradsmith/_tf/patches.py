@@ -44,6 +44,15 @@ class Patches:
                     self._undo.close()
 
 
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 # The names of the modes that this thread is in.
 MODES: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("modes", default=frozenset())
 
@@ -62,9 +71,5 @@ _traces_by_mode = Patches((function_context, "make_function_context", _with_mode
 @contextlib.contextmanager
 def mode(name: str) -> Iterator[None]:
     """A state of this thread that changes what is traced, so a `tf.function` traces anew."""
-    token = MODES.set(MODES.get() | {name})
-    try:
-        with _traces_by_mode():
-            yield
-    finally:
-        MODES.reset(token)
+    with setting(MODES, MODES.get() | {name}), _traces_by_mode():
+        yield

@@ -17,7 +17,7 @@ from tensorflow.python.framework import ops
 
 from gradsmith._tf import graphs
 from gradsmith._tf.control_flow import is_within
-from gradsmith._tf.patches import Patches
+from gradsmith._tf.patches import Patches, setting
 
 # Each pullback reads all inputs of its op, so the work would grow with the square of their number.
 _MAX_INPUTS = 32
@@ -94,9 +94,5 @@ _gradients_marked = Patches((type(ops._gradient_registry), "lookup", _marking))
 @contextlib.contextmanager
 def marked() -> Iterator[None]:
     """For the gradients that are built in the current graph, and in its bodies and branches."""
-    token = _GRAPH.set(tf.compat.v1.get_default_graph())
-    try:
-        with _gradients_marked():
-            yield
-    finally:
-        _GRAPH.reset(token)
+    with setting(_GRAPH, tf.compat.v1.get_default_graph()), _gradients_marked():
+        yield

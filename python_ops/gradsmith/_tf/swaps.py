@@ -19,7 +19,7 @@ from tensorflow.python.ops import gen_resource_variable_ops as variable_ops
 
 from gradsmith._tf import graphs
 from gradsmith._tf.library import PREFIX, raw_op
-from gradsmith._tf.patches import Patches
+from gradsmith._tf.patches import Patches, setting
 
 SWAP = PREFIX + "SwapVariable"
 # With fewer, an update takes no longer than it does to start an op.
@@ -59,14 +59,9 @@ _updates_swapped = Patches(
 )
 
 
-@contextlib.contextmanager
-def allowed(are_allowed: bool) -> Iterator[None]:
+def allowed(are_allowed: bool) -> contextlib.AbstractContextManager[None]:
     """Says whether a trace that is made meanwhile is for an eager call."""
-    token = _ARE_ALLOWED.set(are_allowed)
-    try:
-        yield
-    finally:
-        _ARE_ALLOWED.reset(token)
+    return setting(_ARE_ALLOWED, are_allowed)
 
 
 @contextlib.contextmanager
@@ -74,9 +69,9 @@ def in_this_graph() -> Iterator[None]:
     """Where they are allowed, and not in its bodies and branches."""
     graph = tf.compat.v1.get_default_graph()
     suits = not (graphs.is_under_xla(graph) or tf.config.get_visible_devices("GPU"))
-    token = _GRAPH.set(graph if _ARE_ALLOWED.get() and suits else None)
-    try:
-        with allowed(False), _updates_swapped():
-            yield
-    finally:
-        _GRAPH.reset(token)
+    with (
+        setting(_GRAPH, graph if _ARE_ALLOWED.get() and suits else None),
+        allowed(False),
+        _updates_swapped(),
+    ):
+        yield

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._tf.patches import Patches
+from gradsmith._tf.patches import Patches, setting
 
 # What `compile` and `fit` leave in a model of Keras or of `tf_keras`.
 _FUNCTIONS = ("train_function", "test_function", "predict_function", "train_tf_function")
@@ -212,9 +212,9 @@ def _patches_of(module: Any) -> Patches:
 @contextlib.contextmanager
 def in_place_of_tf_function(decorator: Callable[..., Any]) -> Iterator[None]:
     """Keras builds its steps in a way of its own in each release, but always with that."""
-    token = _decorator.set(decorator)
-    try:
-        with _patches_of(tf)(), _patches_of(sys.modules.get("tensorflow.compat.v2", tf))():
-            yield
-    finally:
-        _decorator.reset(token)
+    with (
+        setting(_decorator, decorator),
+        _patches_of(tf)(),
+        _patches_of(sys.modules.get("tensorflow.compat.v2", tf))(),
+    ):
+        yield

@@ -9,7 +9,7 @@ import contextlib
 import contextvars
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
@@ -17,18 +17,14 @@ import keras
 
 from gradsmith._public import KERAS_PACKAGE
 from gradsmith._tf import internals
+from gradsmith._tf.patches import setting
 from gradsmith.layers._fused import Fused
 
 _is_unfused = contextvars.ContextVar("is_unfused", default=False)
 
 
-@contextlib.contextmanager
-def _unfusing(is_wanted: bool = True) -> Iterator[None]:
-    token = _is_unfused.set(is_wanted)
-    try:
-        yield
-    finally:
-        _is_unfused.reset(token)
+def _unfusing(is_wanted: bool = True) -> contextlib.AbstractContextManager[None]:
+    return setting(_is_unfused, is_wanted)
 
 
 def _unfused(layers: Sequence[keras.Layer]) -> list[keras.Layer]:

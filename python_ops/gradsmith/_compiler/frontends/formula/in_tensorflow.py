@@ -27,7 +27,7 @@ from gradsmith._frames import users_line
 from gradsmith._public import ACTIVE_TRACER, AS_KERNEL
 from gradsmith._tf import complex_tensors, graphs, inlining
 from gradsmith._tf.kernel_op import run
-from gradsmith._tf.patches import Patches
+from gradsmith._tf.patches import Patches, setting
 
 # Outside a kernel these are TensorFlow's own ops, and may take a shape as a tensor.
 _ALREADY_STOCK = {"cast", "concat", "range", "reshape", "stack", "stop_gradient", "transpose"}
@@ -47,15 +47,12 @@ class FormulaTracer(Tracer):
                 raise
         given = tf.nest.flatten(args)
         specs = [(x.node.dtype, known_lengths(x.node.shape)) for x in given]
-        token = ACTIVE_TRACER.set(None)
-        try:
+        with setting(ACTIVE_TRACER, None):
             graph, result, captures = trace(
                 lambda inputs: function(*tf.nest.pack_sequence_as(args, inputs)),
                 specs,
                 self.float_type,
             )
-        finally:
-            ACTIVE_TRACER.reset(token)
         values = self.inline(graph, [*given, *map(self.lift, captures)])
         return tf.nest.pack_sequence_as(result, [values[node] for node in graph.outputs])
 

@@ -39,6 +39,7 @@ from gradsmith._tf import control_flow, execution, graphs, kernel_op
 from gradsmith._tf.complex_tensors import as_pairs, from_pairs
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
+from gradsmith._tf.patches import setting
 
 _FOR_OTHER_LENGTHS = Left("picks a kernel if unknown lengths are equal, and TensorFlow's op if not")
 _FOR_RARE_CASES = Left("has TensorFlow take a compiled loop again in a rare case")
@@ -349,9 +350,5 @@ _replaced = control_flow.replacing(_over_net(_loop), _over_net(_choice_or_usual_
 
 @contextlib.contextmanager
 def converted(net: Net | None) -> Iterator[None]:
-    token = _TRACE.set(_Trace(net, lengths.Prover()))
-    try:
-        with _replaced():
-            yield
-    finally:
-        _TRACE.reset(token)
+    with setting(_TRACE, _Trace(net, lengths.Prover())), _replaced():
+        yield

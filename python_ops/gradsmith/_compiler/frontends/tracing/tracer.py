@@ -1,7 +1,7 @@
 """Builds a graph from the values that a Python function is given and the ops that it calls."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, S
 from gradsmith._compiler.graph.primitives.sources import Constant
 from gradsmith._convert import OWN_TYPE, as_array, typed
 from gradsmith._public import ACTIVE_TRACER
+from gradsmith._tf.patches import setting
 
 MAX_OPERATIONS = 20_000
 # A list of numbers up to this size is written into the code. A larger one becomes an input.
@@ -49,13 +50,8 @@ class Tracer:
         self.squares: dict[Node, Callable[[], Traced]] = {}
         self._operations_left, self._in_op = MAX_OPERATIONS, False
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        token = ACTIVE_TRACER.set(self)
-        try:
-            yield
-        finally:
-            ACTIVE_TRACER.reset(token)
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return setting(ACTIVE_TRACER, self)
 
     def call(self, op: str, *args: Any) -> Any:
         """Traces one op, whose form may call others."""
