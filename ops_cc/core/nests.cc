@@ -1,6 +1,7 @@
 #include "core/nests.h"
 
 #include <map>
+#include <utility>
 
 #include "core/error.h"
 #include "core/ops/indexing.h"
@@ -325,7 +326,8 @@ class Nests::Call {
     read_fault();  // After one, the number may be any.
     int64_t length;
     device_.read(buffers_[measure.buffer].data, sizeof(length), &length);
-    given_[measure.counter] = std::max<int64_t>(length, 0);
+    length = std::max<int64_t>(length, 0);
+    if (std::exchange(given_[measure.counter], length) == length) return;
     derive_lengths();
     allocate_temporaries();
   }

@@ -315,12 +315,15 @@ GS_INLINE Vec<T> across_lanes(Vec<T> values) {
 // earlier value wins a tie.
 template <class V, int k, bool kLargest>
 struct Selection {
+  // Among so many, some lane improves too often for a branch to be foreseen.
+  static constexpr int kEagerOffers = k < 32 ? 32 : k;
+
   V values[k] = {};
   typename Place<V>::Type places[k] = {};
 
   GS_INLINE void offer(V value, int64_t index) {
     const V worst = values[k - 1];
-    if (index < k || any(!(kLargest ? value <= worst : value >= worst))) {
+    if (index < kEagerOffers || any(!(kLargest ? value <= worst : value >= worst))) {
       insert(value, index);
     }
   }

@@ -29,13 +29,20 @@ def _product(a: Stride, b: Stride) -> Stride:
     return (a[0] * b[0], tuple(sorted(a[1] + b[1], reverse=True))) if a and b else None
 
 
+def _of_operand(expr: Expr, strides: dict[Expr, Stride]) -> Stride:
+    """A test of integers that all lanes agree on picks the same integer for all of them."""
+    if expr.kind == "int":
+        return strides.get(expr, SAME)
+    return strides.get(expr) if expr.kind == "bool" else None
+
+
 def stride_of(expr: Expr, strides: dict[Expr, Stride]) -> Stride:
     """The stride of an integer whose arguments are in `strides`."""
     if expr.op == "variable":
         return strides.get(expr, SAME)
     if expr.op in ("constant", "length"):
         return SAME
-    args = [strides.get(arg, SAME) if arg.kind == "int" else None for arg in operands(expr)]
+    args = [_of_operand(arg, strides) for arg in operands(expr)]
     if all(stride == SAME for stride in args):
         return SAME
     moving = [stride for stride in args if stride != SAME]

@@ -80,6 +80,8 @@ class OnCpu(Writer):
             return f"Bool::first({'kLanes<T>' if self._known[expr] else 0})"
         if expr.op == "where" and expr.args[0] in self._known:
             return self._value(expr.args[1 if self._known[expr.args[0]] else 2])
+        if (expr.op, expr.kind) == ("where", "int") and not self._varies(expr):
+            return "any({}) ? {} : {}".format(*map(self._name, expr.args))
         if expr.op == "is_index" and self._strides.get(expr.args[0]) == NEXT:
             return f"lanes_inside<T>({', '.join(map(self._name, expr.args))})"
         return super()._compute(expr)
