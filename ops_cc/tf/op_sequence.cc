@@ -8,6 +8,7 @@
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/public/version.h"
 
 namespace gs::tf {
@@ -41,6 +42,39 @@ absl::Status require(bool holds) {
   return holds ? absl::OkStatus() : absl::InvalidArgumentError("a sequence of ops is ill-formed");
 }
 
+// What an op may do to a variable without the cost of a kernel's call.
+enum class Access { kNone, kRead, kAssign };
+
+Access access_of(const tensorflow::OpKernel& kernel) {
+  const std::string& type = kernel.type_string();
+  return type == "ReadVariableOp"     ? Access::kRead
+         : type == "AssignVariableOp" ? Access::kAssign
+                                      : Access::kNone;
+}
+
+// It takes the op's operands, and adds its result. False if only the kernel knows what to do.
+bool access_directly(Access access, const tensorflow::OpKernel& kernel,
+                     std::vector<Tensor>& operands, std::vector<Tensor>& results) {
+  if (access == Access::kNone || operands[0].NumElements() != 1) return false;
+  const auto& handle = operands[0].flat<tensorflow::ResourceHandle>()(0);
+  if (!handle.IsRefCounting()) return false;
+  const auto variable = handle.GetResource<tensorflow::Var>();
+  if (!variable.ok()) return false;
+  const tensorflow::mutex_lock lock(*(*variable)->mu());
+  Tensor& held = *(*variable)->tensor();
+  // After a sparse access, a variable shares its memory with no tensor.
+  if (!(*variable)->is_initialized || (*variable)->copy_on_read_mode) return false;
+  if (!tensorflow::DataTypeCanUseMemcpy(held.dtype())) return false;
+  if (access == Access::kRead) {
+    if (held.dtype() != kernel.output_type(0)) return false;
+    results.push_back(held);
+  } else {
+    if (held.dtype() != operands[1].dtype() || !held.IsSameSize(operands[1])) return false;
+    held = std::move(operands[1]);
+  }
+  return true;
+}
+
 class Sequence final : public tensorflow::ResourceBase {
  public:
   std::string DebugString() const override { return function_name_; }
@@ -67,8 +101,8 @@ class Sequence final : public tensorflow::ResourceBase {
     };
     for (int64_t i = 0; i < nodes.size(); ++i) {
       TF_RETURN_IF_ERROR(add_kernel(nodes(i), context->device()));
-      TF_RETURN_IF_ERROR(take_reads(kernels_.back()->num_inputs()));
-      value_count_ += kernels_.back()->num_outputs();
+      TF_RETURN_IF_ERROR(take_reads(ops_.back().kernel->num_inputs()));
+      value_count_ += ops_.back().kernel->num_outputs();
     }
     TF_RETURN_IF_ERROR(take_reads(result_count_ = reads.size() - reads_.size()));
 
@@ -106,11 +140,13 @@ class Sequence final : public tensorflow::ResourceBase {
     params.resource_manager = caller->resource_manager();
     params.step_container = caller->step_container();
     params.cancellation_manager = caller->cancellation_manager();
+    params.function_library = caller->function_library();
     params.runner = caller->runner();
     params.output_attr_array = default_attributes_.data();
     std::vector<tensorflow::TensorValue> inputs;
-    for (const auto& kernel : kernels_) {
+    for (const auto& [kernel, access] : ops_) {
       TF_RETURN_IF_ERROR(require(take(kernel->input_types())));
+      if (access_directly(access, *kernel, operands, values)) continue;
       inputs.clear();
       for (Tensor& operand : operands) inputs.emplace_back(&operand);
       params.op_kernel = kernel.get(), params.inputs = inputs;
@@ -129,6 +165,11 @@ class Sequence final : public tensorflow::ResourceBase {
   }
 
  private:
+  struct Op {
+    std::unique_ptr<tensorflow::OpKernel> kernel;
+    Access access;
+  };
+
   struct Read {
     int64_t value;
     bool is_last = false;
@@ -145,7 +186,8 @@ class Sequence final : public tensorflow::ResourceBase {
     // Such an op may need more than a run has to give, as one that calls a function does.
     TF_RETURN_IF_ERROR(require(!kernel->AsAsync()));
     default_attributes_.resize(std::max<size_t>(default_attributes_.size(), kernel->num_outputs()));
-    kernels_.push_back(std::move(kernel));
+    const Access access = access_of(*kernel);
+    ops_.push_back({std::move(kernel), access});
     return absl::OkStatus();
   }
 
@@ -158,7 +200,7 @@ class Sequence final : public tensorflow::ResourceBase {
   std::string function_name_;
   int64_t argument_count_, value_count_, result_count_;
   std::vector<Tensor> held_;
-  std::vector<std::unique_ptr<tensorflow::OpKernel>> kernels_;
+  std::vector<Op> ops_;
   std::vector<Read> reads_;
   std::vector<bool> is_read_;
   std::vector<tensorflow::AllocatorAttributes> default_attributes_;

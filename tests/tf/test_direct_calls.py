@@ -227,18 +227,20 @@ def test_a_step_runs_on_the_callers_thread_with_its_constants_folded():
 
     def step(x):
         scale = tf.linalg.inv(tf.constant([[4.0]]))[0]
-        rising = tf.unique(tf.exp(x) * x).y
         count.assign_add(1)
-        return w.assign_add(scale * x), tf.strings.as_string(tf.size(rising)), -w
+        return w.assign_add(scale * x), tf.strings.as_string(x * x + x), -w
 
     fast = gs.accelerate(step)
     found = [numbers(fast(X)) for _ in range(4)]
     w.assign(Y)
     np.testing.assert_equal(found, [numbers(tf.function(step)(X)) for _ in range(4)])
-    assert int(count) == 8
+    assert int(count) == 8 and runs_as_a_sequence(fast, X)
 
-    small = gs.accelerate(lambda x: (count.assign_add(1), tf.math.zeta(tf.sin(x) + 3, 1.0) * x))
-    assert runs_as_a_sequence(small, X) and not runs_as_a_sequence(small, tf.ones(100_000))
+
+def test_a_large_op_or_a_stateful_draw_is_left_to_tensorflows_function():
+    large = gs.accelerate(lambda x: tf.math.zeta(tf.sin(x) + 3, 1.0))
+    assert runs_as_a_sequence(large, X) and not runs_as_a_sequence(large, tf.ones(100_000))
+    assert not runs_as_a_sequence(gs.accelerate(lambda x: x + tf.random.normal([2])), X)
 
 
 def test_no_op_writes_to_a_value_that_is_still_needed():
@@ -270,8 +272,24 @@ def test_an_error_in_a_step_changes_no_variable_and_names_its_line():
 
 
 def test_direct_calls_count_against_the_warning_of_retracing(caplog):
-    fast = gs.accelerate(lambda x: x + 1)
     for length in range(1, 9):
+        fast = gs.accelerate(lambda x: x + 1)
         for _ in range(12):
             fast(tf.ones(length))
     assert "retracing" not in caplog.text
+
+
+def test_variables_that_trade_values_or_are_sparse_share_no_memory():
+    def stepped(decorator):
+        v, w, table, x = tf.Variable(X), tf.Variable(Y), tf.Variable(X), tf.identity(X)
+
+        @decorator
+        def step(x):
+            before, row = v.read_value(), table.read_value()
+            v.assign(w), w.assign(x), w.assign_add(before)
+            table.scatter_nd_add([[1]], x[:1]), table.assign(table + w)
+            return before, row
+
+        return numbers([*(step(x) for _ in range(4)), x, *map(tf.identity, (v, w, table))])
+
+    np.testing.assert_equal(stepped(gs.accelerate), stepped(tf.function))

@@ -99,7 +99,7 @@ class DirectFunction(polymorphic_function.Function):
         super().__init__(*args, **kwargs)
         self._function_cache = Traces()
         self._direct_calls: dict[Hashable, _DirectCall | None] = {}
-        self._unreported_calls = 0
+        self._calls_to_report = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_direct_calls": {}}
@@ -114,16 +114,14 @@ class DirectFunction(polymorphic_function.Function):
         ):
             yield
 
-    def _report_calls(self) -> None:
+    def _report_call(self) -> None:
         """TensorFlow warns if most of the latest calls that it knows of have traced."""
         detector = polymorphic_function._frequent_tracing_detector_manager
-        latest = polymorphic_function.FREQUENT_TRACING_WARNING_MAX_CALL_HISTORY
-        for _ in range(min(self._unreported_calls, latest)):
-            detector.called_without_tracing(self._key_for_call_stats)
-        self._unreported_calls = 0
+        detector.called_without_tracing(self._key_for_call_stats)
+        self._calls_to_report -= 1
 
     def _usual_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._report_calls()
+        self._calls_to_report = polymorphic_function.FREQUENT_TRACING_WARNING_MAX_CALL_HISTORY
         with self._tracing(context.executing_eagerly()):
             return super().__call__(*args, **kwargs)
 
@@ -146,7 +144,8 @@ class DirectFunction(polymorphic_function.Function):
         except TypeError:  # TensorFlow says what is wrong with the arguments.
             return self._usual_call(args, kwargs)
         if call:
-            self._unreported_calls += 1
+            if self._calls_to_report > 0:
+                self._report_call()
             concrete, places = call
             return concrete.runner([given.tensors[i] for i in places], concrete._captured_inputs)
         # A signature casts any other value to a tensor, and the key would keep that alive.
