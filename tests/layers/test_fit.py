@@ -72,6 +72,16 @@ def test_each_optimizer(name, capsys):
     assert_trains_as_stock(capsys, classifier, compiling)
 
 
+def test_an_optimizer_may_make_variables_in_its_first_update(capsys):
+    class Late(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            if not hasattr(self, "calls"):
+                self.calls = tf.Variable(0.0)
+            super().update_step(gradient, variable, learning_rate / self.calls.assign_add(1.0))
+
+    assert_trains_as_stock(capsys, classifier, lambda: {"optimizer": Late(0.1)})
+
+
 FITS = {
     "weighted": lambda: {"sample_weight": 1 + X[:, 0] ** 2, "validation_split": 0.2},
     "classes": lambda: {"class_weight": {0: 1, 1: 3, 2: 0.5}, "validation_data": (X, Y)},

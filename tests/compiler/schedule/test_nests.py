@@ -73,7 +73,7 @@ def test_a_reduction_is_stored_where_it_would_be_repeated():
     """)
     expected = """
         parallel for segment:
-            for i0 in n0[segment]:
+            for i0 in n0[segment of at least 256]:
                 for i1 in n2:  # along the lanes, in unrolled tiles of 4 columns, n1 packed
                     for i2 in n1:
                         v0 = in0[i0 * n1 + i2]
@@ -116,7 +116,7 @@ def test_sums_along_either_axis_of_a_pair_share_a_pass():
     """)
     expected = """
         parallel for segment:
-            for i0 in n0[segment]:  # along the lanes, in unrolled tiles of 2 columns, 1 packed, ungated first
+            for i0 in n0[segment of at least 256]:  # along the lanes, in unrolled tiles of 2 columns, 1 packed, ungated first
                 v0 = in0[i0]
                 for i1 in n1:
                     v1 = in1[i1]

@@ -2,13 +2,14 @@
 
 from text import assert_text, graph
 
+from gradsmith._compiler.codegen.nest_plan import executable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.interleaving import interleave
 from gradsmith._compiler.schedule.outlining import outline
 from gradsmith._compiler.schedule.peeling import peel
 from gradsmith._compiler.schedule.pipeline import schedule
 from gradsmith._compiler.schedule.printing import show
-from gradsmith._compiler.schedule.vectorizing import vectorize
+from gradsmith._compiler.schedule.vectorizing import size_segments, vectorize
 
 
 def loops(text, *transforms, gpu=False):
@@ -75,3 +76,16 @@ def test_a_matrix_of_pairs_is_stored_in_the_pass_that_sums_it():
             return k, ReduceSum(k, axes=(0,)), ReduceSum(k, axes=(1,))
     """)
     assert found.count("Exp") == 1
+
+
+def test_a_segment_is_long_enough_to_repay_its_many_sums():
+    many = "def kernel(x: float32[n, 16]): return ReduceSum(Stack(x, Sin(x), axis=1), axes=(0,))"
+    assert "segment of at least" in loops(many, vectorize, size_segments)
+    assert "at least" not in loops(POINTS, vectorize, size_segments)
+
+
+def test_a_row_that_a_test_picks_is_not_gathered():
+    picked = """def kernel(x: float32[m, n], k: int64[()]):
+        return Gather(x, Where(Less(k, Abs(k)), Negative(k), k), axis=0, batch_dims=0)"""
+    source = executable(graph(picked), [True], cuda=False).source
+    assert "Int v" not in source and "Run<T>" in source

@@ -94,7 +94,10 @@ def test_tensors_as_indices(wrap):
     "function, message",
     [
         (lambda x: tf.math.zeta(x, x), r"Zeta has no form.*line \d+: .*tf.math.zeta"),
-        (lambda x: tf.cumsum(tf.tile(tf.cast(x, "int32"), [20, 1])), "Cumsum needs .* at most 16"),
+        (
+            lambda x: tf.reduce_prod(tf.tile(tf.cast(x, "int32"), [20, 1]), 0),
+            "Prod of .* at most 16",
+        ),
         (
             lambda x: x + tf.random.normal(tf.shape(x), dtype=x.dtype),
             "RandomStandardNormal has an effect",

@@ -36,7 +36,7 @@ def energy(x):
 
 
 def cut_in_two(x):
-    total = tf.math.cumulative_logsumexp(tf.tanh(x) * x)
+    total = tf.math.special.dawsn(tf.tanh(x) * x)
     return tf.sin(total) * x
 
 
@@ -209,9 +209,7 @@ def test_explain_tells_of_each_kernel_and_each_op_that_is_left():
     assert text.startswith("function: 2 kernels in the place of")
     assert "spares a float64 tensor of shape (40, 40, 3) (38,400 bytes)" in text
     assert re.search(r"test_functions.py, line \d+: distances = tf.reduce_sum", text)
-    assert re.search(
-        r"CumulativeLogsumexp has no form in Gradsmith, at .*, line \d+: total = tf.math", text
-    )
+    assert re.search(r"Dawsn has no form in Gradsmith, at .*, line \d+: total = tf.math", text)
     assert (
         gs.explain(gs.accelerate(function), X, tf.ones([40, 400], tf.float64)).count("Kernel") == 2
     )

@@ -25,7 +25,7 @@ def program():
 
     def function(x):
         rolled = tf.foldl(lambda h, row: tf.sin(h * row * scale), x)
-        return tf.sin(scale * tf.math.cumulative_logsumexp(tf.tanh(x * rolled))) * x
+        return tf.sin(scale * tf.math.special.dawsn(tf.tanh(x * rolled))) * x
 
     return function
 

@@ -85,7 +85,7 @@ ROWS_OF_STRIPS_IN_A_STEP = 128
 # Branches. Any formula on so few elements takes about as long as TensorFlow's If.
 FEW_ELEMENTS = 4096
 # A choice hands on all the variables that it may assign, which repays for so many elements.
-MAX_CHOSEN_STATE = 16 * FEW_ELEMENTS
+MAX_CHOSEN_STATE = 64 * FEW_ELEMENTS
 # In a loop, a jump ties all items together at each step, which is worth so many costly formulas.
 COSTLY_IN_LOOPS = 4
 
