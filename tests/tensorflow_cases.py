@@ -226,7 +226,7 @@ FAMILIES = {
         (lambda x: tf.reduce_prod(x, 0), [reals() * tf.constant(np.eye(19, 3) == 0, tf.float64)]),
         *(
             (functools.partial(op, axis=axis, exclusive=exclusive, reverse=reverse), [reals()])
-            for op in (tf.cumsum, tf.math.cumprod)
+            for op in (tf.cumsum, tf.math.cumprod, tf.math.cumulative_logsumexp)
             for axis in (0, -1)
             for exclusive, reverse in ((False, False), (True, True))
         ),

@@ -135,7 +135,9 @@ py::object call_until_sigint(int stops, std::vector<std::string> labels,
     return function();
   } catch (const py::error_already_set&) {
     if (!relay.has_fired()) throw;
-    if (PyErr_CheckSignals() == 0) PyErr_SetNone(PyExc_KeyboardInterrupt);
+    // A compiler that ran on this thread has taken the signal, and left its exception pending.
+    if (PyErr_CheckSignals() == 0 && Py_MakePendingCalls() == 0)
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
     throw py::error_already_set();
   }
 }

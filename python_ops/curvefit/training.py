@@ -122,7 +122,7 @@ def fit(curve: Curve, activation: str, steps: int, seed: int) -> Fit:
         losses.append(logs["loss"])
         _show_progress(activation, losses, epochs, steps_per_epoch)
 
-    # The rows come round in one order. A small curve is one batch, and a large one many epochs.
+    # The rows come round in one order. A large curve takes many epochs to go through.
     order = random.permutation(len(x))
     size = min(len(x), max(len(x) // 8, LEAST_BATCH), MOST_BATCH)
     length = steps_per_epoch * size

@@ -72,14 +72,20 @@ def test_each_optimizer(name, capsys):
     assert_trains_as_stock(capsys, classifier, compiling)
 
 
-def test_an_optimizer_may_make_variables_in_its_first_update(capsys):
+def test_an_optimizer_may_make_variables_in_its_first_update():
     class Late(keras.optimizers.SGD):
         def update_step(self, gradient, variable, learning_rate):
             if not hasattr(self, "calls"):
                 self.calls = tf.Variable(0.0)
             super().update_step(gradient, variable, learning_rate / self.calls.assign_add(1.0))
 
-    assert_trains_as_stock(capsys, classifier, lambda: {"optimizer": Late(0.1)})
+    def trained(wrap):
+        model = wrap(keras.Sequential([layers.Dense(1, kernel_initializer="ones")]))
+        model.compile(Late(0.1), "mse")
+        model.fit(X, Y, 35, verbose=0, shuffle=False)
+        return model.get_weights()[0]
+
+    assert_close(trained(gs.accelerate), trained(lambda model: model), 1e-5)
 
 
 FITS = {
@@ -397,6 +403,20 @@ def test_the_steps_of_a_dense_network_are_one_kernel(capsys):
     model.fit(abs(40 * X[:64]).astype("uint8"), Y[:64].astype("uint8"), 32, verbose=0)
     report = capsys.readouterr().out
     assert "1 kernel in the place" in report and "While" not in report
+
+
+@pytest.mark.full
+def test_accumulated_gradients_of_a_wide_layer_are_in_the_kernel(capsys):
+    def trained(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(keras.Sequential([keras.Input((800,)), layers.Dense(32)]))
+        model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
+        model.fit(np.tile(X[:64], 160), Y[:64], 16, verbose=0)
+        return model.get_weights()[0]
+
+    found = trained(lambda model: gs.accelerate(model, verbose=True))
+    assert "While" not in capsys.readouterr().out
+    assert_close(found, trained(lambda model: model), 1e-4)
 
 
 @pytest.mark.parametrize("loss", [gs.losses.MeanSquaredError, gs.losses.SoftmaxCrossEntropy])

@@ -82,6 +82,9 @@ interrupted("source", lambda: gs.cuda_kernel(
 os.environ["CXX"] = "sh -c 'touch started; exec sleep 600'"
 fresh = gs.kernel(lambda x: x * (os.getpid() + 0.5))
 interrupted("compile", lambda: fresh(small), is_due=lambda: os.path.exists("started"))
+os.remove("started")
+also_fresh = gs.accelerate(lambda x: tf.sin(x) * (os.getpid() + 0.5))
+interrupted("first call", lambda: also_fresh(small), is_due=lambda: os.path.exists("started"))
 del os.environ["CXX"]
 
 def stop(*_):
@@ -110,6 +113,7 @@ def test_ctrl_c_stops_kernels_and_compiles(tmp_path):
         "chain",
         "source",
         "compile",
+        "first call",
         "own handler",
     ]
 

@@ -127,7 +127,8 @@ class Runner:
         # By these, Ctrl-C tells its kernels from the work of other threads.
         self._labels = list({op.get_attr("label") for op in ops if op.type in kernel_op.OP_TYPES})
         if _suits_a_sequence(trace, ops):
-            with contextlib.suppress(tf.errors.OpError):  # The function then tells of any fault.
+            # A fault in its constants is for the function to report.
+            with contextlib.suppress(tf.errors.OpError, TypeError, ValueError):
                 self._sequence = OpSequence(trace)
         self._is_in_turn = not self._sequence and _gains_in_turn(ops)
         for op in ops if self._is_in_turn else ():

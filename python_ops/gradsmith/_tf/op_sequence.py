@@ -29,7 +29,7 @@ def _may_fail(op: tf.Operation) -> bool:
 
 
 class OpSequence:
-    """Raises an OpError if TensorFlow's kernels cannot take the ops just as they are."""
+    """Raises if TensorFlow's kernels cannot take the ops just as they are."""
 
     def __init__(self, trace: Any) -> None:
         graph, captured = trace.graph, trace.captured_inputs

@@ -315,3 +315,24 @@ def test_a_slice_that_is_cut_short_stays():
     assert "may reach past an end" in gs.explain(function, *inputs)
     found, expected = (first_order(f(function), inputs) for f in (gs.accelerate, tf.function))
     assert_as_tensorflow(found, expected, 1e-10)
+
+
+def test_products_of_small_square_matrices_in_a_loop():
+    def propagated(a, noise):
+        def step(i, spread):
+            pinned = tf.concat([spread[:, :2] / 2, spread[:, 2:]], 1)
+            return i + 1, a @ tf.matmul(pinned, a, transpose_b=True) / 30 + noise
+
+        return tf.while_loop(lambda i, _: i < 4, step, (0, noise))[1]
+
+    assert_compiled(propagated, [normal(13, 13), tf.sin(normal(13, 13))])
+
+
+def test_a_row_and_a_column_that_the_step_picks():
+    def shortest(lengths):
+        def step(k, d):
+            return k + 1, tf.minimum(d, d[:, k, None] + d[k - 21][None])
+
+        return tf.while_loop(lambda k, _: k < 21, step, (0, tf.exp(lengths)))[1]
+
+    assert_compiled(shortest, [normal(21, 21)])
