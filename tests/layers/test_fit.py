@@ -411,7 +411,7 @@ def test_accumulated_gradients_of_a_wide_layer_are_in_the_kernel(capsys):
         keras.utils.set_random_seed(0)
         model = wrap(keras.Sequential([keras.Input((800,)), layers.Dense(32)]))
         model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
-        model.fit(np.tile(X[:64], 160), Y[:64], 16, verbose=0)
+        model.fit(np.tile(X[:64], 160), Y[:64, None], 16, verbose=0)
         return model.get_weights()[0]
 
     found = trained(lambda model: gs.accelerate(model, verbose=True))

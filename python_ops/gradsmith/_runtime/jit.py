@@ -19,7 +19,7 @@ from gradsmith._runtime.collector import few_collections
 from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolchain_for
 
 # A shorter kernel is scheduled in about the time that it takes to look one up.
-_LEAST_CACHED_BYTES = 5000
+_LEAST_CACHED_BYTES = 1500
 
 
 @functools.cache
