@@ -21,7 +21,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.profiler import trace
 from tensorflow.python.saved_model import save_context
 
-from gradsmith._tf import swaps
+from gradsmith._tf import graphs, swaps
 from gradsmith._tf.execution import Traces
 from gradsmith._tf.internals import EagerTensor
 from gradsmith._tf.patches import MODES, mode
@@ -183,7 +183,7 @@ class DirectFunction(polymorphic_function.Function):
             len(places) < len(given)
             or any(id(x) not in places for x in taken)
             or any(type(x) is not EagerTensor for x in concrete._captured_inputs)
-            or any(y.dtype.as_datatype_enum in _HANDLES for y in signature.flat_outputs)
+            or any(map(graphs.is_handle, signature.flat_outputs))
         ):
             return None
         return _DirectCall(concrete, [places[id(x)] for x in taken])

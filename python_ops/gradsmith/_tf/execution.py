@@ -58,10 +58,6 @@ def _is_large(x: tf.Tensor) -> bool:
     return x.dtype != tf.variant and (not x.shape.is_fully_defined() or math.prod(x.shape) > _LARGE)
 
 
-def _is_handle(x: tf.Tensor) -> bool:
-    return x.dtype in (tf.resource, tf.variant)
-
-
 def _gains_in_turn(ops: list[tf.Operation]) -> bool:
     """That executor does not tell a kernel which outputs are read, so it stores all."""
     # An If would block one of the pool's threads until another has run its branch.
@@ -87,7 +83,7 @@ def _suits_a_sequence(trace: ConcreteFunction, ops: list[tf.Operation]) -> bool:
     return (
         len(context.context().devices()) == 1
         and all(type(x) is EagerTensor for x in trace._captured_inputs)
-        and not any(op.type == "Const" and _is_handle(op.outputs[0]) for op in ops)
+        and not any(op.type == "Const" and graphs.is_handle(op.outputs[0]) for op in ops)
         and all(map(_needs_no_optimizer, ops))
     )
 
@@ -184,7 +180,7 @@ class _Trace(ConcreteFunction):
     def _call_flat(self, tensor_inputs: list[Any], captured_inputs: list[Any]) -> Any:
         is_plain = context.executing_eagerly() and not record.could_possibly_record()
         # TensorFlow tells a handle that is returned what it holds.
-        if is_plain and not any(map(_is_handle, self.graph.outputs)):
+        if is_plain and not any(map(graphs.is_handle, self.graph.outputs)):
             return self.runner(tensor_inputs, captured_inputs)
         return super()._call_flat(tensor_inputs, captured_inputs)
 

@@ -84,8 +84,12 @@ def has_custom_gradient(op: tf.Operation) -> bool:
     return op._gradsmith_has_custom_gradient
 
 
+def is_handle(x: tf.Tensor) -> bool:
+    return x.dtype in (tf.resource, tf.variant)
+
+
 def is_differentiable(x: tf.Tensor) -> bool:
-    return x.dtype.is_floating or x.dtype.is_complex or x.dtype in (tf.resource, tf.variant)
+    return x.dtype.is_floating or x.dtype.is_complex or is_handle(x)
 
 
 @functools.cache
@@ -178,8 +182,8 @@ def input_positions(op: tf.Operation) -> list[Any]:
     return grouped
 
 
-def eager_form(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tensor]]:
-    """A function that runs the op on eager tensors. No tape sees that."""
+def run_eagerly(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """No tape sees it."""
     attributes = []
     for attribute in op.op_def.attr:
         value = op.get_attr(attribute.name)
@@ -187,15 +191,15 @@ def eager_form(op: tf.Operation) -> Callable[[Sequence[tf.Tensor]], list[tf.Tens
             attribute.name,
             execute.make_shape(tf.TensorShape(value), "") if attribute.type == "shape" else value,
         ]
-    name, count, attrs = op.type.encode(), len(op.outputs), tuple(attributes)
-    return lambda inputs: execute.execute(name, count, inputs, attrs, context.context())
+    name, count = op.type.encode(), len(op.outputs)
+    return execute.execute(name, count, inputs, tuple(attributes), context.context())
 
 
 def evaluate(op: tf.Operation, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Runs it now, on these values."""
     with context.eager_mode(), tf.device("CPU"):
         tensors = [tf.constant(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
-        return [np.asarray(result.numpy()) for result in eager_form(op)(tensors)]
+        return [np.asarray(result.numpy()) for result in run_eagerly(op, tensors)]
 
 
 def rewire(op: tf.Operation, inputs: Sequence[tf.Tensor], waits: Sequence[tf.Operation]) -> None:

@@ -45,7 +45,7 @@ class OpSequence:
                 value = tf.make_ndarray(op.get_attr("value"))
                 constants[op.outputs[0].ref()] = tf.constant(value, op.get_attr("dtype"))
             elif op.outputs:
-                results = graphs.eager_form(op)([constants[x.ref()] for x in op.inputs])
+                results = graphs.run_eagerly(op, [constants[x.ref()] for x in op.inputs])
                 constants.update(zip((y.ref() for y in op.outputs), results, strict=True))
         ops = _with_changes_last(ops)
 
