@@ -84,6 +84,13 @@ def _ranked(x: Any) -> Any:
     return gs.cumsum(gs.top_k(gs.sin(x), 70).values, axis=1)
 
 
+@gs.kernel
+def _solved(x: Any, b: Any) -> Any:
+    a = gs.sin(x) / 20 + gs.linalg.diag(x[..., 0] * 0 + 1)
+    whitened = gs.linalg.cholesky_solve(gs.linalg.cholesky(a), b)
+    return gs.linalg.solve(a[:, ::-1], whitened) * gs.linalg.slogdet(a)[1][:, None, None]
+
+
 _MEETING = """__global__ void meeting(const float* x, const int* places, float* y) {
   const int t = threadIdx.x;
   if (t % 3) y[places[t]] = x[t] * __shfl_xor_sync(~0u, x[t], 1);
@@ -140,6 +147,8 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
     yield Work("attention", "loops", _attended, tokens, kernel_types)
     yield Work("rows", "loops", _updated, [tokens[0][0], np.array([5, 0, 5, 36])], kernel_types)
     yield Work("sorts", "loops", _ranked, [np.arange(300.0).reshape(3, 100) / 7], kernel_types)
+    systems = [np.arange(722.0).reshape(2, 19, 19), np.cos(np.arange(57.0)).reshape(19, 3)]
+    yield Work("systems", "loops", _solved, systems, kernel_types)
     shuffled = [np.linspace(-1, 1, 64), np.arange(64, dtype=np.int32) * 5 % 64]
     yield Work("meeting", "CUDA source", _meeting, shuffled, kernel_types)
     yield Work("draws", "loops", _noisy, [np.linspace(0, 5, 300), np.array([1, 2])], kernel_types)

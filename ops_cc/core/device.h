@@ -312,6 +312,60 @@ struct SortJob {
   int64_t* order;
 };
 
+// What elimination with partial pivoting makes of an n x n matrix, in n + 2 rows of n. The first
+// starts with the determinant's sign and the logarithm of its size, and the second has the row that
+// each step swapped with its own. Then comes U, and below its diagonal L, whose own is all ones.
+template <class T>
+struct LuFactors {
+  T* summary;
+  int64_t n;
+
+  GS_INLINE static LuFactors of(T* all, int64_t matrix, int64_t n) {
+    return {all + matrix * (n + 2) * n, n};
+  }
+  GS_INLINE T* pivots() const { return summary + n; }
+  GS_INLINE T* triangles() const { return summary + 2 * n; }
+  // Within the matrix, whatever a damaged plan has put there.
+  GS_INLINE int64_t pivot(int64_t k) const {
+    return pivots()[k] > k && pivots()[k] < n ? static_cast<int64_t>(pivots()[k]) : k;
+  }
+
+  GS_INLINE void summarize() const {
+    double sign = 1, logarithm = 0;
+    for (int64_t k = 0; k < n; ++k) {
+      const double x = triangles()[k * n + k];
+      sign *= (pivot(k) == k ? 1 : -1) * math::sign(x);
+      logarithm += math::log(math::abs(x));
+      summary[k] = 0;
+    }
+    summary[0] = sign, summary[1] = logarithm;
+  }
+};
+
+// Gives each matrix its LuFactors, or the Cholesky factor of its lower triangle. That is all NaN
+// below the diagonal unless the matrix is positive definite. n is at least 2.
+struct FactorJob {
+  DType dtype;
+  bool is_cholesky;
+  int64_t matrices, n;
+  const void* a;
+  void* factors;
+};
+
+// x[i] = the inverse of a[a_at(i)], or of its transpose, times b[b_at(i)]. No extent is 0.
+struct SolveJob {
+  // One triangle of `a` is read, or it holds LuFactors.
+  enum class Form { kLower, kUpper, kLu };
+
+  DType dtype;
+  Form form;
+  bool transposed;
+  int64_t systems, n, columns;
+  const void *a, *b;
+  Indexer a_at, b_at;
+  void* x;
+};
+
 // All blocks of a user's CUDA kernel. The device supplies the rest of the Launch.
 struct LaunchJob {
   // For the tapes of one block, and on the CPU for those of all blocks that are under way.
@@ -371,6 +425,8 @@ class Device {
     throw std::logic_error("only code for the CPU leaves a contraction to its engine");
   }
   virtual void sort(const SortJob& job) = 0;
+  virtual void factor(const FactorJob& job) = 0;
+  virtual void solve(const SolveJob& job) = 0;
   // Between the steps of a loop. It throws Interrupted if they must stop.
   virtual void poll() {}
   // How many steps of a `while` it would rather take in vain than wait to learn of its end.

@@ -222,6 +222,10 @@ void multiply(Device& device, const Factor& a, const Factor& b, const Tensor& ou
   finish(device, y, out);
 }
 
+Indexer batch_indexer(const Shape& whole, const Shape& part) {
+  return Walk(whole, whole).indexer(part);
+}
+
 Tiling::Tiling(Device& device, int64_t rows, int64_t row_size, int64_t min_rows)
     : device_(device), rows_(rows), rows_per_tile_(std::max<int64_t>(rows, 1)) {
   // A row too long for the cache is better shared among the threads.

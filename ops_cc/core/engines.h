@@ -86,6 +86,9 @@ struct Epilogue {
 void multiply(Device& device, const Factor& a, const Factor& b, const Tensor& out,
               const Epilogue& epilogue = {});
 
+// The indexer from a matrix of the batch `whole` to one of `part`, which broadcasts to that.
+Indexer batch_indexer(const Shape& whole, const Shape& part);
+
 // Cuts a first axis into tiles that stay in cache through several jobs, on devices that gain by
 // it. The cut depends on the shape alone, so results do not depend on the number of threads.
 class Tiling {

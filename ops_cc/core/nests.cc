@@ -58,7 +58,7 @@ void Nests::read_commands(const Plan& plan) {
       return std::holds_alternative<Strips>(commands_[i]);
     });
     const bool needs_host = record.name() == "strips" || record.name() == "measure" ||
-                            record.name() == "sort" ||
+                            record.name() == "routine" ||
                             (record.name() == "repeat" && record["is_while"].flag());
     if (is_in_strips && needs_host) {
       reject("the plan of the compiled code is damaged: strips hold a ", record.name());
@@ -93,13 +93,8 @@ void Nests::read_commands(const Plan& plan) {
       const Buffer& count = buffers_[buffer];
       if (count.dtype != DType::kInt64 || !count.dimensions.empty()) record["buffer"].refuse();
       commands_.push_back(Measure{rules_.read_counter(record["length"]), buffer});
-    } else if (record.name() == "sort") {
-      const Sort sort{dimension("length"), record["keys"].index(buffers_.size()),
-                      record["order"].index(buffers_.size())};
-      const DType keys = buffers_[sort.keys].dtype;
-      if (keys != DType::kInt64 && keys < DType::kFloat32) record["keys"].refuse();
-      if (buffers_[sort.order].dtype != DType::kInt64) record["order"].refuse();
-      commands_.push_back(sort);
+    } else if (record.name() == "routine") {
+      commands_.push_back(read_routine(record));
     } else if (record.name() == "repeat") {
       if (record["is_while"].flag() && !checks_indices_) record["is_while"].refuse();
       if (open.size() == Frame::kMaxLengths) record["counter"].refuse();
@@ -282,8 +277,8 @@ class Nests::Call {
         run_nest(device_, *nest, *launch, buffers_, frame_);
       } else if (const auto* measure = std::get_if<Measure>(&command)) {
         run_measure(*measure);
-      } else if (const auto* sort = std::get_if<Sort>(&command)) {
-        run_sort(*sort);
+      } else if (const auto* routine = std::get_if<Routine>(&command)) {
+        run_routine(device_, *routine, lengths_, buffers_);
       } else if (const auto* product = std::get_if<Product>(&command)) {
         run_product(device_, *product, lengths_, buffers_);
       } else if (const auto* contraction = std::get_if<Contraction>(&command)) {
@@ -330,15 +325,6 @@ class Nests::Call {
     if (std::exchange(given_[measure.counter], length) == length) return;
     derive_lengths();
     allocate_temporaries();
-  }
-
-  void run_sort(const Sort& sort) {
-    const Tensor &keys = buffers_[sort.keys], &order = buffers_[sort.order];
-    const int64_t length = length_of(sort.length, lengths_),
-                  size = std::min(keys.size(), order.size());
-    if (length > UINT32_MAX) reject("cannot sort ", length, " values; the limit is 2**32 - 1");
-    if (size > 0 && length > 0)
-      device_.sort({keys, size / length, length, static_cast<int64_t*>(order.data)});
   }
 
   // Steps past the end of a `while` change nothing. A quarter more of them spare most of the waits.

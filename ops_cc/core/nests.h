@@ -72,9 +72,13 @@ class Nests final : public Executable {
     int64_t counter, buffer;
   };
 
-  struct Sort {
-    Dimension length;
-    int64_t keys, order;
+  struct Routine {
+    enum class Name { kSort, kCholesky, kLu, kSolveLower, kSolveUpper, kSolveLu };
+
+    Name name;
+    bool transposed;
+    // Its result and its operands, each with the shape in which it sees that buffer.
+    std::vector<std::pair<int64_t, Dimensions>> tensors;
   };
 
   struct Product {
@@ -107,7 +111,7 @@ class Nests final : public Executable {
     size_t end;
   };
 
-  using Command = std::variant<Nest, Repeat, Measure, Sort, Product, Contraction, Strips>;
+  using Command = std::variant<Nest, Repeat, Measure, Routine, Product, Contraction, Strips>;
 
   class Call;
 
@@ -117,6 +121,7 @@ class Nests final : public Executable {
   std::vector<int64_t> read_factors(const Plan::Value& field) const;
   Product read_product(const Plan::Record& record) const;
   Contraction::Axis read_axis(const Plan::Record& record) const;
+  Routine read_routine(const Plan::Record& record) const;
 
   // The lengths that the inputs have, before any is derived from them.
   std::optional<Lengths> given_lengths(const Tensors& inputs) const;
@@ -127,6 +132,8 @@ class Nests final : public Executable {
   static void run_nest(Device& device, const Nest& nest, const Launch& launch,
                        const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,
+                          const Tensors& buffers);
+  static void run_routine(Device& device, const Routine& routine, const Lengths& lengths,
                           const Tensors& buffers);
   // Whether the threads should rather share each command of some strips, with all rows at once.
   bool runs_whole(size_t command, const Lengths& lengths) const;

@@ -62,6 +62,19 @@ struct ListedTiles {
   int last_lanes;
 };
 
+// Forward substitution in a panel x of one or two vectors, whose rows from `begin` to `end` each
+// lose a[i, p] times each earlier row p of the `unknowns`. Those rows are then divided by a[i, i].
+// With negative strides it goes backward. Unless `unknowns` is `end`, whole tiles lie before it.
+template <class T>
+struct Substitution {
+  int64_t begin, end, unknowns;
+  const T* a;
+  int64_t a_row_stride, a_depth_stride;
+  bool has_unit_diagonal;
+  T* x;
+  int64_t x_stride;
+};
+
 // The z and y of math/jets.h, in whole vectors. `values` brings z, and `saved` keeps it.
 template <class T>
 struct Jets {
@@ -101,6 +114,12 @@ struct Kernels {
   // Copies from[depth, columns], which has these strides, into rows of `width`, padded with zeros.
   void (*pack_panel)(const T* from, int64_t depth, int64_t depth_stride, int64_t columns,
                      int64_t column_stride, int64_t width, T* out);
+  // The way back, to rows that lie `depth_stride` apart.
+  void (*unpack_panel)(const T* panel, int64_t depth, int64_t width, int64_t columns, T* out,
+                       int64_t depth_stride);
+
+  // By vectors - 1.
+  void (*substitute[2])(const Substitution<T>&);
 
   // By rows - 1 and vectors - 1.
   void (*tiles[kTileRows][kMaxTileVectors])(const Tiles<T>&);

@@ -47,6 +47,20 @@ def test_tiles(gpu, order, b, n, m):
     assert_as_python(pairs, *normal((b, n), (b, m)))
 
 
+@gs.kernel
+def systems(a, b):
+    factor = gs.linalg.cholesky(a)
+    return gs.linalg.cholesky_solve(factor, b), gs.linalg.solve(a[:, ::-1], factor)
+
+
+@pytest.mark.parametrize("order", ["emulator", "emulator-reversed"])
+def test_large_matrices(gpu, order):
+    _native.use_backend(order)
+    a, b = normal((2, 19, 19), (19, 3))
+    assert_as_python(systems, a / 9 + 2 * np.eye(19), b)
+    assert np.isnan(gs.kernel(gs.linalg.cholesky)(a)).sum() == 19 * 20
+
+
 @pytest.mark.parametrize("multiprocessors", [2, 132])
 @pytest.mark.parametrize("shape", [(17, 19), (18, 5000), (2100, 33), (40, 257)], ids=str)
 def test_teams_and_segments(gpu, multiprocessors, shape):

@@ -1,4 +1,4 @@
-// The register tiles of the matrix product, and the packing that feeds them.
+// The register tiles of the matrix product and of substitution, and the packing that feeds them.
 #pragma once
 
 #include "cpu/isa/unrolling.h"
@@ -138,6 +138,48 @@ void multiply_listed(const cpu::ListedTiles<T>& tiles) {
   multiply_listed_rows<T, kIsLanewise, kVectors, false>(tiles);
 }
 
+// A low tile at the end repeats its last row, and drops the repeats.
+template <class T, int kVectors>
+void substitute(const cpu::Substitution<T>& given) {
+  using V = Vec<T>;
+  constexpr int kRows = 4;
+  const cpu::Substitution<T> job = given;
+  for (int64_t first = job.begin; first < job.end; first += kRows) {
+    V rest[kRows][kVectors];
+    const T* a[kRows];
+    GS_UNROLLED(i, kRows) {
+      const int64_t row = first + i < job.end ? first + i : job.end - 1;
+      GS_UNROLLED(j, kVectors) rest[i][j] = V::load(job.x + row * job.x_stride + j * kLanes<T>);
+      a[i] = job.a + row * job.a_row_stride;
+    }
+    const auto eliminate = [&](int from, int64_t at,
+                               const V* known) __attribute__((always_inline)) {
+      GS_UNROLLED(i, kRows) {
+        if (i < from) continue;
+        GS_UNROLLED(j, kVectors) rest[i][j] = fma(-V(a[i][at]), known[j], rest[i][j]);
+      }
+    };
+    const bool solves = first < job.unknowns;
+    const T* x = job.x;
+    int64_t at = 0;
+    for (int64_t left = solves ? first : job.unknowns; left > 0; --left) {
+      V known[kVectors];
+      GS_UNROLLED(j, kVectors) known[j] = V::load(x + j * kLanes<T>);
+      eliminate(0, at, known);
+      x += job.x_stride, at += job.a_depth_stride;
+    }
+    GS_UNROLLED(i, kRows) {
+      if (first + i >= job.end) break;
+      if (solves && !job.has_unit_diagonal) {
+        GS_UNROLLED(j, kVectors) rest[i][j] = rest[i][j] / V(a[i][at]);
+      }
+      GS_UNROLLED(j, kVectors) rest[i][j].store(job.x + (first + i) * job.x_stride + j * kLanes<T>);
+      if (solves) eliminate(i + 1, at, rest[i]);
+      at += job.a_depth_stride;
+    }
+  }
+}
+
 // One of the two strides is 1.
 template <class T>
 void pack_panel(const T* from, int64_t depth, int64_t depth_stride, int64_t columns,
@@ -167,6 +209,16 @@ void pack_panel(const T* from, int64_t depth, int64_t depth_stride, int64_t colu
         if (i < steps) square[i].store(out + (p + i) * width + j);
       }
     }
+  }
+}
+
+template <class T>
+void unpack_panel(const T* panel, int64_t depth, int64_t width, int64_t columns, T* out,
+                  int64_t depth_stride) {
+  const int64_t last = width - kLanes<T>;
+  for (int64_t p = 0; p < depth; ++p, panel += width, out += depth_stride) {
+    for (int64_t j = 0; j < last; j += kLanes<T>) Vec<T>::load(panel + j).store(out + j);
+    Vec<T>::load(panel + last).store(out + last, columns - last);
   }
 }
 

@@ -43,6 +43,8 @@ constexpr cpu::Kernels<T> kernels() {
       Folder<T, Add>::fold_columns,
       expand<T>,
       pack_panel<T>,
+      unpack_panel<T>,
+      {substitute<T, 1>, substitute<T, 2>},
       {},
       {},
       convert_truth<uint8_t, T>,

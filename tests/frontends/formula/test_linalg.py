@@ -11,6 +11,7 @@ import gradsmith as gs
 BOUND = 4
 
 every_size = pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 9, 16])
+and_large = pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 9, 16, 17, 45, 128])
 every_type = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
@@ -50,9 +51,9 @@ def doubles(tensors):
     return [np.float64(x) for x in tensors]
 
 
-@every_size
+@and_large
 @every_type
-@pytest.mark.quick_for("3", "9")
+@pytest.mark.quick_for("3", "9", "45")
 def test_systems(size, dtype):
     a = with_spectra(size, dtype, "plain graded repeated")
     a[0] = np.eye(size)[::-1]  # Which cannot do without pivots.
@@ -71,13 +72,13 @@ def test_systems(size, dtype):
     assert_within(abs(logarithm - expected[1]), scales, size, dtype)
 
 
-@every_size
+@and_large
 @every_type
-@pytest.mark.quick_for("3", "9")
+@pytest.mark.quick_for("3", "9", "45")
 def test_cholesky(size, dtype):
     a = with_spectra(size, dtype, "plain graded repeated", symmetric=True)
     a = np.tril(a) + transposed(np.tril(a, -1))
-    factor = np.float64(gs.linalg.cholesky(np.tril(a)))
+    factor = np.float64(gs.kernel(gs.linalg.cholesky)(np.tril(a)))
     assert not np.triu(factor, 1).any()
     assert_within(norms(factor @ transposed(factor) - a), norms(a), size, dtype)
 
@@ -169,7 +170,7 @@ def test_a_matrix_that_is_not_finite_spoils_no_other(function):
         np.testing.assert_array_equal(found[3:], expected[3:])
 
 
-def test_large_matrices_are_tensorflows_outside_a_kernel_and_an_error_inside():
+def test_large_matrices_are_tensorflows_outside_a_kernel_and_for_some_functions_an_error_inside():
     a, b = 2 * tf.eye(17), tf.ones((2, 17, 1))
     assert_close(gs.linalg.solve(a, b), b / 2, 0)
     for size, op in ((16, "GradsmithKernel"), (17, "Cholesky"), (None, "Cholesky")):

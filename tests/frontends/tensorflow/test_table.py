@@ -23,7 +23,7 @@ EXACT = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Square", "Sqrt", "Cast", "Flo
 # TensorFlow's own sign of a zero depends on where it lies in a vector, or on the order of a sum.
 ANY_ZERO = re.compile(
     "Max|Min|Clip|Relu|Sum$|Mean|Cumsum|AddN|L2Loss|Einsum|Scatter|MatMul|Grad"
-    "|Matrix|Cholesky|Svd|Eig|BesselI1e|Erfinv"
+    "|AvgPool|Conv|Matrix|Cholesky|Svd|Eig|BesselI1e|Erfinv"
 )
 # TensorFlow has NaN for erf(inf) in float64, and for a class with the label 0 and the logit -inf.
 LOSES_NUMBERS = {"Erf", "SoftmaxCrossEntropyWithLogits"}

@@ -22,7 +22,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
     Strips,
     flattened,
@@ -75,9 +75,12 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
                 )
                 add(item.body)
                 plan.add("end")
-            elif isinstance(item, Sort):
-                keys, order = numbers[item.keys.actual], numbers[item.buffer.actual]
-                plan.add("sort", length=item.buffer.extents[-1], keys=keys, order=order)
+            elif isinstance(item, Routine):
+                buffers = [numbers[x.actual] for x in (item.buffer, *item.operands)]
+                shapes = {f"shape{i}": shape for i, shape in enumerate(item.shapes)}
+                plan.add(
+                    "routine", name=item.name, transposed=item.transposed, buffers=buffers, **shapes
+                )
             elif isinstance(item, Measure):
                 plan.add("measure", length=item.length, buffer=numbers[item.buffer])
             else:

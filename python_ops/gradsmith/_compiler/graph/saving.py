@@ -12,7 +12,7 @@ from gradsmith._compiler.graph.primitives.custom import (
     needs_whole_upstream,
 )
 from gradsmith._compiler.graph.primitives.indexing import Gather
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import (
     ArgSort,
@@ -35,7 +35,8 @@ _MAX_SAVED_PAIRS = 1 << 24
 def _helps_the_gradient(node: Node) -> bool:
     if isinstance(node.primitive, Stacked):
         return node.primitive.source(*node.operands) in Parts.of(*node.operands).nexts
-    return isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
+    iterates = isinstance(node.primitive, MatrixFunction) and node.primitive.iterates
+    return iterates or is_on_large_matrices(node)
 
 
 def is_cut(saved: Node) -> bool:
@@ -81,7 +82,7 @@ def _is_costly(node: Node) -> bool:
         return terms is None or terms > MAX_REPEATED_TERMS
     if isinstance(primitive, Contraction):
         return not is_of_pairs(node)
-    if isinstance(primitive, ArgSort):
+    if isinstance(primitive, ArgSort) or is_on_large_matrices(node):
         return True
     if isinstance(primitive, Reduce):
         axes, kept = primitive.axes, node.shape

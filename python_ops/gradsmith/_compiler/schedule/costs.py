@@ -82,6 +82,9 @@ LONG_SEQUENCE = 512
 # In each step of a loop, fewer rows do not repay laying out their strips.
 ROWS_OF_STRIPS_IN_A_STEP = 128
 
+# On a GPU, a loop gains more by being one kernel than by cuSOLVER, up to matrices of this size.
+FACTORED_IN_LOOPS = 32
+
 # Branches. Any formula on so few elements takes about as long as TensorFlow's If.
 FEW_ELEMENTS = 4096
 # A choice hands on all the variables that it may assign, which repays for so many elements.

@@ -24,7 +24,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
     Strips,
     as_store,
@@ -46,7 +46,7 @@ def fuse(lowered: Lowered, body: list[Any], around: Nest | Strips | None = None)
             program += (_fuse_repeat(lowered, repeat, around) for repeat in group)
         elif kind is Strips:
             program += (dataclasses.replace(x, body=fuse(lowered, x.body, x)) for x in group)
-        elif kind in (Measure, Sort):
+        elif kind in (Measure, Routine):
             program += group
         elif isinstance(around, Nest):
             program += _fuse_parts(lowered.builder, list(group), around.grid)

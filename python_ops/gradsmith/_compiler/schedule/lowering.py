@@ -17,10 +17,10 @@ from typing import Any
 
 from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
+from gradsmith._compiler.graph.primitives.common import ByRoutine
 from gradsmith._compiler.graph.primitives.control import Result
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import is_in_registers, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.movement import Regroup
-from gradsmith._compiler.graph.primitives.reductions import ArgSort
 from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.contractions import Contractions
@@ -29,7 +29,7 @@ from gradsmith._compiler.schedule.precision import in_own_type
 from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.reductions import element, simpler_searches
 from gradsmith._compiler.schedule.reuse import worth_storing
-from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Sort, Statement
+from gradsmith._compiler.schedule.statements import Buffer, Entry, Lowered, Routine, Statement
 from gradsmith._compiler.schedule.storage import Body, Steps, Storage
 
 
@@ -39,7 +39,7 @@ def lower(
     """`wanted` tells which of its outputs and saved values to compute."""
     nodes = graph.needed()
     budget = costs.BUDGET + costs.BUDGET_FOR_EACH_NODE * len(nodes)
-    if any(isinstance(node.primitive, Result | MatrixFunction) for node in nodes):
+    if any(isinstance(node.primitive, Result) or is_in_registers(node) for node in nodes):
         budget += costs.BUDGET_FOR_ITEMS
     for max_unrolled in costs.UNROLLED_ELEMENTS if unrolls else ():
         lowering = _Lowering(graph, stored, gpu, max_unrolled)
@@ -64,6 +64,8 @@ class _Lowering(Storage):
         self._products = Products(self, readers, roots)
         self._contractions = Contractions(self, readers, roots, self._products)
         factors = self._products.factors | self._contractions.factors
+        solved = (x for node in filter(is_on_large_matrices, readers) for x in node.operands)
+        factors |= {self._products.copied(x)[-1] for x in solved}
         self._reused = worth_storing(self.graph, self.space, roots, factors)
         self._simpler = simpler_searches(readers, roots)
         self._loops = Loops(self, readers, roots, self._products)
@@ -120,8 +122,13 @@ class _Lowering(Storage):
     def _element(self, node: Node, index: Position) -> Steps:
         if self.space.measured:
             yield from self._loops.measure(node.shape)
-        is_result = isinstance(node.primitive, Result) or node in self._contractions.nodes
-        if node not in self._reused or node in self._products.sums or is_result:
+        has_own_buffer = (
+            isinstance(node.primitive, Result)
+            or node in self._products.sums
+            or node in self._contractions.nodes
+            or is_on_large_matrices(node)
+        )
+        if has_own_buffer or node not in self._reused:
             return (yield from self._computed(node, index))
         if node not in self.buffers:
             store = (
@@ -139,8 +146,8 @@ class _Lowering(Storage):
             value = yield from self._contractions.element(node, index)
         elif node in self._simpler:
             value = yield self._simpler[node], index
-        elif isinstance(node.primitive, ArgSort):
-            value = yield from self._sorted(node, index)
+        elif isinstance(node.primitive, ByRoutine):
+            value = yield from self._by_routine(node.primitive, node, index)
         else:
             value = yield from element(self, node, index)
         value = in_own_type(self.builder, node, value, self.compute_type)
@@ -148,11 +155,16 @@ class _Lowering(Storage):
             pin(value)
         return value
 
-    def _sorted(self, node: Node, index: Position) -> Steps:
+    def _by_routine(self, routine: ByRoutine, node: Node, index: Position) -> Steps:
         if node not in self.buffers:
-            keys = yield from self._products.buffer_of(*node.operands)
-            self.statements.append(Sort(order := self.temporary(node), keys))
-            self.buffers[node] = [order]
+            result, operands = self.temporary(node), []
+            for x in node.operands:
+                operands.append((yield from self._products.buffer_of(x)))
+            shapes = [self.extents(x.shape) for x in (node, *node.operands)]
+            self.statements.append(
+                Routine(routine.routine, routine.transposed, result, operands, shapes)
+            )
+            self.buffers[node] = [result]
         return self.read(node, index)
 
     def _fill_output(self, node: Node, buffer: Buffer, inputs: list[Buffer]) -> Steps:

@@ -13,7 +13,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
     Strips,
 )
@@ -34,7 +34,7 @@ def show(lowered: Lowered, program: Program) -> str:
         lines.append(f"{name}: {buffer.dtype}[{', '.join(map(str, buffer.extents))}]{slot}")
 
     def lines_of(
-        item: Nest | Product | Statement | Strips | Repeat | Measure | Sort,
+        item: Nest | Product | Statement | Strips | Repeat | Measure | Routine,
     ) -> Iterator[str]:
         if isinstance(item, Product):
             yield _product(item, names)
@@ -42,8 +42,9 @@ def show(lowered: Lowered, program: Program) -> str:
             printer, ((at, term, _),) = Printer(names), item.entries
             yield f"contract {', '.join(map(printer.span, item.loops))}:"
             yield f"    {printer.element(item.buffer, at)} += {printer.text(term)}"
-        elif isinstance(item, Sort):
-            yield f"{names[item.buffer.actual]} = argsort({names[item.keys.actual]})"
+        elif isinstance(item, Routine):
+            arguments = [names[x.actual] for x in item.operands] + ["transposed"] * item.transposed
+            yield f"{names[item.buffer.actual]} = {item.name}({', '.join(arguments)})"
         elif isinstance(item, Measure):
             yield f"{item.length} = max({names[item.buffer]}[0], 0)"
         elif isinstance(item, Repeat | Strips):

@@ -13,7 +13,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
     Strips,
     flattened,
@@ -193,7 +193,7 @@ class Tiling:
 
 
 # A statement stands by itself if it is a contraction.
-Program: TypeAlias = list[Nest | Product | Statement | Strips | Repeat | Measure | Sort]
+Program: TypeAlias = list[Nest | Product | Statement | Strips | Repeat | Measure | Routine]
 
 
 def nests_in(program: Iterable[object]) -> list[Nest]:

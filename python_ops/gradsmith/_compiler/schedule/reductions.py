@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
 from gradsmith._compiler.graph.primitives.control import PartialSumLike
 from gradsmith._compiler.graph.primitives.indexing import ScatterAdd, ScatterInto
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import MatrixFunction, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.movement import Index, SumLike
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 from gradsmith._compiler.graph.primitives.reductions import (
@@ -338,6 +338,11 @@ def _scatter_add(scope: Storage, node: Node, index: Position) -> Element:
 def _of_matrix(function: MatrixFunction, scope: Storage, node: Node, index: Position) -> Element:
     """A routine leaves its result in registers, which no variable can choose among. One that runs
     along a few columns would have it called again and again."""
+    if is_on_large_matrices(node):
+        value = yield from function.large_element(scope, node, index)
+        if function.whole_axes and value.op == "load":  # So that a product reads it where it lies.
+            scope.buffers[node] = [value.data]
+        return value
     if node not in scope.buffers:
         has_few_columns = function.whole_axes and is_short(node.shape[-1])
         axes = {*function.whole_axes, *[-1] * bool(has_few_columns)}

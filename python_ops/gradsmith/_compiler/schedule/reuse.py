@@ -25,7 +25,7 @@ from gradsmith._compiler.graph.primitives.indexing import (
     ScatterInto,
     SearchSorted,
 )
-from gradsmith._compiler.graph.primitives.matrices import MatrixFunction
+from gradsmith._compiler.graph.primitives.matrices import is_in_registers, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
     Index,
@@ -96,6 +96,8 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
+        if is_on_large_matrices(node):
+            return True
         stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence | ArgSort
         return isinstance(node.primitive, stored | State | Loop | Result)
 
@@ -194,7 +196,7 @@ def worth_storing(
             steps[node] = costs.STORE_IF_BROADCAST
         elif isinstance(node.primitive, Reduce) and graph.is_broadcast(node.shape):
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
-        elif isinstance(node.primitive, MatrixFunction):
+        elif is_in_registers(node):
             steps[node] = ROUTINE
         is_sliding = isinstance(node.primitive, Windows | WindowsAdjoint)
         if is_sliding or (sliding.intersection(node.operands) and not uses.sweeps(node)):

@@ -153,14 +153,18 @@ class Product:
 
 
 @dataclasses.dataclass(eq=False)
-class Sort:
-    """Has the engine put the places of each row of keys in order, from the largest key down."""
+class Routine:
+    """Has an engine fill a buffer from whole others. See `ByRoutine`."""
 
+    name: str
+    transposed: bool
     buffer: Buffer
-    keys: Buffer
+    operands: list[Buffer]
+    # Of all these, which may turn out to be outputs of other shapes.
+    shapes: list[tuple[Extent, ...]]
 
     def reads(self) -> list[Buffer]:
-        return [self.keys]
+        return self.operands
 
 
 @dataclasses.dataclass(eq=False)
@@ -235,7 +239,7 @@ class Lowered:
     gpu: bool
     inputs: list[Buffer]
     outputs: list[Buffer]
-    body: list[Statement | Product | Sort | Strips | Repeat | Measure]
+    body: list[Statement | Product | Routine | Strips | Repeat | Measure]
     # The extents of the contractions that are like the scores of attention.
     pairs: set[tuple[Extent, ...]]
 
@@ -245,7 +249,7 @@ class Lowered:
 
     @property
     def temporaries(self) -> list[Buffer]:
-        steps = (x for x in flattened(self.body) if isinstance(x, Statement | Product | Sort))
+        steps = (x for x in flattened(self.body) if isinstance(x, Statement | Product | Routine))
         written = (x.buffer.actual for x in steps if x.buffer)
         return [buffer for buffer in dict.fromkeys(written) if buffer not in self.outputs]
 

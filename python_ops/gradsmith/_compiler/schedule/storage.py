@@ -17,7 +17,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
 )
 
@@ -35,7 +35,7 @@ class Body:
     def __init__(self, step: Node | None = None, parent: "Body | None" = None) -> None:
         self.step, self.parent = step, parent
         self.depth: int = parent.depth + 1 if parent else 0
-        self.statements: list[Statement | Product | Repeat | Measure | Sort] = []
+        self.statements: list[Statement | Product | Repeat | Measure | Routine] = []
         # A node with several buffers is their sum.
         self.buffers: dict[Node, list[Buffer]] = {}
         # How to read a step, a state or the result of a loop.
@@ -59,7 +59,7 @@ class Storage:
         self.buffers.update({node: [self.buffer_as(node)] for node in graph.inputs})
 
     @property
-    def statements(self) -> list[Statement | Product | Repeat | Measure | Sort]:
+    def statements(self) -> list[Statement | Product | Repeat | Measure | Routine]:
         return self.body.statements
 
     @property

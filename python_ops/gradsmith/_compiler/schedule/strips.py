@@ -28,7 +28,7 @@ from gradsmith._compiler.schedule.statements import (
     Measure,
     Product,
     Repeat,
-    Sort,
+    Routine,
     Statement,
     Strips,
     flattened,
@@ -200,11 +200,11 @@ def _by_rows(b: Builder, item: Any, choices: Sequence[Extent]) -> _ByRows | None
         return _product_by_rows(item)
     if isinstance(item, Statement):
         return _statement_by_rows(b, item, choices)
-    products = [x for x in flattened([item]) if isinstance(x, Product)]
-    if isinstance(item, Measure) or len(rows := {x.rows for x in products}) != 1:
-        return None
     parts = list(flattened([item]))
-    if any(isinstance(x, Measure | Sort) or (isinstance(x, Repeat) and x.is_while) for x in parts):
+    rows = {x.rows for x in parts if isinstance(x, Product)}
+    if len(rows) != 1 or any(isinstance(x, Measure | Routine) for x in parts):
+        return None
+    if any(isinstance(x, Repeat) and x.is_while for x in parts):
         return None
     return _joined([_by_rows(b, x, list(rows)) for x in parts if not isinstance(x, Repeat)])
 

@@ -21,6 +21,7 @@ from gradsmith._compiler.graph.primitives.reductions import MAX_K
 from gradsmith._compiler.schedule.costs import (
     COSTLY,
     COSTLY_IN_LOOPS,
+    FACTORED_IN_LOOPS,
     FEW_ELEMENTS,
     FEW_TERMS,
     LANES,
@@ -122,8 +123,11 @@ def _is_for_a_heap(top_k: tf.Operation) -> bool:
     return k > MAX_SELECTED * min(rows or LANES, LANES) and length != k
 
 
-def _has_large_matrices(x: tf.Tensor) -> bool:
-    return bool(x.shape.rank) and (x.shape[-1] or 0) > MAX_SIZE
+def _is_for_cusolver(op: tf.Operation, in_loop: bool) -> bool:
+    if op.type not in ELIMINATING or not tf.config.get_visible_devices("GPU"):
+        return False
+    size = op.inputs[0].shape[-1] if op.inputs[0].shape.rank else None
+    return (size or 0) > (FACTORED_IN_LOOPS if in_loop else MAX_SIZE)
 
 
 def _is_large_and_stored(x: tf.Tensor) -> bool:
@@ -161,8 +165,8 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
             return "draws random numbers, which XLA does in a way of its own"
     if _is_tuned_in_tensorflow(op):
         return "runs at the machine's peak"
-    if op.type in ELIMINATING and not in_loop and _has_large_matrices(op.inputs[0]):
-        return "has large matrices, and no loop around it that would gain by a kernel"
+    if _is_for_cusolver(op, in_loop):
+        return "has large matrices, for which a GPU has tuned kernels"
     if _is_sort(op) and tf.config.get_visible_devices("GPU"):
         return "sorts, for which a GPU has tuned kernels"
     if op.type == "TopKV2" and _is_for_a_heap(op):

@@ -107,7 +107,7 @@ def _diag_part(t: Tracer, x: Any) -> Traced:
     if is_square:
         rows.join(columns)
     size = x.shape[-1] if is_square else min(x.shape[-2:])
-    if isinstance(size, int):
+    if isinstance(size, int) and size <= matrices.MAX_SIZE:
         return t.call("stack", [x[..., i, i] for i in range(size)], -1)
     return x[..., iota(t, size), iota(t, size)]
 

@@ -92,3 +92,11 @@ class Broadcasting(Primitive, abstract=True):
             return batch.padded(value, node.rank + 1) if batch.is_batched(x) else value
 
         return self(*map(aligned, node.operands))
+
+
+class ByRoutine(Primitive, abstract=True):
+    """An engine computes all of it at once, from operands that are stored."""
+
+    # A name that ops_cc/core/routines.cc knows, and whether that transposes its matrix.
+    routine: str
+    transposed: bool = False

@@ -1,11 +1,13 @@
-"""Arithmetic on nodes that have small matrices in their last two axes, for gradients."""
+"""Arithmetic on nodes that have matrices in their last two axes, for gradients."""
 
 import functools
 from typing import Any
 
+from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.ir import (
     Node,
 )
+from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
     BroadcastLike,
@@ -44,8 +46,17 @@ def transposed(x: Node) -> Node:
     return Transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2))(x)
 
 
+def _stored_product(a: Node, b: Node) -> Node:
+    """Of two batches of one shape."""
+    *batch, row, term, column = range(a.rank + 1)
+    return Contraction((*batch, row, term), (*batch, term, column), (*batch, row, column))(a, b)
+
+
 def product(*factors: Node) -> Node:
     def pair(a: Node, b: Node) -> Node:
+        lengths = a.shape[-2].length, a.shape[-1].length, b.shape[-1].length
+        if (lengths[0] or 0) > SHORT and all(n is None or n > SHORT for n in lengths):
+            return _stored_product(a, b)
         terms = times(_view(a, 2, ALL, ALL, None), _view(b, 2, None, ALL, ALL))
         return _view(ReduceSum((terms.rank - 2,))(terms), 3, ALL, 0, ALL)
 

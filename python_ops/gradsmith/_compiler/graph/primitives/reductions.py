@@ -18,6 +18,7 @@ from gradsmith._compiler.graph.ir import (
     TensorType,
 )
 from gradsmith._compiler.graph.primitives.common import (
+    ByRoutine,
     axis_of,
     checked_flag,
     checked_integer,
@@ -180,10 +181,10 @@ def _with_nan_first(tf: Any, x: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class ArgSort(Primitive):
+class ArgSort(ByRoutine):
     """Where all values lie along the last axis, in the order of ArgTopK's largest."""
 
-    since = 8
+    since, routine = 8, "sort"
 
     def infer(self, x: Node) -> TensorType:
         axis_of(x, x.rank - 1).expect_data()

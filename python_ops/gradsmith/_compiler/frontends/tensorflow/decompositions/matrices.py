@@ -1,4 +1,4 @@
-"""`tf.linalg`, for small matrices."""
+"""`tf.linalg`."""
 
 import math
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow.decompositions import eliminations
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     Folded,
     Ints,
@@ -21,11 +20,8 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing import matrix_forms
-from gradsmith._compiler.frontends.tracing.forms import transposed
-from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.matrices import MAX_SIZE
-from gradsmith._compiler.graph.primitives.matrix_algebra import identity_like
 
 # The ops that factor a matrix. TensorFlow takes one at a time, so a kernel gains on them alone.
 ELIMINATING = {"MatrixSolve", "MatrixInverse", "Cholesky", "MatrixTriangularSolve"}
@@ -38,9 +34,10 @@ def _small(a: Traced) -> Traced:
     return a
 
 
-def _is_eliminated(a: Traced) -> bool:
-    rows, columns = (axis.known for axis in a.node.shape[-2:])
-    return rows == columns and rows in range(MAX_SIZE + 1, eliminations.MAX_ELIMINATED + 1)
+def _sized(a: Traced) -> Traced:
+    if not all(axis.known for axis in a.node.shape[-2:]):
+        raise Unsupported("is compiled for matrices of a known size")
+    return a
 
 
 def _unused(x: Traced) -> Traced:
@@ -118,31 +115,21 @@ def _set_diag(x: Traced, diagonal: Traced, k: Ints) -> Traced:
     return gs.where(matrix_forms.offsets(x) == 0, same_shape(diagonal, x[..., 0])[..., None], x)
 
 
-@decomposes("Cholesky")
-def _cholesky(a: Traced) -> Traced:
-    return eliminations.cholesky(a) if _is_eliminated(a) else gs.cholesky(_small(a))
-
-
 @decomposes("MatrixSolve")
 def _solve(a: Traced, b: Traced, *, adjoint: bool) -> Traced:
-    if not _is_eliminated(a):
-        return gs.solve(same_batch(_small(a), b), b, adjoint)
-    return eliminations.solve(transposed(a) if adjoint else a, b)
+    return gs.solve(same_batch(_sized(a), b), b, adjoint)
 
 
 @decomposes("MatrixInverse")
 def _inverse(a: Traced, *, adjoint: bool) -> Traced:
-    if not _is_eliminated(a):
-        return gs.inv(_small(a), adjoint)
-    return _solve(a, Traced(a.tracer, identity_like(a.node)), adjoint=adjoint)
+    return gs.inv(_sized(a), adjoint)
 
 
 @decomposes("MatrixTriangularSolve")
 def _triangular_solve(a: Traced, b: Traced, *, lower: bool, adjoint: bool) -> Traced:
-    if not _is_eliminated(a):
-        return gs.triangular_solve(_small(a), b, lower, adjoint)
-    b = same_shape(b, frame(b.tracer, [*b.shape[:-2], a.shape[-1], b.shape[-1]]))
-    return eliminations.triangular_solve(transposed(a) if adjoint else a, b, lower != adjoint)
+    return gs.triangular_solve(_sized(a), b, lower, adjoint)
 
 
-decompose_all(MatrixDeterminant=lambda a: gs.det(_small(a)))
+decompose_all(
+    Cholesky=lambda a: gs.cholesky(_sized(a)), MatrixDeterminant=lambda a: gs.det(_small(a))
+)
