@@ -74,6 +74,26 @@ def _attended(queries: Any, keys: Any) -> Any:
 
 
 @gs.kernel
+def _edited(table: Any, rows: Any) -> Any:
+    """Each step swaps two rows, and the last replaces many at once."""
+
+    def step(i: Any, table: Any) -> Any:
+        pair = tf.stack([rows[i], rows[i] // 2])
+        swapped = tf.sin(tf.gather(table, pair[::-1]))
+        return i + 1, tf.tensor_scatter_nd_update(table, pair[:, None], swapped)
+
+    table = tf.while_loop(lambda i, _: i < 4, step, (0, table))[1]
+    return tf.tensor_scatter_nd_update(table, tf.range(20)[:, None] // 2, table[:20] * 2)
+
+
+@gs.kernel
+def _tried(x: Any) -> Any:
+    counts = tf.random.stateless_poisson(x.shape, [1, 2], 30 * x * x, x.dtype)
+    counts = tf.random.stateless_binomial(x.shape, [3, 4], 2 * counts, x * x, x.dtype)
+    return tf.random.stateless_gamma(x.shape, [5, 6], counts + x * x + 0.5, dtype=x.dtype)
+
+
+@gs.kernel
 def _updated(table: Any, rows: Any) -> Any:
     """As an optimizer changes an embedding."""
     return tf.tensor_scatter_nd_add(table, rows[:, None], gs.sin(gs.gather(table, rows)))
@@ -145,7 +165,9 @@ def small(kernel_types: Sequence[str] = _FULL) -> Iterator[Work]:
     yield Work("windows", "gallery", _pooled, [images, filters.reshape(3, 2, 3, 5)], kernel_types)
     tokens = list(np.sin(np.arange(1776.0)).reshape(2, 3, 37, 8))
     yield Work("attention", "loops", _attended, tokens, kernel_types)
-    yield Work("rows", "loops", _updated, [tokens[0][0], np.array([5, 0, 5, 36])], kernel_types)
+    for name, kernel in ("rows", _updated), ("edits", _edited):
+        yield Work(name, "loops", kernel, [tokens[0][0], np.array([5, 0, 5, 36])], kernel_types)
+    yield Work("tries", "loops", _tried, [tokens[0][0]], kernel_types)
     yield Work("sorts", "loops", _ranked, [np.arange(300.0).reshape(3, 100) / 7], kernel_types)
     systems = [np.arange(722.0).reshape(2, 19, 19), np.cos(np.arange(57.0)).reshape(19, 3)]
     yield Work("systems", "loops", _solved, systems, kernel_types)

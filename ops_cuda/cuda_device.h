@@ -43,6 +43,7 @@ class CudaDevice final : public Device {
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
   void sort(const SortJob& job) override;
+  void draw(const DrawJob& job) override;
   void factor(const FactorJob& job) override;
   void solve(const SolveJob& job) override;
   int64_t most_unread_steps() const override { return 16; }

@@ -127,6 +127,19 @@ def _trajectory(x, y):
     return rows.stack()[1:] + rows.stack()[:-1]
 
 
+def _edited(x, y):
+    """Each step reads and writes rows that lie anywhere, in a list and in a tensor."""
+    x, y = _both(x, y)
+    count = tf.shape(x)[0]
+    rows = tf.TensorArray(x.dtype, count, clear_after_read=False).unstack(y)
+    for i in tf.range(count):
+        j = (i * i + 1) % count
+        rows = rows.write(j, tf.sin(rows.read(i // 2) + x[i]))
+        if i % 3 > 0:
+            x = tf.tensor_scatter_nd_update(x, [[j]], [x[i // 3] * rows.read(i)])
+    return x + rows.stack()
+
+
 def _shrunk(x, y):
     """It takes no step, or many, and some rows stop before the others."""
     for _ in tf.range(9):
@@ -160,6 +173,7 @@ LOOPS = [
     _folded,
     _mapped,
     tf.function(_trajectory),
+    tf.function(_edited),
     tf.function(_shrunk),
     _data_says_how_often,
     _factored,

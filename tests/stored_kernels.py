@@ -7,6 +7,7 @@ python tests/stored_kernels.py running FOLDER      running sums and products
 python tests/stored_kernels.py loops FOLDER        loops and small matrices
 python tests/stored_kernels.py networks FOLDER     the fused network, and products in a kernel
 python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and an open last axis
+python tests/stored_kernels.py edits FOLDER        a loop that replaces rows, and draws by tries
 python tests/stored_kernels.py draws FOLDER        random numbers, and ops on bits
 python tests/stored_kernels.py windows FOLDER      convolutions and poolings
 """
@@ -189,6 +190,22 @@ def updates(x):
     return rows(gs.accelerate(step)(x))
 
 
+def edits(x):
+    def run(x):
+        def step(i, x):
+            return i + 1, tf.tensor_scatter_nd_update(x, [[i * 5 % 16]], [tf.sin(x[i] + x[i // 2])])
+
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.while_loop(lambda i, _: i < 16, step, (0, x))[1]
+            y += tf.random.stateless_gamma(x.shape, [1, 2], x)
+        counts = tf.random.stateless_poisson(x.shape, [3, 4], 30 * x)
+        counts += tf.random.stateless_binomial(x.shape, [5, 6], 50.0, x)
+        return y + tape.gradient(y, x) + tf.cast(counts, x.dtype)
+
+    return gs.accelerate(run, strict=True, autograph=False)(x)
+
+
 def draws(x):
     def step(x):
         counts = tf.cast(x * 100, tf.int32)
@@ -231,6 +248,7 @@ def write(part, folder):
         "loops": loops_and_matrices,
         "networks": networks,
         "updates": updates,
+        "edits": edits,
         "draws": draws,
         "windows": windows,
     }

@@ -199,6 +199,7 @@ add(
     num_samples=3,
     seed=In((2,), "int32"),
 )
+add("RandomGammaGrad", alpha=In(made=finite), sample=In(made=finite))
 add("Fill", dims=[700, 2], value=In(()))
 add("Range", start=0, limit=length, delta=1, like=X)
 add("Pad", input=ROWS, paddings=[[2, 1], [0, 2]])
@@ -217,12 +218,14 @@ add(
 )
 add("UnsortedSegmentSum", data=ROWS, segment_ids=index(N, below=4, start=-1), num_segments=4)
 add("ScatterNd", left=IGNORING, indices=index(N, 2, below=3), updates=X, shape=[4, 3])
-add("TensorScatterAdd", left=IGNORING, tensor=ROWS, indices=index(N, 1, below=3), updates=ROWS)
+for name in "TensorScatterAdd", "TensorScatterSub":
+    add(name, left=IGNORING, tensor=ROWS, indices=index(N, 1, below=3), updates=ROWS)
 add(
     "TensorScatterUpdate",
     {"indices": index(1, 2, below=3), "updates": In((1,))},
     {"indices": [[0], [2], [0]], "updates": In((3, 3))},
-    left=[*IGNORING, {"indices": [[0]] * 17, "updates": In((17, 3))}],
+    {"indices": index(N, 1, below=3), "updates": ROWS},
+    left=IGNORING,
     tensor=In((4, 3)),
     indices=index(1, 1, below=4),
     updates=In((1, 3)),
@@ -265,6 +268,14 @@ add(
 )
 for _case in (case for case in CASES if case.op == "BatchMatMulV3"):
     _case.given["Tout"] = lambda x, _: x.dtype if x.dtype.size > 1 else tf.int32
+add(
+    "SparseTensorDenseMatMul",
+    *flags("adjoint_a adjoint_b"),
+    a_indices=In((N, 2), "int64", range(3)),
+    a_values=X,
+    a_shape=np.array([3, 3]),
+    b=In((3, 3)),
+)
 add("Einsum", {"equation": "ij,ik->jk"}, inputs=[ROWS, ROWS], equation="ij,ij->i")
 
 add("MatrixDeterminant LogMatrixDeterminant Cholesky", input=SQUARES)
@@ -273,19 +284,22 @@ add("MatrixSolve", *flags("adjoint"), matrix=SQUARES, rhs=SIDES)
 add("MatrixTriangularSolve", {"lower": False}, *flags("adjoint"), matrix=SQUARES, rhs=SIDES)
 add("SelfAdjointEigV2", {"compute_v": False}, input=SQUARES)
 add("Svd", {"compute_uv": False}, *flags("full_matrices"), input=SQUARES)
+add("Qr", {"input": SIDES}, *flags("full_matrices"), input=SQUARES)
 add("MatrixBandPart", input=ROWS, num_lower=2, num_upper=0)
 _ALIGNED = [{"align": "LEFT_LEFT"}]
-add("MatrixDiagPartV3", left=_ALIGNED, input=SQUARES, k=0, padding_value=In(()))
-add(
-    "MatrixDiagV3",
-    left=_ALIGNED,
-    diagonal=ROWS,
-    k=0,
-    num_rows=-1,
-    num_cols=-1,
-    padding_value=In(()),
-)
-add("MatrixSetDiagV3", left=_ALIGNED, input=SQUARES, diagonal=ROWS, k=0)
+for _version, _left in ("V2", []), ("V3", _ALIGNED):
+    _main = {"left": _left, "k": 0}
+    _off, _short = [{"k": 1}, {"k": -1}], {"diagonal": In((N, 2))}
+    _filled = _main | {"padding_value": In(())}
+    add(f"MatrixDiagPart{_version}", *_off, input=SQUARES, **_filled)
+    add(f"MatrixDiag{_version}", *_off, diagonal=ROWS, num_rows=-1, num_cols=-1, **_filled)
+    add(
+        f"MatrixSetDiag{_version}",
+        *(x | _short for x in _off),
+        input=SQUARES,
+        diagonal=ROWS,
+        **_main,
+    )
 
 _IMAGES, _VOLUMES = In((N, 5, 6, 2)), In((N, 3, 4, 3, 2))
 _PLANAR = {"strides": [1, 1, 1, 1], "padding": "SAME"}
@@ -395,6 +409,7 @@ add("GradsmithSoftmax GradsmithLogSoftmax", {"axis": 0}, logits=ROWS)
 
 # These have tests of their own.
 UNLISTED = {"GradsmithKernel", "Angle", "Complex", "ComplexAbs", "Conj", "Imag", "Real", "Bitcast"}
+UNLISTED |= {f"StatelessRandom{name}" for name in ("GammaV3", "Poisson", "Binomial")}
 
 # The rest are elementwise.
 for _op in sorted(TABLE.keys() - {case.op for case in CASES} - UNLISTED):

@@ -110,6 +110,27 @@ def draws(x, seed):
     ]
 
 
+def draws_by_tries(x):
+    seed, x = [3, 4], x * x
+    return [
+        tf.random.stateless_gamma(x.shape, seed, x),
+        tf.random.stateless_poisson(x.shape, seed, 9 * x),
+        tf.random.stateless_binomial(x.shape, seed, 60.0, x / 4),
+    ]
+
+
+def older_diagonals(a):
+    diagonal = raw.MatrixDiagPartV2(input=a, k=0, padding_value=0)
+    zeros = {"k": 0, "num_rows": -1, "num_cols": -1, "padding_value": 0}
+    square = raw.MatrixDiagV2(diagonal=diagonal, **zeros)
+    return raw.MatrixSetDiagV2(input=a, diagonal=tf.sin(diagonal), k=0) + square
+
+
+def sparse_product(places, values, b):
+    a = tf.SparseTensor(tf.cast(places, tf.int64), values, [4, 4])
+    return tf.sparse.sparse_dense_matmul(a, b)
+
+
 def in_complex_numbers(x, y):
     z = tf.linalg.adjoint(tf.complex(x, y)) * tf.math.conj(
         tf.complex(tf.transpose(y), 2 + tf.transpose(x))
@@ -128,10 +149,14 @@ FAMILIES = {
     "matrices": [
         *each(tf.linalg, "det slogdet inv cholesky", squares),
         *each(tf.linalg, "solve triangular_solve", squares, lambda: reals(19, 3, 2)),
+        *each(tf.linalg, "qr", squares),
+        (older_diagonals, [squares()]),
+        (sparse_product, [indices(4, 19, 2), reals(19), reals(4, 3)]),
         (squared(tf.linalg.eigh), [squares()]),
         (squared(tf.linalg.svd), [squares()[:, :2]]),
     ],
     "functions": [
+        *each(tf.math, "nextafter", reals, reals),
         *each(tf.math, "sin cos atan sinh cosh asinh tanh exp expm1 erf erfc sigmoid", reals),
         *each(tf.math, "softplus bessel_i0e bessel_i1e", reals),
         *each(tf.math, "tan asin acos atanh erfinv log1p", unit),
@@ -293,6 +318,7 @@ FAMILIES = {
         (lambda x, i: tf.math.unsorted_segment_sum(x, i, 4), [reals(), indices(4, 19, low=-1)]),
         (lambda i, x: tf.scatter_nd(i, x, [4, 5, 3]), [indices(4, 19, 2), reals()]),
         (tf.tensor_scatter_nd_add, [reals(4, 3), indices(4, 19, 1), reals()]),
+        (tf.tensor_scatter_nd_sub, [reals(4, 3), indices(4, 19, 1), reals()]),
         (tf.tensor_scatter_nd_update, [reals(4, 3), indices(4, 1, 1), reals(1, 3)]),
         (
             lambda x: [tf.linalg.band_part(x, *band) for band in [(-1, 0), (1, 1), (0, -1)]],
@@ -352,9 +378,11 @@ FIRST_ORDER = [
         (lambda x: tf.nn.avg_pool3d(x, 2, 1, "SAME"), (2, 3, 2, 4, 2)),
         (lambda x: tf.image.resize(x, [5, 3]), (2, 3, 4, 2)),
         (lambda x: tf.image.resize(x, [5, 3], "nearest"), (2, 3, 4, 2)),
+        (lambda x: draws_by_tries(x)[0], (19, 3)),
     ]
     for function in (forward, slope(forward))
 ]
+FIRST_ORDER.append((draws_by_tries, [tf.cast(reals(), tf.float32)]))
 
 # `accelerate` meets these as ops. Inside a kernel they are traced before they get so far.
 OURS = [

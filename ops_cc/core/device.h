@@ -312,6 +312,19 @@ struct SortJob {
   int64_t* order;
 };
 
+// So many samples for each item of the parameters, or the slopes of gamma draws. See core/draws.h.
+struct DrawJob {
+  enum class Kind { kGamma, kPoisson, kBinomial32, kBinomial64, kGammaSlope };
+
+  Kind kind;
+  DType dtype;
+  int64_t samples, items;
+  const int64_t* seed;
+  const void* parameters[2];
+  bool gives_integers;
+  void* result;
+};
+
 // What elimination with partial pivoting makes of an n x n matrix, in n + 2 rows of n. The first
 // starts with the determinant's sign and the logarithm of its size, and the second has the row that
 // each step swapped with its own. Then comes U, and below its diagonal L, whose own is all ones.
@@ -425,6 +438,7 @@ class Device {
     throw std::logic_error("only code for the CPU leaves a contraction to its engine");
   }
   virtual void sort(const SortJob& job) = 0;
+  virtual void draw(const DrawJob& job) = 0;
   virtual void factor(const FactorJob& job) = 0;
   virtual void solve(const SolveJob& job) = 0;
   // Between the steps of a loop. It throws Interrupted if they must stop.

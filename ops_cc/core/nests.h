@@ -73,7 +73,8 @@ class Nests final : public Executable {
   };
 
   struct Routine {
-    enum class Name { kSort, kCholesky, kLu, kSolveLower, kSolveUpper, kSolveLu };
+    // The kinds of a DrawJob come last, in their order.
+    enum class Name { kSort, kCholesky, kLu, kSolveLower, kSolveUpper, kSolveLu, kFirstDraw };
 
     Name name;
     bool transposed;

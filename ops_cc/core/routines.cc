@@ -1,4 +1,4 @@
-// The commands of a plan that hand whole buffers to an engine: sorts, factorings and solves.
+// The commands of a plan that hand whole buffers to an engine: sorts, factorings, solves and draws.
 #include "core/error.h"
 #include "core/nests.h"
 
@@ -44,19 +44,40 @@ void solve(Device& device, SolveJob::Form form, bool transposed, const Tensor& a
                 indexer(batch_of(b, x.dtype, n, columns)), x.data});
 }
 
+// A seed comes before the parameters, but for a slope.
+void draw(Device& device, DrawJob::Kind kind, const Tensors& operands, const Tensor& result) {
+  const bool has_seed = kind != DrawJob::Kind::kGammaSlope;
+  const size_t count = kind < DrawJob::Kind::kBinomial32 ? 1 : 2;
+  require(operands.size() == has_seed + count);
+  const Tensor &seed = operands[0], &first = operands[has_seed], &last = operands.back();
+  require(!has_seed || (seed.dtype == DType::kInt64 && seed.size() == 2));
+  require(first.dtype >= DType::kFloat32 && first.dtype == last.dtype && first.shape == last.shape);
+  const bool gives_integers = result.dtype == DType::kInt64;
+  require((gives_integers || result.dtype == first.dtype) && first.size() > 0);
+  device.draw({kind,
+               first.dtype,
+               result.size() / first.size(),
+               first.size(),
+               static_cast<const int64_t*>(seed.data),
+               {first.data, last.data},
+               gives_integers,
+               result.data});
+}
+
 }  // namespace
 
 Nests::Routine Nests::read_routine(const Plan::Record& record) const {
   Routine routine{record["name"].choice<Routine::Name>(
-                      {"sort", "cholesky", "lu", "solve_lower", "solve_upper", "solve_lu"}),
+                      {"sort", "cholesky", "lu", "solve_lower", "solve_upper", "solve_lu", "gamma",
+                       "poisson", "binomial32", "binomial64", "gamma_slope"}),
                   record["transposed"].flag(),
                   {}};
-  for (const auto& item : record["buffers"].list(3)) {
+  for (const auto& item : record["buffers"].list(4)) {
     const Plan::Value field = record["shape" + std::to_string(routine.tensors.size())];
     routine.tensors.emplace_back(item.index(buffers_.size()), rules_.read_dimensions(field));
     if (routine.tensors.back().second.empty()) field.refuse();
   }
-  require(routine.tensors.size() == (routine.name < Routine::Name::kSolveLower ? 2u : 3u));
+  require(routine.tensors.size() >= (routine.name < Routine::Name::kSolveLower ? 2u : 3u));
   return routine;
 }
 
@@ -75,6 +96,12 @@ void Nests::run_routine(Device& device, const Routine& routine, const Lengths& l
   if (result.size() == 0) return;
   if (name == Name::kSort) return sort(device, tensor(1), result);
   if (name < Name::kSolveLower) return factor(device, name == Name::kCholesky, tensor(1), result);
+  if (name >= Name::kFirstDraw) {
+    Tensors operands;
+    for (size_t i = 1; i < routine.tensors.size(); ++i) operands.push_back(tensor(i));
+    const int kind = static_cast<int>(name) - static_cast<int>(Name::kFirstDraw);
+    return draw(device, static_cast<DrawJob::Kind>(kind), operands, result);
+  }
   const Form form = name == Name::kSolveLower   ? Form::kLower
                     : name == Name::kSolveUpper ? Form::kUpper
                                                 : Form::kLu;

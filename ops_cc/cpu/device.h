@@ -46,6 +46,7 @@ class CpuDevice final : public Device {
   void run_strips(const StripsJob& job, Frame& frame) override;
   void contract(const ContractionJob& job) override;
   void sort(const SortJob& job) override;
+  void draw(const DrawJob& job) override;
   void factor(const FactorJob& job) override;
   void solve(const SolveJob& job) override;
   void poll() override { interruption_.check(); }

@@ -38,10 +38,8 @@ GS_INLINE Out from_lanes(Lane lane) {
 
 template <class Out, class Stored>
 GS_INLINE Out load(const Stored* from, int64_t at) {
-  if constexpr (kSame<Out, Mask<float>>) {
-    return Vec<float>(from[at]) != 0;
-  } else if constexpr (kSame<Out, Mask<double>>) {
-    return Vec<double>(from[at]) != 0;
+  if constexpr (kSame<Out, Mask<float>> || kSame<Out, Mask<double>>) {
+    return Out::all(from[at]);
   } else {
     return Out(from[at]);
   }
@@ -83,8 +81,8 @@ GS_INLINE Out load(const Stored* from, Run<T> at) {
       const auto wide = __builtin_convertvector(read_register<Bytes<T>>(from), WideBytes<T>);
 #ifdef __AVX512F__
       const auto bytes = (__m512i)wide;
-      return {sizeof(T) == 4 ? _mm512_test_epi32_mask(bytes, bytes)
-                             : __mmask16(_mm512_test_epi64_mask(bytes, bytes))};
+      return {sizeof(T) == 4 ? sealed(_mm512_test_epi32_mask(bytes, bytes))
+                             : sealed(_mm512_test_epi64_mask(bytes, bytes))};
 #else
       return {wide != 0};
 #endif
@@ -419,6 +417,12 @@ GS_INLINE void check(Fault* fault, Indices indices, int64_t size, int count) {
   const Integers<T> lanes = integers<T>(indices);
   if (any(!bool_lanes<IsIndex, T>(lanes, size)))
     report<T>(fault, lanes.low, lanes.high, size, count);
+}
+
+template <class T>
+GS_INLINE void check(Fault* fault, int64_t index, int64_t size, int count) {
+  if (__builtin_expect(!IsIndex::value(index, size), 0))
+    report<T>(fault, Part{} + index, Part{} + index, size, count);
 }
 
 template <class T>

@@ -172,7 +172,7 @@ GS_INLINE Mask<T> lanes_inside(int64_t first, int64_t size) {
 template <class F, class T, class... Operands>
 GS_INLINE Mask<T> bool_lanes(const Operands&... operands) {
   if constexpr (((kSame<Operands, int64_t> || kSame<Operands, int>) && ...)) {
-    return Vec<T>(F::template value<int64_t>(operands...)) != 0;
+    return Mask<T>::all(F::template value<int64_t>(operands...));
   } else {
     return truths(int_lanes<F, T>(operands...));
   }

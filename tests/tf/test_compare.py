@@ -29,7 +29,7 @@ def density(x):
 def test_a_function():
     def factored(x):
         weights = density(x)
-        return tf.linalg.cholesky(tf.linalg.diag(weights + 1))[0]
+        return tf.linalg.qr(tf.linalg.diag(weights + 1)).r[0]
 
     found = gs.compare(gs.accelerate(factored), x=X.numpy())
     assert all(x.each_call > 0 and x.first_call > 0 for x in (found.graph, found.xla, found.ours))
@@ -39,7 +39,7 @@ def test_a_function():
     assert found.speedup == min(found.graph.each_call, found.xla.each_call) / found.ours.each_call
     text = str(found)
     assert re.match(r"factored, on \d+ cores? +each call +first call +largest difference", text)
-    assert re.search(r"%  Cholesky +\S*test_compare.py, line \d+: left, since it ", text)
+    assert re.search(r"%  Qr +\S*test_compare.py, line \d+: left, since it ", text)
     assert 0.5 < sum(x.fraction for x in found.shares) <= 1 + 1e-9
 
 

@@ -50,22 +50,16 @@ GS_INLINE Mask select(Mask mask, Mask yes, Mask no) { return (mask && yes) || (!
 
 // GS_COMPARE gives a bit for each lane of two registers.
 #ifdef __AVX512F__
-// GCC 12 takes a comparison's mask to be wide already. If it spills that, it stores the narrow one
-// and loads a wide one, with whatever lay beside it. So it must not see where a mask came from.
-template <class Narrow>
-GS_INLINE unsigned widened(Narrow mask) {
-  asm("" : "+k"(mask));
-  return mask;
-}
+using simd::sealed;
 
-#define GS_COMPARE(op, whole, real, a, b)                                                    \
-  (kIsReal<Lane> ? (kParts == 1 ? widened(_mm512_cmp_ps_mask((__m512)a, (__m512)b, real))    \
-                                : widened(_mm512_cmp_pd_mask((__m512d)a, (__m512d)b, real))) \
-   : std::is_signed_v<Lane>                                                                  \
-       ? (kParts == 1 ? widened(_mm512_cmp_epi32_mask((__m512i)a, (__m512i)b, whole))        \
-                      : widened(_mm512_cmp_epi64_mask((__m512i)a, (__m512i)b, whole)))       \
-       : (kParts == 1 ? widened(_mm512_cmp_epu32_mask((__m512i)a, (__m512i)b, whole))        \
-                      : widened(_mm512_cmp_epu64_mask((__m512i)a, (__m512i)b, whole))))
+#define GS_COMPARE(op, whole, real, a, b)                                                   \
+  (kIsReal<Lane> ? (kParts == 1 ? sealed(_mm512_cmp_ps_mask((__m512)a, (__m512)b, real))    \
+                                : sealed(_mm512_cmp_pd_mask((__m512d)a, (__m512d)b, real))) \
+   : std::is_signed_v<Lane>                                                                 \
+       ? (kParts == 1 ? sealed(_mm512_cmp_epi32_mask((__m512i)a, (__m512i)b, whole))        \
+                      : sealed(_mm512_cmp_epi64_mask((__m512i)a, (__m512i)b, whole)))       \
+       : (kParts == 1 ? sealed(_mm512_cmp_epu32_mask((__m512i)a, (__m512i)b, whole))        \
+                      : sealed(_mm512_cmp_epu64_mask((__m512i)a, (__m512i)b, whole))))
 #else
 template <class Truths>
 GS_INLINE unsigned bits_of(Truths truths) {

@@ -74,6 +74,16 @@ struct Encoding<double> {
 template <class T>
 inline constexpr int kLanes = GS_VECTOR_BYTES / sizeof(T);
 
+#ifdef __AVX512F__
+// GCC 12 takes a comparison's mask to be wide already. If it spills that, it stores the narrow one
+// and loads a wide one, with whatever lay beside it. So it must not see where a mask came from.
+template <class Narrow>
+GS_INLINE __mmask16 sealed(Narrow mask) {
+  asm("" : "+k"(mask));
+  return mask;
+}
+#endif
+
 template <class T>
 struct Mask {
 #ifdef __AVX512F__
@@ -83,6 +93,7 @@ struct Mask {
   friend GS_INLINE Mask operator!(Mask a) { return {_knot_mask16(a.lanes)}; }
   GS_INLINE bool operator[](int lane) const { return lanes >> lane & 1; }
   static GS_INLINE Mask first(int count) { return {__mmask16((1u << count) - 1)}; }
+  static GS_INLINE Mask all(bool truth) { return {__mmask16(-truth)}; }
   friend GS_INLINE bool any(Mask a) { return a.lanes & ((1u << kLanes<T>)-1); }
 #else
   using Lanes = typename Register<typename Encoding<T>::Signed, kLanes<T>>::Type;
@@ -97,6 +108,7 @@ struct Mask {
     for (int i = 0; i < kLanes<T>; ++i) index[i] = i;
     return {index < count};
   }
+  static GS_INLINE Mask all(bool truth) { return {Lanes{} - int{truth}}; }
   friend GS_INLINE bool any(Mask a) {
 #ifdef GS_X86
     return GS_X86(movemask_ps)((typename Register<float, kLanes<float>>::Type)a.lanes);
@@ -178,13 +190,13 @@ struct Vec {
   friend GS_INLINE Vec operator/(Vec a, Vec b) { return a.lanes / b.lanes; }
 
 #ifdef __AVX512F__
-#define GS_COMPARISON(op, predicate)                            \
-  friend GS_INLINE Mask<T> operator op(Vec a, Vec b) {          \
-    if constexpr (sizeof(T) == 4) {                             \
-      return {_mm512_cmp_ps_mask(a.lanes, b.lanes, predicate)}; \
-    } else {                                                    \
-      return {_mm512_cmp_pd_mask(a.lanes, b.lanes, predicate)}; \
-    }                                                           \
+#define GS_COMPARISON(op, predicate)                                    \
+  friend GS_INLINE Mask<T> operator op(Vec a, Vec b) {                  \
+    if constexpr (sizeof(T) == 4) {                                     \
+      return {sealed(_mm512_cmp_ps_mask(a.lanes, b.lanes, predicate))}; \
+    } else {                                                            \
+      return {sealed(_mm512_cmp_pd_mask(a.lanes, b.lanes, predicate))}; \
+    }                                                                   \
   }
 #else
 #define GS_COMPARISON(op, predicate) \

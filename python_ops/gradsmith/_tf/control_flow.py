@@ -34,12 +34,14 @@ class Function:
 
 @dataclasses.dataclass
 class UsualCase:
-    """The kernel that gives the results of an If in the usual case, with its inputs."""
+    """The kernel that gives the results of an If or a While in the usual case, with its inputs."""
 
     kernel: Kernel
     inputs: Sequence[tf.Tensor]
-    # What tells of the other case. Without it, that is a matter of the inputs' lengths.
+    # What tells of the other case. Without it, that is a matter of the inputs' lengths, if any.
     unless: tf.Tensor | None = None
+    # Of a While, the numbers of the outputs that it gives. The others are the op's inputs.
+    changed: Sequence[int] = ()
 
 
 class Refusal(Exception):
@@ -234,8 +236,8 @@ def replacing(
                     Function(cond_graph, loop_vars), Function(body_graph, loop_vars), as_usual
                 )
             except Refusal as refusal:
-                reason = refusal.args[0]
-            return _with_reason(leave(reason, [cond_graph, body_graph]), as_usual)
+                reason, usual = refusal.args[0], refusal.usual
+            return _with_reason(leave(reason, [cond_graph, body_graph]), as_usual, usual)
 
         return built
 

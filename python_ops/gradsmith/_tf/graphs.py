@@ -29,6 +29,7 @@ _WRITES = (
     "ResourceApply",
     "ResourceScatter",
     "ResourceSparseApply",
+    "ResourceStridedSliceAssign",
     "RngReadAndSkip",
     "GradsmithSwapVariable",
 )

@@ -5,7 +5,8 @@ see plain ops. A function that was loaded from a file has no such code, and stay
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 from tensorflow.python.saved_model.function_deserialization import RestoredFunction
 
 from gradsmith._tf.patches import MODES, Patches, mode
+
+# The attributes of functions that stand for each other, as those of some of TFP's draws do.
+_INTERFACE, _DEVICE = "api_implements", "api_preferred_device"
+_implementations: MutableMapping[tuple[str, str], Function] = weakref.WeakValueDictionary()
 
 
 def is_inlining() -> bool:
@@ -73,18 +78,39 @@ def _inline(function: Function, args: Any, kwargs: Any) -> Any:
     return tf.nest.map_structure(as_result, result)
 
 
+def _noting_implementations(init: Callable[..., None]) -> Callable[..., None]:
+    def init_and_note(self: Function, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if {_INTERFACE, _DEVICE} <= (attributes := self._attributes).keys():
+            _implementations[attributes[_INTERFACE], attributes[_DEVICE]] = self
+
+    return init_and_note
+
+
+def _selected(function: Function) -> Function | None:
+    """What Grappler would call in its place, which may draw other numbers. None if in doubt."""
+    if not (interface := function._attributes.get(_INTERFACE)):
+        return function
+    if tf.config.get_visible_devices("GPU"):
+        return None
+    return _implementations.get((interface, "CPU"))
+
+
 def _inlining(call: Callable[..., Any]) -> Callable[..., Any]:
     def call_or_inline(self: Function, /, *args: Any, **kwargs: Any) -> Any:
         # Whoever asked for XLA may need it, as for an op that only XLA has.
         is_plain = has_source(self) and not self._jit_compile
-        if is_plain and is_inlining() and not tf.executing_eagerly():
-            return _inline(self, args, kwargs)
+        is_traced = is_inlining() and not tf.executing_eagerly()
+        if is_plain and is_traced and (selected := _selected(self)):
+            return _inline(selected, args, kwargs)
         return call(self, *args, **kwargs)
 
     return call_or_inline
 
 
-_calls_inlined = Patches((Function, "__call__", _inlining))
+_calls_inlined = Patches(
+    (Function, "__init__", _noting_implementations), (Function, "__call__", _inlining)
+)
 
 
 @contextlib.contextmanager

@@ -55,13 +55,11 @@ def test_a_nest_for_the_cpu():
           [[maybe_unused]] InterruptPoll poll(frame.watch);
           const int64_t first = segment * frame.segment_length;
           const int64_t last = lesser(n0, first + frame.segment_length);
-          for (int64_t item = begin, taken = 1; item < end; item += taken) {
-            for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-              const int count = lesser(kLanes<T>, last - i0);
-              const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-              const Real v2 = Exp::value(v1);
-              store(out0, Run<T>{i0, 1, count}, v2);
-            }
+          for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+            const int count = lesser(kLanes<T>, last - i0);
+            const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+            const Real v2 = Exp::value(v1);
+            store(out0, Run<T>{i0, 1, count}, v2);
           }
         }
     """

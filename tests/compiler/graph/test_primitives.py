@@ -56,6 +56,7 @@ CASES = {
     "EnsureShape(x, row, last_only=True)": "float32[n0, 4]",
     "Gather(x, i, float32(0.0), axis=0, batch_dims=0)": "float32[n2, 4]",
     "ScatterAdd(Cast(i, dtype='float32'), i, x, axis=0, batch_dims=0, drop=False)": "float32[n0]",
+    "ScatterReplace(x, Exp(x), Iota(x, axis=0))": "float32[n0, 4]",
     "ScatterInto(x, Exp(x), Iota(x, axis=0))": "float32[n0, 4]",
     "ScatterInto(x, x[:, 1], Iota(x, axis=0), Iota(x, axis=0))": "float32[n0, 4]",
     "SearchSorted(x[:, 0], row, right=True)": "int64[n1, 4]",
@@ -93,6 +94,8 @@ CASES = {
     "LeftSingularVectors(x[:, :, None], square=False)": "float32[n0, 4, 1]",
     f"RightSingularVectors({SQUARE}, square=True)": "float32[n0, 2, 2]",
 }
+# It has one derivative, and no batch.
+DRAW = "Draw(x, Range(length=2), x, distribution='gamma', given_type='float32', dtype='float32')"
 every_case = pytest.mark.parametrize("expression", CASES)
 
 
@@ -110,7 +113,12 @@ def for_shapes(source, shapes):
 
 def test_every_primitive_has_a_case():
     met = {type(node.primitive) for expression in CASES for node in of(expression).nodes}
+    met |= {type(node.primitive) for node in gradient(of(DRAW), [0], [0]).nodes}
     assert set(PRIMITIVES.values()) <= met
+
+
+def test_a_draw_has_the_shape_of_its_frame():
+    assert for_shapes(of(DRAW), SHAPES) == SHAPES[:1]
 
 
 @every_case

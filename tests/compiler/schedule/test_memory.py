@@ -35,7 +35,14 @@ def test_a_scatter_into_a_tensor_adds_to_its_copy():
 
 
 @pytest.mark.parametrize(
-    "after, is_in_place", [("ScatterInto(h, u, i)", True), ("ScatterInto(Sin(h), u, i)", False)]
+    "after, is_in_place",
+    [
+        ("ScatterInto(h, u, i)", True),
+        ("ScatterInto(Sin(h), u, i)", False),
+        ("ScatterReplace(ScatterInto(h, u, i), Gather(h, i, axis=0, batch_dims=0), i)", True),
+        ("Where(Less(u, Sin(u)), ScatterReplace(h, u, i), h)", True),
+        ("Where(Less(u, Sin(u)), ScatterReplace(h, u, i), x)", False),
+    ],
 )
 def test_a_step_that_only_updates_its_state_does_not_copy_it(after, is_in_place):
     found = scheduled(f"""

@@ -122,7 +122,7 @@ def reading_its_own_rows(x):
 
 
 def reading_far_back(x):
-    rows = tf.TensorArray(x.dtype, 6, clear_after_read=False).write(0, x)
+    rows = tf.TensorArray(x.dtype, 1, dynamic_size=True, clear_after_read=False).write(0, x)
     for i in tf.range(5):
         rows = rows.write(i + 1, tf.sin(rows.read(i // 2)))
     return rows.stack()
@@ -198,7 +198,10 @@ def checked(x):
     "function, reason",
     [
         (growing, "has a state whose shape may vary|before and after a step"),
-        (reading_far_back, "a TensorArray that a step only reads, or writes once"),
+        (
+            reading_far_back,
+            "a TensorArray of a fixed size and shape, or one that each step appends to",
+        ),
         (checked, "holds a (TopKV2|CheckNumerics) that"),
         (
             lambda x: tf.cond(tf.size(x) > 99, lambda: x[40], lambda: tf.reduce_sum(x, 0)),

@@ -107,3 +107,90 @@ def test_under_xla_the_numbers_are_xlas():
         np.testing.assert_allclose(found, expected, atol=1e-5)
     found = tf.function(lambda *x: fast(*x), jit_compile=True)(x, SEED)
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-11)])
+def test_draws_that_take_any_number_of_tries(dtype, tolerance, device):
+    def drawn(x, seed):
+        shape = [7, tf.size(x)]
+        counts = [
+            tf.random.stateless_poisson(shape, seed, 2 * x, tf.int64),
+            tf.random.stateless_binomial(shape, seed, tf.round(3 * x), x - tf.floor(x)),
+            tf.random.stateless_binomial(shape, seed, tf.constant(90, dtype), 1 / (1 + x), dtype),
+        ]
+        return [tf.random.stateless_gamma(shape, seed, x, dtype=dtype) / x, *counts]
+
+    signature = [tf.TensorSpec([None], dtype), tf.TensorSpec([2], tf.int32)]
+    fast = gs.accelerate(drawn, input_signature=signature, strict=True)
+    assert not draws_left(fast)
+    for length in 91, 0:
+        inputs = [tf.constant(np.geomspace(0.1, 1100, length), dtype), SEED]
+        assert_as_tensorflow([fast(*inputs)], [drawn(*inputs)], tolerance)
+
+
+def test_the_gradient_of_a_gamma_draw(device):
+    def drawn(alpha):
+        return tf.sqrt(tf.random.stateless_gamma([9, 40], SEED, alpha, dtype=alpha.dtype))
+
+    inputs = [tf.constant(np.geomspace(0.1, 300, 40))]
+    fast = gs.accelerate(drawn, strict=True)
+    assert_as_tensorflow(*(orders(f, inputs, count=1) for f in (fast, drawn)), 1e-9)
+
+
+def test_a_chain_of_gamma_and_poisson_draws_is_one_kernel():
+    def chain(rates, seed):
+        def step(rates, i):
+            counts = tf.random.stateless_poisson([20], [seed[0], i], rates, rates.dtype)
+            return tf.random.stateless_gamma([20], [seed[1], i], counts + 2, dtype=rates.dtype)
+
+        each = tf.map_fn(lambda i: step(rates, i), tf.range(5), fn_output_signature=rates.dtype)
+        return tf.scan(step, tf.range(30), rates), each
+
+    fast, inputs = gs.accelerate(chain, strict=True), [tf.range(20, dtype=tf.float64), SEED]
+    assert not draws_left(fast, *inputs)
+    assert_as_tensorflow([fast(*inputs)], [tf.function(chain)(*inputs)], 1e-11)
+
+
+def test_unseeded_draws_by_tries_in_a_loop_have_their_moments():
+    @gs.accelerate(strict=True)
+    def samples():
+        def step(*_):
+            return tf.random.gamma([2], [3.0, 0.5]), tf.random.poisson([2], [2.0, 40.0])
+
+        return tf.scan(step, tf.range(20_000), (tf.zeros([2, 2]), tf.zeros([2, 2])))
+
+    assert not draws_left(samples)
+    for found, means in zip(samples(), ([3, 0.5], [2, 40]), strict=True):
+        np.testing.assert_allclose(tf.nn.moments(found, [0, 1]), [means, means], rtol=0.1)
+        assert abs(np.corrcoef(found[1:, 0, 0], found[:-1, 1, 0])[0, 1]) < 0.05
+
+
+def test_distributions_take_the_sampler_that_grappler_would_select():
+    distributions = pytest.importorskip("tensorflow_probability").distributions
+
+    def drawn(x):
+        kinds = (
+            distributions.Beta(x, 2),
+            distributions.Poisson(3 * x),
+            distributions.Binomial(30, x / 9),
+        )
+        return [x * kind.sample(5, seed=SEED) for kind in kinds]
+
+    fast, x = gs.accelerate(drawn, strict=True), tf.constant(np.linspace(0.4, 8, 20))
+    assert not draws_left(fast, x)
+    assert_as_tensorflow([fast(x)], [tf.function(drawn)(x)], 1e-11)
+
+
+def test_a_function_whose_stand_ins_are_not_known_is_left_to_grappler():
+    names = {"api_implements": "doubling"}
+    default = tf.function(lambda x: x + x, experimental_attributes=names)
+    on_cpu = tf.function(
+        lambda x: x * 3, experimental_attributes=names | {"api_preferred_device": "CPU"}
+    )
+
+    def selecting(x):
+        on_cpu.get_concrete_function(x).add_to_graph()
+        return tf.sin(default(x)) * x
+
+    x = tf.range(4.0)
+    np.testing.assert_allclose(gs.accelerate(selecting)(x), tf.sin(3 * x) * x, 1e-6)

@@ -292,3 +292,44 @@ def test_a_branch_for_nan_that_no_kernel_can_hold_has_tensorflow_take_the_loop_a
     assert np.isfinite(expected[0]).all()
     assert_as_tensorflow(found, expected, 1e-12)
     assert is_compiled(fast, X, X[0, 0])
+
+
+def test_an_inner_loop_stops_once_an_assertion_has_failed():
+    def halvings(x, start):
+        total = 0
+        for i in tf.range(start, 0, -1):
+            gap = tf.cast(i, x.dtype) - 3.5
+            with tf.control_dependencies([tf.debugging.assert_positive(gap * x, "no gap")]):
+                y = tf.identity(x)
+            while y < 100:
+                y, total = y + gap * x, total + 1
+            x = tf.where(i == 4, -x, x) if start > 6 else x
+        return total
+
+    fast, x = gs.accelerate(halvings, strict=True), tf.constant(0.5)
+    assert "While" not in gs.explain(fast, x, 7)
+    assert int(fast(x, 7)) == int(tf.function(halvings)(x, 7))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="no gap"):
+        fast(x, 6)
+
+
+def test_nested_loops_and_branches_do_not_double_their_graph():
+    def nested(x, depth):
+        def inner():
+            return tf.while_loop(
+                lambda y: y[0] < 2 + depth, lambda y: [nested(y, depth - 1) + 0.1], [x]
+            )[0]
+
+        return tf.cond(x[1] > 0, inner, lambda: x + 1) if depth else x + tf.cos(x) / 2 + 1
+
+    def twice(x, depth):
+        return tf.foldl(lambda x, _: nested(x, depth), tf.range(2), x)
+
+    def size(depth):
+        ops = fast.get_concrete_function(x, depth).graph.get_operations()
+        return max(len(op.get_attr("graph")) for op in ops if "Kernel" in op.type)
+
+    fast = gs.accelerate(twice, strict=True, autograph=False)
+    x = tf.constant([0.5, 0.25])
+    assert size(6) < 6 * size(3)
+    np.testing.assert_allclose(fast(x, 3), twice(x, 3), 1e-6)

@@ -224,12 +224,12 @@ def test_explain_leads_with_what_costs_most_and_sums_up_the_rest():
         special = tf.math.special
         for left in tf.unique, special.dawsn, special.expint, special.spence, special.bessel_j0:
             w = w + tf.cast(tf.nest.flatten(left(w[0, :2]))[0][0], w.dtype)
-        return tf.linalg.cholesky(w), y
+        return tf.linalg.qr(w), y
 
     small, large = (gs.explain(function, X, tf.eye(n, dtype="float64")) for n in (17, 900))
     assert re.search(r"\n\nKernel 1 does \d+ ops with a loop", small.split("Left")[0])
     assert re.search(r"test_functions.py, line \d+: return tf.sin\(y\) \* y \+ x", small)
-    assert large.splitlines()[2] == "Left to TensorFlow:" and "Cholesky" in large.splitlines()[3]
+    assert large.splitlines()[2] == "Left to TensorFlow:" and "Qr" in large.splitlines()[3]
     assert re.search(r"\d+ ops of little work: .*Unique", large)
 
 

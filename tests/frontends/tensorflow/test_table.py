@@ -23,7 +23,7 @@ EXACT = {"Add", "AddV2", "Sub", "Mul", "RealDiv", "Square", "Sqrt", "Cast", "Flo
 # TensorFlow's own sign of a zero depends on where it lies in a vector, or on the order of a sum.
 ANY_ZERO = re.compile(
     "Max|Min|Clip|Relu|Sum$|Mean|Cumsum|AddN|L2Loss|Einsum|Scatter|MatMul|Grad"
-    "|AvgPool|Conv|Matrix|Cholesky|Svd|Eig|BesselI1e|Erfinv"
+    "|AvgPool|Conv|Matrix|Cholesky|Svd|Eig|Qr|BesselI1e|Erfinv"
 )
 # TensorFlow has NaN for erf(inf) in float64, and for a class with the label 0 and the logit -inf.
 LOSES_NUMBERS = {"Erf", "SoftmaxCrossEntropyWithLogits"}
@@ -36,7 +36,7 @@ NO_SLOPE = {"ResizeBilinearGrad"}
 # For an empty batch, TensorFlow returns memory that it has not written.
 NEVER_EMPTY = {"DepthwiseConv2dNativeBackpropFilter"}
 # Given a NaN, these sort or factor in whatever way their loops happen to.
-NO_NAN = ("TopK", "Bound", "Svd", "Eig", "Cholesky", "Solve", "Inverse", "Determinant")
+NO_NAN = ("TopK", "Bound", "Svd", "Eig", "Qr", "Cholesky", "Solve", "Inverse", "Determinant")
 NO_KERNEL = tf.errors.NotFoundError, tf.errors.UnimplementedError
 
 

@@ -100,11 +100,11 @@ def test_values_and_gradients(program, rows):
     [(100, False, "1 kernel"), (2, False, "too large to copy"), (100, True, "would copy it")],
 )
 def test_a_sparse_update_never_costs_a_large_table_in_each_step(steps, reads_again, reason):
-    table = tf.Variable(tf.zeros((50_000, 8)))
+    table, rows = tf.Variable(tf.zeros((50_000, 8))), tf.range(20)
 
     def run(x):
         for i in tf.range(steps):
-            table.scatter_add(tf.IndexedSlices(x + tf.gather(table, [i]), [i + 1]))
+            table.scatter_add(tf.IndexedSlices(x + tf.gather(table, rows + i), rows + i + 1))
             x += tf.gather(table, [i]) if reads_again else 1
         return x
 

@@ -32,44 +32,42 @@ GS_NEST(nest0) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+  for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+    poll.tick();
+    const int count = lesser(kLanes<T>, last - i0);
+    const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+    Selection<Real, 1, false> v2;
+    for (int64_t i3 = 0; i3 < n1; i3 += 1) {
       poll.tick();
-      const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-      Selection<Real, 1, false> v2;
-      for (int64_t i3 = 0; i3 < n1; i3 += 1) {
-        poll.tick();
-        const Real v4 = load<Real>(in1, i3);
-        const Real v5 = Subtract::value(v1, v4);
-        const Real v6 = Abs::value(v5);
-        v2.offer(v6, i3);
-      }
-      Int v7 = 0;
-      for (int64_t step = first_step(n1); step > 0; step /= 2) {
-        const Int i8 = int_lanes<Probe, T>(v7, step, n1);
-        const Real v9 = load<Real>(in1, i8);
-        const Bool v10 = v9 < v1;
-        v7 = int_lanes<Advance, T>(v10, i8, v7);
-      }
-      const Int v11 = index_of(v2.places[0]);
-      const Int v12 = int_lanes<integer::FloorModulo, T>(v7, 7);
-      const Bool v13 = bool_lanes<integer::Greater, T>(v12, 3);
-      store(out1, Run<T>{i0, 1, count}, v11);
-      store(out2, Run<T>{i0, 1, count}, v13);
+      const Real v4 = load<Real>(in1, i3);
+      const Real v5 = Subtract::value(v1, v4);
+      const Real v6 = Abs::value(v5);
+      v2.offer(v6, i3);
     }
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
-      const Int v14 = load<Int>(in2, Run<T>{i0, 1, count});
-      const Int v15 = int_lanes<integer::Multiply, T>(v14, 2);
-      const Int v16 = int_lanes<integer::Add, T>(v15, 1);
-      const Int v17 = int_lanes<Clamp, T>(v16, n1);
-      const Real v18 = load<Real>(in1, v17);
-      const Real v19 = Multiply::value(v18, v1);
-      check<T>(frame.fault, v16, n1, count);
-      store(out0, Run<T>{i0, 1, count}, v19);
+    Int v7 = 0;
+    for (int64_t step = first_step(n1); step > 0; step /= 2) {
+      const Int i8 = int_lanes<Probe, T>(v7, step, n1);
+      const Real v9 = load<Real>(in1, i8);
+      const Bool v10 = v9 < v1;
+      v7 = int_lanes<Advance, T>(v10, i8, v7);
     }
+    const Int v11 = index_of(v2.places[0]);
+    const Int v12 = int_lanes<integer::FloorModulo, T>(v7, 7);
+    const Bool v13 = bool_lanes<integer::Greater, T>(v12, 3);
+    store(out1, Run<T>{i0, 1, count}, v11);
+    store(out2, Run<T>{i0, 1, count}, v13);
+  }
+  for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+    const int count = lesser(kLanes<T>, last - i0);
+    const Real v1 = load<Real>(in0, Run<T>{i0, 1, count});
+    const Int v14 = load<Int>(in2, Run<T>{i0, 1, count});
+    const Int v15 = int_lanes<integer::Multiply, T>(v14, 2);
+    const Int v16 = int_lanes<integer::Add, T>(v15, 1);
+    const Int v17 = int_lanes<Clamp, T>(v16, n1);
+    const Real v18 = load<Real>(in1, v17);
+    const Real v19 = Multiply::value(v18, v1);
+    check<T>(frame.fault, v16, n1, count);
+    store(out0, Run<T>{i0, 1, count}, v19);
   }
 }
 

@@ -32,24 +32,22 @@ GS_NEST(nest0) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    const int64_t v0 = segment * n1;
-    for (int64_t i1 = first; i1 < last; i1 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i1);
-      const Real v2 = load<Real>(in3, Run<T>{i1, 1, count});
-      const Int v3 = load<Int>(in2, Run<T>{i1, 1, count});
-      const Int v4 = int_lanes<integer::Multiply, T>(v3, 2);
-      const Int v5 = int_lanes<integer::Add, T>(v4, 1);
-      const Int v6 = int_lanes<Clamp, T>(v5, n1);
-      const Real v7 = load<Real>(in0, Run<T>{i1, 1, count});
-      const Real v8 = Up::value(v2, v7);
-      const Real v9 = load<Real>(in1, v6);
-      const Real v10 = Up::value(v2, v9);
-      const Int v11 = int_lanes<Plus, T>(v0, v6);
-      accumulate_records(out1, v11, count, v8);
-      check<T>(frame.fault, v5, n1, count);
-      store(out0, Run<T>{i1, 1, count}, v10);
-    }
+  const int64_t v0 = segment * n1;
+  for (int64_t i1 = first; i1 < last; i1 += kLanes<T>) {
+    const int count = lesser(kLanes<T>, last - i1);
+    const Real v2 = load<Real>(in3, Run<T>{i1, 1, count});
+    const Int v3 = load<Int>(in2, Run<T>{i1, 1, count});
+    const Int v4 = int_lanes<integer::Multiply, T>(v3, 2);
+    const Int v5 = int_lanes<integer::Add, T>(v4, 1);
+    const Int v6 = int_lanes<Clamp, T>(v5, n1);
+    const Real v7 = load<Real>(in0, Run<T>{i1, 1, count});
+    const Real v8 = Up::value(v2, v7);
+    const Real v9 = load<Real>(in1, v6);
+    const Real v10 = Up::value(v2, v9);
+    const Int v11 = int_lanes<Plus, T>(v0, v6);
+    accumulate_records(out1, v11, count, v8);
+    check<T>(frame.fault, v5, n1, count);
+    store(out0, Run<T>{i1, 1, count}, v10);
   }
 }
 

@@ -58,13 +58,11 @@ GS_NEST(nest1) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(out1, Run<T>{i0, 1, count});
-      const Real v2 = FiniteOrZero::value(v1);
-      store(tmp0, Run<T>{i0, 1, count}, v2);
-    }
+  for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+    const int count = lesser(kLanes<T>, last - i0);
+    const Real v1 = load<Real>(out1, Run<T>{i0, 1, count});
+    const Real v2 = FiniteOrZero::value(v1);
+    store(tmp0, Run<T>{i0, 1, count}, v2);
   }
 }
 
@@ -115,18 +113,16 @@ GS_NEST(nest3) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(out1, Run<T>{i0, 1, count});
-      const Real v2 = Abs::value(v1);
-      const Bool v3 = v2 == Real(GS_INFINITY);
-      const Real v4 = load<Real>(out2, Run<T>{i0, 1, count});
-      const Real v5 = select(v3, Real(1.0), v4);
-      const Real v6 = Log::value(v5);
-      const Real v7 = Add::value(v6, v1);
-      store(out0, Run<T>{i0, 1, count}, v7);
-    }
+  for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+    const int count = lesser(kLanes<T>, last - i0);
+    const Real v1 = load<Real>(out1, Run<T>{i0, 1, count});
+    const Real v2 = Abs::value(v1);
+    const Bool v3 = v2 == Real(GS_INFINITY);
+    const Real v4 = load<Real>(out2, Run<T>{i0, 1, count});
+    const Real v5 = select(v3, Real(1.0), v4);
+    const Real v6 = Log::value(v5);
+    const Real v7 = Add::value(v6, v1);
+    store(out0, Run<T>{i0, 1, count}, v7);
   }
 }
 

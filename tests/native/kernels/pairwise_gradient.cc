@@ -35,21 +35,19 @@ GS_NEST(nest0) {
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
-      const int count = lesser(kLanes<T>, last - i0);
-      const Real v1 = load<Real>(in2, Run<T>{i0, 1, count});
-      const Real v2 = Abs::value(v1);
-      const Bool v3 = v2 == Real(GS_INFINITY);
-      const Real v4 = load<Real>(in4, Run<T>{i0, 1, count});
-      const Real v5 = load<Real>(in3, Run<T>{i0, 1, count});
-      const Real v6 = select(v3, Real(1.0), v5);
-      const Real v7 = Gradient<Log, 0>::value(v4, v6);
-      const Real v8 = select(v3, Real(0.0), v7);
-      const Real v9 = FiniteOrZero::value(v1);
-      store(tmp0, Run<T>{i0, 1, count}, v8);
-      store(tmp1, Run<T>{i0, 1, count}, v9);
-    }
+  for (int64_t i0 = first; i0 < last; i0 += kLanes<T>) {
+    const int count = lesser(kLanes<T>, last - i0);
+    const Real v1 = load<Real>(in2, Run<T>{i0, 1, count});
+    const Real v2 = Abs::value(v1);
+    const Bool v3 = v2 == Real(GS_INFINITY);
+    const Real v4 = load<Real>(in4, Run<T>{i0, 1, count});
+    const Real v5 = load<Real>(in3, Run<T>{i0, 1, count});
+    const Real v6 = select(v3, Real(1.0), v5);
+    const Real v7 = Gradient<Log, 0>::value(v4, v6);
+    const Real v8 = select(v3, Real(0.0), v7);
+    const Real v9 = FiniteOrZero::value(v1);
+    store(tmp0, Run<T>{i0, 1, count}, v8);
+    store(tmp1, Run<T>{i0, 1, count}, v9);
   }
 }
 
@@ -66,96 +64,94 @@ GS_NEST(nest1) {
   Pairs<T, Add, 2> pairs(3, 1, 1, 0);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);
-  for (int64_t item = begin, taken = 1; item < end; item += taken) {
-    const int64_t v0 = segment * n1;
-    const auto pack = GS_STEP(int64_t i1, int count, auto panel) {
-      const Real v3 = load<Real>(tmp0, Run<T>{i1, 1, count});
-      const Real v4 = load<Real>(in0, Run<T>{i1, 1, count});
-      const Real v5 = load<Real>(tmp1, Run<T>{i1, 1, count});
-      const Real v6 = Negative::value(v3);
-      pack_into(panel, 0, v4);
-      pack_into(panel, 1, v5);
-      pack_into(panel, 2, v6);
-    };
-    const auto finish_rows = GS_STEP(int64_t i1, int count, auto accumulators) {
-      const Real v7 = accumulators[0];
-      store(out0, Run<T>{i1, 1, count}, v7);
-    };
-    const auto finish_column = GS_STEP(int64_t i2, bool adds, auto accumulators) {
-      const int64_t v8 = v0 + i2;
-      const Real v9 = accumulators[0];
-      fold_into<Add>(out1, v8, v9, adds);
-    };
-    const auto exact = GS_STEP(auto& tile) {
-      {
-        Real v10[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
-        Real v11[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
-        Real v12[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
-        Real sum0[kTileVectors];
-        GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
-        GS_EACH_ROLLED(c, tile.kColumns) {
-          const int64_t i2 = tile.column(c);
-          Real sum1 = tile.columns(c, 0);
-          GS_EACH_ROLLED(v, kTileVectors) {
-            [[maybe_unused]] const auto [i1, count] = tile.vector(v);
-            const Real v13 = load<Real>(in1, i2);
-            const Real v14 = Subtract::value(v10[v], v13);
-            const Real v15 = Square::value(v14);
-            const Real v16 = Negative::value(v15);
-            const Real v17 = Subtract::value(v16, v11[v]);
-            const Real v18 = Exp::value(v17);
-            const Real v19 = Up::value(v12[v], v18);
-            const Real v20 = Add::value(v19, v19);
-            const Real v21 = Up::value(v20, v14);
-            const Real v22 = tile.live(c, v, v21);
-            sum0[v] = Add::value(sum0[v], v22);
-            const Real v23 = Negative::value(v20);
-            const Real v24 = Up::value(v23, v14);
-            const Real v25 = tile.live(c, v, v24);
-            sum1 = Add::value(sum1, v25);
-          }
-          tile.columns(c, 0) = sum1;
+  const int64_t v0 = segment * n1;
+  const auto pack = GS_STEP(int64_t i1, int count, auto panel) {
+    const Real v3 = load<Real>(tmp0, Run<T>{i1, 1, count});
+    const Real v4 = load<Real>(in0, Run<T>{i1, 1, count});
+    const Real v5 = load<Real>(tmp1, Run<T>{i1, 1, count});
+    const Real v6 = Negative::value(v3);
+    pack_into(panel, 0, v4);
+    pack_into(panel, 1, v5);
+    pack_into(panel, 2, v6);
+  };
+  const auto finish_rows = GS_STEP(int64_t i1, int count, auto accumulators) {
+    const Real v7 = accumulators[0];
+    store(out0, Run<T>{i1, 1, count}, v7);
+  };
+  const auto finish_column = GS_STEP(int64_t i2, bool adds, auto accumulators) {
+    const int64_t v8 = v0 + i2;
+    const Real v9 = accumulators[0];
+    fold_into<Add>(out1, v8, v9, adds);
+  };
+  const auto exact = GS_STEP(auto& tile) {
+    {
+      Real v10[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
+      Real v11[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
+      Real v12[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
+      Real sum0[kTileVectors];
+      GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
+      GS_EACH_ROLLED(c, tile.kColumns) {
+        const int64_t i2 = tile.column(c);
+        Real sum1 = tile.columns(c, 0);
+        GS_EACH_ROLLED(v, kTileVectors) {
+          [[maybe_unused]] const auto [i1, count] = tile.vector(v);
+          const Real v13 = load<Real>(in1, i2);
+          const Real v14 = Subtract::value(v10[v], v13);
+          const Real v15 = Square::value(v14);
+          const Real v16 = Negative::value(v15);
+          const Real v17 = Subtract::value(v16, v11[v]);
+          const Real v18 = Exp::value(v17);
+          const Real v19 = Up::value(v12[v], v18);
+          const Real v20 = Add::value(v19, v19);
+          const Real v21 = Up::value(v20, v14);
+          const Real v22 = tile.live(c, v, v21);
+          sum0[v] = Add::value(sum0[v], v22);
+          const Real v23 = Negative::value(v20);
+          const Real v24 = Up::value(v23, v14);
+          const Real v25 = tile.live(c, v, v24);
+          sum1 = Add::value(sum1, v25);
         }
-        GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
+        tile.columns(c, 0) = sum1;
       }
-    };
-    const auto quick = GS_STEP(auto& tile) {
-      {
-        Real v10[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
-        Real v11[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
-        Real v12[kTileVectors];
-        GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
-        Real sum0[kTileVectors];
-        GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
-        GS_EACH(c, tile.kColumns) {
-          const int64_t i2 = tile.column(c);
-          Real sum1 = tile.columns(c, 0);
-          GS_EACH(v, kTileVectors) {
-            [[maybe_unused]] const auto [i1, count] = tile.vector(v);
-            const Real v13 = load<Real>(in1, i2);
-            const Real v14 = Subtract::value(v10[v], v13);
-            const Real v15 = Square::value(v14);
-            const Real v16 = Negative::value(v15);
-            const Real v17 = Subtract::value(v16, v11[v]);
-            const Real v18 = Exp::value(v17);
-            const Real v19 = Multiply::value(v12[v], v18);
-            const Real v20 = MultiplyAdd::value(v12[v], v18, v19);
-            const Real v21 = tile.watched(c, v, v20);
-            sum0[v] = fma(v21, v14, sum0[v]);
-            sum1 = fma(v21, -v14, sum1);
-          }
-          tile.columns(c, 0) = sum1;
+      GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
+    }
+  };
+  const auto quick = GS_STEP(auto& tile) {
+    {
+      Real v10[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 0, v10[v]);
+      Real v11[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 1, v11[v]);
+      Real v12[kTileVectors];
+      GS_EACH(v, kTileVectors) tile.unpack(v, 2, v12[v]);
+      Real sum0[kTileVectors];
+      GS_EACH(v, kTileVectors) sum0[v] = tile.rows(v, 0);
+      GS_EACH(c, tile.kColumns) {
+        const int64_t i2 = tile.column(c);
+        Real sum1 = tile.columns(c, 0);
+        GS_EACH(v, kTileVectors) {
+          [[maybe_unused]] const auto [i1, count] = tile.vector(v);
+          const Real v13 = load<Real>(in1, i2);
+          const Real v14 = Subtract::value(v10[v], v13);
+          const Real v15 = Square::value(v14);
+          const Real v16 = Negative::value(v15);
+          const Real v17 = Subtract::value(v16, v11[v]);
+          const Real v18 = Exp::value(v17);
+          const Real v19 = Multiply::value(v12[v], v18);
+          const Real v20 = MultiplyAdd::value(v12[v], v18, v19);
+          const Real v21 = tile.watched(c, v, v20);
+          sum0[v] = fma(v21, v14, sum0[v]);
+          sum1 = fma(v21, -v14, sum1);
         }
-        GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
+        tile.columns(c, 0) = sum1;
       }
-    };
-    pairs.run({first, last}, {0, n1}, poll, pack, quick, exact, finish_rows, finish_column);
-  }
+      GS_EACH(v, kTileVectors) tile.rows(v, 0) = sum0[v];
+    }
+  };
+  pairs.run({first, last}, {0, n1}, poll, pack, quick, exact, finish_rows, finish_column);
 }
 
 }  // namespace gs::GS_TARGET

@@ -1,4 +1,4 @@
-"""Versions 1 to 7 of the stored graph.
+"""Each version of the stored graph.
 
     {"version": 1, "inputs": [[type, rank], ...], "nodes": [[name, operands, attributes], ...],
      "outputs": [...], "saved": [...], "open": [...], "is_region": true}
@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 9)
+VERSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)
 
 # From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {

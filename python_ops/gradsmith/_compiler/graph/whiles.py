@@ -8,6 +8,7 @@ taken again by a Scan.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -27,6 +28,7 @@ from gradsmith._compiler.graph.primitives.control import (
     copy_body,
     new_step,
     require_alike,
+    without_replays,
 )
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import ALL, BroadcastLike, Index, Transpose
@@ -125,7 +127,13 @@ def _until_all_stop(draft: Draft, most: Node | None) -> dict[Node, Node]:
 
     def nexts(step: Node, given: dict[Node, Node], is_active: Node) -> list[Node]:
         afters = [draft.nexts[state] for state in changing]
-        copies = copy_body(draft.step, afters, given, guarded(is_active, lambda x: step in x.steps))
+        # A While has no gradient. With the replays of inner loops, each level would double it.
+        sources = operator.attrgetter("operands") if step.operands else without_replays
+        copies, add = dict(given), guarded(is_active, lambda x: step in x.steps)
+        for node in (x for x in body_of(draft.step, afters, sources) if x not in given):
+            operands = [copies.get(x, x) for x in sources(node)]
+            is_whole = len(operands) == len(node.operands)
+            copies[node] = add(node.primitive, *operands) if is_whole else operands[0]
         pairs = zip(changing, afters, strict=True)
         return [choose(is_active, copies.get(after, after), given[x]) for x, after in pairs]
 

@@ -32,10 +32,10 @@ from gradsmith._compiler.graph.primitives.control import (
     body_of,
     copy_body,
 )
-from gradsmith._compiler.graph.primitives.indexing import ScatterInto
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.edited_states import EditedStates
 from gradsmith._compiler.schedule.products import Products
 from gradsmith._compiler.schedule.state_buffers import StateBuffers
 from gradsmith._compiler.schedule.statements import Buffer, Entry, Measure, Repeat, Span, Statement
@@ -78,7 +78,8 @@ class _Tape:
     size: Extent
     checkpoints: StateBuffers
     rows: StateBuffers
-    # Beside the state that a step was given, what comes of its deep products.
+    # Beside the state that a step was given, what comes of its deep products, and what it has
+    # picked from a state that is edited in place.
     products: StateBuffers
     shared: dict[Node, Callable[[Position], Expr]]
     # Whether the rows still hold the last chunk.
@@ -99,6 +100,9 @@ class Loops:
         self._histories = {x for x, found in readers.items() if _is_history(x, found)} - set(roots)
         self._tapes: dict[tuple[Body, Node], _Tape] = {}
         self._shared: dict[Parts, list[Node]] = {}
+        self._edited = EditedStates(scope, readers)
+        # For the state of an inner loop, the buffer of the outer one's in which it works.
+        self._lent: dict[Node, Buffer] = {}
 
     def result(self, node: Node, index: Position) -> Element:
         """The first result that is asked for runs the loop for all that will be."""
@@ -185,6 +189,8 @@ class Loops:
         added = [x for x in results if isinstance(x.primitive, Total)]
         # The engine adds a product to a plain buffer by itself.
         sums = {x: scope.temporary(x) for x in added if self._products.sums_rows(_source(x))}
+        edits = {x: found for x in added if (found := self._edited.of_total(_source(x)))}
+        sums |= {x: scope.temporary(x) for x in edits}
         totals = StateBuffers(scope, (x for x in added if x not in sums), 1, lambda _: zero)
         stacked = {x: scope.temporary(x) for x in results if isinstance(x.primitive, Stacked)}
         yield from totals.write(zero, lambda *_: _constant(b.constant(0.0)))
@@ -197,7 +203,9 @@ class Loops:
         def emit(position: Expr) -> Steps:
             yield from totals.write(zero, add_to_total)
             for total, buffer in sums.items():
-                yield from self._products.add_to(buffer, _source(total))
+                for edit in edits.get(total, ()):
+                    scope.statements.extend((yield from update(scope, edit, buffer, tuple)))
+                yield from () if total in edits else self._products.add_to(buffer, _source(total))
             for result, buffer in stacked.items():
                 source = _source(result)
                 element = functools.partial(requested, source)
@@ -230,21 +238,28 @@ class Loops:
                 reader = functools.partial(scope.load, (sums | stacked)[x], kind_of(x.dtype))
             scope.body.given[x] = reader
 
-    def _is_updated_in_place(self, state: Node, after: Node) -> bool:
-        is_update = isinstance(after.primitive, ScatterInto) and after.operands[0] is state
-        is_exact = state.dtype == self._scope.compute_type
-        return is_update and is_exact and len(self._readers[after]) == 1
-
     def _start(self, loop: Parts, states: list[Node], boundary: Expr) -> Steps:
         """Two rows that take turns, with the initial values."""
-        b, pairs = self._scope.builder, zip(loop.states, loop.nexts, strict=True)
-        in_place = [x for x, y in pairs if x in states and self._is_updated_in_place(x, y)]
-        weights = self._products.weights
+        b, weights = self._scope.builder, self._products.weights
+        in_place = [x for x in states if self._edited.of(loop, x)]
         rows = StateBuffers(
             self._scope, states, 2, lambda x: b.divided(x, b.constant(2))[1], in_place, weights
         )
-        yield from rows.write(boundary, lambda state, index: requested(state.operands[1], index))
+        lent = {x: self._lent.pop(x) for x in states if x in self._lent}
+        rows.buffers |= lent
+        yield from rows.write(boundary, lambda x, at: requested(x.operands[1], at), list(lent))
         return rows
+
+    def _edit(self, loop: Parts, rows: StateBuffers, state: Node, boundary: Expr) -> Steps:
+        """Gives the statements that make a step's edits."""
+        scope, after, statements = self._scope, self._edited.of(loop, state), []
+        assert after
+        if after.inner:  # Asking for any element of it runs that loop.
+            yield after.inner, (scope.builder.constant(0),) * state.rank
+        place = functools.partial(rows.position, state, boundary)
+        for edit in after.edits:
+            statements += yield from update(scope, edit, rows.buffers[state], place)
+        return statements
 
     def _steps(
         self,
@@ -271,6 +286,10 @@ class Loops:
             body.given[node] = functools.partial(read_tape, position)
 
         nexts = dict(zip(loop.states, loop.nexts, strict=True))
+        edited = [(rows, state) for rows in holders for state in rows.in_place]
+        for rows, state in edited:
+            if (version := self._edited.of(loop, state)) and version.inner:
+                self._lent[_source(version.inner)] = rows.buffers[state]
         with scope.inside(body):
             for rows in holders:
                 for buffer in (x for x in rows.buffers.values() if x.extents[0] == 2):
@@ -278,12 +297,10 @@ class Loops:
                 yield from rows.write(after, lambda x, at: requested(nexts[x], at), rows.in_place)
             yield from emit(position) if emit else ()
             yield from kept.with_rows(holders[-1].row_of).write(before, requested) if kept else ()
-            updates = []  # They come last, since all else reads the states as they were.
-            for rows in holders:
-                for state in rows.in_place:
-                    place = functools.partial(rows.position, state, after)
-                    updates += yield from update(scope, nexts[state], rows.buffers[state], place)
-            body.statements += updates
+            edits = []  # They come last, since all else reads the states as they were.
+            for rows, state in edited:
+                edits += yield from self._edit(loop, rows, state, after)
+            body.statements += edits
         repeat = Repeat(counter, span, 1, loop.is_reversed, body.statements)
         scope.statements.append(dataclasses.replace(repeat, is_while=not loop.step.operands))
 
@@ -309,14 +326,17 @@ class Loops:
         copies = copy_body(loop.step, values, {loop.step: back, **given})
         return {x: copies[x] for x in values}
 
+    def _all_twins(self, node: Node, values: Sequence[Node]) -> list[dict[Node, Node]]:
+        histories = (x for x in self._readers[node] if self._needs_tape(x))
+        backs = dict.fromkeys(self._readers[x][0].operands[1] for x in histories)
+        return [self._twins(node, back, values) for back in backs]
+
     def _worth_taping(self, node: Node, states: list[Node]) -> list[Node]:
         """The values of these states' steps that spare a gradient the deep products in them."""
         loop = Parts.of(node)
         own = [x for x in _read_for(loop, states) if x.steps == loop.step.steps | node.steps]
         sums, read = self._products.costly_sums(own), set[Node]()
-        histories = (x for x in self._readers[node] if self._needs_tape(x))
-        for back in {self._readers[x][0].operands[1] for x in histories} if sums else ():
-            twins = self._twins(node, back, own)
+        for twins in self._all_twins(node, own) if sums else ():
             again = set(twins.values())
             read.update(x for x in own if not again.issuperset(self._readers.get(twins[x], ())))
         return last_costly_values(own, sums, read)
@@ -324,8 +344,12 @@ class Loops:
     def _new_tape(self, node: Node, states: list[Node], count: Extent, shared: Any) -> _Tape:
         scope, b, space = self._scope, self._scope.builder, self._scope.space
         loop, products = Parts.of(node), self._worth_taping(node, states)
-        rough_size = StateBuffers(scope, states + products, 1, lambda x: x).rough_size
         longer = (costs.TAPE_OF_PRODUCTS,) * bool(products)
+        twins = functools.partial(self._all_twins, node)
+        picks = {x: y for x in states if (y := self._edited.picks(node, x, twins)) is not None}
+        products += (x for found in picks.values() for x in found)
+        in_rows = [x for x in states + products if x not in picks] or states
+        rough_size = StateBuffers(scope, in_rows, 1, lambda x: x).rough_size
         length = b.length(size := space.derived("chunk", (count, *rough_size), longer))
 
         def number_of(boundary: Expr) -> Expr:
@@ -334,7 +358,8 @@ class Loops:
         room = space.derived("sum", (count, size, size), (size,), offset=-1)
         checkpoints = StateBuffers(scope, states, room, number_of)
         boundaries = space.derived("sum", (size, 1))
-        rows, kept = (StateBuffers(scope, x, boundaries, lambda x: x) for x in (states, products))
+        rows = StateBuffers(scope, states, boundaries, lambda x: x, in_place=list(picks))
+        kept = StateBuffers(scope, products, boundaries, lambda x: x)
         return _Tape(loop, count, size, checkpoints, rows, kept, shared)
 
     @contextlib.contextmanager

@@ -88,7 +88,7 @@ def _levels(items: Sequence[Item], weight: Callable[[Item], float] = _weight) ->
     for item in items:
         reads = item.reads()
         waits[item] = {writers[buffer] for buffer in (*reads, item.buffer) if buffer in writers}
-        if isinstance(item, Statement) and item.action == "update" and item.buffer:
+        if isinstance(item, Statement) and item.edits and item.buffer:
             waits[item].update(x for x in used if item.buffer.actual in used[x])
         used[item] = dict.fromkeys(x.actual for x in [*reads, item.buffer] if x)
         if item.buffer and not item.buffer.is_state:
@@ -127,14 +127,16 @@ def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | I
     order = {x: leveled.pop(x)[0] for x in items if is_for_engine(x)}
     levels = {statement: level for statement, (level, _) in leveled.items()}
     pairings = group_pairs(lowered.builder, levels, read) if has_tiles else []
+    edited = {x.buffer for x in leveled if x.edits}
     tiled = [_over_pairs(pairing, leveled) for pairing in pairings]
     for statement, (level, used) in leveled.items():
         nest = Nest(*_split(statement, gpu), level, [statement], buffers=used)
         nest.inner = statement.loops[len(nest.loops) :]
         buffer = statement.buffer
         is_result = buffer and buffer.actual in lowered.outputs and statement.action == "store"
-        # Nothing waits for a result or a check, so they may go wherever their loops are run.
-        if not buffer or (is_result and buffer not in read):
+        # A result or a check that nothing waits for may go wherever its loops are run.
+        is_awaited = buffer in read or not edited.isdisjoint(statement.reads())
+        if (is_result or not buffer) and not is_awaited:
             flexible.append(nest)
         elif statement.action == "fold":
             folds.append(nest)

@@ -52,7 +52,13 @@ def _effects(b: Builder, nest: Nest, statement: Statement, gpu: bool) -> Iterato
         elif statement.action == "scatter":
             yield under_loops("accumulate", offset if gpu else in_copy(offset), total, condition)
         else:
-            op = "accumulate" if over_pairs else statement.action
+            op = (
+                "accumulate"
+                if over_pairs
+                else "store"
+                if statement.action == "replace"
+                else statement.action
+            )
             yield under_loops(op, offset, total, condition)
 
 

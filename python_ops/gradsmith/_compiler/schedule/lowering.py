@@ -66,9 +66,9 @@ class _Lowering(Storage):
         factors = self._products.factors | self._contractions.factors
         solved = (x for node in filter(is_on_large_matrices, readers) for x in node.operands)
         factors |= {self._products.copied(x)[-1] for x in solved}
-        self._reused = worth_storing(self.graph, self.space, roots, factors)
-        self._simpler = simpler_searches(readers, roots)
         self._loops = Loops(self, readers, roots, self._products)
+        self._reused = worth_storing(self, roots, factors)
+        self._simpler = simpler_searches(readers, roots)
         for node, buffer, is_wanted in zip(results, outputs, wanted, strict=True):
             if is_wanted:
                 self._drive(self._fill_output(node, buffer, inputs))
@@ -157,10 +157,10 @@ class _Lowering(Storage):
 
     def _by_routine(self, routine: ByRoutine, node: Node, index: Position) -> Steps:
         if node not in self.buffers:
-            result, operands = self.temporary(node), []
-            for x in node.operands:
+            result, read, operands = self.temporary(node), node.operands[routine.reads], []
+            for x in read:
                 operands.append((yield from self._products.buffer_of(x)))
-            shapes = [self.extents(x.shape) for x in (node, *node.operands)]
+            shapes = [self.extents(x.shape) or (1,) for x in (node, *read)]
             self.statements.append(
                 Routine(routine.routine, routine.transposed, result, operands, shapes)
             )

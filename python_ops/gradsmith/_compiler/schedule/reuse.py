@@ -12,11 +12,12 @@ a loop that it does not depend on.
 
 import collections
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Container, Sequence, Set
 from typing import TypeAlias
 
 from gradsmith._compiler.graph.axes import lengths_of
 from gradsmith._compiler.graph.ir import Graph, Node
+from gradsmith._compiler.graph.primitives.common import ByRoutine
 from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import At, Loop, PartialSumLike, Result, State
 from gradsmith._compiler.graph.primitives.indexing import (
@@ -36,13 +37,15 @@ from gradsmith._compiler.graph.primitives.movement import (
 )
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
-from gradsmith._compiler.graph.primitives.reductions import ArgSort, ArgTopK, Recurrence, Reduce
+from gradsmith._compiler.graph.primitives.reductions import ArgTopK, Recurrence, Reduce
 from gradsmith._compiler.graph.primitives.windows import Windows, WindowsAdjoint
 from gradsmith._compiler.graph.scalars import reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.costs import COSTLY, ROUTINE, formula_cost
 from gradsmith._compiler.schedule.products import COPIES
 from gradsmith._compiler.schedule.space import Space
+from gradsmith._compiler.schedule.storage import Storage
+from gradsmith._compiler.schedule.updates import is_forwarded
 
 # The steps that go into one element, each with its cost. A step that is shared counts once.
 _Work: TypeAlias = dict[object, int]
@@ -50,8 +53,10 @@ _IN_PLACE = (Regroup, Elementwise, ElementwiseGradient, *COPIES)
 
 
 class _Uses:
-    def __init__(self, graph: Graph, space: Space, roots: Sequence[Node]) -> None:
-        self._space = space
+    def __init__(
+        self, graph: Graph, space: Space, roots: Sequence[Node], edited: Container[Node]
+    ) -> None:
+        self._space, self._edited = space, edited
         self.readers = graph.readers(roots)
         self.nodes = [node for node in graph.nodes if node in self.readers]
         self._rank = {node: space.long_axes(node.shape) for node in self.nodes}
@@ -96,9 +101,11 @@ class _Uses:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
             return self._rank[node] < self._rank[node.operands[0]]
-        if is_on_large_matrices(node):
+        if is_on_large_matrices(node) or node in self._edited:
             return True
-        stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence | ArgSort
+        if is_forwarded(node):
+            return False
+        stored = MatrixProduct | Contraction | ScatterAdd | ScatterInto | Recurrence | ByRoutine
         return isinstance(node.primitive, stored | State | Loop | Result)
 
     def share_shifted(self, node: Node) -> float:
@@ -168,15 +175,15 @@ class _Uses:
         return any(reader.steps > node.steps for reader in readers)
 
 
-def worth_storing(
-    graph: Graph, space: Space, roots: Sequence[Node], factors: Set[Node] = frozenset()
-) -> set[Node]:
+def worth_storing(scope: Storage, roots: Sequence[Node], factors: Set[Node]) -> set[Node]:
     """`factors` are those of matrix products, which are stored in any case."""
+    graph, space = scope.graph, scope.space
+    edited = {node for node, version in scope.versions.items() if version.edits}
     # Between such products, a buffer stays in cache.
     in_several_passes = COSTLY if factors else costs.STORE_FOR_LATER_PASSES
     # What belongs to a channel lies along the lanes, and no loop could hoist it.
     if_broadcast = 1 if space.has_images else costs.STORE_IF_BROADCAST
-    uses, stored = _Uses(graph, space, roots), set()
+    uses, stored = _Uses(graph, space, roots, edited), set()
     work: dict[Node, _Work] = {}
     # The nodes that are computed from windows, with no buffer between.
     sliding: set[Node] = set()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
 from gradsmith._compiler.graph.ir import Graph, Node, Position
 from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_pairs
-from gradsmith._compiler.graph.primitives.control import Trips
+from gradsmith._compiler.graph.primitives.control import Trips, counts_of_steps
 from gradsmith._compiler.graph.primitives.indexing import Gather
 from gradsmith._compiler.graph.primitives.movement import Concat, Index, IndexAdjoint, Join, Regroup
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
@@ -169,8 +169,9 @@ class Space:
         self.counters: list[Dynamic] = []
         self._counter_for: dict[int | str, Dynamic] = {}
         _require_free(graph)
-        for root in self.measured:
-            self._symbols[root] = self.new_counter()
+        counts = set(counts_of_steps([*graph.outputs, *graph.saved]))
+        for root, trips in self.measured.items():
+            self._symbols[root] = self.new_counter() if trips in counts else self.counter("replay")
         self._derive(graph.relations)
         self._check_count()
         # The code is not given those of inputs that it never reads, so they need not count.

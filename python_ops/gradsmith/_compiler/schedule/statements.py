@@ -9,7 +9,16 @@ from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Ext
 from gradsmith._compiler.schedule.space import Space
 
 Action: TypeAlias = Literal[
-    "store", "fold", "scatter", "update", "contract", "pair_fold", "chunks", "check", "signal"
+    "store",
+    "fold",
+    "scatter",
+    "update",
+    "replace",
+    "contract",
+    "pair_fold",
+    "chunks",
+    "check",
+    "signal",
 ]
 
 
@@ -48,7 +57,8 @@ class Entry(NamedTuple):
 class Statement:
     """Entries under loops. A fold combines them along its last loop, and a scatter adds them up.
 
-    An update adds them to what the buffer holds already. A pair fold combines them along whichever
+    An update adds them to what the buffer holds already, and "replace" writes over that.
+    A pair fold combines them along whichever
     axis of a nest over pairs their indices lack. "chunks" does so along both of its last two loops,
     for each chunk apart, from its index on. A signal keeps a While going if any value is true.
     "contract" has the engine add up the products of two loads.
@@ -83,6 +93,10 @@ class Statement:
     def scatters(self) -> bool:
         return self.action in ("scatter", "update")
 
+    @property
+    def edits(self) -> bool:
+        return self.action in ("update", "replace")
+
     def rewritten(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> "Statement":
         """A copy, whose loops and entries have all gone through one call of `change`."""
         roots = [*self.loops, *(x for entry in self.entries for x in entry)]
@@ -108,7 +122,7 @@ class Statement:
 
     def reads(self) -> list[Buffer]:
         loaded = [x.data for x in self.expressions() if x.op in ("load", "address")]
-        return [*loaded, self.buffer] if self.buffer and self.action == "update" else loaded
+        return [*loaded, self.buffer] if self.buffer and self.edits else loaded
 
 
 def is_for_engine(item: object) -> bool:

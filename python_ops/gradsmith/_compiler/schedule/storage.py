@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import Axis, Shape
 from gradsmith._compiler.graph.decisions import pinned_nodes
+from gradsmith._compiler.graph.edits import Version
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
@@ -53,6 +54,7 @@ class Storage:
         self.space = Space(graph, self.builder, max_unrolled)
         self.compute_type = graph.compute_type
         self.pinned = pinned_nodes(graph)
+        self.versions: dict[Node, Version] = {}
         self.pairs: set[tuple[Extent, ...]] = set()
         # While a node is lowered, this is its home.
         self.body = Body()

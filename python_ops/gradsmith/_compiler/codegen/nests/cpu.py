@@ -107,6 +107,9 @@ class OnCpu(Writer):
             length = length_of(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
+        if not self._nest.grid:
+            yield
+            return
         along_lanes = self._lanes.outermost()
         self._strides |= along_lanes
         if along_lanes and len(self._nest.grid) == 1:

@@ -7,13 +7,17 @@ So the error is TensorFlow's, with the values of the step that fails. A branch f
 kernel can hold counts as an assertion too, and TensorFlow's loop then gives the results.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import TABLE
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.guards import made_since
+from gradsmith._compiler.graph.ir import Node
+from gradsmith._compiler.graph.primitives.control import While
+from gradsmith._compiler.graph.primitives.pointwise import And
 from gradsmith._tf.control_flow import ASSERTION, is_assertion, maker_of
 
 _UNREPEATED = (
@@ -32,6 +36,26 @@ def condition_of(
         return None
     importer.bind(op.outputs[0], x := importer.lift(*op.inputs))
     return TABLE["All"].function(TABLE["IsFinite"].function(x), range(x.ndim), keep_dims=False)
+
+
+def with_loops_cut_short(
+    results: Sequence[Node], first: int, conditions: Sequence[Node], has_held: Node
+) -> list[Node]:
+    """The same, in which a While stops once an earlier assertion has failed. It might never end.
+
+    Only the nodes from number `first` on are looked at.
+    """
+    nodes = made_since(first, results)
+    if not any(isinstance(node.primitive, While) for node in nodes):
+        return list(results)
+    copies, pending = dict[Node, Node](), sorted(conditions, key=lambda x: -x.number)
+    for node in nodes:
+        while pending and pending[-1].number < node.number:
+            has_held = And()(has_held, copies.get(earlier := pending.pop(), earlier))
+        *operands, last = (copies.get(x, x) for x in node.operands)
+        is_while = isinstance(node.primitive, While)
+        copies[node] = node.primitive(*operands, And()(last, has_held) if is_while else last)
+    return [copies.get(x, x) for x in results]
 
 
 def tests_for_nan(predicate: tf.Tensor) -> bool:

@@ -8,7 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import assertions, costs, folding, sparsity
+from gradsmith._compiler.frontends.tensorflow import (
+    assertions,
+    costs,
+    folding,
+    list_tables,
+    sparsity,
+)
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
 from gradsmith._compiler.frontends.tensorflow.draws import Draws
@@ -45,7 +51,7 @@ def _needed_pullback(op: tf.Operation) -> Pullback | None:
 def _sources(op: tf.Operation) -> Iterator[tf.Operation]:
     inputs = op.inputs
     if usual := control_flow.usual_case_of(op):
-        inputs = [*usual.inputs, usual.unless]
+        inputs = [*usual.inputs, usual.unless, *(inputs if usual.changed else ())]
     elif control_flow.is_assertion(op):
         inputs = inputs[:1]
     elif pullback := _needed_pullback(op):
@@ -71,6 +77,8 @@ class Inliner:
         self._tried: set[tf.Operation] = set()
         # For each list that a graph is given, the tensor that it was made of, if any.
         self._lists: dict[Any, tf.Tensor | None] = {}
+        # The lists that the importer holds as tensors.
+        self._tables: set[Any] = set()
         # Each list that is written, by the `ref()` of the list before that.
         self.writes: dict[Any, Write] = {}
         # What those lists give to the ops that ask for a length or an element.
@@ -128,9 +136,11 @@ class Inliner:
         if len(ops) > MAX_BODY_OPS:
             raise Refusal(Left(f"has {len(ops):,} ops, and the limit is {MAX_BODY_OPS:,}", True))
         for i, (inner, outer) in enumerate(zip(graph.inputs, function.arguments, strict=True)):
+            if inner.dtype == tf.variant != outer.dtype:
+                self._tables.add(inner.ref())
             if i in given:
                 importer.bind(inner, Traced(importer.tracer, given[i]))
-            elif inner.dtype == tf.variant:
+            elif outer.dtype == tf.variant:
                 self._lists[inner.ref()] = control_flow.rows_of(outer)
             elif inner.dtype in _NARROW and self._in_loop and inner.consumers():
                 wide = tf.cast(outer, tf.int32)
@@ -163,10 +173,16 @@ class Inliner:
         self._conditions += [] if holds is None else [holds.node]
         return holds is not None
 
-    def pop_asserted(self) -> Node | None:
-        """Whether all assertions hold that it has taken in since it was last asked."""
+    def with_assertions(
+        self, results: Sequence[Node], first: int, had_held: Node
+    ) -> tuple[list[Node], Node | None]:
+        """Those results, and whether the assertions hold that it has met since the last call."""
         conditions, self._conditions = self._conditions, []
-        return functools.reduce(And(), conditions) if conditions else None
+        if not conditions:
+            return list(results), None
+        results = [*results, functools.reduce(And(), conditions)]
+        *results, holds = assertions.with_loops_cut_short(results, first, conditions, had_held)
+        return results, holds
 
     def _take(self, op: tf.Operation) -> None:
         # The test of its lengths becomes part of that for the whole.
@@ -176,17 +192,23 @@ class Inliner:
                 self._conditions.append((~lift(usual.unless)).node)
                 self.speculates = True
             values = self.importer.tracer.inline(source, list(map(lift, usual.inputs)))
-            for y, node in zip(op.outputs, source.outputs, strict=False):
-                self.importer.bind(y, values[node])
+            for y, x in zip(op.outputs, op.inputs, strict=True) if usual.changed else ():
+                if y.value_index not in usual.changed:
+                    self.importer.alias(y, x)
+            for i, node in zip(
+                usual.changed or range(len(op.outputs)), source.outputs, strict=False
+            ):
+                self.importer.bind(op.outputs[i], values[node])
+            self._tables.update(y.ref() for y in op.outputs if y.dtype == tf.variant)
             return
         if left := control_flow.refusal_of(op):
             raise Refusal(dataclasses.replace(left, reason=f"holds a {op.type} that {left.reason}"))
-        if reason := costs.reason_to_leave(op, self._in_loop):
+        if reason := costs.reason_to_leave(op, self._in_loop, control_flow.is_in_loop(op.graph)):
             raise Refusal(Left(f"holds a {op.type} that {reason}"))
         if pullback := _needed_pullback(op):
             self._folds.pullbacks[op] = pullback
         with _blaming(op):
-            if any(x.dtype == tf.variant for x in op.inputs):
+            if list_tables.is_maker(op) or any(x.dtype == tf.variant for x in op.inputs):
                 self._on_list(op)
             elif op.inputs and op.inputs[0].ref() in self._widened:
                 self._on_widened(op)
@@ -207,7 +229,10 @@ class Inliner:
     def _on_list(self, op: tf.Operation) -> None:
         source = graphs.before_identities(op.inputs[0])
         rows = self._lists.get(source.ref())
-        if op.type in ("TensorListGetItem", "TensorListGather") and rows is not None:
+        if source.ref() in self._tables or list_tables.is_maker(op):
+            self.importer.bind(op.outputs[0], list_tables.result_of(op, self.importer))
+            self._tables.add(op.outputs[0].ref())
+        elif op.type in ("TensorListGetItem", "TensorListGather") and rows is not None:
             item = Gather(axis=0, batch_dims=0)(self.node(rows), self.node(op.inputs[1]))
             self.importer.bind(op.outputs[0], Traced(self.importer.tracer, item))
         elif op.type == "TensorListSetItem" and self._lists.get(source.ref(), op) is None:
@@ -215,9 +240,7 @@ class Inliner:
         elif op in self.list_answers:
             self.importer.bind(op.outputs[0], Traced(self.importer.tracer, self.list_answers[op]))
         elif op.type != "Identity":
-            raise Unsupported(
-                "needs a TensorArray that a step only reads, or writes once and reads just behind"
-            )
+            raise Unsupported(list_tables.UNFIT)
 
     def operations(self) -> list[tf.Operation]:
         return [op for graph in self._graphs for op in graph.get_operations()]

@@ -4,12 +4,19 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import assertions, costs, lengths, sparsity
+from gradsmith._compiler.frontends.tensorflow import (
+    assertions,
+    costs,
+    lengths,
+    list_tables,
+    sparsity,
+)
 from gradsmith._compiler.frontends.tensorflow.bodies import Inliner, inlining
 from gradsmith._compiler.frontends.tensorflow.decompositions.moving_slices import MovingSlice
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import Unsupported
@@ -18,11 +25,16 @@ from gradsmith._compiler.frontends.tensorflow.list_states import ListStates
 from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write, written_lists
-from gradsmith._compiler.graph import saving, whiles
+from gradsmith._compiler.graph import edits, saving, whiles
 from gradsmith._compiler.graph.branches import branch
 from gradsmith._compiler.graph.guards import made_since
 from gradsmith._compiler.graph.ir import Node
-from gradsmith._compiler.graph.primitives.control import State, While, new_step
+from gradsmith._compiler.graph.primitives.control import (
+    State,
+    body_of,
+    counts_of_steps,
+    new_step,
+)
 from gradsmith._compiler.graph.primitives.custom import has_first_order_only
 from gradsmith._compiler.graph.primitives.pointwise import (
     And,
@@ -34,15 +46,19 @@ from gradsmith._compiler.graph.primitives.pointwise import (
 )
 from gradsmith._compiler.graph.primitives.sources import Constant, Length
 from gradsmith._compiler.kernels import GraphKernel
-from gradsmith._compiler.schedule.costs import MAX_CHOSEN_STATE, STEPS
+from gradsmith._compiler.schedule.costs import COPIED_IN_A_STEP, MAX_CHOSEN_STATE, STEPS
+from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._tf import control_flow, execution, graphs, kernel_op
 from gradsmith._tf.complex_tensors import as_pairs, from_pairs
 from gradsmith._tf.control_flow import Function, Refusal, UsualCase
 from gradsmith._tf.fallback import Net
 from gradsmith._tf.patches import setting
 
+# Each takes one of a kernel's lengths.
+_MAX_JUMPS = MAX_LENGTHS // 2
 _FOR_OTHER_LENGTHS = Left("picks a kernel if unknown lengths are equal, and TensorFlow's op if not")
 _FOR_RARE_CASES = Left("has TensorFlow take a compiled loop again in a rare case")
+_FOR_THE_LOOP_AROUND = Left("edits a part of what the loop around it holds, and would copy that")
 
 
 @dataclasses.dataclass
@@ -73,6 +89,8 @@ def _run(
         raise Unsupported("has a result whose length depends on values")
     if net and has_first_order_only(graph.needed(outputs)):
         raise Refusal(Left("holds a custom gradient that may not be linear"))
+    if net and len(counts_of_steps(outputs)) > _MAX_JUMPS:
+        raise Refusal(Left(f"holds over {_MAX_JUMPS} loops and branches of run-time lengths", True))
     test = net and lengths.doubts(graph)
     if inliner.draws:
         if test and inliner.draws.have_seeds:
@@ -107,14 +125,30 @@ def _run(
     return variables.assign(results)
 
 
+def _left_to_the_loop_around(
+    inliner: Inliner, outputs: Sequence[Node], asserts: bool, changed: Sequence[int] = ()
+) -> Refusal:
+    """The op stays, and has a kernel ready in case that loop becomes one."""
+    graph, draws, refusal = inliner.graph, inliner.draws, Refusal(_FOR_THE_LOOP_AROUND)
+    has_effects = asserts or inliner.variables.initials or (draws and not draws.are_none)
+    if not has_effects and not lengths.doubts(graph) and all(map(graph.can_return, outputs)):
+        graph.outputs = list(outputs)
+        refusal.usual = UsualCase(GraphKernel.of(graph), inliner.inputs(), changed=changed)
+    return refusal
+
+
 def _may_take_effects() -> bool:
     """XLA draws other numbers, and drops assertions."""
     return bool(_TRACE.get().net) and not graphs.is_under_xla(tf.compat.v1.get_default_graph())
 
 
+def _has_held(step: Node, slot: int) -> Node:
+    return State(slot)(step, step.graph.add(Constant("bool", 1)))
+
+
 def _with_assertions(draft: whiles.Draft, holds: Node) -> whiles.Draft:
     """With a last state for whether they have held."""
-    has_held = State(len(draft.nexts))(draft.step, holds.graph.add(Constant("bool", 1)))
+    has_held = _has_held(draft.step, len(draft.nexts))
     condition = draft.condition if whiles.Counted.of(draft) else And()(draft.condition, has_held)
     return whiles.Draft(draft.step, draft.nexts | {has_held: And()(has_held, holds)}, condition)
 
@@ -188,11 +222,10 @@ def _drafted(
         nexts.update(one.nexts(write.value))
     for state, value in nexts.items():
         _require_steady(state, value)
-    asserted = inliner.pop_asserted()
-    # After a failure, such a loop might never end.
-    if asserted and any(isinstance(node.primitive, While) for node in inliner.graph.nodes):
-        raise Refusal(Left("has an assertion, and a loop inside that is not counted"))
-    emitted = [*(x.value for x in writes), *filter(None, [asserted])]
+    results = [*nexts.values(), *(x.value for x in writes)]
+    results, asserted = inliner.with_assertions(results, first, _has_held(step, len(nexts)))
+    emitted = [*results[len(nexts) :], *filter(None, [asserted])]
+    nexts = dict(zip(nexts, results, strict=False))
     draft, emitted = whiles.Draft.of(step, nexts, condition, first, emitted)
     for write, value in zip(writes, emitted, strict=False):
         write.value = value
@@ -203,16 +236,43 @@ def _drafted(
     return draft, writes, False
 
 
+def _require_edited(draft: whiles.Draft, tables: Sequence[Node]) -> None:
+    found = edits.versions(body_of(draft.step, draft.nexts.values()))
+    for table in (x for x in tables if draft.nexts[x] not in found):
+        if math.prod(axis.known or math.inf for axis in table.shape) > COPIED_IN_A_STEP:
+            raise Refusal(Left("would have a kernel copy a large TensorArray in each step"))
+
+
 def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.Tensor]:
+    """Its lists are rows that the steps emit in order, or else tables."""
     _require_scalar(*cond.graph.outputs)
+    try:
+        return _compiled_loop(cond, body, body.arguments, stock)
+    except Refusal as refusal:
+        if not (refusal.args[0].is_lack and any(x.dtype == tf.variant for x in body.arguments)):
+            raise
+        try:
+            cond, with_tables = list_tables.with_tables(cond, body)
+        except (Unsupported, ValueError):
+            raise refusal from None
+    return _compiled_loop(cond, with_tables, body.arguments, stock)
+
+
+def _compiled_loop(
+    cond: Function, body: Function, given: Sequence[tf.Tensor], stock: Callable[[], Any]
+) -> list[tf.Tensor]:
     before, after = body.graph.inputs, body.graph.outputs
     changing = [i for i, x in enumerate(before) if graphs.before_identities(after[i]) is not x]
-    tensors = [i for i in changing if before[i].dtype != tf.variant]
+    tensors = [i for i in changing if body.arguments[i].dtype != tf.variant]
+    tables = [i for i in tensors if given[i].dtype == tf.variant]
     lists = [i for i in changing if i not in tensors]
     with inlining(_TRACE.get().prover, in_loop=True) as inliner:
         variables = inliner.hold_variables_of(*[cond, body] * bool(_TRACE.get().net))
         slices = inliner.importer.tracer.moving_slices = list[MovingSlice]()
         draft, writes, asserts = _drafted(inliner, cond, body, tensors, lists)
+        _require_edited(
+            draft, [x for i, x in zip(tensors, draft.nexts, strict=False) if i in tables]
+        )
         counted = whiles.Counted.of(draft)
         for moving in slices:
             moving.require_inside(counted)
@@ -223,28 +283,32 @@ def _loop(cond: Function, body: Function, stock: Callable[[], Any]) -> list[tf.T
             finals, rows = written_lists(draft, writes, outer_lists, inliner.outer_node)
         else:
             finals, rows = whiles.finals_of(draft), []
-        items = [x.op.inputs[2] for x in writes]
+        # The first is a counter of TensorFlow's own, which nothing reads.
+        changed = [*tensors[1:], *lists]
+        likes = [*(body.arguments[i] for i in tensors[1:]), *(x.op.inputs[2] for x in writes)]
+        assigned = finals[len(tensors) :][: len(variables.initials)]
+        nodes = [*finals[1 : len(tensors)], *rows, *assigned]
+        pairs = zip(given, body.arguments, strict=True)
+        if any(x is not y and list_tables.is_borrowed(x) for x, y in pairs):
+            raise _left_to_the_loop_around(inliner, nodes, asserts, changed)
 
         def in_stock_ops() -> list[tf.Tensor]:
             found = stock()
-            stacked = [
-                control_flow.stacked(found[i], item.dtype, x.rank - item.dtype.is_complex)
-                for i, item, x in zip(lists, items, rows, strict=True)
+            return [
+                control_flow.stacked(found[i], like.dtype, x.rank - like.dtype.is_complex)
+                if given[i].dtype == tf.variant
+                else found[i]
+                for i, like, x in zip(changed, likes, nodes, strict=False)
             ]
-            return [*(found[i] for i in tensors[1:]), *stacked]
 
         has_held = finals[-1] if asserts else None
         steps = counted.count.node(inliner.graph) if counted else None
-        # The first is a counter of TensorFlow's own, which nothing reads.
-        assigned = finals[len(tensors) :][: len(variables.initials)]
-        nodes = [*finals[1 : len(tensors)], *rows, *assigned]
         results = _run(inliner, nodes, costs.LOOP, in_stock_ops, has_held, steps)
     if variables.initials:
         execution.note_a_loop_that_assigns()
-    outputs = list(body.arguments)
-    results = list(map(from_pairs, results, [*(before[i] for i in tensors[1:]), *items]))
-    for i, result in zip([*tensors[1:], *lists], results, strict=True):
-        outputs[i] = control_flow.list_of(result) if i in lists else result
+    outputs = list(given)
+    for i, result in zip(changed, map(from_pairs, results, likes), strict=True):
+        outputs[i] = control_flow.list_of(result) if given[i].dtype == tf.variant else result
     return outputs
 
 
@@ -269,6 +333,10 @@ def _choice(
         raise Refusal(Left("has a sparse gradient"))
     with inlining(trace.prover, in_loop=False) as inliner:
         inliner.importer.tracer.is_in_loop = in_loop
+        lists = [x for x in (*yes.arguments, *no.arguments) if x.dtype == tf.variant]
+        writes = any(x.dtype == tf.variant for x in yes.graph.outputs)
+        if has_tables := in_loop and (writes or any(map(list_tables.is_borrowed, lists))):
+            yes, no = list_tables.with_tables(yes, no)
         is_yes, sides = inliner.node(predicate), []
         variables = inliner.hold_variables_of(*[yes, no] * bool(trace.net and in_loop))
         if variables.size > MAX_CHOSEN_STATE:
@@ -279,8 +347,10 @@ def _choice(
         for one, is_taken in ((yes, is_yes), (no, Not()(is_yes))):
             variables.values = variables.initials
             inliner.inline(one, {}, one.graph.outputs)
-            asserts |= bool(asserted := inliner.pop_asserted())
-            results = [*map(inliner.node, one.graph.outputs), *variables.values, asserted or true]
+            results = [*map(inliner.node, one.graph.outputs), *variables.values]
+            results, asserted = inliner.with_assertions(results, first, true)
+            results.append(asserted or true)
+            asserts |= bool(asserted)
             is_cheap = costs.may_run_in_vain(made_since(first, results), in_loop)
             if may_stay and not is_cheap:
                 raise Refusal(Left("has a branch that takes too long to run in vain"))
@@ -289,6 +359,8 @@ def _choice(
         *outputs, has_held = [Where()(is_yes, EnsureShape()(a, b), b) for a, b in pairs]
         if may_stay and lengths.doubts(inliner.graph):
             raise Refusal(Left("has branches whose lengths may differ"))
+        if has_tables or (trace.net and any(map(costs.would_copy, inliner.operations()))):
+            raise _left_to_the_loop_around(inliner, outputs, asserts)
         tensors = _run(inliner, outputs, costs.CHOICE, stock, has_held if asserts else None)
         return list(map(from_pairs, tensors, yes.graph.outputs))
 
@@ -304,7 +376,7 @@ def _choice_or_usual_case(
         if (
             control_flow.is_in_loop(no.graph)
             and assertions.tests_for_nan(predicate)
-            and not has_effects
+            and not (has_effects or refusal.usual)
         ):
             with inlining(_TRACE.get().prover, in_loop=False) as inliner:
                 inliner.inline(no, {}, no.graph.outputs)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE
 from gradsmith._compiler.frontends.tensorflow.decompositions.matrices import ELIMINATING, FACTORING
+from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.contraction import Contraction
 from gradsmith._compiler.graph.primitives.control import Loop
@@ -130,10 +131,16 @@ def _is_for_cusolver(op: tf.Operation, in_loop: bool) -> bool:
     return (size or 0) > (FACTORED_IN_LOOPS if in_loop else MAX_SIZE)
 
 
-def _is_large_and_stored(x: tf.Tensor) -> bool:
+def would_copy(scatter: tf.Operation) -> bool:
+    """Whether a kernel would make a copy that TensorFlow spares, since it scatters in place."""
+    if scatter.type not in ("TensorScatterUpdate", "TensorScatterSub"):
+        return False
+    x, indices, _ = scatter.inputs
     maker = graphs.before_identities(x).op.type
-    is_computed = maker in TABLE and maker not in (*VIEWS, "TensorScatterUpdate")
-    return not is_computed and (x.shape.num_elements() or math.inf) > FEW_ELEMENTS
+    is_computed = maker in TABLE and maker not in (*VIEWS, scatter.type)
+    is_fused = is_computed and (indices.shape[:-1].num_elements() or math.inf) <= SHORT
+    is_large = (x.shape.num_elements() or math.inf) > FEW_ELEMENTS
+    return is_large and not is_fused
 
 
 def _is_left_product(op: tf.Operation, sizes: tuple[float, float, float], in_loop: bool) -> bool:
@@ -152,8 +159,8 @@ def _is_left_product(op: tf.Operation, sizes: tuple[float, float, float], in_loo
     return is_batch_of_wide or bool(tf.config.get_visible_devices("GPU"))
 
 
-def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
-    """Such an op is no lack, so `strict` lets it pass."""
+def reason_to_leave(op: tf.Operation, in_loop: bool = False, may_edit: bool = False) -> str | None:
+    """Such an op is no lack, so `strict` lets it pass. A loop of ours `may_edit` its states."""
     if is_assertion(op):
         return "is an assertion"
     if graphs.has_effects(op) and not graphs.calls_functions(op):
@@ -171,7 +178,7 @@ def reason_to_leave(op: tf.Operation, in_loop: bool = False) -> str | None:
         return "sorts, for which a GPU has tuned kernels"
     if op.type == "TopKV2" and _is_for_a_heap(op):
         return "picks many values from few rows, for which a heap is faster"
-    if op.type == "TensorScatterUpdate" and _is_large_and_stored(op.inputs[0]):
+    if would_copy(op) and not may_edit:
         return "changes a part of a large tensor, which a kernel would copy"
     if (sizes := product_sizes(op)) and _is_left_product(op, sizes, in_loop):
         return "is a large product, which runs at the machine's peak"

@@ -36,6 +36,7 @@ _STATELESS = {
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
 }
+_BY_TRIES = {"RandomGamma": "gamma", "RandomPoissonV2": "poisson"}
 # What an inner loop has left in the body of this one, and what a `tf.random.Generator` does.
 _RESERVE, _SKIP = PREFIX + "RandomReserve", "RngReadAndSkip"
 
@@ -97,6 +98,10 @@ class Draws:
         self.states: dict[object, tf.Tensor] = {}
 
     @property
+    def are_none(self) -> bool:
+        return not (self._streams or self._unseeded)
+
+    @property
     def have_seeds(self) -> bool:
         return bool(self._streams)
 
@@ -107,19 +112,22 @@ class Draws:
             importer.bind(result, self._of_generator(*op.inputs))
         elif op.type == _RESERVE:
             importer.bind(result, self._of_op(op, importer.lift(*op.inputs)))
-        elif op.type in (*_STATELESS, _CATEGORICAL):
+        elif op.type in (*_STATELESS, *_BY_TRIES, _CATEGORICAL):
             value = self._categorical(op) if op.type == _CATEGORICAL else self._drawn(op)
             importer.bind(result, Traced(importer.tracer, rounded(value.node)))
-        return op.type in (_SKIP, _RESERVE, _CATEGORICAL, *_STATELESS)
+        return op.type in (_SKIP, _RESERVE, _CATEGORICAL, *_STATELESS, *_BY_TRIES)
 
     def _drawn(self, op: tf.Operation) -> Traced:
-        if op.type == _TRUNCATED and _seeds_of(op):
+        if op.type in (_TRUNCATED, *_BY_TRIES) and _seeds_of(op):
             raise Unsupported("has a seed, and takes any number of tries")
         t, shape = self._importer.tracer, self._importer.in_form(op.inputs[0], "lengths")
-        lengths = (t.lift(length, "int64") for length in shape)
+        lengths, dtype = (t.lift(length, "int64") for length in shape), op.outputs[0].dtype
         state = self._of_op(op, functools.reduce(gs.multiply, lengths, t.constant(1, "int64")))
+        if name := _BY_TRIES.get(op.type):
+            given = self._importer.lift(op.inputs[1])
+            return random.by_tries(name, [*shape, *given.shape], state[:2], given, dtype=dtype)
         bounds = (self._importer.in_form(x, "ints") for x in op.inputs[1:])
-        draw, dtype = TABLE[_STATELESS[op.type]].function, op.outputs[0].dtype
+        draw = TABLE[_STATELESS[op.type]].function
         value = draw(shape, state[2:], state[:2], random.PHILOX[0], *bounds, dtype=dtype)
         return random.truncated_normal(value) if op.type == _TRUNCATED else value
 

@@ -203,7 +203,7 @@ class Importer:
             raise Unsupported("is compiled for the sign of a real number only")
         if op.type in TABLE:
             _require_defaults(op, TABLE[op.type].attributes)
-            if "bits" in TABLE[op.type].forms:
+            if {"bits", "seed"} & set(TABLE[op.type].forms):
                 return self._decompose(op, (), {})
         values = list(map(self.value, op.inputs))
         is_static = all(map(folding.is_static, values))
@@ -294,6 +294,12 @@ class Importer:
             raise Unsupported("changes the type of its inputs")
         return results
 
+    def _seed(self, tensor: tf.Tensor) -> Traced:
+        tensor = self.original(tensor)
+        if not tf.is_symbolic_tensor(tensor) or tensor.op.type != "StatelessRandomGetKeyCounter":
+            raise Unsupported("has a key or a counter that comes from no seed")
+        return self.lift(*tensor.op.inputs)
+
     def _bits(self, tensor: tf.Tensor) -> Traced:
         """Kernels have no uint64, so a key or a counter is taken from what it was made of."""
         tensor = self.original(tensor)
@@ -308,8 +314,8 @@ class Importer:
 
     def in_form(self, tensor: tf.Tensor, form: str) -> Any:
         """As an entry of the table asks for it."""
-        if form == "bits":
-            return self._bits(tensor)
+        if form in ("bits", "seed"):
+            return self._bits(tensor) if form == "bits" else self._seed(tensor)
         value = self.value(tensor)
         if form == "number":
             return (

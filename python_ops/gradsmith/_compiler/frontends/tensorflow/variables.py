@@ -20,14 +20,23 @@ from gradsmith._compiler.frontends.tensorflow.forwarding import ASSIGN, READ, UP
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
 from gradsmith._compiler.frontends.tensorflow.partition import Left
 from gradsmith._compiler.frontends.tracing.traced import Traced
+from gradsmith._compiler.graph.axes import SHORT, known_lengths
 from gradsmith._compiler.graph.ir import DTYPES, Node
 from gradsmith._compiler.graph.primitives.pointwise import StraightThrough, rounded
 from gradsmith._compiler.schedule.costs import COPIED_IN_A_STEP
 from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.control_flow import Function, Refusal
 
-_SCATTERS = {"ResourceScatterAdd": 1, "ResourceScatterSub": -1}
-_GATHER, _WRITES = "ResourceGather", (ASSIGN, *UPDATES, *_SCATTERS)
+# For each sparse write, the op that does the same to a tensor.
+_SCATTERS = {
+    f"ResourceScatter{nd}{name}": f"TensorScatter{name}"
+    for nd in ("", "Nd")
+    for name in ("Add", "Sub", "Update")
+}
+_ASSIGN_SLICE = "ResourceStridedSliceAssign"
+_ADDITIONS = (*UPDATES, *(name for name in _SCATTERS if not name.endswith("Update")))
+_GATHERS = "ResourceGather", "ResourceGatherNd"
+_WRITES = (ASSIGN, _ASSIGN_SLICE, *UPDATES, *_SCATTERS)
 
 
 def _handles(function: Function) -> dict[Any, tf.Tensor]:
@@ -41,7 +50,7 @@ def _is_unused_read(op: tf.Operation) -> bool:
 
 
 def _sees_values(op: tf.Operation) -> bool:
-    return op.type not in (*UPDATES, *_SCATTERS, "Identity") and not _is_unused_read(op)
+    return op.type not in (*_ADDITIONS, "Identity") and not _is_unused_read(op)
 
 
 class Variables:
@@ -73,6 +82,8 @@ class Variables:
         self.values = self.initials
         # The sizes of those that have had a sparse update.
         self._scattered: dict[Any, int] = {}
+        # Those that have had one at so many places that a later read would need a copy.
+        self._unreadable: set[Any] = set()
 
     def _starts(self) -> list[tf.Tensor]:
         return [tf.zeros_like(x) if key in self._tallies else x for key, x in self._reads.items()]
@@ -97,11 +108,13 @@ class Variables:
 
     def take(self, op: tf.Operation) -> bool:
         """Tells whether the op reads or assigns one of them."""
-        key = op.type in (READ, _GATHER, *_WRITES) and self._keys.get(op.inputs[0].ref())
+        key = op.type in (READ, *_GATHERS, *_WRITES) and self._keys.get(op.inputs[0].ref())
         if key not in self._values:
             return False
-        if self._scattered.get(key, 0) > COPIED_IN_A_STEP and not _is_unused_read(op):
+        if key in self._unreadable and op.type not in _WRITES and not _is_unused_read(op):
             raise Refusal(Left("uses a large variable after a sparse update, and would copy it"))
+        if graphs.attributes_off_default(op).get("bad_indices_policy"):
+            raise Unsupported("has a policy for bad indices")
         if op.type in _WRITES:
             self._values[key] = rounded(self._written(op, key).node)
             return True
@@ -109,7 +122,9 @@ class Variables:
         if value.is_floating:  # As in TensorFlow, the gradient of any read is the variable's.
             value = StraightThrough()(importer.lift(self._reads[key]).node, value)
         read = Traced(importer.tracer, value)
-        if op.type == _GATHER:
+        if op.type == "ResourceGatherNd":
+            read = gs.gather_nd(read, importer.lift(op.inputs[1]))
+        elif op.type == "ResourceGather":
             axis = op.get_attr("batch_dims")
             read = gs.gather(read, importer.lift(op.inputs[1]), axis=axis, batch_dims=axis)
         importer.bind(op.outputs[0], read)
@@ -118,17 +133,33 @@ class Variables:
     def _written(self, op: tf.Operation, key: Any) -> Traced:
         """What the variable holds after the op."""
         held = Traced(self._importer.tracer, self._values[key])
-        *rows, given = map(self._importer.lift, op.inputs[1:])
-        if op.type in _SCATTERS:
-            self._scattered[key] = math.prod(self._reads[key].shape)
-            if not given.ndim:
-                given = gs.broadcast_to(given, [*rows[0].shape, *held.shape[1:]])
-            return TABLE["TensorScatterAdd"].function(
-                held, rows[0][..., None], _SCATTERS[op.type] * given
+        given = self._importer.lift(op.inputs[-1])
+        if op.type in (*_SCATTERS, _ASSIGN_SLICE):
+            points = self._points(op, held)
+            size = self._scattered[key] = math.prod(self._reads[key].shape)
+            count = math.prod(axis.known or math.inf for axis in points.node.shape[:-1])
+            self._unreadable.update([key] * (count > SHORT and size > COPIED_IN_A_STEP))
+            if not given.ndim or op.type == _ASSIGN_SLICE:
+                depth = points.node.shape[-1].known
+                given = gs.broadcast_to(given, [*points.shape[:-1], *held.shape[depth:]])
+            return TABLE[_SCATTERS.get(op.type, "TensorScatterUpdate")].function(
+                held, points, given
             )
         if op.inputs[1].shape != self._reads[key].shape:
             raise Unsupported("assigns a value whose shape may not be the variable's")
         return given if op.type == ASSIGN else TABLE[UPDATES[op.type]].function(held, given)
+
+    def _points(self, op: tf.Operation, held: Traced) -> Traced:
+        """Where a sparse write goes, with the coordinates of each place along the last axis."""
+        indices = self._importer.lift(op.inputs[1])
+        if op.type != _ASSIGN_SLICE:
+            return indices if "Nd" in op.type else indices[..., None]
+        depth = op.inputs[1].shape[0]
+        others = (op.get_attr(f"{name}_mask") for name in ("ellipsis", "new_axis"))
+        if any(others) or op.get_attr("shrink_axis_mask") != 2**depth - 1:
+            raise Unsupported("assigns a slice other than at integers along the first axes")
+        pairs = ((indices[i], n) for i, n in enumerate(known_lengths(held.node.shape)[:depth]))
+        return gs.stack([gs.where(x < 0, x + n, x) for x, n in pairs])[None]
 
     def read(self) -> list[tf.Tensor]:
         """What to `assign` so that they stay as they are at this point of the current graph."""

@@ -8,6 +8,7 @@ from gradsmith._compiler.graph.primitives import (  # noqa: F401
     contraction,
     control,
     custom,
+    draws,
     indexing,
     matrices,
     movement,

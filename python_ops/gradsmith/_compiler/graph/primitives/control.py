@@ -36,6 +36,7 @@ from gradsmith._compiler.graph.primitives.common import (
     equal_shape,
 )
 from gradsmith._compiler.graph.primitives.movement import SumLike, Transpose
+from gradsmith._compiler.graph.primitives.pointwise import StraightThrough
 from gradsmith._compiler.graph.primitives.sources import Iota, Source
 from gradsmith._compiler.graph.scalars import reachable
 
@@ -387,3 +388,20 @@ def copy_body(
 ) -> dict[Node, Node]:
     """A copy of each node of a body, with others `given` for its Step and its States."""
     return copy_nodes(body_of(step, results), {step: step} | given, add)
+
+
+def is_replayed(node: Node) -> bool:
+    """Whether it is the result of a While, with the Scan that takes its steps again."""
+    return isinstance(node.primitive, StraightThrough) and all(
+        isinstance(x.primitive, Final) and x.dtype == node.dtype for x in node.operands
+    )
+
+
+def without_replays(node: Node) -> Sequence[Node]:
+    """The operands that its value needs."""
+    return node.operands[is_replayed(node) :]
+
+
+def counts_of_steps(roots: Iterable[Node]) -> list[Node]:
+    """The Trips that a kernel for these must measure."""
+    return [x for x in reachable(roots, without_replays) if isinstance(x.primitive, Trips)]

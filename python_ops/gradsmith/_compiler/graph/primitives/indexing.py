@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from gradsmith._compiler.graph.axes import Shape, join, lengths_of
 from gradsmith._compiler.graph.ir import (
+    DTYPES,
     FLOATS,
     INTEGERS,
     Batch,
@@ -149,6 +150,8 @@ class ScatterInto(Primitive):
 
     since = 5
     is_linear = is_inexact = True
+    types: ClassVar[tuple[str, ...]] = FLOATS
+    stock_name: ClassVar[str] = "tensor_scatter_nd_add"
 
     def infer(self, x: Node, updates: Node, *coordinates: Node) -> TensorType:
         common_type(coordinates, ("int64",))
@@ -156,7 +159,7 @@ class ScatterInto(Primitive):
             axis_of(x, axis).expect_data()
             expected = (*one.shape, *x.shape[len(coordinates) :])
             equal_shape(updates.shape, expected, updates, one, "of updates and indices do not fit")
-        return common_type([x, updates], FLOATS), x.shape
+        return common_type([x, updates], self.types), x.shape
 
     def differentiable_operands(self, node: Node) -> Iterable[int]:
         return [0, 1]
@@ -172,7 +175,20 @@ class ScatterInto(Primitive):
     def in_stock_ops(self, tf: Any, x: Any, updates: Any, *coordinates: Any) -> Any:
         indices = tf.reshape(tf.stack(coordinates, -1), [-1, len(coordinates)])
         rows = tf.concat([tf.shape(indices)[:1], tf.shape(x)[len(coordinates) :]], 0)
-        return tf.tensor_scatter_nd_add(x, indices, tf.reshape(updates, rows))
+        return getattr(tf, self.stock_name)(x, indices, tf.reshape(updates, rows))
+
+
+@dataclass(frozen=True)
+class ScatterReplace(ScatterInto):
+    """Of the updates for one place, the last gives the value, and all get its gradient."""
+
+    since, is_inexact = 10, False
+    types, stock_name = DTYPES, "tensor_scatter_nd_update"
+
+    def gradient(self, node: Node, upstream: Node, operand: int) -> Node:
+        if operand:
+            return super().gradient(node, upstream, operand)
+        return self(upstream, zeros_like(node.operands[1]), *node.operands[2:])
 
 
 def gather_at(x: Node, coordinates: Sequence[Node], axis: int, batch_dims: int) -> Node:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradsmith._compiler.elementwise import op_type_of
@@ -186,6 +187,22 @@ def _clip(x: Traced, low: Traced, high: Traced) -> Traced:
         return value
     model = gs.where(x < low, low + gs.where(x > high, high, 0), capped)
     return with_gradient_of(model, value)
+
+
+@decomposes("NextAfter")
+def _next_after(x: Traced, target: Traced) -> Traced:
+    """By a step of just over half a unit in the last place, which the sum rounds up to a whole."""
+    limits = np.finfo(x.dtype.as_numpy_dtype)
+    way = gs.cast(target > x, x.dtype) - gs.cast(target < x, x.dtype)
+    # The step from a tiny number would be flushed to zero.
+    scale = gs.where(abs(x) < 1, 1 / limits.eps**2, full_like(x, 1))
+    step = abs(x * scale) * (limits.eps / 2 * (1 + limits.eps))
+    moved = gs.where(abs(x) < math.inf, (x * scale + way * step) / scale, -way * limits.max)
+    least = gs.where(
+        target > x, limits.smallest_subnormal, full_like(x, -limits.smallest_subnormal)
+    )
+    value = gs.where(way == 0, gs.where(x == x, target, x), gs.where(x == 0, least, moved))
+    return with_gradient_of(_with_zero_gradient(x, target), value)
 
 
 @decomposes("Select")

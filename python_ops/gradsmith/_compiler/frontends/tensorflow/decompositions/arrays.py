@@ -10,6 +10,7 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.tensorflow.decompositions import moving_slices
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     OPEN_BOUND,
+    TABLE,
     Folded,
     Ints,
     Lengths,
@@ -18,15 +19,14 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     decomposes,
     gs,
     same_shape,
-    with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing.array_forms import along, compiled_in
 from gradsmith._compiler.frontends.tracing.forms import position_of
-from gradsmith._compiler.frontends.tracing.index_forms import frame, iota
+from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.graph.axes import SHORT
 from gradsmith._compiler.graph.primitives.common import replaced
-from gradsmith._compiler.graph.primitives.indexing import ScatterInto
+from gradsmith._compiler.graph.primitives.indexing import ScatterInto, ScatterReplace
 from gradsmith._compiler.graph.primitives.movement import Stack
 from gradsmith._compiler.graph.primitives.pointwise import EnsureShape
 from gradsmith._compiler.graph.primitives.sources import Constant
@@ -167,13 +167,13 @@ def _strided_slice(
         bounds = (entry.start, entry.stop) if isinstance(entry, slice) else (entry,)
         return any(isinstance(bound, Traced) for bound in bounds)
 
-    # One tensor at a time, from the last, since side by side they would be coordinates.
+    # One tensor at a time, since side by side they would be coordinates.
     x = x[tuple(slice(None) if is_computed(entry) else entry for entry in key)]
     kept = [entry for entry in key if not isinstance(entry, int)]
     gap = next((i for i, entry in enumerate(kept) if entry is ...), len(kept))
     rank = x.ndim
-    for i, entry in reversed(list(enumerate(kept))):
-        axis = i if i < gap else rank - len(kept) + i
+    for i, entry in enumerate(kept):
+        axis = x.ndim - (rank if i < gap else len(kept)) + i
         if isinstance(entry, Traced):
             x = x[(*[slice(None)] * axis, entry)]
         elif is_computed(entry):
@@ -264,33 +264,30 @@ def _segment_sum(data: Traced, ids: Traced, count: Lengths) -> Traced:
     return _scatter_nd(gs.maximum(ids, 0)[..., None], gs.where(is_kept, data, 0), shape)
 
 
+def _coordinates(indices: Traced) -> list[Traced]:
+    indices = gs.cast(compiled_in(indices, indices.ndim - 1), "int64")
+    return [indices[..., i] for i in range(_known_length(indices, -1))]
+
+
 @decomposes("TensorScatterAdd")
 def _scatter_into(x: Traced, indices: Traced, updates: Traced) -> Traced:
-    indices = gs.cast(compiled_in(indices, indices.ndim - 1), "int64")
-    coordinates = (indices[..., i] for i in range(_known_length(indices, -1)))
-    return x.tracer.add(ScatterInto(), x, updates, *coordinates)
+    if x.dtype.is_integer and all(axis.known == 1 for axis in indices.node.shape[:-1]):
+        return _scatter_replace(
+            x, indices, TABLE["AddV2"].function(gs.gather_nd(x, indices), updates)
+        )
+    return x.tracer.add(ScatterInto(), x, updates, *_coordinates(indices))
+
+
+@decomposes("TensorScatterSub")
+def _scatter_out_of(x: Traced, indices: Traced, updates: Traced) -> Traced:
+    return _scatter_into(x, indices, -updates)
 
 
 @decomposes("TensorScatterUpdate")
-def _replace_few(x: Traced, indices: Traced, updates: Traced) -> Traced:
-    """Of updates for one place, the last gives the value, and all get its gradient."""
-    count = indices.node.shape[0].known if indices.ndim == 2 else None
-    if not count or count > SHORT:
-        raise Unsupported(f"is compiled for a list of at most {SHORT} updates")
-    depth, indices = _known_length(indices, -1), compiled_in(compiled_in(indices, 1), 0)
-    updates = same_shape(updates, frame(x.tracer, [count, *x.shape[depth:]]))
-    value, kept, added = x, x, []
-    for i in range(count):
-        is_there = x.tracer.constant(True, "bool")
-        for axis in range(depth):
-            places = iota(x.tracer, x.shape[axis])
-            is_there = is_there[..., None] & (places == gs.gather(places, indices[i, axis]))
-        is_there = is_there[(..., *[None] * (x.ndim - depth))]
-        value = gs.where(is_there, updates[i], value)
-        if x.dtype.is_floating:
-            kept = gs.where(is_there, 0, kept)
-            added.append(gs.where(is_there, updates[i], 0))
-    return with_gradient_of(sum(added, kept), value) if added[1:] else value
+def _scatter_replace(x: Traced, indices: Traced, updates: Traced) -> Traced:
+    if indices.ndim == 2 and 0 < (indices.node.shape[0].known or 0) <= SHORT:
+        indices = compiled_in(indices, 0)
+    return x.tracer.add(ScatterReplace(), x, updates, *_coordinates(indices))
 
 
 @decomposes("ScatterNd")
@@ -307,6 +304,18 @@ def _scatter_nd(indices: Traced, updates: Traced, shape: Lengths) -> Traced:
     places = gs.gather_nd(gs.reshape(gs.range(size, dtype="int64"), lengths), indices)
     flat = gs.scatter_add(updates, places, size, axis=0)
     return gs.reshape(flat, [*lengths, *flat.shape[1:]])
+
+
+@decomposes("SparseTensorDenseMatMul")
+def _sparse_product(
+    indices: Traced, values: Traced, shape: Ints, b: Traced, *, adjoint_a: bool, adjoint_b: bool
+) -> Traced:
+    order = slice(None, None, -1 if adjoint_a else 1)
+    (rows, terms), (to, picks) = shape[order], _coordinates(indices)[order]
+    b = gs.transpose(b) if adjoint_b else b
+    b = same_shape(b, frame(b.tracer, [terms, b.shape[1]]))
+    products = same_shape(values, picks)[:, None] * gs.gather(b, picks, axis=0)
+    return _scatter_nd(to[:, None], products, [rows, b.shape[1]])
 
 
 decompose_all(

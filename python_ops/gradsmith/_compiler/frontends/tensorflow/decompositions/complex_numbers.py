@@ -30,8 +30,8 @@ _LINEAR = """
     Add AddN AddV2 BiasAdd BroadcastTo ConcatV2 Cumsum EnsureShape ExpandDims Fill GatherNd GatherV2
     Identity MatrixBandPart MatrixDiagPartV3 MatrixDiagV3 MatrixSetDiagV3 Mean MirrorPad Neg OneHot
     Pack Pad PadV2 Reshape ReverseV2 Roll ScatterNd Select SelectV2 Slice Snapshot Split SplitV
-    Squeeze StopGradient StridedSlice StridedSliceGrad Sub Sum TensorScatterAdd TensorScatterUpdate
-    Tile Transpose Unpack UnsortedSegmentSum ZerosLike
+    Squeeze StopGradient StridedSlice StridedSliceGrad Sub Sum TensorScatterAdd TensorScatterSub
+    TensorScatterUpdate Tile Transpose Unpack UnsortedSegmentSum ZerosLike
 """
 _OF_COMPLEX_NUMBERS = "Complex", "Real", "Imag", "ComplexAbs", "Angle", "Conj", "ConjugateTranspose"
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")

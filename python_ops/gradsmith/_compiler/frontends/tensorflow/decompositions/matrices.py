@@ -20,12 +20,15 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     with_gradient_of,
 )
 from gradsmith._compiler.frontends.tracing import matrix_forms
+from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.primitives.matrices import MAX_SIZE
 
 # The ops that factor a matrix. TensorFlow takes one at a time, so a kernel gains on them alone.
 ELIMINATING = {"MatrixSolve", "MatrixInverse", "Cholesky", "MatrixTriangularSolve"}
 FACTORING = ELIMINATING | {"MatrixDeterminant", "LogMatrixDeterminant", "SelfAdjointEigV2", "Svd"}
+# QR is unrolled.
+_MAX_REFLECTED = 8
 
 
 def _small(a: Traced) -> Traced:
@@ -61,6 +64,29 @@ def _svd(a: Traced, *, compute_uv: bool, full_matrices: bool) -> list[Traced]:
     return list(found) if compute_uv else [found, _unused(a), _unused(a)]
 
 
+@decomposes("Qr")
+def _qr(a: Traced, *, full_matrices: bool) -> list[Traced]:
+    """By Householder's reflections, with TensorFlow's signs."""
+    rows, columns = (axis.known or math.inf for axis in a.node.shape[-2:])
+    if not 0 < columns <= rows <= _MAX_REFLECTED or (full_matrices and rows > columns):
+        raise Unsupported(f"is compiled for thin factors of up to {_MAX_REFLECTED} rows")
+    r = compiled_in(compiled_in(a, a.ndim - 2), a.ndim - 1)
+    places = gs.range(rows)[:, None]
+    identity = gs.cast(places == gs.range(rows), a.dtype)
+    both = gs.concat([r, gs.broadcast_to(identity, [*r.shape[:-1], rows])], -1)
+    for k in range(int(min(columns, rows - 1))):
+        head, tail = both[..., k : k + 1, k : k + 1], gs.where(places > k, both[..., k : k + 1], 0)
+        rest = gs.reduce_sum(tail * tail, -2, True)
+        length = gs.sqrt(gs.where(head * head + rest == 0, 1, head * head + rest))
+        lead = head + gs.where(head < 0, -length, length)
+        normal = gs.where(places == k, lead, tail)
+        both -= normal * (gs.reduce_sum(normal * both, -2, True) * 2 / (lead * lead + rest))
+        # TensorFlow skips a column with nothing to clear, whose gradient needs the reflection.
+        both = gs.where((places == k) & (rest == 0), -both, both)
+    q, r = both[..., :columns, columns:], both[..., :columns, :columns]
+    return [gs.transpose(q, [*range(q.ndim - 2), q.ndim - 1, q.ndim - 2]), gs.band_part(r, 0, -1)]
+
+
 @decomposes("LogMatrixDeterminant")
 def _slogdet(a: Traced) -> list[Traced]:
     """At a singular matrix, TensorFlow's gradient is the transposed pseudoinverse."""
@@ -76,9 +102,18 @@ def _slogdet(a: Traced) -> list[Traced]:
     return [sign, with_gradient_of(model, value)]
 
 
-def _require_main_diagonal(k: Any) -> None:
-    if set(tf.nest.flatten(k)) != {0}:
-        raise Unsupported("is compiled for the main diagonal only")
+def _offset(k: Any) -> int:
+    if len(offsets := set(tf.nest.flatten(k))) != 1:
+        raise Unsupported("is compiled for one diagonal only")
+    return offsets.pop()
+
+
+def _around_diagonal(x: Traced, k: int) -> Traced:
+    """The square whose main diagonal it is."""
+    _require_square(x)
+    if abs(k) >= (size := x.shape[-1]) and k:
+        raise Unsupported("has a diagonal outside its matrix")
+    return x if not k else x[..., max(-k, 0) : size - max(k, 0), max(k, 0) : size - max(-k, 0)]
 
 
 def _require_square(x: Traced) -> None:
@@ -93,26 +128,30 @@ def _band_part(x: Traced, below: Ints, above: Ints) -> Traced:
     return gs.band_part(at_least(x, -1, above) if above > 0 else x, below, above)
 
 
-@decomposes("MatrixDiagPartV3")
+@decomposes("MatrixDiagPartV2", "MatrixDiagPartV3")
 def _diag_part(x: Traced, k: Ints, padding: Folded) -> Traced:
-    _require_main_diagonal(k)
-    _require_square(x)
-    return gs.diag_part(x)
+    return gs.diag_part(_around_diagonal(x, _offset(k)))
 
 
-@decomposes("MatrixDiagV3")
+@decomposes("MatrixDiagV2", "MatrixDiagV3")
 def _diag(diagonal: Traced, k: Ints, rows: Ints, columns: Ints, padding: Traced) -> Traced:
-    _require_main_diagonal(k)
     if (rows, columns) != (-1, -1):
         raise Unsupported("is compiled for square matrices only")
-    return matrix_forms.diag(diagonal.tracer, diagonal, gs.stop_gradient(padding))
+    padding = gs.stop_gradient(padding)
+    square = matrix_forms.diag(diagonal.tracer, diagonal, padding)
+    if not (k := _offset(k)):
+        return square
+    margins = [max(-k, 0), max(k, 0)]
+    paddings = [*[[0, 0]] * (square.ndim - 2), margins, margins[::-1]]
+    return gs.pad(square, paddings, "CONSTANT", padding)
 
 
-@decomposes("MatrixSetDiagV3")
+@decomposes("MatrixSetDiagV2", "MatrixSetDiagV3")
 def _set_diag(x: Traced, diagonal: Traced, k: Ints) -> Traced:
-    _require_main_diagonal(k)
-    _require_square(x)
-    return gs.where(matrix_forms.offsets(x) == 0, same_shape(diagonal, x[..., 0])[..., None], x)
+    diagonal = same_shape(diagonal, _around_diagonal(x, k := _offset(k))[..., 0])
+    if k:
+        diagonal = gs.pad(diagonal, [*[[0, 0]] * (x.ndim - 2), [max(-k, 0), max(k, 0)]])
+    return gs.where(matrix_forms.offsets(x) == k, diagonal[..., None], x)
 
 
 @decomposes("MatrixSolve")

@@ -6,6 +6,7 @@ rows hold whole blocks, the four elements of each are computed together.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,15 +20,18 @@ from gradsmith._compiler.frontends.tensorflow.decompositions.table import (
     Bits,
     Ints,
     Lengths,
+    Seed,
     Unsupported,
     decomposes,
     gs,
 )
-from gradsmith._compiler.frontends.tracing.index_forms import iota
+from gradsmith._compiler.frontends.tracing.array_forms import compiled_in
+from gradsmith._compiler.frontends.tracing.index_forms import frame, iota
 from gradsmith._compiler.frontends.tracing.traced import Length, Traced
 from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.primitives.movement import Reshape
+from gradsmith._compiler.graph.primitives.draws import Draw, GammaSlope
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Reshape
 from gradsmith._compiler.schedule.costs import LEAST_DRAWN_ROW, MAX_STORED_DRAW
 
 # Of `tf.random.Algorithm`. Outside XLA, the automatic choice is Philox.
@@ -200,6 +204,42 @@ def _integer_between(
         return (words % count + gs.cast(words < 0, dtype) * (2**64 % count)) % count + low
 
     return _drawn(shape, key, counter, alg, draw)
+
+
+def _broadcast(*tensors: Traced) -> list[Traced]:
+    t = tensors[0].tracer
+    like = functools.reduce(functools.partial(t.add, BroadcastLike()), tensors)
+    return [t.add(BroadcastLike(), x, like) for x in tensors]
+
+
+def by_tries(name: str, shape: Any, seed: Traced, *given: Traced, dtype: tf.DType) -> Traced:
+    t, seed = seed.tracer, gs.cast(compiled_in(seed, 0), "int64")
+    draw = Draw(name, given[0].node.dtype, dtype.name)
+    return t.add(draw, frame(t, shape), seed, *_broadcast(*given))
+
+
+@decomposes("StatelessRandomGammaV3")
+def _gamma(shape: Lengths, key: Seed, counter: Seed, alg: Ints, alpha: Traced) -> Traced:
+    if alg not in PHILOX or key.node is not counter.node:
+        raise Unsupported("is compiled for the algorithm Philox and one seed only")
+    return by_tries("gamma", shape, key, alpha, dtype=alpha.dtype)
+
+
+@decomposes("RandomGammaGrad")
+def _gamma_slope(alpha: Traced, sample: Traced) -> Traced:
+    return alpha.tracer.add(GammaSlope(), *_broadcast(alpha, sample))
+
+
+@decomposes("StatelessRandomPoisson")
+def _poisson(shape: Lengths, seed: Traced, rate: Traced, *, dtype: tf.DType) -> Traced:
+    return by_tries("poisson", shape, seed, rate, dtype=dtype)
+
+
+@decomposes("StatelessRandomBinomial")
+def _binomial(
+    shape: Lengths, seed: Traced, trials: Traced, p: Traced, *, dtype: tf.DType
+) -> Traced:
+    return by_tries("binomial", shape, seed, trials, p, dtype=dtype)
 
 
 def truncated_normal(uniform: Traced) -> Traced:

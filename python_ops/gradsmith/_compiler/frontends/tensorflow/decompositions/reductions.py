@@ -64,7 +64,10 @@ def _sum(x: Traced, axes: list[int]) -> Traced:
         "int32",
     )
     if x.dtype == tf.int64 and not is_widened:
-        raise Unsupported("of int64 could overflow, where TensorFlow wraps around")
+        # Apart, the halves cannot overflow, and together they wrap around as TensorFlow's sum does.
+        halves = gs.bitwise_and(x, 2**32 - 1), gs.right_shift(x, 32)
+        low, high = (gs.reduce_sum(half, axes, True) for half in halves)
+        return add(low, gs.left_shift(high, 32))
     return wrapped(gs.reduce_sum(x, axes, True))
 
 

@@ -32,6 +32,8 @@ Folded: TypeAlias = Annotated[Any, "folded"]
 Number: TypeAlias = Annotated[Any, "number"]
 # A key or a counter of type uint64, as a Traced of type int64 with the same bits.
 Bits: TypeAlias = Annotated[Any, "bits"]
+# A key or a counter, as the seed that it was made of.
+Seed: TypeAlias = Annotated[Any, "seed"]
 # Any other input comes as a Traced, or a list of them.
 
 
