@@ -159,6 +159,7 @@ def test_unseeded_draws_by_tries_in_a_loop_have_their_moments():
 
         return tf.scan(step, tf.range(20_000), (tf.zeros([2, 2]), tf.zeros([2, 2])))
 
+    tf.random.set_seed(None)
     assert not draws_left(samples)
     for found, means in zip(samples(), ([3, 0.5], [2, 40]), strict=True):
         np.testing.assert_allclose(tf.nn.moments(found, [0, 1]), [means, means], rtol=0.1)

@@ -122,7 +122,7 @@ def test_the_gradient_of_a_loop_whose_state_grows():
 
 def test_explain_tells_of_them():
     text = gs.explain(flat, X)
-    assert "While holds a Qr that has no form" in text
+    assert "While holds a Qr that is compiled for thin" in text
     assert "tf.tanh(orthogonal(h) * x)" in text.split("Kernel 1")[1]
 
 
