@@ -12,7 +12,7 @@ from benchmarks.timing import Timing, in_turn, print_header, print_row
 
 # Of different families, and chosen before any was timed.
 MODELS = ["MobileNetV2", "ResNet50", "EfficientNetB0", "DenseNet121", "VGG16", "Xception"]
-_SIDES, _BATCH, _CLASSES, _ROUNDS = [96, 224], 8, 10, 3
+_SIDES, _BATCH, _CLASSES, _ROUNDS = [96, 224], 8, 10, 7
 # Of the loss, and of the predictions.
 _AGREEMENT = 1e-3
 

@@ -102,6 +102,8 @@ class Nests final : public Executable {
     std::vector<Axis> axes;
 
     ContractedAxes at(const Lengths& lengths) const;
+    // The one whose length is this counter.
+    size_t axis_of(int64_t counter) const;
   };
 
   // The commands after it, up to `end`, take a few of the rows at a time.

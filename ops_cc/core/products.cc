@@ -26,6 +26,21 @@ int64_t least_rows_for(const ContractedAxes& axes, size_t row_axis) {
   return ceil_div(kStripRows, alike);
 }
 
+// The elements that contractions go through: those that belong to rows, and those that each strip
+// would go through again.
+struct Traffic {
+  double by_rows = 0, shared = 0;
+
+  void add(const ContractedAxes& axes, size_t row_axis) {
+    for (const auto stride :
+         {&ContractedAxis::result, &ContractedAxis::left, &ContractedAxis::right}) {
+      double span = 1;
+      for (const ContractedAxis& axis : axes) span += (axis.length - 1.0) * (axis.*stride);
+      (axes[row_axis].*stride ? by_rows : shared) += span;
+    }
+  }
+};
+
 // Fewer would give the segments too many copies of their totals.
 int64_t least_segment_rows(int64_t rows, int64_t totals, int64_t most_segments) {
   return rows / std::clamp<int64_t>(kMaxCopiedTotals / (totals + 1), 4, most_segments);
@@ -73,6 +88,14 @@ ContractedAxes Nests::Contraction::at(const Lengths& lengths) const {
     found.push_back({length_of(length, lengths), product(result), product(left), product(right)});
   }
   return found;
+}
+
+size_t Nests::Contraction::axis_of(int64_t counter) const {
+  const auto found = std::find_if(axes.begin(), axes.end(), [&](const Axis& axis) {
+    return !axis.length.is_fixed && axis.length.value == counter;
+  });
+  if (found == axes.end()) reject("the plan of the compiled code is damaged: no rows");
+  return found - axes.begin();
 }
 
 Nests::Product Nests::read_product(const Plan::Record& record) const {
@@ -129,8 +152,14 @@ bool Nests::runs_whole(size_t command, const Lengths& lengths) const {
   const Strips& strips = std::get<Strips>(commands_[command]);
   const int64_t rows = length_of(strips.rows, lengths);
   bool has_repeat = false, is_wide = false;
+  Lengths of_all_rows = lengths;
+  of_all_rows[strips.counter] = rows;
+  std::optional<Traffic> traffic;
   for (size_t i = command; i < strips.end; ++i) {
-    if (std::holds_alternative<Contraction>(commands_[i])) return rows < kLeastLongRows;
+    if (const auto* contraction = std::get_if<Contraction>(&commands_[i])) {
+      if (!traffic) traffic.emplace();
+      traffic->add(contraction->at(of_all_rows), contraction->axis_of(strips.counter));
+    }
     has_repeat |= std::holds_alternative<Repeat>(commands_[i]);
     if (const auto* product = std::get_if<Product>(&commands_[i])) {
       const auto length = [&](int k) { return length_of(product->lengths[k], lengths); };
@@ -138,6 +167,7 @@ bool Nests::runs_whole(size_t command, const Lengths& lengths) const {
           length(!product->transpose_a) * length(2) > std::max(kMaxWeights, kWeightsForARow * rows);
     }
   }
+  if (traffic) return rows < kLeastLongRows || 2 * traffic->shared > traffic->by_rows;
   return is_wide && !has_repeat;
 }
 
@@ -185,19 +215,15 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
       weights += length_of(shape[!sums_rows], lengths) * length_of(shape[2], lengths);
       if (accumulates) job.buffers[used[0]].role = Role::kRunningTotal;
     } else if (const auto* contraction = std::get_if<Contraction>(&*step)) {
-      const auto& [used, axes] = *contraction;
+      const auto& used = contraction->buffers;
       job.dtype = buffers[used[0]].dtype;
       std::for_each(used.begin(), used.end(), note_private);
-      const auto along_rows = std::find_if(axes.begin(), axes.end(), [&](const auto& axis) {
-        return !axis.length.is_fixed && axis.length.value == job.counter;
-      });
-      if (along_rows == axes.end()) reject("the plan of the compiled code is damaged: no rows");
       const auto for_rows = [contraction, lengths, counter = job.counter](int64_t rows) {
         Lengths own = lengths;
         own[counter] = rows;
         return contraction->at(own);
       };
-      const size_t row_axis = along_rows - axes.begin();
+      const size_t row_axis = contraction->axis_of(job.counter);
       job.steps.push_back(StripsJob::Contraction{used, for_rows, row_axis});
       const ContractedAxes of_a_row = for_rows(1);
       job.least_strip_rows = std::max(job.least_strip_rows, least_rows_for(of_a_row, row_axis));

@@ -8,8 +8,11 @@ namespace {
 
 // A panel stays in L1 while the rows of a block go past it.
 constexpr int64_t kPanelBytes = 32 * 1024, kMaxDepth = 256;
+constexpr int64_t kCachedBytes = 128 * 1024;
 // The height of any tile divides it.
 constexpr int64_t kRowUnit = 36;
+// With fewer blocks of rows, the threads share out the columns too.
+constexpr int64_t kEnoughBlocks = 16;
 
 using Stride = int64_t ContractedAxis::*;
 
@@ -74,6 +77,10 @@ Contractor<T>::Contractor(const Kernels<T>& kernels, ContractedAxes axes) : kern
   const int64_t count = rows_.result.size(), most = (steps_.size() <= 32 ? 3 : 12) * kRowUnit;
   block_rows_ = round_up(ceil_div(count, ceil_div(count, most)), kRowUnit);
   row_blocks_ = ceil_div(count, block_rows_);
+  for_panels(kernels, columns_.length, [&](int64_t column, int64_t columns, int64_t vectors) {
+    panels_.push_back({column, columns, vectors});
+  });
+  column_blocks_ = std::clamp<int64_t>(kEnoughBlocks / blocks(), 1, panels_.size());
 }
 
 template <class T>
@@ -107,50 +114,76 @@ void Contractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, co
                         bool adds) const {
   if (is_swapped_) std::swap(left, right);
   for (int64_t block = begin; block < end; ++block) {
-    const int64_t item = block / row_blocks_, first = block % row_blocks_ * block_rows_;
+    const int64_t band = block / column_blocks_, part = block % column_blocks_;
+    const int64_t item = band / row_blocks_, first = band % row_blocks_ * block_rows_;
     ListedTiles<T> tiles;
     tiles.rows = std::min<int64_t>(block_rows_, rows_.result.size() - first);
     tiles.a = left + batch_.left[item], tiles.a_rows = &rows_.left[first];
     tiles.c = result + batch_.result[item], tiles.c_rows = &rows_.result[first];
     tiles.adds = adds;
-    multiply(tiles, right + batch_.right[item]);
+    const auto panels_before = [&](int64_t i) { return panels_.size() * i / column_blocks_; };
+    multiply(tiles, right + batch_.right[item], panels_before(part),
+             panels_before(part + 1) - panels_before(part));
   }
 }
 
 template <class T>
-void Contractor<T>::multiply(ListedTiles<T> block, const T* right) const {
-  alignas(kVectorBytes) T panel[kPanelBytes / sizeof(T)];
+void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first_panel,
+                             int64_t panels) const {
+  alignas(kVectorBytes) T packed[kPanelBytes / sizeof(T)];
   const int64_t depth = steps_.size(), lanes = kernels_.lanes;
-  const int64_t most = std::min<int64_t>(kMaxDepth, std::size(panel) / lanes / kMaxTileVectors);
-  const int64_t stretches = std::max<int64_t>(ceil_div(depth, most), 1);
-  for (int64_t i = 0; i < stretches; ++i, block.adds = true) {
-    const int64_t first = depth * i / stretches;
-    block.depth = depth * (i + 1) / stretches - first;
-    block.a_steps = steps_.data() + first;
-    for_panels(kernels_, columns_.length, [&](int64_t column, int64_t columns, int64_t vectors) {
-      ListedTiles<T> tiles = block;
-      tiles.a += column * columns_.left, tiles.c += column;
-      tiles.last_lanes = columns - (vectors - 1) * lanes;
-      const T* source = right + column * columns_.right;
-      // Packing gains nothing on a panel that is dense already, or that is read only a few times.
-      const bool is_even = runs_.size() == 1 && columns_.right == 1;
-      if (is_even && (run_.right == columns || tiles.rows <= 3 * kTileRows)) {
-        tiles.b = source + first * run_.right, tiles.b_stride = run_.right;
-      } else {
-        pack(source, first, tiles.depth, columns, vectors * lanes, panel);
-        tiles.b = panel, tiles.b_stride = vectors * lanes;
-      }
-      kernels_.listed_tiles[is_lanewise_][vectors - 1](tiles);
-    });
+  const int64_t most = std::min<int64_t>(kMaxDepth, std::size(packed) / lanes / kMaxTileVectors);
+  const int64_t levels = std::max<int64_t>(ceil_div(depth, most), 1);
+  const auto stretch_at = [&](int64_t i) -> Stretch {
+    const int64_t level = i / panels, first = depth * level / levels;
+    return {panels_[first_panel + i % panels], first, depth * (level + 1) / levels - first};
+  };
+  for (int64_t i = 0; i < levels * panels; ++i) {
+    const Stretch stretch = stretch_at(i);
+    const auto [column, columns, vectors] = stretch.panel;
+    ListedTiles<T> tiles = block;
+    tiles.a += column * columns_.left, tiles.a_steps = steps_.data() + stretch.first;
+    tiles.c += column, tiles.adds |= i >= panels;
+    tiles.depth = stretch.depth, tiles.last_lanes = columns - (vectors - 1) * lanes;
+    // Packing gains nothing on a panel that is dense already, or that is read only a few times.
+    const bool is_even = runs_.size() == 1 && columns_.right == 1;
+    if (is_even && (run_.right == columns || tiles.rows <= 3 * kTileRows)) {
+      tiles.b = right + column + stretch.first * run_.right, tiles.b_stride = run_.right;
+    } else {
+      pack(right, stretch, packed);
+      tiles.b = packed, tiles.b_stride = vectors * lanes;
+    }
+    if (i + 1 < levels * panels) tiles.next = patch_of(right, stretch_at(i + 1));
+    kernels_.listed_tiles[is_lanewise_][vectors - 1](tiles);
   }
 }
 
 template <class T>
-void Contractor<T>::pack(const T* right, int64_t first, int64_t depth, int64_t columns,
-                         int64_t width, T* out) const {
-  for (int64_t p = first, taken; p < first + depth; p += taken, out += taken * width) {
-    const T* from = right + runs_[p / run_.length] + p % run_.length * run_.right;
-    taken = std::min(run_.length - p % run_.length, first + depth - p);
+const T* Contractor<T>::start_of(const T* right, int64_t column, int64_t step) const {
+  return right + column * columns_.right + runs_[step / run_.length] +
+         step % run_.length * run_.right;
+}
+
+// As if its first run went on. A factor that fits the cache is likely to be there.
+template <class T>
+Patch Contractor<T>::patch_of(const T* right, const Stretch& stretch) const {
+  constexpr int64_t kSize = sizeof(T);
+  if (int64_t(steps_.size()) * columns_.length * kSize <= kCachedBytes) return {};
+  const auto first =
+      reinterpret_cast<const char*>(start_of(right, stretch.panel.column, stretch.first));
+  const int64_t columns = stretch.panel.columns;
+  if (columns_.right == 1) return {first, stretch.depth, columns * kSize, run_.right * kSize};
+  if (run_.right == 1) return {first, columns, stretch.depth * kSize, columns_.right * kSize};
+  return {};
+}
+
+template <class T>
+void Contractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
+  const auto [column, columns, vectors] = stretch.panel;
+  const int64_t width = vectors * kernels_.lanes, end = stretch.first + stretch.depth;
+  for (int64_t p = stretch.first, taken; p < end; p += taken, out += taken * width) {
+    const T* from = start_of(right, column, p);
+    taken = std::min(run_.length - p % run_.length, end - p);
     if (columns_.right == 1 || (run_.right == 1 && columns_.right != 0)) {
       kernels_.pack_panel(from, taken, run_.right, columns, columns_.right, width, out);
       continue;

@@ -15,8 +15,10 @@ class Contractor {
   Contractor(const Kernels<T>& kernels, ContractedAxes axes);
 
   // Each fills a part of the result, whose bits do not depend on how they are shared out.
-  int64_t blocks() const { return batch_.result.size() * row_blocks_; }
-  int64_t products_of_a_block() const { return block_rows_ * steps_.size() * columns_.length; }
+  int64_t blocks() const { return batch_.result.size() * row_blocks_ * column_blocks_; }
+  int64_t products_of_a_block() const {
+    return block_rows_ * steps_.size() * columns_.length / column_blocks_;
+  }
 
   // If it `adds`, it does so to what the result holds.
   void run(int64_t begin, int64_t end, T* result, const T* left, const T* right, bool adds) const;
@@ -27,10 +29,21 @@ class Contractor {
     std::vector<int64_t> result, left, right;
   };
 
+  struct Panel {
+    int64_t column, columns, vectors;
+  };
+
+  // A part of a panel: so many steps along the depth.
+  struct Stretch {
+    Panel panel;
+    int64_t first, depth;
+  };
+
   void take_columns(ContractedAxes& axes);
-  void multiply(ListedTiles<T> tiles, const T* right) const;
-  void pack(const T* right, int64_t first, int64_t depth, int64_t columns, int64_t width,
-            T* out) const;
+  void multiply(ListedTiles<T> tiles, const T* right, int64_t first_panel, int64_t panels) const;
+  const T* start_of(const T* right, int64_t column, int64_t step) const;
+  Patch patch_of(const T* right, const Stretch& stretch) const;
+  void pack(const T* right, const Stretch& stretch, T* out) const;
 
   const Kernels<T>& kernels_;
   // Whether the factors have changed sides, and whether the left one has the columns too.
@@ -40,7 +53,8 @@ class Contractor {
   // Along the depth: the offsets of the left factor, and those of each even run of the right one.
   std::vector<int64_t> steps_, runs_;
   ContractedAxis run_{1, 0, 0, 1};
-  int64_t block_rows_ = 1, row_blocks_ = 0;
+  std::vector<Panel> panels_;
+  int64_t block_rows_ = 1, row_blocks_ = 0, column_blocks_ = 1;
 };
 
 }  // namespace gs::cpu

@@ -47,6 +47,12 @@ struct Tiles {
   int last_lanes;  // The columns in the last vector.
 };
 
+// So many rows of memory, each of so many bytes.
+struct Patch {
+  const char* first = nullptr;
+  int64_t rows = 0, bytes = 0, stride = 0;
+};
+
 // The same for factors that lie anywhere: a[i, p] is at a_rows[i] + a_steps[p], and row i of c at
 // c_rows[i]. There may be any number of rows.
 template <class T>
@@ -60,6 +66,8 @@ struct ListedTiles {
   const int64_t* c_rows;
   bool adds;
   int last_lanes;
+  // What will be packed next, which comes from memory meanwhile.
+  Patch next;
 };
 
 // Forward substitution in a panel x of one or two vectors, whose rows from `begin` to `end` each

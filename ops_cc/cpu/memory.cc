@@ -4,9 +4,11 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cstdlib>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <sstream>
 
 #include "core/error.h"
@@ -16,7 +18,7 @@
 namespace gs::cpu {
 namespace {
 
-constexpr int64_t kHugePageBytes = 2 << 20;
+constexpr int64_t kHugePageBytes = 2 << 20, kUsualLimit = 256 << 20;
 
 // Huge pages are far fewer to fault in, and to look up.
 bool takes_huge_pages(int64_t bytes) { return bytes >= 2 * kHugePageBytes; }
@@ -38,14 +40,18 @@ Memory fresh_memory(int64_t bytes) {
   return memory;
 }
 
-// At most an eighth more, so that batches of nearly one size share their blocks.
-int64_t size_class(int64_t bytes) {
-  return round_up(bytes, int64_t{1} << (60 - __builtin_clzll(bytes)));
+// Eight for each power of two, so that batches of nearly one size share their blocks.
+constexpr int kSizeClasses = 64 * 8;
+
+int log2_of_step(int64_t bytes) { return 60 - __builtin_clzll(bytes); }
+int64_t size_class(int64_t bytes) { return round_up(bytes, int64_t{1} << log2_of_step(bytes)); }
+int number_of_class(int64_t bytes) {
+  return 8 * log2_of_step(bytes) + (bytes >> log2_of_step(bytes));
 }
 
-int64_t spare_limit() {
+std::optional<int64_t> chosen_limit() {
   const char* const setting = std::getenv("GRADSMITH_SPARE_MB");
-  if (!setting || !*setting) return 256 << 20;
+  if (!setting || !*setting) return std::nullopt;
   std::istringstream text(setting);
   int32_t megabytes = -1;
   if (std::string rest; !(text >> megabytes) || megabytes < 0 || text >> rest) {
@@ -65,6 +71,7 @@ class Blocks {
   std::shared_ptr<void> allocate(int64_t bytes) {
     List taken = take_spare(bytes);
     if (taken.empty()) taken.push_back({fresh_or_reclaimed(bytes), bytes});
+    note_use(bytes);
     void* const memory = taken.front().memory.get();
     return {memory, [this, taken = std::move(taken)](void*) mutable { keep(taken); }};
   }
@@ -88,8 +95,15 @@ class Blocks {
         block != spare_.end()) {
       taken.splice(taken.end(), spare_, block);
       spare_bytes_ -= bytes;
+    } else if (dropped_sizes_[number_of_class(bytes)]) {
+      missed_bytes_ += bytes;
     }
     return taken;
+  }
+
+  void note_use(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    peak_bytes_ = std::max(peak_bytes_, used_bytes_ += bytes);
   }
 
   Memory fresh_or_reclaimed(int64_t bytes) {
@@ -102,13 +116,16 @@ class Blocks {
   }
 
   void keep(List& taken) {
-    if (taken.front().bytes > limit_) return taken.clear();
+    int64_t limit;
     {
       const std::lock_guard lock(mutex_);
-      spare_bytes_ += taken.front().bytes;
-      spare_.splice(spare_.begin(), taken);
+      const int64_t bytes = taken.front().bytes;
+      used_bytes_ -= bytes, spare_bytes_ += bytes;
+      // A job that asks again for what was dropped has steps, and may keep what one of them takes.
+      limit = chosen_limit_.value_or(kUsualLimit + std::min(missed_bytes_, peak_bytes_));
+      spare_.splice(bytes > limit ? spare_.end() : spare_.begin(), taken);
     }
-    trim(limit_);
+    trim(limit);
   }
 
   void trim(int64_t limit) {
@@ -116,15 +133,17 @@ class Blocks {
     const std::lock_guard lock(mutex_);
     while (spare_bytes_ > limit) {
       spare_bytes_ -= spare_.back().bytes;
+      dropped_sizes_.set(number_of_class(spare_.back().bytes));
       oldest.splice(oldest.end(), spare_, std::prev(spare_.end()));
     }
   }
 
-  const int64_t limit_ = spare_limit();
+  const std::optional<int64_t> chosen_limit_ = chosen_limit();
   static inline std::mutex mutex_;
   // The latest first.
   List spare_;
-  int64_t spare_bytes_ = 0;
+  int64_t spare_bytes_ = 0, used_bytes_ = 0, peak_bytes_ = 0, missed_bytes_ = 0;
+  std::bitset<kSizeClasses> dropped_sizes_;
 };
 
 }  // namespace

@@ -32,6 +32,14 @@ MODELS = {
             layers.GlobalAveragePooling2D,
         ),
     ),
+    "wide_filters": (
+        (4, 4, 150),
+        stack(
+            lambda: layers.Conv2D(275, 3, padding="same", activation="tanh"),
+            lambda: layers.Conv2D(131, 1, 2, activation="tanh"),
+            layers.Flatten,
+        ),
+    ),
     "dilated": (
         (3000, 6),
         stack(
@@ -47,7 +55,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.quick_for("convolutional")
+@pytest.mark.quick_for("convolutional", "wide_filters")
 def test_a_loss_and_its_gradients(name):
     keras.utils.set_random_seed(0)
     shape, network = MODELS[name]

@@ -52,6 +52,21 @@ print(faults() - before)
     assert kept < fresh / 4
 
 
+def test_a_job_with_large_steps_comes_to_keep_what_they_take():
+    program = """
+def faults_of_a_step():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [gs.negative(x) for _ in range(12)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print([faults_of_a_step() for _ in range(5)][-1])
+"""
+    usual, fixed = (
+        int(run_python("-c", _START + program, GRADSMITH_SPARE_MB=size).stdout)
+        for size in ("", "256")
+    )
+    assert usual < fixed / 4
+
+
 @pytest.mark.parametrize("setting, limit", [("", 256), (" 100 ", 100), ("0", 0)])
 def test_no_more_is_kept_than_the_limit(setting, limit):
     printed = run_python("-c", _START + _RESIDENT_MEGABYTES, GRADSMITH_SPARE_MB=setting).stdout

@@ -86,6 +86,13 @@ void multiply_tiles(const cpu::Tiles<T>& tiles) {
   multiply_rows<T, kRows, kVectors, false>(tiles);
 }
 
+// Asks the second cache for some rows of a patch, and takes them off it.
+GS_INLINE void fetch_rows(cpu::Patch& patch, int64_t rows) {
+  for (; rows > 0 && patch.rows > 0; --rows, --patch.rows, patch.first += patch.stride) {
+    for (int64_t at = 0; at < patch.bytes; at += 64) __builtin_prefetch(patch.first + at, 0, 2);
+  }
+}
+
 // A low tile at the end takes its last row several times.
 template <class T, bool kIsLanewise, int kVectors, bool kIsMasked>
 GS_INLINE void multiply_listed_rows(const cpu::ListedTiles<T> tiles) {
@@ -95,7 +102,10 @@ GS_INLINE void multiply_listed_rows(const cpu::ListedTiles<T> tiles) {
                         : kVectors <= kTileVectors ? cpu::kTileRows
                                                    : cpu::kWideTileRows;
   const PanelRow<T, kVectors, kIsMasked> panel{tiles.last_lanes};
+  cpu::Patch next = tiles.next;
+  const int64_t fetched_by_a_tile = next.rows * kRows / tiles.rows + 1;
   for (int64_t first = 0; first < tiles.rows; first += kRows) {
+    fetch_rows(next, fetched_by_a_tile);
     const auto row = [&](int i) { return first + i < tiles.rows ? first + i : tiles.rows - 1; };
     V sums[kRows][kVectors];
     const T* a[kRows];

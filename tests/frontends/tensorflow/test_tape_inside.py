@@ -106,6 +106,17 @@ def test_only_what_the_tape_has_recorded_is_differentiated(without_compiler):
     )
 
 
+def test_an_axis_of_one_may_meet_a_fixed_batch_and_a_fixed_one():
+    def loss(x, mean):
+        kept = tf.random.stateless_uniform((8, 1, 1), [1, 2], dtype=x.dtype)
+        batch = tf.ensure_shape((x + mean) * kept, x.shape)
+        longer = tf.concat([mean, tf.ones(mean.shape, x.dtype)], 1)
+        return sum(map(tf.reduce_sum, [batch**2, longer * kept, tf.tile(mean, [1, 1, 2]) ** 2]))
+
+    step, inputs = with_tape(loss), (normal(8, 40, 40), normal(1, 40, 40))
+    assert_as_tensorflow([gs.accelerate(step, strict=True)(*inputs)], [step(*inputs)], 1e-9)
+
+
 def test_dense_layers_of_ours_do_not_cut_a_region(without_compiler):
     def loss(x, w, b):
         return tf.reduce_mean(tf.square(gs.matmul(gs.dense(tf.sin(x), w, b, "tanh"), w) - x))

@@ -93,7 +93,9 @@ class Axis:
         knows_less = self.length is None or (self.is_guessed and other.known is not None)
         known, joined = (other, self) if knows_less else (self, other)
         root, absorbed = known.root, joined.root
-        if root is not absorbed:
+        # Two lengths cannot both be right, so one of the joins that led to them was a bad guess.
+        are_at_odds = None not in (root.length, absorbed.length) and root.length != absorbed.length
+        if root is not absorbed and not are_at_odds:
             if root.length is None:
                 root, absorbed = absorbed, root
             absorbed._parent = root

@@ -18,6 +18,8 @@ _CHEAP |= {"RoundToFloat32", "RoundToFloat16", "RoundToBFloat16"}
 COSTLY, PHILOX, ROUTINE = 16, 100, 160
 # An access whose lanes lie apart.
 GATHER = 10
+# Each part of a concatenation is tested for, and loaded, at every place.
+JOINED = 6
 # Guesses at what is known only at run time: the lanes of a vector, and the steps of loops.
 LANES, STEPS, STEPS_OF_A_WHILE = 8, 256, 16
 # A task takes whole vectors of any instruction set.

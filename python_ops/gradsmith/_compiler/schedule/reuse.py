@@ -29,6 +29,7 @@ from gradsmith._compiler.graph.primitives.indexing import (
 from gradsmith._compiler.graph.primitives.matrices import is_in_registers, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.movement import (
     ALL,
+    Concat,
     Index,
     IndexAdjoint,
     Regroup,
@@ -205,6 +206,10 @@ def worth_storing(scope: Storage, roots: Sequence[Node], factors: Set[Node]) -> 
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
         elif is_in_registers(node):
             steps[node] = ROUTINE
+        elif isinstance(node.primitive, Concat) and space.long_axes(
+            [node.shape[node.primitive.axis]]
+        ):
+            steps[node] = costs.JOINED * (len(node.operands) - 1)
         is_sliding = isinstance(node.primitive, Windows | WindowsAdjoint)
         if is_sliding or (sliding.intersection(node.operands) and not uses.sweeps(node)):
             sliding.add(node)

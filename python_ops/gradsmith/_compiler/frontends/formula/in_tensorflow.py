@@ -16,9 +16,9 @@ import tensorflow as tf
 from gradsmith._compiler.frontends.formula.arguments import results_in
 from gradsmith._compiler.frontends.tensorflow import control_flow
 from gradsmith._compiler.frontends.tensorflow.importer import Importer
-from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Survey
+from gradsmith._compiler.frontends.tensorflow.partition import Survey
 from gradsmith._compiler.frontends.tracing.traced import Traced, tensors_defer
-from gradsmith._compiler.frontends.tracing.tracer import FORMS, Tracer, as_input
+from gradsmith._compiler.frontends.tracing.tracer import FORMS, MAX_OPERATIONS, Tracer, as_input
 from gradsmith._compiler.graph.axes import known_lengths
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.kernels import GraphKernel
@@ -124,8 +124,8 @@ def trace(
         outputs = [
             tf.identity(as_input("a result", leaf, float_type)) for leaf in results_in(result)
         ]
-    if len(graph.get_operations()) > MAX_OPS:
-        raise ValueError(f"a kernel may have at most {MAX_OPS:,} of TensorFlow's ops")
+    if len(graph.get_operations()) > MAX_OPERATIONS:
+        raise ValueError(f"a kernel may have at most {MAX_OPERATIONS:,} of TensorFlow's ops")
 
     survey = Survey(graph, weighs_costs=False)
     importer, live = Importer(survey.folds), survey.live(outputs)

@@ -28,7 +28,7 @@ from gradsmith._tf import control_flow, graphs
 from gradsmith._tf.pullbacks import Pullback, pullback_of
 
 # A larger graph is left to TensorFlow as a whole.
-MAX_OPS = 20_000
+MAX_OPS = 50_000
 # A larger region is cut, since a compiler's time grows faster than its input.
 MAX_REGION_OPS, MAX_REGION_INPUTS = 300, 48
 # Matrix products part its code into small loops, so each makes room for more, up to a point.
