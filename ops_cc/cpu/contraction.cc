@@ -6,8 +6,9 @@
 namespace gs::cpu {
 namespace {
 
-// A panel stays in L1 while the rows of a block go past it.
-constexpr int64_t kPanelBytes = 32 * 1024, kMaxDepth = 256;
+// A panel stays in cache while the rows of a block go past it.
+constexpr int64_t kPanelBytes = 64 * 1024, kMaxDepth = 256;
+// A factor of this size is likely to be in cache as a whole.
 constexpr int64_t kCachedBytes = 128 * 1024;
 // The height of any tile divides it.
 constexpr int64_t kRowUnit = 36;
@@ -138,6 +139,8 @@ void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first
     const int64_t level = i / panels, first = depth * level / levels;
     return {panels_[first_panel + i % panels], first, depth * (level + 1) / levels - first};
   };
+  const Stretch of_the_next_block{panels_[(first_panel + panels) % panels_.size()], 0,
+                                  depth / levels};
   for (int64_t i = 0; i < levels * panels; ++i) {
     const Stretch stretch = stretch_at(i);
     const auto [column, columns, vectors] = stretch.panel;
@@ -153,7 +156,7 @@ void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first
       pack(right, stretch, packed);
       tiles.b = packed, tiles.b_stride = vectors * lanes;
     }
-    if (i + 1 < levels * panels) tiles.next = patch_of(right, stretch_at(i + 1));
+    tiles.next = patch_of(right, i + 1 < levels * panels ? stretch_at(i + 1) : of_the_next_block);
     kernels_.listed_tiles[is_lanewise_][vectors - 1](tiles);
   }
 }
@@ -164,13 +167,13 @@ const T* Contractor<T>::start_of(const T* right, int64_t column, int64_t step) c
          step % run_.length * run_.right;
 }
 
-// As if its first run went on. A factor that fits the cache is likely to be there.
+// As if its first run went on.
 template <class T>
 Patch Contractor<T>::patch_of(const T* right, const Stretch& stretch) const {
   constexpr int64_t kSize = sizeof(T);
   if (int64_t(steps_.size()) * columns_.length * kSize <= kCachedBytes) return {};
   const auto first =
-      reinterpret_cast<const char*>(start_of(right, stretch.panel.column, stretch.first));
+      reinterpret_cast<uintptr_t>(start_of(right, stretch.panel.column, stretch.first));
   const int64_t columns = stretch.panel.columns;
   if (columns_.right == 1) return {first, stretch.depth, columns * kSize, run_.right * kSize};
   if (run_.right == 1) return {first, columns, stretch.depth * kSize, columns_.right * kSize};

@@ -47,9 +47,9 @@ struct Tiles {
   int last_lanes;  // The columns in the last vector.
 };
 
-// So many rows of memory, each of so many bytes.
+// So many rows of memory, each of so many bytes. Their addresses need not be valid.
 struct Patch {
-  const char* first = nullptr;
+  uintptr_t first = 0;
   int64_t rows = 0, bytes = 0, stride = 0;
 };
 

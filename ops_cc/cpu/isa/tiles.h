@@ -89,7 +89,9 @@ void multiply_tiles(const cpu::Tiles<T>& tiles) {
 // Asks the second cache for some rows of a patch, and takes them off it.
 GS_INLINE void fetch_rows(cpu::Patch& patch, int64_t rows) {
   for (; rows > 0 && patch.rows > 0; --rows, --patch.rows, patch.first += patch.stride) {
-    for (int64_t at = 0; at < patch.bytes; at += 64) __builtin_prefetch(patch.first + at, 0, 2);
+    const uintptr_t end = patch.first + patch.bytes;
+    for (uintptr_t line = patch.first / 64 * 64; line < end; line += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
   }
 }
 
