@@ -59,6 +59,17 @@ def test_the_parts_of_a_concatenation_need_no_choice_at_each_step():
     assert "Add(in0[i0], in1[i0])" in text
 
 
+def test_concatenations_between_layers_grow_in_step_with_their_number():
+    def loads(count):
+        weights = ", ".join(f"w{i}: float32[k{i}, m]" for i in range(count))
+        layer = "Contraction(Relu(x), w{}, left=(0, 1), right=(1, 2), result=(0, 2))"
+        steps = (f"x = Concat(x, {layer.format(i)}, axis=1)" for i in range(count))
+        text = loops_of(f"x: float32[n, m], {weights}", *steps, "return x")
+        return len(re.findall(r"\b(?:in|tmp)\d+\[", text))
+
+    assert loads(20) <= 2.2 * loads(10)
+
+
 def test_a_table_that_is_picked_from_many_times_is_stored():
     def stored(picks):
         parameters = f"x: float32[50], y: float32[50], i: int32[{picks}]"
