@@ -98,6 +98,11 @@ class _Uses:
     def is_long(self, node: Node) -> bool:
         return self._rank[node] > 0
 
+    def is_long_join(self, node: Node) -> bool:
+        """Whether it concatenates along an axis that is not unrolled."""
+        join = node.primitive
+        return isinstance(join, Concat) and self._space.long_axes((node.shape[join.axis],)) > 0
+
     def sweeps(self, node: Node) -> bool:
         """Whether it runs along a long axis, and so has a buffer or a loop of its own."""
         if isinstance(node.primitive, Reduce | SumLike | PartialSumLike | ArgTopK):
@@ -206,9 +211,7 @@ def worth_storing(scope: Storage, roots: Sequence[Node], factors: Set[Node]) -> 
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
         elif is_in_registers(node):
             steps[node] = ROUTINE
-        elif isinstance(node.primitive, Concat) and space.long_axes(
-            [node.shape[node.primitive.axis]]
-        ):
+        elif uses.is_long_join(node):
             steps[node] = costs.JOINED * (len(node.operands) - 1)
         is_sliding = isinstance(node.primitive, Windows | WindowsAdjoint)
         if is_sliding or (sliding.intersection(node.operands) and not uses.sweeps(node)):
