@@ -1,8 +1,10 @@
 """Times value plus gradients, side by side."""
 
+import concurrent.futures
 import functools
 import gc
 import itertools
+import multiprocessing
 import random
 import time
 import timeit
@@ -58,6 +60,11 @@ def in_turn(jobs: Sequence[Callable[[], Any]], rounds: int) -> np.ndarray:
     return np.array(
         [[timeit.timeit(job, gc.enable, number=1) for job in jobs] for _ in range(rounds)]
     )
+
+
+def in_new_process(function: Function, *args: Any, **kwargs: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 @dataclass

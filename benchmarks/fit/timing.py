@@ -5,7 +5,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,15 +20,13 @@ _PATHS |= {"jax": "jax", "pytorch": "torch"}
 _ROUNDS = 3
 
 
-def _measure(name: str, scale: float, paths: dict[str, str]) -> tuple[Timing, np.ndarray]:
-    """The times of a step, and what the first job takes beyond a later one, with an empty cache."""
+def _measure(name: str, scale: float, paths: dict[str, str]) -> Timing:
+    """The times of a step."""
     with contextlib.ExitStack() as stack:
-        cache = stack.enter_context(tempfile.TemporaryDirectory())
 
         def started(path: str) -> subprocess.Popen[str]:
             command = [sys.executable, "-m", "benchmarks.fit.worker", path, name, str(scale)]
             settings = {"KERAS_BACKEND": paths[path], "CUDA_VISIBLE_DEVICES": ""}
-            settings |= {"GRADSMITH_CACHE": cache}
             pipe = subprocess.PIPE
             return stack.enter_context(
                 subprocess.Popen(
@@ -45,8 +42,8 @@ def _measure(name: str, scale: float, paths: dict[str, str]) -> tuple[Timing, np
 
         workers = list(map(started, paths))
         steps = np.array([answer(worker, asks=False) for worker in workers])
-        first, *later = np.array([list(map(answer, workers)) for _ in range(1 + _ROUNDS)])
-        return Timing(later / steps), first - np.median(later, axis=0)
+        _, *later = np.array([list(map(answer, workers)) for _ in range(1 + _ROUNDS)])
+        return Timing(later / steps)
 
 
 def _has_peers() -> bool:
@@ -61,14 +58,13 @@ def run(only: Sequence[str] = ()) -> None:
         return
     scales = [x for x in _SCALES if str(x) in only] or _SCALES
     title = f"A step of model.fit (milliseconds: {' / '.join(_PATHS)})"
-    print_header(title, "Model", "Times its size", "A step", "The first job adds, s")
+    print_header(title, "Model", "Times its size", "A step")
     for name in [x for x in MODELS if x in only] or MODELS:
         for scale in scales:
-            timing, waits = _measure(name, scale, _PATHS)
-            print_row(name, str(scale), timing, " / ".join(f"{x:.1f}" for x in waits))
+            print_row(name, str(scale), _measure(name, scale, _PATHS))
 
 
 def run_torch_compile(only: Sequence[str] = ()) -> None:
     print_header("A step of model.fit, beside torch.compile", "Model", "A step")
     for name in (only or MODELS) if _has_peers() else ():
-        print_row(name, _measure(name, 1, {"ours": "tensorflow", "torch.compile": "torch"})[0])
+        print_row(name, _measure(name, 1, {"ours": "tensorflow", "torch.compile": "torch"}))

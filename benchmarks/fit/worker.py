@@ -16,7 +16,7 @@ from benchmarks.fit import models
 _EPOCHS = 3
 
 
-def _training(path: str, name: str, scale: float) -> tuple[Callable[[], Any], int]:
+def training(path: str, name: str, scale: float) -> tuple[Callable[[], Any], int]:
     """A job, and its number of steps."""
     problem = getattr(models, name)(scale)
     model, steps = problem.model, _EPOCHS * len(problem.x) // problem.batch
@@ -43,7 +43,7 @@ def _training(path: str, name: str, scale: float) -> tuple[Callable[[], Any], in
 
 
 if __name__ == "__main__":
-    job, steps = _training(sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    job, steps = training(sys.argv[1], sys.argv[2], float(sys.argv[3]))
     print(steps, flush=True)
     for _ in sys.stdin:
         start = time.perf_counter()

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,9 @@ Shapes: TypeAlias = Sequence[Lengths | None]
 Numbers: TypeAlias = tuple[int, ...]
 
 _cached = functools.lru_cache(maxsize=256)
+# By their texts, which take long to read: the kernels and the graphs that are still in memory.
+_KERNELS: weakref.WeakValueDictionary[bytes, "Kernel"] = weakref.WeakValueDictionary()
+_GRAPHS: weakref.WeakValueDictionary[bytes, Graph] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +91,10 @@ class Kernel(abc.ABC):
     def graph(self, shapes: Shapes | None = None) -> Graph:
         raise NotImplementedError("is CUDA source, which has no form in stock ops")
 
+    def any_graph(self) -> Graph:
+        """Its nodes, with the lengths of any call. Others share it, so it must not be changed."""
+        return _GRAPHS.get(self.text) or _GRAPHS.setdefault(self.text, self.graph())
+
     def batched(self, inputs: tuple[bool, ...]) -> tuple["Kernel", list[bool]]:
         """For inputs that have a batch as one more axis or not, and the same of its outputs."""
         raise NotImplementedError("a CUDA kernel takes one item of a batch at a time")
@@ -95,20 +103,25 @@ class Kernel(abc.ABC):
 @_cached
 def load(text: bytes) -> Kernel:
     """Raises ValueError unless the text is a sound kernel."""
-    form = formats.read(text)
-    return GraphKernel.of(form, text) if isinstance(form, Graph) else LoopKernel.of(form, text)
+    if kernel := _KERNELS.get(text):
+        return kernel
+    if isinstance(form := formats.read(text), Graph):
+        return GraphKernel.of(_GRAPHS.setdefault(text, form), text)
+    return LoopKernel.of(form, text)
 
 
 class GraphKernel(Kernel):
     @staticmethod
     def of(graph: Graph, text: bytes | None = None) -> "GraphKernel":
-        return GraphKernel(
+        kernel = GraphKernel(
             text or formats.write_graph(graph),
             tuple(node.dtype for node in graph.inputs),
-            (*(node.dtype for node in graph.outputs), *map(graph.saved_type, graph.saved)),
+            (*(node.dtype for node in graph.outputs), *graph.saved_types()),
             len(graph.outputs),
             graph.is_region,
         )
+        _KERNELS[kernel.text] = kernel
+        return kernel
 
     def graph(self, shapes: Shapes | None = None) -> Graph:
         graph = formats.read(self.text, shapes)
@@ -116,7 +129,7 @@ class GraphKernel(Kernel):
         return graph
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
-        graph = self.graph(shapes)
+        graph = _GRAPHS[self.text] = self.graph(shapes)
         return [known_lengths(node.shape) for node in graph.outputs + graph.saved]
 
     def executable(self, shapes: Shapes, wanted: Sequence[bool], cuda: bool) -> Executable:
@@ -128,7 +141,7 @@ class GraphKernel(Kernel):
 
     @functools.cached_property
     def has_first_order_only(self) -> bool:
-        return custom.has_first_order_only(self.graph().nodes)
+        return custom.has_first_order_only(self.any_graph().nodes)
 
     @functools.cached_property
     def kept_outputs(self) -> Sequence[int]:
@@ -136,12 +149,14 @@ class GraphKernel(Kernel):
 
     @functools.cached_property
     def differentiable_outputs(self) -> Sequence[int]:
-        saved = enumerate(self.graph().saved, self.result_count)
+        saved = enumerate(self.any_graph().saved, self.result_count)
         return [*super().differentiable_outputs, *(i for i, x in saved if saving.is_cut(x))]
 
     @_cached
     def _connected(self, inputs: Numbers, outputs: Numbers) -> Numbers:
-        return tuple(sorted(autodiff.connected_inputs(self.graph(), outputs).intersection(inputs)))
+        return tuple(
+            sorted(autodiff.connected_inputs(self.any_graph(), outputs).intersection(inputs))
+        )
 
     def backward(self, inputs: Numbers, given: Backward) -> dict[int, Any]:
         if self.is_region:

@@ -225,12 +225,16 @@ class Backward:
     captured: dict[Any, tf.Tensor]
 
 
+def is_tracing_a_gradient() -> bool:
+    return _IS_IN_GRADIENT.get()
+
+
 def trace_gradient(op: tf.Operation) -> Backward | None:
     """None if the function fails, which is for TensorFlow to report if it comes to run it.
 
     It is None inside another such trace too, since a rule may call itself, as an adjoint's does.
     """
-    if _IS_IN_GRADIENT.get():
+    if is_tracing_a_gradient():
         return None
     if not hasattr(op, "_gradsmith_backward"):
         with setting(_IS_IN_GRADIENT, True):

@@ -41,7 +41,7 @@ def replay(graph: Graph, inputs: Sequence[tf.Tensor], as_the_op: bool = False) -
     """Its outputs. `as_the_op` adds its saved values, and spares what only a gradient needs."""
 
     results = [(x, x.dtype) for x in graph.outputs]
-    results += [(x, graph.saved_type(x)) for x in graph.saved if as_the_op]
+    results += zip(graph.saved, graph.saved_types(), strict=True) if as_the_op else ()
     read = graph.readers(x for x, _ in results)
 
     def run(nodes: Sequence[Node], values: dict[Node, Any]) -> None:

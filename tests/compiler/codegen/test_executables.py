@@ -42,7 +42,7 @@ def test_cold_nests_have_units_of_their_own(monkeypatch):
         "def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)"
     )
     hot, cold = units_of(nest_plan.executable(found, [True] * 2, cuda=False).source, 10**6)
-    assert "Exp::" in hot and COLD not in hot and "Sin::" in cold and COLD in cold
+    assert "Exp::" in hot and COLD not in hot and "call<Sin>" in cold and COLD in cold
 
 
 def test_a_nest_for_the_cpu():

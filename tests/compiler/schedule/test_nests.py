@@ -174,3 +174,13 @@ def test_a_sum_of_int32_wraps_around_once():
             return WrapToInt32(WrappingMultiply(WrapToInt32(WrappingAdd(x, y)), y))
     """)
     assert found.count("WrapToInt32") == 1
+
+
+def test_many_like_updates_that_share_no_data_get_a_nest_each():
+    def updates(count):
+        inputs = ", ".join(f"{x}{i}: float32[n]" for i in range(count) for x in "wmg")
+        moments = [f"Add(m{i}, EnsureShape(g{i}, g0))" for i in range(count)]
+        results = ", ".join(f"{x}, Add(w{i}, {x})" for i, x in enumerate(moments))
+        return scheduled(f"def kernel({inputs}): return {results}").count("parallel for")
+
+    assert (updates(2), updates(3), updates(20)) == (1, 3, 20)

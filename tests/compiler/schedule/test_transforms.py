@@ -51,6 +51,12 @@ def test_a_long_nest_calls_its_costly_formulas():
     assert loops(sines(costs.MAX_INLINED + 1), outline).count("call Sin") == costs.MAX_INLINED + 1
 
 
+def test_a_costly_formula_that_runs_once_is_called():
+    text = "def kernel(x: float32[n], t: float32[()]): return Sin(Multiply(x, Exp(t)))"
+    assert "call Exp" in loops(text, outline) and "call Sin" not in loops(text, outline)
+    assert "call" not in loops(text, outline, gpu=True)
+
+
 def test_many_gated_products_in_a_strip_are_tried_without_their_gates():
     gated = "Up(y, " * costs.MANY_GATED + "y" + ")" * costs.MANY_GATED
     quick, exact = loops(f"""

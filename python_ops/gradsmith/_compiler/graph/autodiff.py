@@ -67,10 +67,11 @@ def gradient(source: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Gr
         return graph.input(dtype or node.dtype, [None] * node.rank, source.is_open(node))
 
     values = {node: input_like(node) for node in source.inputs}
-    kept = [*source.saved, *(source.outputs[i] for i in reused_outputs(source))]
-    copies = {node: input_like(node, source.saved_type(node)) for node in kept}
-    seeded = [(source.outputs + source.saved)[i] for i in outputs]
-    types = [x.dtype for x in source.outputs] + list(map(source.saved_type, source.saved))
+    results = source.outputs + source.saved
+    types = [x.dtype for x in source.outputs] + source.saved_types()
+    kept = [*range(len(source.outputs), len(results)), *reused_outputs(source)]
+    copies = {results[i]: input_like(results[i], types[i]) for i in kept}
+    seeded = [results[i] for i in outputs]
     upstreams = [input_like(y, types[i]) for i, y in zip(outputs, seeded, strict=True)]
     for node in source.needed():
         if node not in values:

@@ -117,7 +117,7 @@ class Primitive:
         raise NotImplementedError
 
     def steps_around(self, node: "Node") -> frozenset["Node"]:
-        return frozenset().union(*(x.steps for x in node.operands))
+        return frozenset().union(*[x.steps for x in node.operands])
 
     def decides_on(self, node: "Node") -> Iterable["Node"]:
         """The operands whose last bit can change its result, or its gradient, by a whole step."""
@@ -230,10 +230,9 @@ class Graph:
         return self._append(Input(), (), like.dtype, like.shape)
 
     def add(self, primitive: Primitive, *operands: Node) -> Node:
-        key = (primitive, operands)
-        if key not in self._known:
-            self._known[key] = self._append(primitive, operands, *primitive.infer(*operands))
-        return self._known[key]
+        if not (node := self._known.get(key := (primitive, operands))):
+            node = self._known[key] = self._append(primitive, operands, *primitive.infer(*operands))
+        return node
 
     def stand_in(self, node: Node, equal: Node) -> None:
         """From now on, whoever adds that node gets this one."""
@@ -277,9 +276,10 @@ class Graph:
         wide = any(node.dtype == "float64" for node in [*self.inputs, *self.needed()])
         return "float64" if wide else "float32"
 
-    def saved_type(self, node: Node) -> str:
+    def saved_types(self) -> list[str]:
         """A saved value is not rounded."""
-        return self.compute_type if node.is_floating else "int64"
+        real = self.compute_type
+        return [real if node.is_floating else "int64" for node in self.saved]
 
     def needed(self, roots: Iterable[Node] | None = None) -> list[Node]:
         """The nodes that these, or else all outputs, depend on, in order."""

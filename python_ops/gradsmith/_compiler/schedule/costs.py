@@ -48,6 +48,9 @@ MAX_INLINED, MAX_INLINED_ELEMENTS = 48, 150
 # So many expressions are always optimised, and up to so many until they do this share of the work.
 ALWAYS_HOT, MOST_HOT, HOT_SHARE = 600, 2000, 0.97
 
+# Fusion. A nest with more buffers is split, into parts that each go through at least so many.
+STREAMS, LEAST_STREAMS = 12, 5
+
 # Scatters. A table so many times as large as its updates is better updated than summed into.
 SPARSE = 8
 # So is any with rows that fill a vector, up to so many updates for each. Threads share longer rows.

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr
+from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.pairs import Pairing, group_pairs
 from gradsmith._compiler.schedule.program import Nest, Program, nests_in
 from gradsmith._compiler.schedule.repeats import independent_items
@@ -71,6 +72,10 @@ def _fuse_repeat(lowered: Lowered, repeat: Repeat, around: Nest | Strips | None)
     return fused(around)
 
 
+def _used(item: Item) -> dict[Buffer, None]:
+    return dict.fromkeys(x.actual for x in [*item.reads(), item.buffer] if x)
+
+
 def _weight(item: Item) -> float:
     """How many long axes it runs over."""
     if isinstance(item, Product) or is_for_engine(item):
@@ -90,7 +95,7 @@ def _levels(items: Sequence[Item], weight: Callable[[Item], float] = _weight) ->
         waits[item] = {writers[buffer] for buffer in (*reads, item.buffer) if buffer in writers}
         if isinstance(item, Statement) and item.edits and item.buffer:
             waits[item].update(x for x in used if item.buffer.actual in used[x])
-        used[item] = dict.fromkeys(x.actual for x in [*reads, item.buffer] if x)
+        used[item] = _used(item)
         if item.buffer and not item.buffer.is_state:
             writers[item.buffer] = item
         for earlier in waits[item]:
@@ -148,12 +153,35 @@ def _fuse(lowered: Lowered, items: list[Item], has_tiles: bool) -> list[Nest | I
     for nest in sorted(flexible, key=lambda nest: -nest.level):
         _join(nests, nest, flexible=True)
 
-    nests += tiled
+    nests = [*(nests if gpu else (x for nest in nests for x in _distributed(nest))), *tiled]
     for nest in nests:
         # A GPU has a thread for every step, so only a fold needs a sweep there.
         if gpu and nest.sweep and all(s.action != "fold" for s in nest.statements):
             nest.grid, nest.sweep = (*nest.grid, nest.sweep), None
     return sorted([*nests, *order], key=lambda x: x.level if isinstance(x, Nest) else order[x])
+
+
+def _distributed(nest: Nest) -> list[Nest]:
+    """Statements that share no data get nests of their own, if each has work enough for one.
+
+    The updates of many weights are then one function, with few streams through memory at a time.
+    """
+    groups: list[tuple[set[Buffer], list[Statement]]] = []
+    for statement in nest.statements if len(nest.buffers) > costs.STREAMS else ():
+        streams = {x for x in _used(statement) if any(n != 1 for n in x.extents)}
+        met = [group for group in groups if group[0] & streams]
+        groups = [group for group in groups if not group[0] & streams]
+        members = [x for _, statements in met for x in statements]
+        groups.append((streams.union(*(x for x, _ in met)), [*members, statement]))
+    parts = [set(members) for streams, members in groups if len(streams) >= costs.LEAST_STREAMS]
+    if not parts or len(groups) == 1:
+        return [nest]
+    found = []
+    for part in filter(None, [*parts, set(nest.statements).difference(*parts)]):
+        statements = [x for x in nest.statements if x in part]
+        buffers = dict.fromkeys(y for x in statements for y in _used(x))
+        found.append(dataclasses.replace(nest, statements=statements, buffers=buffers))
+    return found
 
 
 def _over_pairs(pairing: Pairing, leveled: _Levels) -> Nest:

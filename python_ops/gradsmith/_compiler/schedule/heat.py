@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 
 from gradsmith._compiler.graph.scalars import Extent
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.outlining import outline
 from gradsmith._compiler.schedule.program import Nest, Program
-from gradsmith._compiler.schedule.statements import Repeat, Strips
+from gradsmith._compiler.schedule.statements import Lowered, Repeat, Strips
 
 
 def _guess(extents: Iterable[Extent]) -> int:
@@ -44,7 +45,7 @@ def _length_and_work(nest: Nest) -> tuple[int, float]:
     return length, work
 
 
-def mark_cold(program: Program) -> None:
+def mark_cold(lowered: Lowered, program: Program) -> None:
     measured = [(nest, times, *_length_and_work(nest)) for nest, times in _runs(program)]
     total = sum(times * work for _, times, _, work in measured)
     hot_length, hot_work = 0, 0.0
@@ -52,3 +53,5 @@ def mark_cold(program: Program) -> None:
         is_needless = hot_length > costs.ALWAYS_HOT and hot_work >= costs.HOT_SHARE * total
         nest.is_cold = is_needless or hot_length > costs.MOST_HOT
         hot_length, hot_work = hot_length + length, hot_work + times * work
+        if nest.is_cold:
+            outline(lowered, nest)

@@ -56,7 +56,9 @@ class _Lowering(Storage):
         inputs = [self.buffers[node][0] for node in self.graph.inputs]
         outputs = [
             *map(self.buffer_as, self.graph.outputs),
-            *(Buffer(self.graph.saved_type(x), self.extents(x.shape)) for x in self.graph.saved),
+            *map(
+                Buffer, self.graph.saved_types(), (self.extents(x.shape) for x in self.graph.saved)
+            ),
         ]
         results = self.graph.outputs + self.graph.saved
         roots = list(itertools.compress(results, wanted))

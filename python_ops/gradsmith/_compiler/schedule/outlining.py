@@ -1,6 +1,8 @@
-"""Has a long nest call its costly formulas and its routines, or it would take minutes to compile.
+"""Has a nest call its costly formulas and its routines, which take long to compile.
 
-v1 = Exp(v0)      ->      v1 = call Exp(v0)
+    v1 = Exp(v0)      ->      v1 = call Exp(v0)
+
+That is for those which seldom run, and for all of a long nest, which would else take minutes.
 """
 
 from gradsmith._compiler.graph.scalars import Expr
@@ -13,10 +15,13 @@ from gradsmith._compiler.schedule.statements import Lowered
 def outline(lowered: Lowered, nest: Nest) -> None:
     items = (item for part in nest.parts for item, _ in walk(part.prologue + part.body))
     steps = [item for item in items if isinstance(item, Expr)]
+    formulas = list(filter(costs.is_long_code, steps))
+    # Behind a quick form, a nest seldom runs. A prologue runs once, but for each thread of a GPU.
+    is_spared = nest.is_cold or nest.quick or len(formulas) > costs.MAX_INLINED
+    once = set() if lowered.gpu else {x for x in nest.prologue if isinstance(x, Expr)}
+    inlined = {x.data for x in formulas if not (is_spared or x in once)}
     routines = [x for x in steps if x.op == "routine"]
     are_long = sum(len(x.args[-1].args) for x in routines) > costs.MAX_INLINED_ELEMENTS
-    # Behind a quick form, a nest seldom runs.
-    outlines = bool(nest.quick) or sum(map(costs.is_long_code, steps)) > costs.MAX_INLINED
     for part in (nest, *nest.parts):
-        part.outlines = outlines
+        part.outlined_formulas = frozenset(x.data for x in formulas) - inlined
         part.outlined_routines = sorted({x.data for x in routines if are_long})

@@ -52,7 +52,7 @@ def schedule(
             lowered, program = rolled
     _apply(lowered, program, (ON_GPU if gpu else ON_CPU) if transforms is None else transforms)
     if not gpu:
-        mark_cold(program)
+        mark_cold(lowered, program)
     plan_memory(lowered, program)
     _check(lowered, program, plan_memory)
     return lowered, program

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from gradsmith._compiler.graph.scalars import ACCESSES, LOOPS, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch, members_of
-from gradsmith._compiler.schedule.costs import is_long_code
 from gradsmith._compiler.schedule.program import Nest, Program, Tiling
 from gradsmith._compiler.schedule.statements import (
     Buffer,
@@ -168,9 +167,7 @@ class _NestPrinter(Printer):
         yield from self._block(nest.body, "    ")
 
     def _function(self, x: Expr) -> str:
-        is_called = x.data in self._nest.outlined_routines or (
-            self._nest.outlines and is_long_code(x)
-        )
+        is_called = x.data in (*self._nest.outlined_routines, *self._nest.outlined_formulas)
         return "call " * is_called + super()._function(x)
 
     def _interleaved(self, group: Interleaved) -> str:

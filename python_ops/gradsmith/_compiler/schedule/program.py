@@ -53,8 +53,8 @@ class Nest:
     cost: int = 1
     min_segment: int | None = None
     max_segment: int = 0
-    # Whether it calls its costly formulas, and the routines that it calls, in place of inlining.
-    outlines: bool = False
+    # The formulas and the routines that it calls, in place of inlining them.
+    outlined_formulas: frozenset[str] = frozenset()
     outlined_routines: list[str] = dataclasses.field(default_factory=list)
     # Whether it is compiled in haste.
     is_cold: bool = False

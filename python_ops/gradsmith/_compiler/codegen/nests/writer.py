@@ -9,7 +9,6 @@ from gradsmith._compiler.codegen.executable import COLD
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
-from gradsmith._compiler.schedule.costs import is_long_code
 from gradsmith._compiler.schedule.fma import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.reductions import identity_of
@@ -254,7 +253,7 @@ class Writer:
         if op == "address":
             return f"{self._buffers[expr.data]} + {args[0]}"
         if op == "formula":
-            is_called = self._nest.outlines and is_long_code(expr)
+            is_called = expr.data in self._nest.outlined_formulas
             call = f"call<{expr.data}>" if is_called else f"{expr.data}::value"
             return f"{call}({', '.join(args)})"
         if op in ("compare", "and", "or"):

@@ -187,7 +187,7 @@ class Inliner:
     def _take(self, op: tf.Operation) -> None:
         # The test of its lengths becomes part of that for the whole.
         if (usual := control_flow.usual_case_of(op)) and (usual.unless is None or self.draws):
-            lift, source = self.importer.lift, usual.kernel.graph()
+            lift, source = self.importer.lift, usual.kernel.any_graph()
             if usual.unless is not None:
                 self._conditions.append((~lift(usual.unless)).node)
                 self.speculates = True

@@ -391,7 +391,8 @@ def _leave(why: Left | None, called: Sequence[tf.Graph]) -> Left:
     """The op stays TensorFlow's, and the regions of the graphs that it calls become kernels."""
     why = dataclasses.replace(why or Left("is the gradient of an op that is left"), inside=[])
     net = trace.net if (trace := _TRACE.get(None)) else None
-    if not net:
+    # The trace of a custom gradient is never run, and with this op in it is not compiled either.
+    if not net or graphs.is_tracing_a_gradient():
         return why
     for graph in called:
         with net.catching(), graph.as_default():

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -268,7 +267,10 @@ class Importer:
         entry, arguments = TABLE[op.type], []
         for i, positions in enumerate(graphs.input_positions(op)):
             form = entry.forms[i] if i < len(entry.forms) else "traced"
-            arguments.append(tf.nest.map_structure(partial(argument, form=form), positions))
+            is_list = isinstance(positions, list)
+            arguments.append(
+                [argument(k, form) for k in positions] if is_list else argument(positions, form)
+            )
         attributes = {name: op.get_attr(name) for name in entry.attributes}
         attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in attributes.items()}
         results = tf.nest.flatten(entry.function(*arguments, **attributes))

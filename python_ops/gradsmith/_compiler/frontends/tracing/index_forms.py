@@ -45,6 +45,8 @@ from gradsmith.ops._searching import TopK
 
 def fixed(value: Any, what: str) -> int:
     """A number that is compiled in."""
+    if type(value) is int:
+        return value
     if isinstance(value, Traced) or (tf.is_tensor(value) and not isinstance(value, Length)):
         raise TypeError(f"{what} must be an int or come from `.shape`, and not be a tensor")
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:

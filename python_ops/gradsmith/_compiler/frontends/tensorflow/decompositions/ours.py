@@ -104,10 +104,12 @@ def _where_gradients(
 def _kernel(inputs: list[Traced], *, graph: str, label: str) -> list[Traced]:
     t, kernel = tracer(), load(graph.encode())
     try:
-        source = kernel.graph()
+        source = kernel.any_graph()
     except NotImplementedError as reason:
         raise Unsupported(str(reason)) from None
     values = t.inline(source, inputs, is_gradient=label.startswith(GRADIENT_LABEL))
-    saved = {x: t.cast(values[x], source.saved_type(x)) for x in source.saved}
-    copies = (y if is_cut(x) else gs.stop_gradient(y) for x, y in saved.items())
+    saved = map(t.cast, (values[x] for x in source.saved), source.saved_types())
+    copies = (
+        y if is_cut(x) else gs.stop_gradient(y) for x, y in zip(source.saved, saved, strict=True)
+    )
     return [*(values[node] for node in source.outputs), *copies]
