@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
-from support import assert_as_tensorflow, assert_close, gradients, orders
+from support import assert_as_tensorflow, assert_close, gradients, op_types, orders
 
 import gradsmith as gs
 
@@ -215,6 +215,22 @@ def test_unknown_lengths_and_an_empty_batch():
     for x in normal(4, 21, 2), normal(0, 21, 2), normal(1, 6, 2):
         stock = functools.partial(network, conv=tf.nn.convolution, pool=tf.nn.avg_pool)
         assert_as_tensorflow(*(orders(f, [x], count=1) for f in (traced, stock)), 1e-12)
+
+
+@pytest.mark.parametrize("name", ["wave", "image"])
+def test_accelerated_code_dilates_without_cutting_its_images(name):
+    shape, sizes = {"wave": ((4, 21, 3), (3,)), "image": ((2, 9, 8, 3), (3, 2))}[name]
+    inputs = [normal(*shape), normal(*sizes, 3, 5, seed=1)]
+
+    def layer(x, w):
+        return tf.tanh(tf.nn.convolution(x, w, padding="SAME", dilations=3))
+
+    fast = gs.accelerate(layer, strict=True)
+    expected = tf.function(lambda *x: orders(layer, x))(*inputs)
+    assert_as_tensorflow(orders(fast, inputs), expected, 1e-11)
+    assert_as_tensorflow(gs.accelerate(lambda *x: orders(layer, x))(*inputs), expected, 1e-11)
+    assert "SpaceToBatchND" not in op_types(fast.get_concrete_function(*inputs))
+    assert "SpaceToBatchND" in op_types(tf.function(layer).get_concrete_function(*inputs))
 
 
 def test_gradients_for_each_example():

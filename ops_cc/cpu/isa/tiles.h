@@ -14,6 +14,9 @@ inline constexpr int kTileVectors = 4, kMaxTileVectors = 4;
 inline constexpr int kTileVectors = 2, kMaxTileVectors = 3;
 #endif
 
+// Only vectors of this width often leave half of their lanes idle.
+inline constexpr bool kPairsRows = GS_VECTOR_BYTES == 64;
+
 // Out of the compiler's sight, which would else work out the offset of every row ahead, and spill
 // them.
 template <class Element>
@@ -95,49 +98,94 @@ GS_INLINE void fetch_rows(cpu::Patch& patch, int64_t rows) {
   }
 }
 
+// The upper half of a, and then that of b.
+template <class T, int... kLane>
+GS_INLINE Vec<T> upper_halves(Vec<T> a, Vec<T> b) {
+  constexpr int kHalf = kLanes<T> / 2;
+  if constexpr (sizeof...(kLane) < kLanes<T>) {
+    return upper_halves<T, kLane..., sizeof...(kLane)>(a, b);
+  } else {
+    return shuffle<(kLane + (kLane < kHalf ? kHalf : kLanes<T>))...>(a, b);
+  }
+}
+
+// The sums for the last columns of a panel, if those fill at most half of a vector. Two rows then
+// share one. Each `last` is a whole vector that ends with those columns.
+template <class T, int kRows>
+struct PairedSums {
+  static constexpr int kHalf = kLanes<T> / 2;
+
+  Vec<T> pairs[kRows / 2 + 1]{};
+
+  GS_INLINE void add_products(const Vec<T> (&values)[kRows], Vec<T> last) {
+    const Vec<T> factors = upper_halves(last, last);
+    GS_UNROLLED(i, kRows / 2) {
+      const Vec<T> pair = select(Mask<T>::first(kHalf), values[2 * i], values[2 * i + 1]);
+      pairs[i] = fma(pair, factors, pairs[i]);
+    }
+  }
+
+  GS_INLINE void add(const Vec<T> (&last)[kRows]) {
+    GS_UNROLLED(i, kRows / 2) pairs[i] = pairs[i] + upper_halves(last[2 * i], last[2 * i + 1]);
+  }
+
+  GS_INLINE void store(int row, T* last) const {
+    using Half = typename Register<T, kHalf>::Type;
+    const Vec<T> pair = pairs[row / 2], own = row % 2 ? upper_halves(pair, pair) : pair;
+    write_register(read_register<Half>(&own), last + kHalf);
+  }
+};
+
 // A low tile at the end takes its last row several times.
-template <class T, bool kIsLanewise, int kVectors, bool kIsMasked>
+template <class T, bool kIsLanewise, int kVectors, bool kIsMasked, bool kIsPaired = false>
 GS_INLINE void multiply_listed_rows(const cpu::ListedTiles<T> tiles) {
   using V = Vec<T>;
   // One vector alone needs more rows to keep the multipliers busy.
   constexpr int kRows = kVectors == 1              ? 9
                         : kVectors <= kTileVectors ? cpu::kTileRows
                                                    : cpu::kWideTileRows;
+  constexpr int kWhole = kVectors - kIsPaired;
   const PanelRow<T, kVectors, kIsMasked> panel{tiles.last_lanes};
   cpu::Patch next = tiles.next;
   const int64_t fetched_by_a_tile = next.rows * kRows / tiles.rows + 1;
   for (int64_t first = 0; first < tiles.rows; first += kRows) {
     fetch_rows(next, fetched_by_a_tile);
     const auto row = [&](int i) { return first + i < tiles.rows ? first + i : tiles.rows - 1; };
-    V sums[kRows][kVectors];
+    V sums[kRows][kWhole];
+    PairedSums<T, kRows> paired;
     const T* a[kRows];
     GS_UNROLLED(i, kRows) {
-      GS_UNROLLED(j, kVectors) sums[i][j] = 0;
+      GS_UNROLLED(j, kWhole) sums[i][j] = 0;
       a[i] = tiles.a + tiles.a_rows[row(i)];
       asm("" : "+r"(a[i]));  // Or each step would add its offset to `tiles.a` anew.
       prefetch_vectors<kVectors>(tiles.c + tiles.c_rows[row(i)], 0);
     }
     const T* b = tiles.b;
     for (const int64_t *step = tiles.a_steps, *end = step + tiles.depth; step < end; ++step) {
-      V factors[kVectors];
+      V factors[kVectors], values[kRows];
       GS_UNROLLED(j, kVectors) factors[j] = panel.load(b, j);
       GS_UNROLLED(i, kRows) {
-        GS_UNROLLED(j, kVectors) {
-          const V value = kIsLanewise ? panel.load(a[i] + *step, j) : V(a[i][*step]);
-          sums[i][j] = fma(value, factors[j], sums[i][j]);
+        GS_UNROLLED(j, kWhole) {
+          values[i] = kIsLanewise ? panel.load(a[i] + *step, j) : V(a[i][*step]);
+          sums[i][j] = fma(values[i], factors[j], sums[i][j]);
         }
       }
+      if constexpr (kIsPaired) paired.add_products(values, factors[kWhole]);
       b += tiles.b_stride;
     }
     if (tiles.adds) {
+      V last[kRows];
       GS_UNROLLED(i, kRows) {
         const T* c = tiles.c + tiles.c_rows[row(i)];
-        GS_UNROLLED(j, kVectors) sums[i][j] = sums[i][j] + panel.load(c, j);
+        GS_UNROLLED(j, kWhole) sums[i][j] = sums[i][j] + panel.load(c, j);
+        if constexpr (kIsPaired) last[i] = panel.load(c, kWhole);
       }
+      if constexpr (kIsPaired) paired.add(last);
     }
     GS_UNROLLED(i, kRows) {
       T* c = tiles.c + tiles.c_rows[row(i)];
-      GS_UNROLLED(j, kVectors) panel.store(sums[i][j], c, j);
+      GS_UNROLLED(j, kWhole) panel.store(sums[i][j], c, j);
+      if constexpr (kIsPaired) paired.store(i, c + panel.column(kWhole));
     }
   }
 }
@@ -146,6 +194,9 @@ template <class T, bool kIsLanewise, int kVectors>
 void multiply_listed(const cpu::ListedTiles<T>& tiles) {
   if constexpr (kVectors == 1) {
     if (tiles.last_lanes < kLanes<T>) return multiply_listed_rows<T, kIsLanewise, 1, true>(tiles);
+  } else if constexpr (kPairsRows && !kIsLanewise) {
+    if (2 * tiles.last_lanes <= kLanes<T>)
+      return multiply_listed_rows<T, false, kVectors, false, true>(tiles);
   }
   multiply_listed_rows<T, kIsLanewise, kVectors, false>(tiles);
 }

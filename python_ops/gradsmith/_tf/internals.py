@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src.models import Functional as Functional
 from tensorflow.python.eager import forwardprop_util
 from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops.nn_ops import Convolution as Convolution
 
 Anything = TypeVar("Anything")
 

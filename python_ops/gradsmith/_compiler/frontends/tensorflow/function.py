@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import control_flow, report
+from gradsmith._compiler.frontends.tensorflow import control_flow, dilation, report
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._runtime import jit, progress
@@ -35,7 +35,13 @@ def printer(label: str) -> Observer:
 
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any, net: Net) -> Any:
-    with inlining.inlined(), control_flow.converted(net), pullbacks.marked(), swaps.in_this_graph():
+    with (
+        inlining.inlined(),
+        control_flow.converted(net),
+        dilation.in_kernels(net),
+        pullbacks.marked(),
+        swaps.in_this_graph(),
+    ):
         return function(*args, **kwargs)
 
 

@@ -1,0 +1,337 @@
+#include "cpu/winograd.h"
+
+#include <optional>
+
+#include "cpu/panels.h"
+
+namespace gs::cpu {
+namespace {
+
+// With fewer channels on a side, or fewer weights at a tap, the maps cost more than they spare.
+constexpr int64_t kLeastChannels = 16, kLeastWeights = 512;
+// The tiles, and the bytes of channels, that a block takes at a time. Its squares fit in L2.
+constexpr int64_t kBlockTiles = 11 * kTileRows, kRowBytes = 256;
+constexpr int kPoints = 16;
+
+// An axis, and the stride of each tensor along it.
+struct Axis {
+  int64_t length = 1, image = 0, filter = 0, output = 0;
+};
+
+// output[item, y, x, target] goes with image[item, y + i, x + j, source] filter[i, j, source,
+// target]. The image is a factor, and either of the others is the result.
+struct Convolution {
+  Axis item, y, x, i, j, source, target;
+  bool gives_filter, is_image_left;
+
+  int64_t tiles_down() const { return ceil_div(y.length, 2); }
+  int64_t tiles_across() const { return ceil_div(x.length, 2); }
+
+  // With the image on the left.
+  ContractedAxes axes() const {
+    ContractedAxes found;
+    for (const auto [length, image, filter, output] : {item, y, i, x, j, source, target}) {
+      found.push_back(
+          {length, gives_filter ? filter : output, image, gives_filter ? output : filter});
+    }
+    return found;
+  }
+};
+
+std::optional<Convolution> as_convolution(const ContractedAxes& axes, bool gives_filter,
+                                          bool is_image_left) {
+  std::vector<Axis> places, taps, targets;
+  for (const auto [length, result, left, right] : axes) {
+    const int64_t other = is_image_left ? right : left;
+    const Axis axis{length, is_image_left ? left : right, gives_filter ? result : other,
+                    gives_filter ? other : result};
+    if (length == 1) continue;
+    if (length == 0 || !axis.image + !axis.filter + !axis.output != 1) return std::nullopt;
+    (!axis.filter ? places : !axis.output ? taps : targets).push_back(axis);
+  }
+  for (auto* group : {&places, &taps})
+    std::sort(group->begin(), group->end(), [](Axis a, Axis b) { return a.image < b.image; });
+  if (places.size() == 2) places.emplace_back();
+  if (places.size() != 3 || taps.size() != 3 || targets.size() != 1) return std::nullopt;
+
+  const Convolution c{places[2], places[1],  places[0],    taps[2],      taps[1],
+                      taps[0],   targets[0], gives_filter, is_image_left};
+  const auto slides = [](Axis tap, Axis place) {
+    return tap.length == 3 && tap.image == place.image;
+  };
+  const bool are_channels_last = c.source.image == 1 && c.target.output == 1 &&
+                                 (c.target.filter == 1 || (c.source.filter == 1 && !gives_filter));
+  if (!slides(c.i, c.y) || !slides(c.j, c.x) || !are_channels_last) return std::nullopt;
+  return c;
+}
+
+// The batch has no say, so that an image gets the same bits in any.
+bool gains(const Convolution& c) {
+  const bool are_tiles_full = 3 * c.tiles_down() * c.tiles_across() <= c.y.length * c.x.length;
+  return are_tiles_full && std::min(c.source.length, c.target.length) >= kLeastChannels &&
+         c.source.length * c.target.length >= kLeastWeights;
+}
+
+struct Range {
+  int64_t first, count;
+};
+
+// Cuts a length into nearly equal parts of whole units.
+struct Parts {
+  Parts(int64_t length, int64_t unit, int64_t most)
+      : length(length),
+        unit(unit),
+        units(ceil_div(length, unit)),
+        count(ceil_div(units, most / unit)) {}
+
+  Range operator[](int64_t i) const {
+    const int64_t first = units * i / count * unit;
+    return {first, std::min(units * (i + 1) / count * unit, length) - first};
+  }
+
+  int64_t length, unit, units, count;
+};
+
+// Neighbouring tiles of one row, of which the first has this number in its block.
+struct TileRun {
+  int64_t number, count, item, y, x;
+  // Of outputs. An odd image cuts its last tiles short.
+  int64_t height, width;
+};
+
+template <class T>
+class WinogradContractor final : public Contractor<T> {
+ public:
+  WinogradContractor(const Kernels<T>& kernels, const Convolution& c)
+      : kernels_(kernels),
+        c_(c),
+        tiles_(c.item.length * c.tiles_down() * c.tiles_across(), kTileRows, kBlockTiles),
+        sources_(c.source.length, kernels.lanes, kPitch),
+        targets_(c.target.length, kernels.lanes, kPitch) {
+    for (int64_t i = 0; i < kBlockTiles; ++i) columns_[i] = i, rows_[i] = i * kPitch;
+  }
+
+  int64_t blocks() const override {
+    return (c_.gives_filter ? sources_ : tiles_).count * targets_.count;
+  }
+  int64_t products_of_a_block() const override {
+    return kPoints * tiles_.length * sources_.length * targets_.length / blocks();
+  }
+
+  void run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
+           bool adds) const override {
+    const auto memory = allocate_aligned(3 * kPoints * kMatrix * sizeof(T));
+    T* const points = static_cast<T*>(memory.get());
+    if (!c_.is_image_left) std::swap(left, right);
+    const Call call{result,
+                    left,
+                    right,
+                    adds,
+                    points,
+                    points + kPoints * kMatrix,
+                    points + 2 * kPoints * kMatrix};
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t band = block / targets_.count, part = block % targets_.count;
+      c_.gives_filter ? sum_filters(call, sources_[band], targets_[part])
+                      : convolve(call, tiles_[band], part);
+    }
+  }
+
+ private:
+  // Each point has a matrix. A line between two keeps them in different sets of the cache.
+  static constexpr int64_t kPitch = kRowBytes / sizeof(T);
+  static constexpr int64_t kMatrix = kBlockTiles * kPitch + 64 / sizeof(T);
+
+  struct Call {
+    T* result;
+    const T *image, *other;
+    bool adds;
+    // The points of the image, of the other factor, and of the result.
+    T *of_image, *of_other, *of_result;
+  };
+
+  template <class Element>
+  static Squares<Element> squares_of(Element* points, int64_t row = 0) {
+    return {points + row * kPitch, 4 * kMatrix, kMatrix, kPitch, 4, 4};
+  }
+
+  // The squares of a run in the image, which has a margin, or else in the output.
+  template <class Element>
+  Squares<Element> squares_of(Element* tensor, int64_t Axis::* stride, const TileRun& run) const {
+    const int margin = stride == &Axis::image ? 2 : 0;
+    return {tensor + offset_of(run, stride),
+            c_.y.*stride,
+            c_.x.*stride,
+            2 * c_.x.*stride,
+            int(run.height) + margin,
+            2 - int(run.width % 2) + margin};
+  }
+
+  int64_t offset_of(const TileRun& run, int64_t Axis::* stride) const {
+    return run.item * c_.item.*stride + run.y * c_.y.*stride + run.x * c_.x.*stride;
+  }
+
+  template <class Visit>
+  void for_runs(Range tiles, const Visit& visit) const {
+    const int64_t across = c_.tiles_across(), down = c_.tiles_down();
+    for (int64_t number = 0, count; number < tiles.count; number += count) {
+      const int64_t row = (tiles.first + number) / across, column = (tiles.first + number) % across;
+      const int64_t y = row % down * 2, x = column * 2;
+      count = std::min(tiles.count - number, across - column);
+      visit(TileRun{number, count, row / down, y, x, std::min<int64_t>(2, c_.y.length - y),
+                    std::min(2 * count, c_.x.length - x)});
+    }
+  }
+
+  void map_tiles(WinogradMap map, const T* tensor, Range tiles, Range channels, T* points) const {
+    const auto stride = map == kFromImage ? &Axis::image : &Axis::output;
+    for_runs(tiles, [&](const TileRun& run) {
+      kernels_.map_squares[map]({squares_of(tensor + channels.first, stride, run),
+                                 squares_of(points, run.number), run.count, channels.count, false});
+    });
+  }
+
+  const T* tap_of(const T* filter, int tap, Range sources, Range targets) const {
+    return filter + tap / 3 * c_.i.filter + tap % 3 * c_.j.filter +
+           sources.first * c_.source.filter + targets.first * c_.target.filter;
+  }
+
+  // One for the gradient of an image is first transposed, into `spare`.
+  void map_filters(const T* filter, Range sources, Range targets, T* points, T* spare) const {
+    Squares<const T> from{
+        tap_of(filter, 0, sources, targets), c_.i.filter, c_.j.filter, c_.source.filter, 3, 3};
+    if (c_.target.filter != 1) {
+      const int64_t width = round_up(targets.count, kernels_.lanes);
+      for (int tap = 0; tap < 9; ++tap) {
+        kernels_.pack_panel(tap_of(filter, tap, sources, targets), sources.count, 1, targets.count,
+                            c_.target.filter, width, spare + tap * kMatrix);
+      }
+      from = {spare, 3 * kMatrix, kMatrix, width, 3, 3};
+    }
+    kernels_.map_squares[kFromFilter](
+        {from, squares_of(points), sources.count, targets.count, false});
+  }
+
+  Patch patch_of(const T* filter, int tap, Range sources, Range targets) const {
+    constexpr int64_t kSize = sizeof(T);
+    const auto first = reinterpret_cast<uintptr_t>(tap_of(filter, tap, sources, targets));
+    if (c_.target.filter == 1)
+      return {first, sources.count, targets.count * kSize, c_.source.filter * kSize};
+    return {first, targets.count, sources.count * kSize, c_.target.filter * kSize};
+  }
+
+  // At each point. `next` tells what to fetch meanwhile.
+  template <class Next>
+  void multiply(const Call& call, int64_t rows, int64_t depth, int64_t columns, bool adds,
+                const Next& next) const {
+    ListedTiles<T> tiles;
+    tiles.rows = rows, tiles.depth = depth, tiles.adds = adds;
+    tiles.a_rows = c_.gives_filter ? columns_ : rows_;
+    tiles.a_steps = c_.gives_filter ? rows_ : columns_;
+    tiles.b_stride = kPitch, tiles.c_rows = rows_;
+    for (int point = 0; point < kPoints; ++point) {
+      tiles.a = call.of_image + point * kMatrix, tiles.next = next(point);
+      for_panels(kernels_, columns, [&](int64_t first, int64_t count, int64_t vectors) {
+        tiles.b = call.of_other + point * kMatrix + first;
+        tiles.c = call.of_result + point * kMatrix + first;
+        tiles.last_lanes = count - (vectors - 1) * kernels_.lanes;
+        kernels_.listed_tiles[false][vectors - 1](tiles);
+        tiles.next = {};
+      });
+    }
+  }
+
+  // A mask makes such a filter, and no trace of the pixels that it hides may come through.
+  bool leaves_a_tap_out(const T* filter, Range targets) const {
+    for (int tap = 0; tap < 9; ++tap) {
+      const T* weights = tap_of(filter, tap, {0, 1}, targets);
+      int64_t zeros = 0;
+      while (zeros < targets.count && weights[zeros * c_.target.filter] == 0) ++zeros;
+      if (zeros == targets.count) return true;
+    }
+    return false;
+  }
+
+  void convolve(const Call& call, Range tiles, int64_t part) const {
+    const Range targets = targets_[part];
+    const bool is_direct = call.adds || leaves_a_tap_out(call.other, targets);
+    for (int64_t level = 0; level < sources_.count && !is_direct; ++level) {
+      const Range sources = sources_[level];
+      map_filters(call.other, sources, targets, call.of_other, /*spare=*/call.of_image);
+      map_tiles(kFromImage, call.image, tiles, sources, call.of_image);
+      const int64_t after = (level + 1) % sources_.count;
+      const Range next_targets = targets_[(part + !after) % targets_.count];
+      multiply(call, tiles.count, sources.count, targets.count, level > 0, [&](int tap) {
+        return tap < 9 ? patch_of(call.other, tap, sources_[after], next_targets) : Patch{};
+      });
+    }
+    for_runs(tiles, [&](const TileRun& run) {
+      T* const output = call.result + targets.first;
+      const SquareMapping<T> back{squares_of<const T>(call.of_result, run.number),
+                                  squares_of(output, &Axis::output, run), run.count, targets.count,
+                                  false};
+      if (!is_direct && kernels_.map_squares[kToOutput](back)) return;
+      Convolution box = c_;
+      box.item.length = 1, box.y.length = run.height, box.x.length = run.width;
+      box.target.length = targets.count;
+      sum_directly(box, back.to.first, call.image + offset_of(run, &Axis::image),
+                   call.other + targets.first * c_.target.filter, call.adds);
+    });
+  }
+
+  void sum_filters(const Call& call, Range sources, Range targets) const {
+    for (int64_t level = 0; level < tiles_.count; ++level) {
+      const Range tiles = tiles_[level];
+      map_tiles(kFromImage, call.image, tiles, sources, call.of_image);
+      map_tiles(kFromOutput, call.other, tiles, targets, call.of_other);
+      multiply(call, sources.count, tiles.count, targets.count, level > 0,
+               [](int) { return Patch{}; });
+    }
+    T* const filter = call.result + sources.first * c_.source.filter + targets.first;
+    const auto map_back = [&](Squares<T> to, bool adds) {
+      return kernels_.map_squares[kToFilter](
+          {squares_of<const T>(call.of_result), to, sources.count, targets.count, adds});
+    };
+    // A total must not take terms before they are known to be finite.
+    const Squares<T> to{filter, c_.i.filter, c_.j.filter, c_.source.filter, 3, 3};
+    const bool is_sound = !call.adds || map_back(squares_of(call.of_image), false);
+    if (is_sound && map_back(to, call.adds)) return;
+    Convolution box = c_;
+    box.source.length = sources.count, box.target.length = targets.count;
+    sum_directly(box, filter, call.image + sources.first, call.other + targets.first, call.adds);
+  }
+
+  void sum_directly(const Convolution& box, T* result, const T* image, const T* other,
+                    bool adds) const {
+    const DirectContractor<T> direct(kernels_, box.axes());
+    direct.run(0, direct.blocks(), result, image, other, adds);
+  }
+
+  const Kernels<T>& kernels_;
+  const Convolution c_;
+  const Parts tiles_, sources_, targets_;
+  // The offsets in a point's matrix.
+  int64_t rows_[kBlockTiles], columns_[kBlockTiles];
+};
+
+}  // namespace
+
+template <class T>
+std::unique_ptr<Contractor<T>> winograd_contractor(const Kernels<T>& kernels,
+                                                   const ContractedAxes& axes) {
+  if (axes.size() < 6) return nullptr;
+  for (const bool gives_filter : {false, true}) {
+    for (const bool is_image_left : {true, false}) {
+      if (const auto c = as_convolution(axes, gives_filter, is_image_left); c && gains(*c))
+        return std::make_unique<WinogradContractor<T>>(kernels, *c);
+    }
+  }
+  return nullptr;
+}
+
+template std::unique_ptr<Contractor<float>> winograd_contractor(const Kernels<float>&,
+                                                                const ContractedAxes&);
+template std::unique_ptr<Contractor<double>> winograd_contractor(const Kernels<double>&,
+                                                                 const ContractedAxes&);
+
+}  // namespace gs::cpu

@@ -1,0 +1,89 @@
+"""Filters of 3 x 3 over many channels, which the CPU takes by Winograd's method."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import assert_as_tensorflow, assert_close, orders
+
+import gradsmith as gs
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def by_shifts(x, w):
+    """The direct sum, in float64."""
+    x = np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    height, width = x.shape[1] - 2, x.shape[2] - 2
+    with np.errstate(invalid="ignore"):
+        return sum(x[:, i : i + height, j : j + width] @ w[i, j] for i, j in np.ndindex(3, 3))
+
+
+def same(x, w, conv=gs.conv):
+    return conv(x, w, 1, "SAME")
+
+
+# The height, the width, and the channels in and out.
+SHAPES = {"odd": (7, 9, 33, 70), "even": (8, 6, 130, 16), "long_rows": (2, 301, 17, 41)}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-5), ("float64", 1e-12)])
+@pytest.mark.quick_for("odd")
+def test_values_and_gradients_alone_and_in_strips(name, dtype, tolerance, backend):
+    *sides, inputs, outputs = SHAPES[name]
+    for batch in 1, 3, 37:
+        x, w = (
+            normal(batch, *sides, inputs, dtype=dtype),
+            normal(3, 3, inputs, outputs, dtype=dtype),
+        )
+        found, expected = (
+            orders(lambda x, w, f=f: same(x, w, f), [tf.constant(x), tf.constant(w)], count=1)
+            for f in (gs.conv, tf.nn.convolution)
+        )
+        assert_as_tensorflow(found, expected, tolerance)
+
+
+def test_an_image_gets_the_same_bits_in_any_batch():
+    x, w = normal(9, 7, 9, 33), normal(3, 3, 33, 70)
+    np.testing.assert_array_equal(same(x, w)[5:7], same(x[5:7], w))
+
+
+def test_a_flat_area_stays_flat():
+    x, w = normal(2, 7, 9, 33), normal(3, 3, 33, 70)
+    x[:, :, 1:7] = x[0, 0, 0]
+    flat = same(x, w).numpy()[:, 1:-1, 2:6]
+    assert (flat == flat[0, 0, 0]).all()
+
+
+def test_nothing_comes_through_a_masked_tap():
+    x, w = normal(2, 7, 9, 33), normal(3, 3, 33, 70)
+    w[1, 1:] = w[2] = 0
+    changed = x.copy()
+    changed[:, 4:] = 1e20
+    np.testing.assert_array_equal(same(changed, w)[:, :4], same(x, w)[:, :4])
+
+
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+@pytest.mark.parametrize("batch", [2, 40])
+def test_infinity_and_nan_reach_what_they_do_in_the_direct_sum(value, batch):
+    x, w, d = normal(batch, 7, 9, 33), normal(3, 3, 33, 70), normal(batch, 7, 9, 70, seed=1)
+    x[-1, 0, 3, 5] = value
+    with tf.GradientTape() as tape:
+        tape.watch(filters := tf.constant(w))
+        y = same(x, filters)
+    padded = np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    pairs = (
+        (y, by_shifts(x, w)),
+        (
+            tape.gradient(y, filters, tf.constant(d)),
+            np.einsum("nyxcij,nyxk->ijck", windows, d),
+        ),
+    )
+    for found, expected in pairs:
+        is_finite = np.isfinite(expected)
+        assert 0 < (~is_finite).mean() < 0.1
+        np.testing.assert_array_equal(found[~is_finite], expected[~is_finite])
+        assert_close(found[is_finite], expected[is_finite], 1e-5)
