@@ -71,7 +71,7 @@ class Blocks {
   std::shared_ptr<void> allocate(int64_t bytes) {
     List taken = take_spare(bytes);
     if (taken.empty()) taken.push_back({fresh_or_reclaimed(bytes), bytes});
-    note_use(bytes);
+    note_use(taken.front().bytes);
     void* const memory = taken.front().memory.get();
     return {memory, [this, taken = std::move(taken)](void*) mutable { keep(taken); }};
   }
@@ -86,15 +86,20 @@ class Blocks {
   // lock.
   using List = std::list<Block>;
 
-  // The latest is the likeliest to lie in the processor's cache.
+  // The smallest that is large enough, unless it is twice that. Of equal ones, the latest is the
+  // likeliest to lie in the processor's cache.
   List take_spare(int64_t bytes) {
     List taken;
     const std::lock_guard lock(mutex_);
-    const auto fits = [&](const Block& block) { return block.bytes == bytes; };
-    if (const auto block = std::find_if(spare_.begin(), spare_.end(), fits);
-        block != spare_.end()) {
-      taken.splice(taken.end(), spare_, block);
-      spare_bytes_ -= bytes;
+    auto best = spare_.end();
+    for (auto block = spare_.begin(); block != spare_.end(); ++block) {
+      const int64_t too_many = best == spare_.end() ? 2 * bytes : best->bytes;
+      if (bytes <= block->bytes && block->bytes < too_many) best = block;
+      if (block->bytes == bytes) break;
+    }
+    if (best != spare_.end()) {
+      spare_bytes_ -= best->bytes;
+      taken.splice(taken.end(), spare_, best);
     } else if (dropped_sizes_[number_of_class(bytes)]) {
       missed_bytes_ += bytes;
     }
@@ -122,7 +127,8 @@ class Blocks {
       const int64_t bytes = taken.front().bytes;
       used_bytes_ -= bytes, spare_bytes_ += bytes;
       // A job that asks again for what was dropped has steps, and may keep what one of them takes.
-      limit = chosen_limit_.value_or(kUsualLimit + std::min(missed_bytes_, peak_bytes_));
+      // Its blocks do not all fit each other's places, so that is more than it uses at once.
+      limit = chosen_limit_.value_or(kUsualLimit + std::min(missed_bytes_, 2 * peak_bytes_));
       spare_.splice(bytes > limit ? spare_.end() : spare_.begin(), taken);
     }
     trim(limit);
