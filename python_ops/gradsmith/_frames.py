@@ -28,8 +28,12 @@ def _is_users(frame: traceback.FrameSummary) -> bool:
     return not frame.filename.startswith(("<frozen", *(folder + os.sep for folder in _PACKAGES)))
 
 
+def is_keras_file(path: str) -> bool:
+    return path.startswith(tuple(keras.__path__))
+
+
 def _is_in_keras(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith(tuple(keras.__path__)) and "backend" not in frame.filename
+    return is_keras_file(frame.filename) and "backend" not in frame.filename
 
 
 def authors_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import linecache
 import math
+import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import tensorflow as tf
@@ -14,10 +15,10 @@ from gradsmith._compiler.frontends.tensorflow.costs import VIEWS
 from gradsmith._compiler.frontends.tensorflow.folding import READ_SHAPES
 from gradsmith._compiler.frontends.tensorflow.partition import MAX_OPS, Left
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan, Region
-from gradsmith._frames import authors_frame
+from gradsmith._frames import authors_frame, is_keras_file
 from gradsmith._tf.control_flow import originals_of
 
-# More lines of one file than this are given by their numbers alone.
+# More lines of one file than this are given by their numbers alone, and of Keras by their modules.
 _MAX_QUOTED = 12
 _UNREMARKABLE = {"Const", "NoOp", "ReadVariableOp", *READ_SHAPES, *VIEWS} - {"IdentityN"}
 # A part with less than this share of the work is trivial, unless there are only so few of those.
@@ -65,11 +66,16 @@ def span_of(ops: Iterable[tf.Operation]) -> str:
 
 
 def _lines(ops: Iterable[tf.Operation]) -> Iterable[str]:
-    for file, lines in _lines_by_file(ops).items():
-        if len(lines) > _MAX_QUOTED:
+    files = _lines_by_file(ops)
+    of_keras = list(filter(is_keras_file, files))
+    named = of_keras if sum(len(files[x]) for x in of_keras) > _MAX_QUOTED else []
+    for file, lines in files.items():
+        if file not in named and len(lines) > _MAX_QUOTED:
             yield f"{file}, lines {', '.join(map(str, lines))}"
-        else:
+        elif file not in named:
             yield from map(functools.partial(_quoted, file), lines)
+    if named:
+        yield f"Keras's {', '.join(dict.fromkeys(pathlib.Path(x).stem for x in named))}"
 
 
 def _spared(region: Region) -> str:
