@@ -100,7 +100,7 @@ struct SquareMapping {
   Squares<const T> from;
   Squares<T> to;
   int64_t count, elements;
-  bool adds;
+  enum Mode { kWrites, kAdds, kWritesFinite } mode = kWrites;
 };
 
 // The z and y of math/jets.h, in whole vectors. `values` brings z, and `saved` keeps it.
@@ -149,7 +149,8 @@ struct Kernels {
   // By vectors - 1.
   void (*substitute[2])(const Substitution<T>&);
 
-  // By WinogradMap. Those to an output or a filter tell whether their results are finite.
+  // By WinogradMap. That from filters tells whether none has a zero beside other weights, and those
+  // to outputs and filters whether their results are finite.
   bool (*map_squares[kWinogradMaps])(const SquareMapping<T>&);
 
   // By rows - 1 and vectors - 1.

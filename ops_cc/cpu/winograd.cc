@@ -138,6 +138,8 @@ class WinogradContractor final : public Contractor<T> {
   }
 
  private:
+  using Mapping = SquareMapping<T>;
+
   // Each point has a matrix. A line between two keeps them in different sets of the cache.
   static constexpr int64_t kPitch = kRowBytes / sizeof(T);
   static constexpr int64_t kMatrix = kBlockTiles * kPitch + 64 / sizeof(T);
@@ -187,7 +189,7 @@ class WinogradContractor final : public Contractor<T> {
     const auto stride = map == kFromImage ? &Axis::image : &Axis::output;
     for_runs(tiles, [&](const TileRun& run) {
       kernels_.map_squares[map]({squares_of(tensor + channels.first, stride, run),
-                                 squares_of(points, run.number), run.count, channels.count, false});
+                                 squares_of(points, run.number), run.count, channels.count});
     });
   }
 
@@ -196,8 +198,9 @@ class WinogradContractor final : public Contractor<T> {
            sources.first * c_.source.filter + targets.first * c_.target.filter;
   }
 
-  // One for the gradient of an image is first transposed, into `spare`.
-  void map_filters(const T* filter, Range sources, Range targets, T* points, T* spare) const {
+  // One for the gradient of an image is first transposed, into `spare`. It fails on a weight of 0,
+  // since no trace of the pixels that a mask hides may come through.
+  bool map_filters(const T* filter, Range sources, Range targets, T* points, T* spare) const {
     Squares<const T> from{
         tap_of(filter, 0, sources, targets), c_.i.filter, c_.j.filter, c_.source.filter, 3, 3};
     if (c_.target.filter != 1) {
@@ -208,8 +211,8 @@ class WinogradContractor final : public Contractor<T> {
       }
       from = {spare, 3 * kMatrix, kMatrix, width, 3, 3};
     }
-    kernels_.map_squares[kFromFilter](
-        {from, squares_of(points), sources.count, targets.count, false});
+    return kernels_.map_squares[kFromFilter](
+        {from, squares_of(points), sources.count, targets.count});
   }
 
   Patch patch_of(const T* filter, int tap, Range sources, Range targets) const {
@@ -241,23 +244,12 @@ class WinogradContractor final : public Contractor<T> {
     }
   }
 
-  // A mask makes such a filter, and no trace of the pixels that it hides may come through.
-  bool leaves_a_tap_out(const T* filter, Range targets) const {
-    for (int tap = 0; tap < 9; ++tap) {
-      const T* weights = tap_of(filter, tap, {0, 1}, targets);
-      int64_t zeros = 0;
-      while (zeros < targets.count && weights[zeros * c_.target.filter] == 0) ++zeros;
-      if (zeros == targets.count) return true;
-    }
-    return false;
-  }
-
   void convolve(const Call& call, Range tiles, int64_t part) const {
     const Range targets = targets_[part];
-    const bool is_direct = call.adds || leaves_a_tap_out(call.other, targets);
-    for (int64_t level = 0; level < sources_.count && !is_direct; ++level) {
+    for (int64_t level = 0; level < sources_.count; ++level) {
       const Range sources = sources_[level];
-      map_filters(call.other, sources, targets, call.of_other, /*spare=*/call.of_image);
+      if (call.adds || !map_filters(call.other, sources, targets, call.of_other, call.of_image))
+        return convolve_directly(call, tiles, targets);
       map_tiles(kFromImage, call.image, tiles, sources, call.of_image);
       const int64_t after = (level + 1) % sources_.count;
       const Range next_targets = targets_[(part + !after) % targets_.count];
@@ -265,18 +257,38 @@ class WinogradContractor final : public Contractor<T> {
         return tap < 9 ? patch_of(call.other, tap, sources_[after], next_targets) : Patch{};
       });
     }
+    const auto map_back = [&](typename Mapping::Mode mode) {
+      bool are_finite = true;
+      for_runs(tiles, [&](const TileRun& run) {
+        are_finite &= kernels_.map_squares[kToOutput](
+            {squares_of<const T>(call.of_result, run.number),
+             squares_of(call.result + targets.first, &Axis::output, run), run.count, targets.count,
+             mode});
+      });
+      return are_finite;
+    };
+    if (map_back(Mapping::kWrites)) return;
+    // The outputs beside one that is not finite keep their bits.
+    convolve_directly(call, tiles, targets);
+    map_back(Mapping::kWritesFinite);
+  }
+
+  // Runs that lie one below another go together.
+  void convolve_directly(const Call& call, Range tiles, Range targets) const {
+    std::vector<TileRun> boxes;
     for_runs(tiles, [&](const TileRun& run) {
-      T* const output = call.result + targets.first;
-      const SquareMapping<T> back{squares_of<const T>(call.of_result, run.number),
-                                  squares_of(output, &Axis::output, run), run.count, targets.count,
-                                  false};
-      if (!is_direct && kernels_.map_squares[kToOutput](back)) return;
+      const bool goes_on = !boxes.empty() && boxes.back().item == run.item &&
+                           boxes.back().x == run.x && boxes.back().width == run.width;
+      goes_on ? void(boxes.back().height += run.height) : boxes.push_back(run);
+    });
+    for (const TileRun& run : boxes) {
       Convolution box = c_;
       box.item.length = 1, box.y.length = run.height, box.x.length = run.width;
       box.target.length = targets.count;
-      sum_directly(box, back.to.first, call.image + offset_of(run, &Axis::image),
+      sum_directly(box, call.result + offset_of(run, &Axis::output) + targets.first,
+                   call.image + offset_of(run, &Axis::image),
                    call.other + targets.first * c_.target.filter, call.adds);
-    });
+    }
   }
 
   void sum_filters(const Call& call, Range sources, Range targets) const {
@@ -289,8 +301,9 @@ class WinogradContractor final : public Contractor<T> {
     }
     T* const filter = call.result + sources.first * c_.source.filter + targets.first;
     const auto map_back = [&](Squares<T> to, bool adds) {
-      return kernels_.map_squares[kToFilter](
-          {squares_of<const T>(call.of_result), to, sources.count, targets.count, adds});
+      return kernels_.map_squares[kToFilter]({squares_of<const T>(call.of_result), to,
+                                              sources.count, targets.count,
+                                              adds ? Mapping::kAdds : Mapping::kWrites});
     };
     // A total must not take terms before they are known to be finite.
     const Squares<T> to{filter, c_.i.filter, c_.j.filter, c_.source.filter, 3, 3};

@@ -6,7 +6,7 @@
 //
 // That rounds about as much as the direct sum does. Each output depends on its own window alone,
 // and those of a flat area come out equal, so a max pooling finds the same ties there. What meets
-// a NaN or an infinity, and a filter that leaves a tap out, takes the direct sum.
+// a NaN or an infinity, and a filter with a weight of 0, takes the direct sum.
 #pragma once
 
 #include "cpu/contraction.h"

@@ -1,6 +1,7 @@
 """The view of a model: what it shares, what is its own, and its compiled steps."""
 
 import contextlib
+import re
 
 import keras
 import numpy as np
@@ -306,6 +307,7 @@ def test_the_steps_of_a_recurrent_network_on_words_are_one_kernel(name, capsys):
     assert_as_tensorflow(found, outcome(lambda model: model), 1e-5)
     report = capsys.readouterr().out
     assert "1 kernel in the place" in report and "While" not in report
+    assert re.search(r"^  Keras's .*\badam\b", report, re.M) and "adam.py" not in report
 
 
 @pytest.mark.parametrize("optimizer", ["rmsprop", "sgd", "adagrad", "adafactor"])

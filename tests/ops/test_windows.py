@@ -229,6 +229,8 @@ def test_accelerated_code_dilates_without_cutting_its_images(name):
     expected = tf.function(lambda *x: orders(layer, x))(*inputs)
     assert_as_tensorflow(orders(fast, inputs), expected, 1e-11)
     assert_as_tensorflow(gs.accelerate(lambda *x: orders(layer, x))(*inputs), expected, 1e-11)
+    alone = functools.partial(tf.nn.convolution, dilations=2)
+    assert "Kernel 1 does 1 op" in gs.explain(lambda x, w: alone(x, w), *inputs)
     assert "SpaceToBatchND" not in op_types(fast.get_concrete_function(*inputs))
     assert "SpaceToBatchND" in op_types(tf.function(layer).get_concrete_function(*inputs))
 

@@ -57,19 +57,22 @@ def test_a_flat_area_stays_flat():
     assert (flat == flat[0, 0, 0]).all()
 
 
-def test_nothing_comes_through_a_masked_tap():
+@pytest.mark.parametrize("masked", [np.s_[:, :], np.s_[:, 3:9], np.s_[30:, :]])
+def test_nothing_comes_through_a_mask(masked):
+    """It hides the row below from some channels in, or for some channels out."""
     x, w = normal(2, 7, 9, 33), normal(3, 3, 33, 70)
-    w[1, 1:] = w[2] = 0
-    changed = x.copy()
-    changed[:, 4:] = 1e20
-    np.testing.assert_array_equal(same(changed, w)[:, :4], same(x, w)[:, :4])
+    (sources, targets), changed = masked, x.copy()
+    w[2, :, sources, targets], changed[:, 3, :, sources] = 0, 1e20
+    found = same(changed, w)[:, 2, :, targets]
+    np.testing.assert_array_equal(found, same(x, w)[:, 2, :, targets])
+    assert_close(same(x, w), by_shifts(x, w), 1e-5)
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 @pytest.mark.parametrize("batch", [2, 40])
 def test_infinity_and_nan_reach_what_they_do_in_the_direct_sum(value, batch):
     x, w, d = normal(batch, 7, 9, 33), normal(3, 3, 33, 70), normal(batch, 7, 9, 70, seed=1)
-    x[-1, 0, 3, 5] = value
+    plain, x[-1, 0, 3, 5] = same(x, w), value
     with tf.GradientTape() as tape:
         tape.watch(filters := tf.constant(w))
         y = same(x, filters)
@@ -87,3 +90,4 @@ def test_infinity_and_nan_reach_what_they_do_in_the_direct_sum(value, batch):
         assert 0 < (~is_finite).mean() < 0.1
         np.testing.assert_array_equal(found[~is_finite], expected[~is_finite])
         assert_close(found[is_finite], expected[is_finite], 1e-5)
+    np.testing.assert_array_equal(y[np.isfinite(y)], plain[np.isfinite(y)])

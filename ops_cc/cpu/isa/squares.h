@@ -55,7 +55,8 @@ struct ToFilter {
   }
 };
 
-// Some lanes of the first square. It gives the sum of its results. A whole one needs no tests.
+// Some lanes of the first square, which needs no tests if it is whole. What it gives is finite
+// unless `map_squares` is to fail.
 template <class T, class Map, bool kIsWhole>
 GS_INLINE Vec<T> map_square(const cpu::SquareMapping<T>& job, int64_t at, int lanes, bool is_last) {
   using V = Vec<T>;
@@ -63,12 +64,13 @@ GS_INLINE Vec<T> map_square(const cpu::SquareMapping<T>& job, int64_t at, int la
     return kIsWhole || (i < squares.rows && (!is_last || j < squares.last_columns));
   };
   const auto load = [&](const T* from) { return kIsWhole ? V::load(from) : V::load(from, lanes); };
-  V columns[Map::kOut][Map::kIn], total = 0;
+  V columns[Map::kOut][Map::kIn], total = 0, least = GS_INFINITY, most = 0;
   GS_UNROLLED(i, Map::kIn) {
     V row[Map::kIn], mapped[Map::kOut];
     const T* from = job.from.first + at + i * job.from.row_stride;
     GS_UNROLLED(j, Map::kIn) {
       row[j] = has(job.from, i, j) ? load(from + j * job.from.column_stride) : V(0);
+      least = at_most(abs(row[j]), least), most = at_least(abs(row[j]), most);
     }
     Map::apply(row, mapped);
     GS_UNROLLED(j, Map::kOut) columns[j][i] = mapped[j];
@@ -81,22 +83,26 @@ GS_INLINE Vec<T> map_square(const cpu::SquareMapping<T>& job, int64_t at, int la
       if constexpr (Map::kOut < Map::kIn) total = total + mapped[i];
       if (!has(job.to, i, j)) continue;
       T* to = job.to.first + at + i * job.to.row_stride + j * job.to.column_stride;
-      const V value = !kIsWhole && job.adds ? mapped[i] + load(to) : mapped[i];
+      V value = mapped[i];
+      if (!kIsWhole && job.mode == job.kAdds) value = value + load(to);
+      if (!kIsWhole && job.mode == job.kWritesFinite)
+        value = select(value - value == 0, value, load(to));
       kIsWhole ? value.store(to) : value.store(to, lanes);
     }
   }
+  if constexpr (kSame<Map, FromFilter>) return select(least == 0 && most != 0, V(GS_NAN), V(0));
   return total;
 }
 
 template <class T, class Map>
 bool map_squares(const cpu::SquareMapping<T>& given) {
   cpu::SquareMapping<T> job = given;
-  const bool has_all_rows = job.from.rows >= Map::kIn && job.to.rows >= Map::kOut && !job.adds;
+  const bool has_all_rows = job.from.rows >= Map::kIn && job.to.rows >= Map::kOut;
   const bool ends_whole = job.from.last_columns >= Map::kIn && job.to.last_columns >= Map::kOut;
   Vec<T> total = 0;
   for (int64_t left = job.count; left > 0; --left) {
     int64_t at = 0;
-    if (has_all_rows && (left > 1 || ends_whole)) {
+    if (job.mode == job.kWrites && has_all_rows && (left > 1 || ends_whole)) {
       for (; at + kLanes<T> <= job.elements; at += kLanes<T>)
         total = total + map_square<T, Map, true>(job, at, kLanes<T>, false);
     }

@@ -115,7 +115,7 @@ template <class T, int kRows>
 struct PairedSums {
   static constexpr int kHalf = kLanes<T> / 2;
 
-  Vec<T> pairs[kRows / 2 + 1]{};
+  Vec<T> pairs[kRows / 2]{};
 
   GS_INLINE void add_products(const Vec<T> (&values)[kRows], Vec<T> last) {
     const Vec<T> factors = upper_halves(last, last);
@@ -144,6 +144,7 @@ GS_INLINE void multiply_listed_rows(const cpu::ListedTiles<T> tiles) {
   constexpr int kRows = kVectors == 1              ? 9
                         : kVectors <= kTileVectors ? cpu::kTileRows
                                                    : cpu::kWideTileRows;
+  static_assert(!kIsPaired || kRows % 2 == 0);
   constexpr int kWhole = kVectors - kIsPaired;
   const PanelRow<T, kVectors, kIsMasked> panel{tiles.last_lanes};
   cpu::Patch next = tiles.next;

@@ -166,8 +166,10 @@ def _distributed(nest: Nest) -> list[Nest]:
 
     The updates of many weights are then one function, with few streams through memory at a time.
     """
+    if len(nest.buffers) <= costs.STREAMS:
+        return [nest]
     groups: list[tuple[set[Buffer], list[Statement]]] = []
-    for statement in nest.statements if len(nest.buffers) > costs.STREAMS else ():
+    for statement in nest.statements:
         streams = {x for x in _used(statement) if any(n != 1 for n in x.extents)}
         met = [group for group in groups if group[0] & streams]
         groups = [group for group in groups if not group[0] & streams]

@@ -38,6 +38,7 @@ from gradsmith._compiler.schedule.costs import (
 )
 from gradsmith._tf import graphs
 from gradsmith._tf.control_flow import is_assertion
+from gradsmith._tf.kernel_op import GRADIENT_LABEL
 from gradsmith._tf.library import PREFIX
 from gradsmith.ops import _einsum
 
@@ -85,6 +86,8 @@ def product_sizes(op: tf.Operation) -> tuple[float, float, float] | None:
 
 
 def _is_convolution(op: tf.Operation) -> bool:
+    if op.type == PREFIX + "Kernel":
+        return op.get_attr("label").decode().removeprefix(GRADIENT_LABEL) == "conv"
     return "Conv" in op.type and op.type in TABLE
 
 
