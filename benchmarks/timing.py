@@ -82,7 +82,9 @@ class Timing:
         return float(np.median(self.rounds[:, 0]))
 
     def __str__(self) -> str:
-        times = " / ".join(f"{1e3 * time:.2f}" for time in np.median(self.rounds, axis=0))
+        times = " / ".join(
+            f"{1e3 * time:.{2 if time >= 1e-4 else 4}f}" for time in np.median(self.rounds, axis=0)
+        )
         return f"{self.speedup:.2f}x ({times})"
 
 
