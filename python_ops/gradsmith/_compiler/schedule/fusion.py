@@ -72,8 +72,8 @@ def _fuse_repeat(lowered: Lowered, repeat: Repeat, around: Nest | Strips | None)
     return fused(around)
 
 
-def _used(item: Item) -> dict[Buffer, None]:
-    return dict.fromkeys(x.actual for x in [*item.reads(), item.buffer] if x)
+def _actual(*buffers: Buffer | None) -> dict[Buffer, None]:
+    return dict.fromkeys(x.actual for x in buffers if x)
 
 
 def _weight(item: Item) -> float:
@@ -95,7 +95,7 @@ def _levels(items: Sequence[Item], weight: Callable[[Item], float] = _weight) ->
         waits[item] = {writers[buffer] for buffer in (*reads, item.buffer) if buffer in writers}
         if isinstance(item, Statement) and item.edits and item.buffer:
             waits[item].update(x for x in used if item.buffer.actual in used[x])
-        used[item] = _used(item)
+        used[item] = _actual(*reads, item.buffer)
         if item.buffer and not item.buffer.is_state:
             writers[item.buffer] = item
         for earlier in waits[item]:
@@ -169,8 +169,9 @@ def _distributed(nest: Nest) -> list[Nest]:
     if len(nest.buffers) <= costs.STREAMS:
         return [nest]
     groups: list[tuple[set[Buffer], list[Statement]]] = []
-    for statement in nest.statements:
-        streams = {x for x in _used(statement) if any(n != 1 for n in x.extents)}
+    used = {x: _actual(*x.reads(), x.buffer) for x in nest.statements}
+    for statement, buffers in used.items():
+        streams = {x for x in buffers if any(n != 1 for n in x.extents)}
         met = [group for group in groups if group[0] & streams]
         groups = [group for group in groups if not group[0] & streams]
         members = [x for _, statements in met for x in statements]
@@ -181,7 +182,7 @@ def _distributed(nest: Nest) -> list[Nest]:
     found = []
     for part in filter(None, [*parts, set(nest.statements).difference(*parts)]):
         statements = [x for x in nest.statements if x in part]
-        buffers = dict.fromkeys(y for x in statements for y in _used(x))
+        buffers = dict.fromkeys(y for x in statements for y in used[x])
         found.append(dataclasses.replace(nest, statements=statements, buffers=buffers))
     return found
 

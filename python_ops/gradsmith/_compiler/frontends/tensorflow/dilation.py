@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradsmith._compiler.frontends.tensorflow.decompositions.table import gs
+from gradsmith._compiler.graph.ir import FLOATS
 from gradsmith._compiler.kernels import load
 from gradsmith._tf import graphs
 from gradsmith._tf.fallback import Net
@@ -30,7 +31,8 @@ def _suits_a_kernel(convolution: Any, x: tf.Tensor, filters: tf.Tensor) -> bool:
         and not graphs.is_under_xla(tf.compat.v1.get_default_graph())
         and convolution.num_batch_dims == 1
         and convolution.padding in ("SAME", "VALID")
-        and x.dtype == filters.dtype in (tf.float16, tf.bfloat16, tf.float32, tf.float64)
+        and x.dtype == filters.dtype
+        and x.dtype.name in FLOATS
         and x.shape[1:].is_fully_defined()
         and filters.shape.is_fully_defined()
     )

@@ -69,10 +69,10 @@ def _lines(ops: Iterable[tf.Operation]) -> Iterable[str]:
     files = _lines_by_file(ops)
     of_keras = list(filter(is_keras_file, files))
     named = of_keras if sum(len(files[x]) for x in of_keras) > _MAX_QUOTED else []
-    for file, lines in files.items():
-        if file not in named and len(lines) > _MAX_QUOTED:
+    for file in (x for x in files if x not in named):
+        if len(lines := files[file]) > _MAX_QUOTED:
             yield f"{file}, lines {', '.join(map(str, lines))}"
-        elif file not in named:
+        else:
             yield from map(functools.partial(_quoted, file), lines)
     if named:
         yield f"Keras's {', '.join(dict.fromkeys(pathlib.Path(x).stem for x in named))}"
