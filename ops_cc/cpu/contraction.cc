@@ -2,7 +2,6 @@
 
 #include "cpu/device.h"
 #include "cpu/panels.h"
-#include "cpu/winograd.h"
 
 namespace gs::cpu {
 namespace {
@@ -51,8 +50,7 @@ std::vector<int64_t> offsets_along(const ContractedAxes& axes, Stride stride) {
 }  // namespace
 
 template <class T>
-DirectContractor<T>::DirectContractor(const Kernels<T>& kernels, ContractedAxes axes)
-    : kernels_(kernels) {
+Contractor<T>::Contractor(const Kernels<T>& kernels, ContractedAxes axes) : kernels_(kernels) {
   constexpr Stride kResult = &ContractedAxis::result, kLeft = &ContractedAxis::left,
                    kRight = &ContractedAxis::right;
   ContractedAxes kept, depth, batch, rows;
@@ -87,7 +85,7 @@ DirectContractor<T>::DirectContractor(const Kernels<T>& kernels, ContractedAxes 
 }
 
 template <class T>
-void DirectContractor<T>::take_columns(ContractedAxes& axes) {
+void Contractor<T>::take_columns(ContractedAxes& axes) {
   if (axes.empty() || axes.back().result != 1) return;
   ContractedAxis last = axes.back();
   const auto rows_beside = [&](Stride packed) {
@@ -113,8 +111,8 @@ void DirectContractor<T>::take_columns(ContractedAxes& axes) {
 }
 
 template <class T>
-void DirectContractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
-                              bool adds) const {
+void Contractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
+                        bool adds) const {
   if (is_swapped_) std::swap(left, right);
   for (int64_t block = begin; block < end; ++block) {
     const int64_t band = block / column_blocks_, part = block % column_blocks_;
@@ -131,8 +129,8 @@ void DirectContractor<T>::run(int64_t begin, int64_t end, T* result, const T* le
 }
 
 template <class T>
-void DirectContractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first_panel,
-                                   int64_t panels) const {
+void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first_panel,
+                             int64_t panels) const {
   alignas(kVectorBytes) T packed[kPanelBytes / sizeof(T)];
   const int64_t depth = steps_.size(), lanes = kernels_.lanes;
   const int64_t most = std::min<int64_t>(kMaxDepth, std::size(packed) / lanes / kMaxTileVectors);
@@ -164,14 +162,14 @@ void DirectContractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t
 }
 
 template <class T>
-const T* DirectContractor<T>::start_of(const T* right, int64_t column, int64_t step) const {
+const T* Contractor<T>::start_of(const T* right, int64_t column, int64_t step) const {
   return right + column * columns_.right + runs_[step / run_.length] +
          step % run_.length * run_.right;
 }
 
 // As if its first run went on.
 template <class T>
-Patch DirectContractor<T>::patch_of(const T* right, const Stretch& stretch) const {
+Patch Contractor<T>::patch_of(const T* right, const Stretch& stretch) const {
   constexpr int64_t kSize = sizeof(T);
   if (int64_t(steps_.size()) * columns_.length * kSize <= kCachedBytes) return {};
   const auto first =
@@ -183,7 +181,7 @@ Patch DirectContractor<T>::patch_of(const T* right, const Stretch& stretch) cons
 }
 
 template <class T>
-void DirectContractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
+void Contractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
   const auto [column, columns, vectors] = stretch.panel;
   const int64_t width = vectors * kernels_.lanes, end = stretch.first + stretch.depth;
   for (int64_t p = stretch.first, taken; p < end; p += taken, out += taken * width) {
@@ -200,26 +198,17 @@ void DirectContractor<T>::pack(const T* right, const Stretch& stretch, T* out) c
   }
 }
 
-template <class T>
-std::unique_ptr<Contractor<T>> Contractor<T>::of(const Kernels<T>& kernels,
-                                                 const ContractedAxes& axes) {
-  if (auto found = winograd_contractor(kernels, axes)) return found;
-  return std::make_unique<DirectContractor<T>>(kernels, axes);
-}
-
 template class Contractor<float>;
 template class Contractor<double>;
-template class DirectContractor<float>;
-template class DirectContractor<double>;
 
 void CpuDevice::contract(const ContractionJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const auto contractor = Contractor<T>::of(kernels_for<T>(variant_), job.axes);
-    const int64_t per_task = kTaskProducts / (contractor->products_of_a_block() + 1);
-    for_ranges(contractor->blocks(), per_task, [&](int64_t begin, int64_t end) {
-      contractor->run(begin, end, static_cast<T*>(job.result), static_cast<const T*>(job.left),
-                      static_cast<const T*>(job.right), /*adds=*/false);
+    const Contractor<T> contractor(kernels_for<T>(variant_), job.axes);
+    const int64_t per_task = kTaskProducts / (contractor.products_of_a_block() + 1);
+    for_ranges(contractor.blocks(), per_task, [&](int64_t begin, int64_t end) {
+      contractor.run(begin, end, static_cast<T*>(job.result), static_cast<const T*>(job.left),
+                     static_cast<const T*>(job.right), /*adds=*/false);
     });
   });
 }

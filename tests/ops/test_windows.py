@@ -205,6 +205,18 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
     assert 0 < np.isnan(ours(x, w)).mean() < 0.2
 
 
+def test_equal_windows_tie_wherever_they_lie():
+    x, w = np.zeros((1, 12, 12, 32)), normal(3, 3, 32, 32, seed=1)
+    x[0, 2:5, 2:5] = x[0, 7:10, 7:10] = normal(3, 3, 32)
+
+    def peaks(x):
+        return tf.reduce_max(gs.conv(x, w, 1, "SAME"), [1, 2])
+
+    (slopes,) = gradients(peaks, [tf.constant(x)])
+    assert np.any(slopes)
+    assert_close(slopes[0, 2:5, 2:5], slopes[0, 7:10, 7:10], 1e-12)
+
+
 def test_unknown_lengths_and_an_empty_batch():
     w = normal(3, 2, 4)
 
