@@ -3,8 +3,10 @@
 from text import assert_text, graph
 
 from gradsmith._compiler.codegen.nest_plan import executable
+from gradsmith._compiler.graph.autodiff import gradient
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.interleaving import interleave
+from gradsmith._compiler.schedule.memoizing import memoize
 from gradsmith._compiler.schedule.outlining import outline
 from gradsmith._compiler.schedule.peeling import peel
 from gradsmith._compiler.schedule.pipeline import schedule
@@ -41,6 +43,20 @@ def test_the_fields_of_a_point_are_loaded_together():
                 out0[i0] = Add(Add(v0, v1), v2)
     """
     assert_text(loops(POINTS, vectorize, interleave), expected)
+
+
+def test_the_loops_over_ties_are_memoized_unless_each_row_reads_its_own_data():
+    def ties(distances):
+        source = graph(f"""
+            def kernel(x: float32[n], y: float32[m], z: float32[n, m]):
+                d = {distances}
+                return Extremum(d, ArgTopK(d, k=2, largest=False, min_length=0), largest=False)
+        """)
+        text = show(*schedule(gradient(source, [0], [0]), [True], False, [vectorize, memoize]))
+        return ["memoized" in line for line in text.splitlines() if " if " in line]
+
+    assert ties("Square(Subtract(x[:, None], y))") == [True, True]
+    assert ties("Square(Subtract(x[:, None], z))") == [False, False]
 
 
 def test_a_long_nest_calls_its_costly_formulas():

@@ -187,6 +187,31 @@ def test_ties_in_a_pairwise_extremum(reduce, width):
             assert_close(found, expected, 1e-12)
 
 
+@pytest.mark.parametrize(
+    "distance",
+    [lambda x, y: gs.square(x - y), lambda x, y: gs.square(gs.atan2(x, -gs.abs(y)) - y)],
+    ids=["squares", "angles"],
+)
+@pytest.mark.quick_for("squares")
+def test_rows_of_padding_share_their_ties(distance):
+    @gs.kernel
+    def nearest(x, y):
+        return gs.reduce_min(gs.reduce_sum(distance(x[:, :, None], y[:, None]), -1), 2)
+
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(2, 3, 301, 2))
+    # Each point has a twin, so all rows tie. A mask leaves zeros of either sign.
+    y[:, 150:300] = y[:, :150]
+    x[0, 40:] *= 0
+    x[1, 100:250] = x[1, 0]
+    x[2, :200], x[2, 200:] = 0.0, -0.0
+    slopes = [
+        gradients(lambda *xs, f=f: gs.sin(f(*xs)), [c(x), c(y)]) for f in (nearest, nearest.python)
+    ]
+    for found, expected in zip(*slopes, strict=True):
+        assert_close(found, expected, 1e-12)
+
+
 def test_nan_and_infinity_in_a_search():
     @gs.kernel
     def search(x, y):

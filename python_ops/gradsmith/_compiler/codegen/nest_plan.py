@@ -149,22 +149,14 @@ def _describe_teams(teams: Teams) -> dict[str, Any]:
     }
 
 
-def _is_rare(guard: Expr) -> bool:
-    """An index is mostly valid. Any other test looks for ties, and repays no copy of a result."""
-    return (
-        any(map(_is_rare, guard.args))
-        if guard.op == "and"
-        else guard.op not in ("constant", "is_index")
-    )
-
-
 def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
     lanes, statements = nest.lanes, [x for part in nest.parts for x in part.statements]
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
     deepest = max(loops, key=len, default=())
     if any(statement.action == "scatter" for statement in nest.statements):
-        rare = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and _is_rare(x.guard)}
+        # A rare loop repays no copy of a result.
+        rare = {x.variable for x, _ in walk(nest.body) if isinstance(x, Loop) and x.is_rare}
         deepest = tuple(itertools.takewhile(lambda x: x not in rare, deepest))
     sweep = nest.sweep if nest.is_segmented else None
     inner = [v for v in deepest if v is not sweep and v.data.role != "probe"]

@@ -23,6 +23,8 @@ class Loop:
     body: "Block"
     # If its interior is peeled, how each test and each speculative load comes out there.
     interior: dict[Expr, Bound] = dataclasses.field(default_factory=dict)
+    # If it is memoized, the values that it reads of its row, and for each whether -0 counts as 0.
+    memo_key: dict[Expr, bool] = dataclasses.field(default_factory=dict)
 
     @property
     def variable(self) -> Expr:
@@ -31,6 +33,12 @@ class Loop:
     @property
     def guard(self) -> Expr:
         return self.members[0].args[2]
+
+    @property
+    def is_rare(self) -> bool:
+        """An index is mostly valid. Any other guard looks for ties or for NaN."""
+        tests = reachable([self.guard], lambda x: x.args if x.op == "and" else ())
+        return any(x.op not in ("and", "constant", "is_index") for x in tests)
 
     @property
     def is_ordered(self) -> bool:

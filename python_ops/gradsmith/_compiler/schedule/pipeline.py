@@ -17,6 +17,7 @@ from gradsmith._compiler.schedule.hoisting import hoist
 from gradsmith._compiler.schedule.in_place import update_in_place
 from gradsmith._compiler.schedule.interleaving import interleave
 from gradsmith._compiler.schedule.lowering import lower
+from gradsmith._compiler.schedule.memoizing import memoize
 from gradsmith._compiler.schedule.memory import plan_memory
 from gradsmith._compiler.schedule.outlining import outline
 from gradsmith._compiler.schedule.pairs import meets_pairs
@@ -35,7 +36,7 @@ from gradsmith._compiler.schedule.verifier import verify
 Transform: TypeAlias = Callable[[Lowered, Nest], None]
 
 _INTO_CODE: list[Transform] = [add_quick_form, flatten_accesses, collapse, hoist]
-ON_CPU: list[Transform] = [vectorize, size_segments, outline, tile, peel, interleave]
+ON_CPU: list[Transform] = [vectorize, size_segments, outline, tile, peel, memoize, interleave]
 ON_GPU: list[Transform] = [assign_teams, size_segments, outline]
 
 

@@ -216,7 +216,9 @@ class _NestPrinter(Printer):
         if nest.statements[0].action == "chunks" and loop.variable in nest.inner:
             return "  # both ways, for each chunk"
         if not isinstance(lanes, Teams):
-            return "  # along the lanes" * lanes.runs_along(loop) + ", peeled" * bool(loop.interior)
+            words = ["along the lanes"] * lanes.runs_along(loop) + ["peeled"] * bool(loop.interior)
+            words += ["memoized"] * bool(loop.memo_key)
+            return f"  # {', '.join(words)}" * bool(words)
         tiles = f", with {len(lanes.tiles[loop])} from a tile" if loop in lanes.tiles else ""
         return f"  # shared by a team{tiles}" * (loop in lanes.shared)
 

@@ -15,11 +15,15 @@ from collections.abc import Iterator
 
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
 from gradsmith._compiler.graph.scalars import Expr
-from gradsmith._compiler.schedule.blocks import Interleaved, Loop, Prefetch
+from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.costs import MOST_LANES
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Buffer, Repeat
 from gradsmith._compiler.schedule.strides import NEXT, SAME
+
+
+def _folds(loop: Loop) -> list[Expr]:
+    return [member for member in loop.members if member.op == "fold"]
 
 
 class OnCpu(Writer):
@@ -32,6 +36,8 @@ class OnCpu(Writer):
         self._is_probed = False
         # In the interior of a loop, how its tests come out.
         self._known: dict[Expr, bool] = {}
+        # Whether this is the function of a memoized loop.
+        self._is_in_memo = False
 
     def _once(self) -> None:
         if quick := (exact := self._nest).quick:
@@ -64,7 +70,7 @@ class OnCpu(Writer):
             return
         for x in item.members:
             self._probe(x)
-        values = (self._name(item.fields[i].args[1]) for i in range(item.width))
+        values = (self._term(item.fields[i]) for i in range(item.width))
         count = [str(self._count)] * (first.op == "accumulate")
         self._line(f"{first.op}_records({', '.join([address, *count, *values])});")
 
@@ -107,6 +113,11 @@ class OnCpu(Writer):
             length = length_of(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
+        with self._memos(self._nest.body), self._grid_loop():
+            yield
+
+    @contextlib.contextmanager
+    def _grid_loop(self) -> Iterator[None]:
         if not self._nest.grid:
             yield
             return
@@ -152,7 +163,49 @@ class OnCpu(Writer):
                         f"interior.{'within' if holds else 'beside'}({start}, {self._name(size)});"
                     )
                 return super()._steps(loop)
-        super()._steps(loop)
+        with self._memos(loop.body):
+            super()._steps(loop)
+
+    @contextlib.contextmanager
+    def _memos(self, block: Block) -> Iterator[None]:
+        """Around the loop over a block, a memo and a function for each memoized loop in that."""
+        loops = [x for x in block if isinstance(x, Loop) and x.memo_key]
+        for loop in loops:
+            memo, folds = f"{self._name(loop.members[0])}_memo", _folds(loop)
+            self._line(f"Memo<T, {len(loop.memo_key)}, {len(folds)}> {memo};")
+            head = f"const auto {memo}_loop = [=, &poll](auto& memo, [[maybe_unused]] Real times)"
+            with self._braces(head, "};"):
+                self._line("[[maybe_unused]] const int count = memo.count;")
+                for i, x in enumerate(loop.memo_key):
+                    self._line(f"const auto {self._name(x)} = memo.{x.kind}_at({i});")
+                outside, self._count, self._is_in_memo = self._count, "count", True
+                super()._loop(loop)
+                self._count, self._is_in_memo = outside, False
+                for i, x in enumerate(folds):
+                    self._line(f"memo.results[{i}] = {self._name(x)};")
+        yield
+        for loop in loops:
+            memo = f"{self._name(loop.members[0])}_memo"
+            self._line(f"{memo}.catch_up({memo}_loop);")
+
+    def _loop(self, loop: Loop) -> None:
+        if not loop.memo_key:
+            return super()._loop(loop)
+        memo, folds = f"{self._name(loop.members[0])}_memo", _folds(loop)
+        self._strides |= dict.fromkeys(loop.members)
+        for x in folds:
+            self._line(f"Real {self._name(x)} = {self._identity(x)};")
+        with self._braces(f"if (any({self._name(loop.guard)}))"):
+            key = ", ".join(
+                self._name(x) + " + Real(0)" * drops for x, drops in loop.memo_key.items()
+            )
+            scatters = str(len(folds) < len(loop.members)).lower()
+            self._line(f"{memo}.run({memo}_loop, {scatters}, {self._count}, {key});")
+            for i, x in enumerate(folds):
+                self._line(f"{self._name(x)} = {memo}.results[{i}];")
+
+    def _term(self, effect: Expr) -> str:
+        return super()._term(effect) + " * times" * self._is_in_memo
 
     def _one_step(self, loop: Loop, end: str, has_dead_lanes: bool = False) -> None:
         if not self._lanes.runs_along(loop):

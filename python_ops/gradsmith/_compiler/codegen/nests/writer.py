@@ -237,8 +237,12 @@ class Writer:
     def _offset(self, buffer: Buffer, offset: Expr) -> str:
         return self._value(offset)
 
+    def _term(self, effect: Expr) -> str:
+        """The value that an effect stores or adds."""
+        return self._value(effect.args[1])
+
     def _effect(self, expr: Expr) -> str:
-        first, second = map(self._value, expr.args[:2])
+        first, second = self._value(expr.args[0]), self._term(expr)
         count = f", {self._count}" if self._count and expr.op != "store" else ""
         if expr.op == "check":
             return f"check<T>(frame.fault, {first}, {second}{count})"
