@@ -7,6 +7,7 @@
 #include <string>
 #include <variant>
 
+#include "core/dimensions.h"
 #include "core/formula.h"
 #include "core/tensor.h"
 #include "loops/frame.h"
@@ -267,6 +268,7 @@ struct StripsJob {
 
   struct Nest {
     std::vector<int64_t> buffers;
+    Dimensions lengths;
     const void* code;
     Size items, sweep;
   };
@@ -290,7 +292,7 @@ struct StripsJob {
   // Its body is the steps after it, up to `end`. Its positions depend on the loops around it.
   struct Repeat {
     int64_t counter;
-    std::function<Steps(const Frame&)> positions;
+    std::function<Steps(const Lengths&)> positions;
     size_t end;
   };
 
@@ -300,6 +302,7 @@ struct StripsJob {
   int64_t least_strip_rows;
   // The numbers of the lengths that tell nests how many rows a strip has, and its first.
   int64_t counter, first;
+  Lengths lengths;
   std::vector<Buffer> buffers;
   std::vector<std::variant<Nest, Product, Contraction, Repeat>> steps;
 };

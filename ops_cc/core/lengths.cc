@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "loops/frame.h"
-
 namespace gs {
 namespace {
 
@@ -36,23 +34,13 @@ int64_t chunk_length(const Dimensions& terms, int64_t stretch, const Lengths& le
 
 }  // namespace
 
-int64_t length_of(Dimension dimension, const Lengths& lengths) {
-  return dimension.is_fixed ? dimension.value : lengths[dimension.value];
-}
-
-Shape shape_of(const Dimensions& dimensions, const Lengths& lengths) {
-  Shape shape;
-  for (Dimension dimension : dimensions) shape.push_back(length_of(dimension, lengths));
-  return shape;
-}
-
 LengthRules::LengthRules(const Plan& plan) {
   for (const auto& length : plan.all("length")) {
     bounds_.push_back({length["least"].integer(), length["most"].integer()});
   }
   for (const auto& record : plan.all("counter")) {
     const Dimension counter = read_dimension(record["length"]);
-    if (counter.is_fixed || counter.value >= Frame::kMaxLengths) record["length"].refuse();
+    if (counter.is_fixed) record["length"].refuse();
     counters_.push_back(counter.value);
   }
   for (const auto& record : plan.all("relation")) {
@@ -71,9 +59,9 @@ Dimension LengthRules::read_dimension(const Plan::Value& item) const {
   return {is_fixed, is_fixed ? item.integer() : item.after(1).index(bounds_.size())};
 }
 
-Dimensions LengthRules::read_dimensions(const Plan::Value& field) const {
+Dimensions LengthRules::read_dimensions(const Plan::Value& field, size_t most) const {
   Dimensions dimensions;
-  for (const Plan::Value& item : field.list(kMaxRank)) dimensions.push_back(read_dimension(item));
+  for (const Plan::Value& item : field.list(most)) dimensions.push_back(read_dimension(item));
   return dimensions;
 }
 

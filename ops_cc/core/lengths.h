@@ -1,23 +1,10 @@
-// The lengths that compiled code is given at run time, and the rules that they obey.
+// The rules that the lengths of a call obey.
 #pragma once
 
+#include "core/dimensions.h"
 #include "core/plan.h"
 
 namespace gs {
-
-// A length that is compiled in, or else the number of one that is given at run time.
-struct Dimension {
-  bool is_fixed;
-  int64_t value;
-};
-using Dimensions = std::vector<Dimension>;
-
-// The values of the lengths that are given at run time. Any may be kUnknown.
-using Lengths = std::vector<int64_t>;
-
-Shape shape_of(const Dimensions& dimensions, const Lengths& lengths);
-
-int64_t length_of(Dimension dimension, const Lengths& lengths);
 
 // The records `length`, `counter` and `relation` of a plan.
 class LengthRules {
@@ -25,7 +12,7 @@ class LengthRules {
   explicit LengthRules(const Plan& plan);
 
   Dimension read_dimension(const Plan::Value& item) const;
-  Dimensions read_dimensions(const Plan::Value& field) const;
+  Dimensions read_dimensions(const Plan::Value& field, size_t most = kMaxRank) const;
   // The number of a length that changes while the code runs.
   int64_t read_counter(const Plan::Value& item) const;
   // The counters are 0, and all others unknown.

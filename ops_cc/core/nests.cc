@@ -73,7 +73,6 @@ void Nests::read_commands(const Plan& plan) {
       owner->axes.push_back(read_axis(record));
     } else if (record.name() == "nest") {
       Nest nest = read_nest(record);
-      nest.function = record["function"].integer();
       nest.is_step = !open.empty();
       for (Slot& slot : nest.slots) {
         scatters_ |= slot.use == Use::kScatter || slot.use == Use::kUpdate;
@@ -140,14 +139,14 @@ Nests::Nest Nests::read_nest(const Plan::Record& record) const {
           optional_dimensions("tile_items"),
           optional_dimensions("steps"),
           std::move(slots),
-          nullptr};
+          rules_.read_dimensions(record["lengths"], Frame::kMaxLengths),
+          record["function"].text()};
 }
 
 void Nests::load(Device& device, const std::string& code_path) {
   const auto find = device.load(code_path);
   for (Command& command : commands_) {
-    if (auto* nest = std::get_if<Nest>(&command))
-      nest->code = find("nest" + std::to_string(nest->function));
+    if (auto* nest = std::get_if<Nest>(&command)) nest->code = find(nest->function);
   }
 }
 
@@ -197,8 +196,8 @@ std::vector<int64_t> Nests::lay_out(const std::vector<int64_t>& sizes) const {
   return starts;
 }
 
-Steps Nests::Repeat::positions(const int64_t* lengths) const {
-  const auto value = [&](Dimension x) { return x.is_fixed ? x.value : lengths[x.value]; };
+Steps Nests::Repeat::positions(const Lengths& lengths) const {
+  const auto value = [&](Dimension x) { return length_of(x, lengths); };
   return {value(start), value(length),   value(limit), std::max<int64_t>(value(stride), 1),
           reverse,      skips_last_chunk};
 }
@@ -239,9 +238,6 @@ class Nests::Call {
   void derive_lengths() {
     lengths_ = given_;
     if (!code_.rules_.derive(lengths_)) reject("a loop has too many steps");
-    // Any further ones belong to inputs that the code never reads.
-    const size_t count = std::min<size_t>(lengths_.size(), Frame::kMaxLengths);
-    std::copy_n(lengths_.begin(), count, frame_.lengths);
     launches_.assign(code_.commands_.size(), std::nullopt);
     strips_jobs_.clear();
   }
@@ -274,7 +270,7 @@ class Nests::Call {
       if (const auto* nest = std::get_if<Nest>(&command)) {
         std::optional<Launch>& launch = launches_[i - 1];
         if (!launch) launch = launch_of(device_, *nest, lengths_, buffers_);
-        run_nest(device_, *nest, *launch, buffers_, frame_);
+        run_nest(device_, *nest, *launch, lengths_, buffers_, frame_);
       } else if (const auto* measure = std::get_if<Measure>(&command)) {
         run_measure(*measure);
       } else if (const auto* routine = std::get_if<Routine>(&command)) {
@@ -295,9 +291,7 @@ class Nests::Call {
     }
   }
 
-  void set_counter(int64_t counter, int64_t value) {
-    given_[counter] = lengths_[counter] = frame_.lengths[counter] = value;
-  }
+  void set_counter(int64_t counter, int64_t value) { given_[counter] = lengths_[counter] = value; }
 
   void run_strips(const Strips& strips, size_t body) {
     if (code_.runs_whole(body - 1, lengths_)) return run_as_one_strip(strips, body);
@@ -330,7 +324,7 @@ class Nests::Call {
   // Steps past the end of a `while` change nothing. A quarter more of them spare most of the waits.
   void run_repeat(const Repeat& repeat, size_t body) {
     int64_t taken = 0, next_read = 1;
-    for (const int64_t position : repeat.positions(lengths_.data())) {
+    for (const int64_t position : repeat.positions(lengths_)) {
       device_.poll();
       set_counter(repeat.counter, position);
       const bool is_read = repeat.is_while && ++taken == next_read;
@@ -402,14 +396,15 @@ Nests::Launch Nests::launch_of(const Device& device, const Nest& nest, const Len
 }
 
 // Each segment folds or scatters into a copy of its own, and the engines merge the copies in order.
-void Nests::run_nest(Device& device, const Nest& nest, const Launch& launch, const Tensors& buffers,
-                     Frame& frame) {
+void Nests::run_nest(Device& device, const Nest& nest, const Launch& launch, const Lengths& lengths,
+                     const Tensors& buffers, Frame& frame) {
   const auto& [size, cut, steps] = launch;
   frame.items = size.items;
   frame.segments = cut.segments;
   frame.segment_length = cut.segment_length;
   frame.team_size = cut.team_size;
   frame.steps = steps;
+  lengths_into(frame.lengths, nest.lengths, lengths);
 
   // Most buffers are written in place, and a small step cannot afford a Tensor for each.
   std::vector<std::pair<Slot, Tensor>> copies;

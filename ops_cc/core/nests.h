@@ -45,9 +45,11 @@ class Nests final : public Executable {
     int64_t max_segment_length, min_segment_length;
     Dimensions team_steps, tile_items, steps;
     std::vector<Slot> slots;
-    const void* code;
-    // The number of its function, which equal nests share.
-    int64_t function = 0;
+    // What its code finds in the frame.
+    Dimensions lengths;
+    // The name of that code, which equal nests share.
+    std::string function;
+    const void* code = nullptr;
     bool is_step = false;
   };
 
@@ -65,7 +67,7 @@ class Nests final : public Executable {
     bool reverse, skips_last_chunk, is_while;
     size_t end;
 
-    Steps positions(const int64_t* lengths) const;
+    Steps positions(const Lengths& lengths) const;
   };
 
   struct Measure {
@@ -133,7 +135,7 @@ class Nests final : public Executable {
   static Launch launch_of(const Device& device, const Nest& nest, const Lengths& lengths,
                           const Tensors& buffers);
   static void run_nest(Device& device, const Nest& nest, const Launch& launch,
-                       const Tensors& buffers, Frame& frame);
+                       const Lengths& lengths, const Tensors& buffers, Frame& frame);
   static void run_product(Device& device, const Product& product, const Lengths& lengths,
                           const Tensors& buffers);
   static void run_routine(Device& device, const Routine& routine, const Lengths& lengths,

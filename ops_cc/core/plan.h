@@ -14,7 +14,7 @@ namespace gs {
 
 class Plan {
  public:
-  static constexpr int64_t kVersion = 1;
+  static constexpr int64_t kVersion = 2;
 
   class Value {
    public:

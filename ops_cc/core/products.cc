@@ -177,7 +177,7 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
   const auto body = commands_.begin() + command + 1, end = commands_.begin() + strips.end;
   StripsJob job;
   job.counter = strips.counter, job.first = strips.first;
-  job.rows = length_of(strips.rows, lengths);
+  job.rows = length_of(strips.rows, lengths), job.lengths = lengths;
 
   const auto size_of_strip = [&](const Dimensions& dimensions) -> StripsJob::Size {
     lengths[job.counter] = 0;
@@ -201,7 +201,8 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
   job.least_strip_rows = 1;
   for (auto step = body; step < end; ++step) {
     if (const auto* nest = std::get_if<Nest>(&*step)) {
-      StripsJob::Nest own{{}, nest->code, size_of_strip(nest->grid), size_of_strip(nest->sweep)};
+      StripsJob::Nest own{
+          {}, nest->lengths, nest->code, size_of_strip(nest->grid), size_of_strip(nest->sweep)};
       for (const Slot& slot : nest->slots) own.buffers.push_back(slot.buffer);
       std::for_each(own.buffers.begin(), own.buffers.end(), note_private);
       job.steps.push_back(std::move(own));
@@ -232,7 +233,7 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
       products = products.value_or(0) + count;
     } else {
       const Repeat& repeat = std::get<Repeat>(*step);
-      const auto positions = [&repeat](const Frame& own) { return repeat.positions(own.lengths); };
+      const auto positions = [&repeat](const Lengths& own) { return repeat.positions(own); };
       job.steps.push_back(StripsJob::Repeat{repeat.counter, positions, repeat.end - command - 1});
       repeats = true;
     }

@@ -136,7 +136,7 @@ template <class T>
 class Segment {
  public:
   Segment(const Preparation<T>& shared, int64_t number, const Frame& frame)
-      : shared_(shared), job_(shared.job), number_(number), frame_(frame) {
+      : shared_(shared), job_(shared.job), number_(number), lengths_(job_.lengths), frame_(frame) {
     const int64_t private_bytes = job_.private_row_bytes * shared.strip_rows;
     memory_ = allocate_aligned(private_bytes + shared.total_bytes);
     char* const start = static_cast<char*>(memory_.get());
@@ -154,8 +154,8 @@ class Segment {
     const int64_t begin = number_ * job_.segment_rows;
     const int64_t end = std::min(job_.rows, begin + job_.segment_rows);
     for (first_ = begin; first_ < end; first_ += shared_.strip_rows) {
-      rows_ = frame_.lengths[job_.counter] = std::min(shared_.strip_rows, end - first_);
-      frame_.lengths[job_.first] = first_;
+      rows_ = lengths_[job_.counter] = std::min(shared_.strip_rows, end - first_);
+      lengths_[job_.first] = first_;
       adds_ = first_ > begin;
       run(0, job_.steps.size());
     }
@@ -173,9 +173,9 @@ class Segment {
         contract(*contraction);
       } else {
         const auto& repeat = std::get<StripsJob::Repeat>(job_.steps[i]);
-        for (const int64_t position : repeat.positions(frame_)) {
+        for (const int64_t position : repeat.positions(lengths_)) {
           frame_.watch->check();
-          frame_.lengths[repeat.counter] = position;
+          lengths_[repeat.counter] = position;
           run(i + 1, repeat.end);
         }
         i = repeat.end - 1;
@@ -235,6 +235,7 @@ class Segment {
     for_slots([&](size_t slot, char* own, char* other, int64_t) {
       frame_.buffers[slot] = other ? other : own;
     });
+    lengths_into(frame_.lengths, nest.lengths, lengths_);
     frame_.segment_length = nest.sweep.of(rows_);
     if (const int64_t items = nest.items.of(rows_); items > 0) {
       reinterpret_cast<CpuNest>(nest.code)(frame_, 0, items, 0);
@@ -249,6 +250,7 @@ class Segment {
   const Preparation<T>& shared_;
   const StripsJob& job_;
   const int64_t number_;
+  Lengths lengths_;
   Frame frame_;
   std::shared_ptr<void> memory_;
   char* spare_;

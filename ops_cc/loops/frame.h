@@ -107,7 +107,7 @@ class InterruptPoll {
 // On a GPU the segments take turns along the sweep, and on a CPU each takes a stretch of it.
 struct Frame {
   // As many as keep this within the 4 kB of a CUDA kernel's parameters.
-  static constexpr int kMaxLengths = 64, kMaxBuffers = 400;
+  static constexpr int kMaxLengths = 96, kMaxBuffers = 400;
   // Of a block, on a GPU.
   static constexpr int kThreads = 256;
 

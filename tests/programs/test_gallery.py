@@ -48,7 +48,7 @@ def test_nvrtc_compiles_the_recipes(kernel):
     kernel(*tensors(kernel))
     for gradient in (False, True):
         cubin = cache.compiled(kernel.source("cuda", gradient), toolchains.toolchain_for("sm_75"))
-        assert b".text.nest0" in cubin.read_bytes()
+        assert b".text.nest_" in cubin.read_bytes()
 
 
 @pytest.fixture

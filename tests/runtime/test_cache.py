@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import os
+import pathlib
 import signal
 import stat
 import threading
@@ -16,7 +17,7 @@ from support import run_python
 import gradsmith as gs
 from gradsmith import _native
 from gradsmith._compiler.kernels import load
-from gradsmith._runtime import cache, jit, toolchains
+from gradsmith._runtime import cache, jit, linking, toolchains
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_processes_may_race_for_the_cache(tmp_path):
             pool.submit(run_python, "-c", program, GRADSMITH_CACHE=str(tmp_path)) for _ in range(2)
         ]
     assert [run.result().stdout for run in runs] == ["9.0\n"] * 2
-    assert len(list(tmp_path.glob("*/*"))) == 1
+    assert len(list(tmp_path.glob("*/*.so"))) == 1
 
 
 def test_threads_may_race_for_a_kernel():
@@ -151,19 +152,53 @@ def test_a_later_process_does_not_schedule_again(tmp_path, monkeypatch):
         jit.build(kernel, [[3]], [True], target)
 
 
-def test_nests_are_shared_out_among_compilers(monkeypatch):
+@pytest.fixture
+def units(monkeypatch, tmp_path):
+    """The number of nests in each unit that is compiled, from an empty cache on."""
+    counts, run = [], toolchains.run_compiler
+
+    def counting(command):
+        sources = (pathlib.Path(x).read_text() for x in command if x.endswith(".cc"))
+        counts.extend(x.count("GS_NEST") for x in sources if "-c" in command)
+        run(command)
+
+    monkeypatch.setattr(toolchains, "run_compiler", counting)
+    monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path))
+    return counts
+
+
+def check_centred(last, factor):
     def steps(x):
         for _ in range(4):
-            x = gs.sin(x - gs.reduce_mean(x)) * 1.625
-        return gs.cos(x - gs.reduce_max(x))
+            x = gs.sin(x - gs.reduce_mean(x)) * factor
+        return last(x - gs.reduce_max(x))
 
-    x, commands, run = np.linspace(0, 1, 50), [], toolchains.run_compiler
-    monkeypatch.setattr(toolchains, "CORES", 3)
-    monkeypatch.setattr(toolchains, "_LEAST_UNIT_BYTES", 1)
-    monkeypatch.setattr(toolchains, "run_compiler", lambda x: commands.append(x) or run(x))
-    monkeypatch.setattr("gradsmith._version.__version__", str(uuid.uuid4()))
+    x = np.linspace(0, 1, 50)
     np.testing.assert_allclose(gs.kernel(steps)(x), steps(x), 1e-12)
-    assert sum("-c" in command for command in commands) == 3
+
+
+def test_nests_are_shared_out_among_compilers(monkeypatch, units):
+    monkeypatch.setattr(linking, "CORES", 3)
+    monkeypatch.setattr(linking, "_LEAST_UNIT_BYTES", 1)
+    check_centred(gs.cos, 1.625)
+    assert len(units) == 3
+
+
+def test_a_kernel_compiles_only_the_nests_that_the_cache_lacks(units):
+    check_centred(gs.cos, 1.875)
+    first = sum(units)
+    check_centred(gs.exp, 1.875)
+    assert first > 3 and sum(units) == first + 1
+    for path in cache.folder().glob("*.o"):
+        path.write_bytes(path.read_bytes()[:-1])
+    check_centred(gs.tanh, 1.875)
+    assert sum(units) == 2 * first + 1
+
+
+def test_a_full_cache_keeps_no_links_to_what_is_gone(monkeypatch, units):
+    monkeypatch.setenv("GRADSMITH_CACHE_MB", "0")
+    check_centred(gs.cos, 1.125)
+    assert [x.suffix for x in cache.folder().rglob("*") if not x.is_dir()] == [".so"]
 
 
 def test_what_a_killed_compile_leaves_is_cleared(copying):

@@ -193,7 +193,7 @@ def test_other_machines_and_mistakes(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ("version=1", "version=2", "the plan has version 2"),
+        ("version=2", "version=3", "the plan has version 3"),
         ("kind=", "sort=", "plan lacks its kind"),
         ("type=float32", "type=float128", "the type of input cannot be 'float128'"),
         ("shape=n0", "shape=n7", "the shape of input cannot be '7'"),

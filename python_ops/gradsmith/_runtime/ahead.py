@@ -1,7 +1,8 @@
 """Compiles the kernels of one function together.
 
 TensorFlow runs them one after another, and each would wait for the compiler in turn. So tracing
-notes the kernels to expect, and the first that has to be compiled starts all the others.
+notes the kernels to expect. They are started while TensorFlow prepares the first run, or else by
+the first of them that has to be compiled.
 """
 
 import collections
@@ -31,16 +32,11 @@ def expect(key: Hashable, job: Job) -> None:
 
 
 @contextlib.contextmanager
-def with_the_others(is_meant: Callable[[Any], bool], target: str) -> Iterator[None]:
-    """While the caller compiles a kernel. If that was expected, so are the others now."""
+def with_all(target: str, but: Callable[[Any], bool] = lambda _: False) -> Iterator[None]:
+    """They are compiled meanwhile, and after that unless the caller fails."""
     with _lock:
-        jobs = collections.deque(job for key, job in _expected.items() if not is_meant(key))
-        is_expected = len(jobs) < len(_expected)
-        if is_expected:
-            _expected.clear()
-    if not is_expected:
-        yield
-        return
+        jobs = collections.deque(job for key, job in _expected.items() if not but(key))
+        _expected.clear()
 
     def work() -> None:
         # Whatever fails here fails again for the op that needs it, which reports it.
@@ -55,3 +51,8 @@ def with_the_others(is_meant: Callable[[Any], bool], target: str) -> Iterator[No
     except BaseException:
         jobs.clear()
         raise
+
+
+def count(is_meant: Callable[[Any], bool] = lambda _: True) -> int:
+    with _lock:
+        return sum(map(is_meant, _expected))

@@ -17,17 +17,21 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gradsmith import _version
 from gradsmith._runtime.toolchains import INCLUDE, Toolchain
 
 DEFAULT_MEGABYTES = 1000
+# An eviction frees this share of the capacity, so that the next is not due at once.
+_SLACK = 0.05
 # A precompiled header takes up to 30 MB, and must not crowd out the kernels.
 _LEAST_CAPACITY_FOR_HEADERS = 500 * 10**6
 # One that is in the cache is read and checked within this time.
 _SECONDS_TO_FIND_A_HEADER = 0.15
+# The folder of the links for nests, which would else be many to search through.
+_LINKS = "nests"
 
 # By a header and the options: its precompiled form, or None while there is none.
 _precompiled: dict[tuple[str, str], pathlib.Path | None] = {}
@@ -69,13 +73,21 @@ def folder() -> pathlib.Path:
     return path
 
 
+def _key(source: str, toolchain: Toolchain) -> str:
+    facts = (source, toolchain.options, platform.machine(), _version.__version__)
+    return _digest(*map(os.fsencode, facts), _headers())
+
+
+def _stem(key: str, toolchain: Toolchain) -> str:
+    return f"{key}-{_digest(os.fsencode(toolchain.version()))}"
+
+
 def compiled(source: str, toolchain: Toolchain) -> pathlib.Path:
     """Where the compiler at hand cannot build it, what another one built will do."""
-    facts = (source, toolchain.options, platform.machine(), _version.__version__)
-    key, home = _digest(*map(os.fsencode, facts), _headers()), folder()
+    key, home = _key(source, toolchain), folder()
     _clear_abandoned_builds(home)
     try:
-        stem = f"{key}-{_digest(os.fsencode(toolchain.version()))}"
+        stem = _stem(key, toolchain)
         turn = _building.setdefault(stem, threading.Lock())
         with turn:
             return _find(home, stem) or _build(source, toolchain, home, stem)
@@ -86,15 +98,43 @@ def compiled(source: str, toolchain: Toolchain) -> pathlib.Path:
 
 
 def _find(home: pathlib.Path, prefix: str) -> pathlib.Path | None:
-    for path in home.glob(f"{prefix}-*"):
-        with contextlib.suppress(OSError):
-            if path.lstat().st_uid == os.getuid() and path.stem.endswith(
-                _digest(path.read_bytes())
-            ):
-                with contextlib.suppress(OSError):  # The cache may be read-only.
-                    os.utime(path)
-                return path
+    return next((path for path in home.glob(f"{prefix}-*") if _read(path) is not None), None)
+
+
+def _read(path: pathlib.Path) -> bytes | None:
+    """None unless the file is whole, and ours. It is marked as used."""
+    with contextlib.suppress(OSError):
+        is_ours, content = path.lstat().st_uid == os.getuid(), path.read_bytes()
+        if is_ours and path.stem.endswith(_digest(content)):
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                os.utime(path)
+            return content
     return None
+
+
+class Objects:
+    """The object files of one toolchain. For each nest in one, a symbolic link leads to it."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._home, self._stem = folder(), _stem(_key("objects", toolchain), toolchain)
+        self._read = functools.cache(_read)
+
+    def link(self, name: str) -> pathlib.Path:
+        return self._home / _LINKS / f"{self._stem}-{name}"
+
+    def find(self, name: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return self._read(self._home / self.link(name).readlink().name)
+        return None
+
+    def add(self, code: bytes, names: Iterable[str]) -> None:
+        """What cannot be kept, or is cut short, is just compiled again."""
+        with contextlib.suppress(OSError):
+            (path := self._home / f"{self._stem}-{_digest(code)}.o").write_bytes(code)
+            (self._home / _LINKS).mkdir(exist_ok=True)
+            for link in map(self.link, names):
+                link.unlink(missing_ok=True)
+                link.symlink_to(f"../{path.name}")
 
 
 def _build(source: str, toolchain: Toolchain, home: pathlib.Path, stem: str) -> pathlib.Path:
@@ -157,7 +197,7 @@ def _lock(home: pathlib.Path, mode: int) -> Iterator[bool]:
 def _clear_abandoned_builds(home: pathlib.Path) -> None:
     with _lock(home, fcntl.LOCK_EX | fcntl.LOCK_NB) as none_is_building:
         for entry in os.scandir(home) if none_is_building else ():
-            if entry.is_dir(follow_symlinks=False):
+            if entry.is_dir(follow_symlinks=False) and entry.name != _LINKS:
                 shutil.rmtree(entry, ignore_errors=True)
 
 
@@ -175,9 +215,13 @@ def _evict(home: pathlib.Path, capacity: int, spared: pathlib.Path) -> None:
         with contextlib.suppress(OSError):  # Another process may be at the same work.
             if entry.is_file():
                 files[entry.name] = entry.stat()
-    excess = sum(file.st_size for file in files.values()) - capacity
+    if (excess := sum(file.st_size for file in files.values()) - capacity) <= 0:
+        return
     for name in sorted(files.keys() - {spared.name}, key=lambda name: files[name].st_mtime):
-        if excess <= 0:
+        if excess <= -capacity * _SLACK:
             break
         (home / name).unlink(missing_ok=True)
         excess -= files[name].st_size
+    for link in (home / _LINKS).glob("*"):
+        if not link.exists():
+            link.unlink(missing_ok=True)

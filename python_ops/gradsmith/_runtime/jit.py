@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gradsmith import _native
 from gradsmith._compiler import kernels
@@ -16,6 +16,7 @@ from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.kernels import Kernel, Shapes, load
 from gradsmith._runtime import ahead, cache, progress, trials
 from gradsmith._runtime.collector import few_collections
+from gradsmith._runtime.linking import by_nests
 from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolchain_for
 
 # A shorter kernel is scheduled in about the time that it takes to look one up.
@@ -51,7 +52,7 @@ def build(
     shapes = tuple(None if shape is None else tuple(shape) for shape in shapes)
     with progress.working(), few_collections():
         executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
-        toolchain = toolchain_for(target, executable.flags)
+        toolchain = by_nests(toolchain_for(target, executable.flags), executable.source)
         return executable.plan, cache.compiled(executable.source, toolchain)
 
 
@@ -72,6 +73,15 @@ def expect(kernel: Kernel, shapes: Shapes, with_saved: bool) -> None:
     """Has it compiled along with the next of the kernels that are expected."""
     wanted = [with_saved or i < kernel.result_count for i in range(len(kernel.output_types))]
     ahead.expect((kernel.text, repr(shapes)), functools.partial(build, kernel, shapes, wanted))
+
+
+@contextlib.contextmanager
+def first_run(is_on_cpu: bool) -> Iterator[None]:
+    """A single kernel waits for its op, which may want it for other lengths than were expected."""
+    with few_collections(), contextlib.ExitStack() as stack:
+        if is_on_cpu and ahead.count() > 1 and not os.environ.get("GRADSMITH_KERNELS"):
+            stack.enter_context(ahead.with_all(_native.current_backend()))
+        yield
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,6 +105,11 @@ class Compiler:
     def compile(
         text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
     ) -> tuple[str, bytes]:
-        with ahead.with_the_others(lambda key: key[0] == text, target):
+        def is_meant(key: tuple[bytes, str]) -> bool:
+            return key[0] == text
+
+        with (
+            ahead.with_all(target, is_meant) if ahead.count(is_meant) else contextlib.nullcontext()
+        ):
             plan, path = build(load(text), shapes, wanted, target)
         return plan, bytes(path)

@@ -1,6 +1,5 @@
 """The compilers that turn generated source into something that a device can load."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import os
@@ -11,13 +10,11 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from gradsmith import _native
-from gradsmith._compiler.codegen.executable import COLD, units_of
+from gradsmith._compiler.codegen.executable import COLD
 from gradsmith._runtime import nvrtc
 
 INCLUDE = pathlib.Path(_native.__file__).with_name("include")
 CORES = len(os.sched_getaffinity(0))
-# Less source does not repay a compiler of its own, and with more the cores end far apart.
-_LEAST_UNIT_BYTES, _MOST_UNIT_BYTES = 16_000, 60_000
 # A unit past this is compiled as cold code is, in half of the time and with a fifth less speed.
 _LONG_UNIT_BYTES = 80_000
 # There, GCC would spend half of its time on asking which stores may touch which loads, and on
@@ -38,12 +35,14 @@ class Toolchain:
     options: str
     is_cuda: bool
     suffix: str
-    # From a source file to a file of this suffix.
+    # From a source file to a file of this suffix or, if it can `link`, to an object file.
     build: Callable[[pathlib.Path, pathlib.Path], None]
     # Tells one compiler from another. Only this and `build` need one.
     version: Callable[[], str] = str
     # Makes a precompiled header, which `build` takes if it lies beside the source.
     for_headers: "Toolchain | None" = None
+    # From object files to a library that has just the functions of these names.
+    link: Callable[[Sequence[pathlib.Path], Sequence[str], pathlib.Path], None] | None = None
 
 
 # By target, for those that are no device's own.
@@ -91,35 +90,30 @@ def host(flags: Sequence[str], is_cuda: bool = False) -> Toolchain:
 
     def build(source: pathlib.Path, output: pathlib.Path) -> None:
         text, compiler = source.read_text(), find_compiler()
+        is_cold = COLD in text or len(text) >= _LONG_UNIT_BYTES
+        level = _IN_HASTE if is_cold else ["-O2", *_interleaving_for(*compiler)]
+        result = ["-c", "-ffunction-sections"] * (output.suffix == ".o") + ["-o", str(output)]
+        run_compiler([*compiler, *level, f"-I{INCLUDE}", str(source), *options, *result])
 
-        def compiled(unit: str, path: pathlib.Path, *arguments: str) -> str:
-            is_cold = COLD in unit or len(unit) >= _LONG_UNIT_BYTES
-            level = _IN_HASTE if is_cold else ["-O2", *_interleaving_for(*compiler)]
-            path.write_text(unit)
-            run_compiler([*compiler, *level, f"-I{INCLUDE}", str(path), *options, *arguments])
-            return arguments[-1]
-
-        def as_object(number: int, unit: str) -> str:
-            path = source.with_name(f"unit{number}.cc")
-            return compiled(unit, path, "-c", "-o", f"{path}.o")
-
-        size = min(max(len(text) // CORES, _LEAST_UNIT_BYTES), _MOST_UNIT_BYTES)
-        if is_cuda or len(units := units_of(text, size)) < 2:
-            compiled(text, source, "-o", str(output))
-            return
-        with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
-            objects = list(pool.map(as_object, range(len(units)), units))
-        run_compiler([*compiler, *objects, *options, "-o", str(output)])
+    def link(objects: Sequence[pathlib.Path], names: Sequence[str], output: pathlib.Path) -> None:
+        exports = output.with_suffix(".exports")
+        exports.write_text(f"{{ global: {' '.join(f'{x};' for x in names)} local: *; }};")
+        # Processes that race may each have put one nest into an object.
+        choices = ["--gc-sections", "--allow-multiple-definition", f"--version-script={exports}"]
+        arguments = [*map(str, objects), *(x for choice in choices for x in ("-Xlinker", choice))]
+        run_compiler([*find_compiler(), *arguments, *options, "-o", str(output)])
 
     def precompile(source: pathlib.Path, output: pathlib.Path) -> None:
         arguments = ["-O2", f"-I{INCLUDE}", "-x", "c++-header", str(source), *options]
-        run_compiler([*find_compiler(), *arguments, "-o", str(output)])
+        # It takes as long as it spares six compiles, so those that are waited for go first.
+        nice = [path, "-n", "19"] if (path := shutil.which("nice")) else []
+        run_compiler([*nice, *find_compiler(), *arguments, "-o", str(output)])
 
     identity = " ".join(options)
-    for_headers = (
-        None if is_cuda else Toolchain(identity, False, ".gch", precompile, _compiler_version)
-    )
-    return Toolchain(identity, is_cuda, ".so", build, _compiler_version, for_headers)
+    if is_cuda:
+        return Toolchain(identity, True, ".so", build, _compiler_version)
+    for_headers = Toolchain(identity, False, ".gch", precompile, _compiler_version)
+    return Toolchain(identity, False, ".so", build, _compiler_version, for_headers, link)
 
 
 def _compiler_version() -> str:

@@ -17,6 +17,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.profiler import trace as profiler
 
 from gradsmith import _native
+from gradsmith._runtime import jit
 from gradsmith._tf import graphs, kernel_op
 from gradsmith._tf.internals import EagerTensor
 from gradsmith._tf.library import DRAWS, PREFIX
@@ -117,6 +118,7 @@ class Runner:
         # Whether TensorFlow takes its ops in turn on one thread, which halves what each costs.
         self._is_in_turn = False
         self._sequence: OpSequence | None = None
+        self._has_run = False
         if (ops := _plain_ops(trace)) is None:
             return
         self._stops = _stops(trace.graph, ops)
@@ -131,6 +133,10 @@ class Runner:
             kernel_op.expect_with_saved(op)
 
     def __call__(self, arguments: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:
+        if not self._has_run:
+            self._has_run = True
+            with jit.first_run(is_on_cpu=not tf.config.get_visible_devices("GPU")):
+                return self(arguments, captures)
         # The profiler shows the ops of a function only.
         if self._sequence and self._sequence.holds(captures) and not profiler.enabled():
             call = functools.partial(self._sequence, arguments)

@@ -3,7 +3,7 @@ import re
 from text import assert_text, call, graph, program
 
 from gradsmith._compiler.codegen import launch_plan, nest_plan
-from gradsmith._compiler.codegen.executable import COLD, Plan, units_of
+from gradsmith._compiler.codegen.executable import COLD, Nests, Plan
 from gradsmith._compiler.codegen.threads.plain import plain_source
 from gradsmith._compiler.codegen.threads.windows import neighbours
 from gradsmith._compiler.loops.launch import Launch
@@ -17,6 +17,10 @@ def function_in(source):
     return re.search(r"^(GS_NEST|GS_KERNEL|__global__).*?^}", source, re.M | re.S)[0]
 
 
+def unhashed(text):
+    return re.sub(r"nest_\w{20}", "nest", text)
+
+
 def centred(times):
     steps = "; x = Sin(Subtract(x, ReduceMax(x, axes=(0,))))" * times
     return graph(f"def kernel(x: float32[n], y: float32[m]): y = Exp(y){steps}; return x, y")
@@ -24,16 +28,28 @@ def centred(times):
 
 def test_equal_nests_share_one_function():
     found = nest_plan.executable(centred(40), [True] * 2, cuda=False)
-    functions = re.findall(r"nest function=(\d+)", found.plan)
+    functions = re.findall(r"nest function=(\w+)", found.plan)
     assert len(functions) > 40 and found.source.count("GS_NEST") == len(set(functions)) < 20
+
+
+def test_kernels_that_differ_in_long_lengths_have_the_same_function():
+    def names(width, dtype="float32", unused=""):
+        known = f"Reshape(x, start=1, count=1, lengths=({width},))"
+        text = f"def kernel({unused}x: {dtype}[n, {width}]): return Add({known}, x[:, :1])"
+        return set(Nests.of(nest_plan.executable(graph(text), [True], cuda=False).source).functions)
+
+    assert names(96) == names(128, unused="y: float32[m], ")
+    assert names(96, "float64") != names(96) != names(32)
 
 
 def test_each_unit_has_the_head_and_some_of_the_nests():
     source = nest_plan.executable(centred(3), [True] * 2, cuda=False).source
-    head, units = source[: source.index("GS_NEST")], units_of(source, len(source) * 2 // 3)
-    assert len(units) == 2 and len(units_of(source, len(source))) == 1
-    assert all(x.startswith(head) and x.count("{") == x.count("}") for x in units)
-    assert sorted(re.findall(r"nest\d+", "".join(units))) == re.findall(r"nest\d+", source)
+    nests = Nests.of(source)
+    names = list(nests.functions)
+    assert nests.source(names) == source and len(nests.units(names, len(source))) == 1
+    first, second = nests.units(names, len(source) * 2 // 3)
+    assert sorted(first + second) == sorted(names)
+    assert nests.source(first).count("{") == nests.source(first).count("}")
 
 
 def test_cold_nests_have_units_of_their_own(monkeypatch):
@@ -41,14 +57,15 @@ def test_cold_nests_have_units_of_their_own(monkeypatch):
     found = graph(
         "def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)"
     )
-    hot, cold = units_of(nest_plan.executable(found, [True] * 2, cuda=False).source, 10**6)
+    nests = Nests.of(nest_plan.executable(found, [True] * 2, cuda=False).source)
+    hot, cold = map(nests.source, nests.units(nests.functions, 10**6))
     assert "Exp::" in hot and COLD not in hot and "call<Sin>" in cold and COLD in cold
 
 
 def test_a_nest_for_the_cpu():
     found = nest_plan.executable(graph(EXP), [True], cuda=False).source
     expected = """
-        GS_NEST(nest0) {
+        GS_NEST(nest) {
           [[maybe_unused]] const int64_t n0 = frame.lengths[0];
           auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
           auto* __restrict__ out0 = static_cast<float*>(frame.buffers[1]);
@@ -63,7 +80,7 @@ def test_a_nest_for_the_cpu():
           }
         }
     """
-    assert_text(function_in(found), expected)
+    assert_text(unhashed(function_in(found)), expected)
 
 
 def test_whole_records_are_moved_together():
@@ -81,8 +98,7 @@ def test_whole_records_are_moved_together():
 def test_a_nest_for_a_gpu():
     found = nest_plan.executable(graph(EXP), [True], cuda=True).source
     expected = """
-        GS_NEST(nest0) {
-          [[maybe_unused]] const int64_t n0 = frame.lengths[0];
+        GS_NEST(nest) {
           auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
           auto* __restrict__ out0 = static_cast<float*>(frame.buffers[1]);
           const Team team(1);
@@ -95,22 +111,22 @@ def test_a_nest_for_a_gpu():
           });
         }
     """
-    assert_text(function_in(found), expected)
+    assert_text(unhashed(function_in(found)), expected)
 
 
 def test_the_plan_of_nests():
     source = graph("def kernel(x: float16[n, 3]): return Divide(x, ReduceMax(x, axes=(0,))), x")
     expected = """
-        plan version=1 kind=nests checks_indices=false
+        plan version=2 kind=nests checks_indices=false
         length least=0 most=9223372036854775807
         input type=float32 shape=n0,3
         output type=float32 shape=n0,3 wanted=true
         output type=float32 shape=0 wanted=false
         temporary type=float32 shape=1,3 slot=0
-        nest function=0 grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
-        nest function=1 grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
+        nest function=nest lengths=n0 grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
+        nest function=nest lengths=n0 grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
     """
-    assert_text(nest_plan.executable(source, [True, False], cuda=False).plan, expected)
+    assert_text(unhashed(nest_plan.executable(source, [True, False], cuda=False).plan), expected)
 
 
 def test_lengths_that_follow_from_others_are_relations():
@@ -127,7 +143,7 @@ def test_lengths_that_follow_from_others_are_relations():
 def test_the_plan_of_a_launch():
     source = call(XY, "__shared__ float s[8]; s[n] = x[0]; __syncthreads(); atomicAdd(y, s[0]);")
     expected = """
-        plan version=1 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false scatters=true local_bytes=0
+        plan version=2 kind=launch sizes_input=3 flat=false,true,true,false,true,true tape=false barriers=true loops=false serial=false scatters=true local_bytes=0
         input type=float32 like=0
         input type=float32 like=1
         input type=int64

@@ -2,7 +2,7 @@
 
 A plan has one record to a line, with named fields. docs/formats.md lists them.
 
-    plan version=1 kind=nests checks_indices=false
+    plan version=2 kind=nests checks_indices=false
     length least=0 most=9223372036854775807
     input type=float32 shape=n0,3
 """
@@ -10,9 +10,10 @@ A plan has one record to a line, with named fields. docs/formats.md lists them.
 import dataclasses
 import math
 import re
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 # Marks a nest that does not repay the optimizer's time.
 COLD = "/* cold */ "
 
@@ -25,20 +26,34 @@ class Executable:
     flags: tuple[str, ...] = ()
 
 
-def units_of(source: str, most_bytes: int) -> list[str]:
-    """Sources that have its nests between them, the hot ones first, and apart from the cold."""
-    head, *nests = re.split(r"(?m)^(?=GS_NEST\()", source)
-    if len(nests) < 2:
-        return [source]
-    nests[-1], namespace_end = re.split(r"(?m)^(?=}  // namespace)", nests[-1])
-    found = []
-    for is_cold in (False, True):
-        alike = [nest for nest in nests if (COLD in nest) == is_cold]
-        units = [head] * min(math.ceil(sum(map(len, alike)) / most_bytes), len(alike))
-        for nest in sorted(alike, key=len, reverse=True):
-            units[units.index(min(units, key=len))] += nest
-        found += units
-    return [unit + namespace_end for unit in found]
+class Nests(NamedTuple):
+    """The source of some nests, taken apart."""
+
+    head: str
+    # By their names, which are hashes of their code.
+    functions: dict[str, str]
+    tail: str
+
+    @staticmethod
+    def of(source: str) -> "Nests":
+        head, *functions, tail = re.split(r"(?m)^(?=GS_NEST\(|}  // namespace)", source)
+        return Nests(head, {x[len("GS_NEST(") : x.index(")")]: x for x in functions}, tail)
+
+    def units(self, names: Collection[str], most_bytes: int) -> list[list[str]]:
+        """These names in groups of about equal size, the hot first, and apart from the cold."""
+        found = []
+        for is_cold in (False, True):
+            alike = (x for x in names if (COLD in self.functions[x]) == is_cold)
+            sizes = {name: len(self.functions[name]) for name in alike}
+            count = min(math.ceil(sum(sizes.values()) / most_bytes), len(sizes))
+            units: list[list[str]] = [[] for _ in range(count)]
+            for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+                min(units, key=lambda unit: sum(map(sizes.__getitem__, unit))).append(name)
+            found += units
+        return found
+
+    def source(self, names: Iterable[str]) -> str:
+        return "".join([self.head, *map(self.functions.__getitem__, names), self.tail])
 
 
 class Plan:

@@ -63,7 +63,8 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     def add(body: Program) -> None:
         for item in body:
             if isinstance(item, Nest):
-                plan.add("nest", function=function_of[id(item)], **_describe(item, numbers))
+                name, lengths = function_of[id(item)]
+                plan.add("nest", function=name, lengths=lengths, **_describe(item, numbers))
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
             elif isinstance(item, Statement):

@@ -47,6 +47,8 @@ MAX_COPIED, MAX_COPIED_COSTLY = 400, 4
 MAX_INLINED, MAX_INLINED_ELEMENTS = 48, 150
 # So many expressions are always optimised, and up to so many until they do this share of the work.
 ALWAYS_HOT, MOST_HOT, HOT_SHARE = 600, 2000, 0.97
+# A known length from these on is passed at run time, so that more nests share their code.
+LEAST_PASSED, LEAST_PASSED_IF_COLD = 64, 5
 
 # Fusion. A nest with more buffers is split, into parts that each go through at least so many.
 STREAMS, LEAST_STREAMS = 12, 5

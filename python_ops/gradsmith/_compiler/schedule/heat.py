@@ -2,6 +2,9 @@
 
 Compiling costs by the length of a nest, and gains by its work. So those with most work for their
 length are hot, until they hold nearly all the work or are too long together.
+
+A long length gains little by being compiled in, and in a cold nest hardly any does. Those are
+passed at run time, so that layers which differ only in their sizes share one function.
 """
 
 import math
@@ -53,5 +56,7 @@ def mark_cold(lowered: Lowered, program: Program) -> None:
         is_needless = hot_length > costs.ALWAYS_HOT and hot_work >= costs.HOT_SHARE * total
         nest.is_cold = is_needless or hot_length > costs.MOST_HOT
         hot_length, hot_work = hot_length + length, hot_work + times * work
+        if not nest.tile_rows:
+            nest.least_passed = costs.LEAST_PASSED_IF_COLD if nest.is_cold else costs.LEAST_PASSED
         if nest.is_cold:
             outline(lowered, nest)

@@ -56,6 +56,8 @@ class Nest:
     # The formulas and the routines that it calls, in place of inlining them.
     outlined_formulas: frozenset[str] = frozenset()
     outlined_routines: list[str] = dataclasses.field(default_factory=list)
+    # From this size on, known lengths and offsets are passed to it at run time all the same.
+    least_passed: float = math.inf
     # Whether it is compiled in haste.
     is_cold: bool = False
 

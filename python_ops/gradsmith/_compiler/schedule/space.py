@@ -18,7 +18,7 @@ from gradsmith._compiler.graph.primitives.windows import Sliding, Windows
 from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.costs import FEW_TERMS, LANES, LONG_SEQUENCE
 
-MAX_LENGTHS = 64  # Frame::kMaxLengths
+MAX_LENGTHS = 64
 # An axis whose elements are named one by one is unrolled up to this length.
 MAX_LISTED = 128
 # A list of so many indices for each row fills a vector, and is faster in a loop.

@@ -78,8 +78,9 @@ class OnCpu(Writer):
         if access.op != "load" or len(access.args) == 1 or access in self._known:
             return super()._address(access)
         rest, shift = self._lowered.builder.split_constant(access.args[0])
-        at, size = self._value(rest) if rest else "int64_t{0}", self._name(access.args[1])
-        return f"{self._buffers[access.data.actual]}, Speculative{{{at}, {shift}, {size}}}"
+        at, size = self._value(rest) if rest else "int64_t{0}", self._position(access.args[1])
+        fields = f"{at}, {self._extent(shift)}, {size}"
+        return f"{self._buffers[access.data.actual]}, Speculative{{{fields}}}"
 
     def _compute(self, expr: Expr) -> str:
         if expr.op == "is_index" and expr in self._known:
@@ -89,7 +90,7 @@ class OnCpu(Writer):
         if (expr.op, expr.kind) == ("where", "int") and not self._varies(expr):
             return "any({}) ? {} : {}".format(*map(self._name, expr.args))
         if expr.op == "is_index" and self._strides.get(expr.args[0]) == NEXT:
-            return f"lanes_inside<T>({', '.join(map(self._name, expr.args))})"
+            return f"lanes_inside<T>({', '.join(map(self._position, expr.args))})"
         return super()._compute(expr)
 
     def _offset(self, buffer: Buffer, offset: Expr) -> str:
@@ -110,7 +111,7 @@ class OnCpu(Writer):
     @contextlib.contextmanager
     def _items(self) -> Iterator[None]:
         if self._nest.sweep and self._nest.is_segmented:
-            length = length_of(*self._nest.sweep.extents)
+            length = self._length(*self._nest.sweep.extents)
             self._line("const int64_t first = segment * frame.segment_length;")
             self._line(f"const int64_t last = lesser({length}, first + frame.segment_length);")
         with self._memos(self._nest.body), self._grid_loop():
@@ -133,9 +134,8 @@ class OnCpu(Writer):
         with self._braces("for (int64_t item = begin, taken = 1; item < end; item += taken)"):
             self._unravel_item()
             for variable in along_lanes:
-                left = (
-                    f"lesser(end - item, {length_of(*variable.extents)} - {self._name(variable)})"
-                )
+                length = self._length(*variable.extents)
+                left = f"lesser(end - item, {length} - {self._name(variable)})"
                 self._line(f"const int count = taken = {self._live(variable, left)};")
                 self._count = "count"
             yield
@@ -150,18 +150,16 @@ class OnCpu(Writer):
         step = "kLanes<T>" if self._lanes.runs_along(loop) else "1"
         if loop.variable is self._nest.sweep and self._nest.is_segmented:
             return "first", "last", step
-        return "0", length_of(*loop.variable.extents), step
+        return "0", self._length(*loop.variable.extents), step
 
     def _steps(self, loop: Loop) -> None:
         if loop.interior:
             first, last, _ = self._range(loop)
             with self._braces(""):
                 self._line(f"Interior interior{{{first}, {last}}};")
-                for terms, size, holds in loop.interior.values():
-                    start = " + ".join(map(self._name, terms)) or "0"
-                    self._line(
-                        f"interior.{'within' if holds else 'beside'}({start}, {self._name(size)});"
-                    )
+                for terms, end, holds in loop.interior.values():
+                    start, size = " + ".join(map(self._position, terms)) or "0", self._position(end)
+                    self._line(f"interior.{'within' if holds else 'beside'}({start}, {size});")
                 return super()._steps(loop)
         with self._memos(loop.body):
             super()._steps(loop)

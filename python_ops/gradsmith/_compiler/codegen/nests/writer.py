@@ -1,13 +1,15 @@
 """What the code for a nest is on both devices: its expressions, and its loops."""
 
 import contextlib
+import hashlib
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from gradsmith._compiler.codegen.executable import COLD
 from gradsmith._compiler.elementwise import op_type_of
-from gradsmith._compiler.graph.scalars import Expr, Extent
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.fma import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.program import Nest
@@ -25,39 +27,51 @@ _C_TYPES = {
     "float32": "float",
     "float64": "double",
 }
+# The ops whose second argument is an offset or a size. A divisor is better compiled in.
+_POSITIONAL = ("plus", "times", "is_index", "clamp")
+_MAX_PASSED = 96 - MAX_LENGTHS  # Of Frame::kMaxLengths
 _OPERATORS = {
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
     **{"Equal": "==", "NotEqual": "!=", "and": "&&", "or": "||"},
 }
 
 
-def emit(lowered: Lowered, writers: Sequence["Writer"], header: str) -> tuple[str, list[int]]:
-    """The source, and for each nest the number of its function. Equal nests share one."""
+class Function(NamedTuple):
+    """The code of a nest. Its buffers and lengths go by their slots in the frame."""
+
+    # All of it but the names of those, so that it is the same for any nest of the same form.
+    key: str
+    body: str
+    lengths: list[Extent]
+
+
+def emit(
+    lowered: Lowered, writers: Sequence["Writer"], header: str
+) -> tuple[str, list[tuple[str, list[Extent]]]]:
+    """The source, and for each nest the name of its function and the lengths that it is given."""
+    real = _C_TYPES[lowered.compute_type]
     lines = [
         f'#include "{header}"',
         "",
         "namespace gs::GS_TARGET {",
         "",
-        f"using T = {_C_TYPES[lowered.compute_type]};",
+        f"using T = {real};",
         "using Real = Types<T>::Real;",
         "using Int = Types<T>::Int;",
         "using Bool = Types<T>::Bool;",
     ]
-    bodies: dict[str, str] = {}
-    keys, hot = [], set()
-    for writer in writers:
-        keys.append(key := writer.without_names(body := writer.write()))
-        bodies.setdefault(key, body)
-        if not writer.is_cold:
-            hot.add(key)
-    numbers = {key: number for number, key in enumerate(bodies)}
-    for key, body in bodies.items():
-        lines += ["", f"GS_NEST(nest{numbers[key]}) {COLD * (key not in hot)}{body}"]
+    functions = [writer.function() for writer in writers]
+    hot = {x.key for x, writer in zip(functions, writers, strict=True) if not writer.is_cold}
+    names: dict[str, str] = {}
+    for key, body, _ in (x for x in functions if x.key not in names):
+        mark = COLD * (key not in hot)
+        names[key] = "nest_" + hashlib.sha256((real + mark + key).encode()).hexdigest()[:20]
+        lines += ["", f"GS_NEST({names[key]}) {mark}{body}"]
     lines += ["", "}  // namespace gs::GS_TARGET", ""]
-    return "\n".join(lines), [numbers[key] for key in keys]
+    return "\n".join(lines), [(names[x.key], x.lengths) for x in functions]
 
 
-def length_of(*extents: Extent) -> str:
+def length_of(*extents: Extent | str) -> str:
     factors = [str(extent) for extent in extents if extent != 1]
     return factors[0] if len(factors) == 1 else f"({' * '.join(factors)})" if factors else "1"
 
@@ -81,7 +95,8 @@ class Writer:
 
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
         self._lowered, self._buffers, self._slots = lowered, names, nest.buffers
-        self.is_cold = nest.is_cold
+        self.is_cold, self._least_passed = nest.is_cold, nest.least_passed
+        self._passed: set[int] = set()
         self._turn_to(nest)
         self._lines: list[str] = []
         self._depth = 0
@@ -95,17 +110,24 @@ class Writer:
         # The number of a vector's live lanes.
         self._count: str | None = None
 
-    def without_names(self, code: str) -> str:
-        """Each buffer goes by its slot in the frame."""
-        slots = {self._buffers[x]: f"#{slot}" for slot, x in enumerate(self._slots)}
-        return re.sub(r"\b(in|out|tmp)\d+\b", lambda name: slots.get(name[0], name[0]), code)
+    def function(self) -> Function:
+        """`n3` is a length of the call, and `k96` a known one that the frame holds all the same."""
+        self._write()
+        used = dict.fromkeys(re.findall(r"\b[nk]\d+\b", "\n".join(self._lines)))
+        self._lines[1:1] = (
+            f"  [[maybe_unused]] const int64_t {name} = frame.lengths[{slot}];"
+            for slot, name in enumerate(used)
+        )
+        slots = {
+            name: f"#{i}" for i, name in enumerate([*used, *map(self._buffers.get, self._slots)])
+        }
+        body = "\n".join(self._lines)
+        key = re.sub(r"\b(n|k|in|out|tmp)\d+\b", lambda name: slots.get(name[0], name[0]), body)
+        return Function(key, body, [(Dynamic if x[0] == "n" else int)(int(x[1:])) for x in used])
 
-    def write(self) -> str:
-        """The body of its function."""
+    def _write(self) -> None:
         nest = self._nest
         with self._braces(""):
-            for symbol in range(min(len(self._lowered.space.bounds), MAX_LENGTHS)):
-                self._line(f"[[maybe_unused]] const int64_t n{symbol} = frame.lengths[{symbol}];")
             actions = {
                 s.buffer.actual: s.action for x in nest.parts for s in x.statements if s.buffer
             }
@@ -119,7 +141,6 @@ class Writer:
                 self._line(f"const auto routine{i} = [](auto&... x) {{ return {routine}(x...); }};")
             self._declare_poll()
             self._take_steps(nest.repeat) if nest.repeat else self._once()
-        return "\n".join(self._lines)
 
     def _once(self) -> None:
         self._block(self._nest.prologue)
@@ -176,6 +197,17 @@ class Writer:
         self._depth -= 1
         self._line(closing)
 
+    def _extent(self, n: Extent) -> str:
+        """A length or an offset."""
+        if isinstance(n, Dynamic) or abs(n) < self._least_passed:
+            return str(n)
+        if len(self._passed) < _MAX_PASSED:
+            self._passed.add(abs(n))
+        return f"{'-' * (n < 0)}{'k' * (abs(n) in self._passed)}{abs(n)}"
+
+    def _length(self, *extents: Extent) -> str:
+        return length_of(*(self._extent(x) for x in extents if x != 1))
+
     def _grid(self) -> list[Expr]:
         """Its variables, from the one that changes fastest."""
         return sorted(self._nest.grid, key=lambda v: v is self._lanes.variable)[::-1]
@@ -183,7 +215,7 @@ class Writer:
     def _unravel_item(self) -> None:
         rest, grid = "item", self._grid()
         for variable in grid:
-            length = length_of(*variable.extents)
+            length = self._length(*variable.extents)
             value = rest if variable is grid[-1] else f"{rest} % {length}"
             self._line(f"const int64_t {self._name(variable)} = {value};")
             rest += f" / {length}"
@@ -196,6 +228,11 @@ class Writer:
         return self._names.setdefault(
             expr, f"{'i' if expr.op == 'variable' else 'v'}{len(self._names)}"
         )
+
+    def _position(self, expr: Expr) -> str:
+        """As `_name`, for an offset or a size."""
+        is_known = expr.op == "constant" and abs(expr.data) < 2**31
+        return self._extent(expr.data) if is_known else self._name(expr)
 
     def _value(self, expr: Expr) -> str:
         """As `_name`, but an integer that moves evenly is named by its first lane alone."""
@@ -231,7 +268,7 @@ class Writer:
 
     def _address(self, access: Expr) -> str:
         rest, shift = self._lowered.builder.split_constant(access.args[0])
-        pointer = self._buffers[access.data.actual] + (f" + {shift}" if shift else "")
+        pointer = self._buffers[access.data.actual] + f" + {self._extent(shift)}" * bool(shift)
         return f"{pointer}, {self._offset(access.data, rest) if rest else 0}"
 
     def _offset(self, buffer: Buffer, offset: Expr) -> str:
@@ -252,6 +289,8 @@ class Writer:
 
     def _compute(self, expr: Expr) -> str:
         op, args = expr.op, [self._value(arg) for arg in expr.args]
+        if op in _POSITIONAL and expr.args[1].op == "constant":
+            args[1] = self._position(expr.args[1])
         if op == "load":
             return f"load<{self._type(expr)}>({self._address(expr)})"
         if op == "address":
@@ -281,7 +320,7 @@ class Writer:
         if op == "where" and expr.kind == "real":
             return f"select({', '.join(args)})"
         if op in ("plus", "times") and not self._varies(expr):
-            return f" {'+' if op == 'plus' else '*'} ".join(map(self._name, expr.args))
+            return f" {'+' if op == 'plus' else '*'} ".join(map(self._position, expr.args))
         function = (
             f"integer::{expr.data or 'Where'}" if op in ("integer", "where") else op_type_of(op)
         )
