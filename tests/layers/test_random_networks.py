@@ -54,7 +54,8 @@ class RandomNetwork:
             *(layers.Conv2D(self._width(), size, **self._options()) for _ in range(3)),
             layers.DepthwiseConv2D(3, **self._options()),
             layers.SeparableConv2D(self._width(), 3, padding="same"),
-            layers.Conv2DTranspose(self._width(), size, self._one_of(1, 2), "same"),
+            # With a size of 1 and a stride of 2, TensorFlow's own oneDNN kernel may crash.
+            layers.Conv2DTranspose(self._width(), size, self._one_of(1, 1 + (size != 1)), "same"),
             layers.AveragePooling2D(self._one_of(2, 3), self._one_of(1, 2), "same"),
             layers.Cropping2D(((1, 0), (0, 1))),
             layers.GroupNormalization(1, epsilon=0.1),

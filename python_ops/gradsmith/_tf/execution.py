@@ -26,6 +26,8 @@ from gradsmith._tf.swaps import SWAP
 
 # The op for a tensor of so many elements takes longer than it does to hand it to another thread.
 _LARGE = 1 << 16
+# Parts of the names of ops that do so many times the work for each element.
+_HEAVY, _HEAVINESS = ("FFT", "Conv", "MatrixInverse", "Solve", "Cholesky", "Eig", "Svd", "Qr"), 16
 _CALLED_GRAPHS = ("_cond_graph", "_body_graph", "_true_graph", "_false_graph")
 _CONTROL = ("While", "If", "StatelessWhile", "StatelessIf")
 _IDLE = ("Placeholder", "Const", "Identity", "ReadVariableOp")
@@ -55,8 +57,14 @@ def _is_plain(op: tf.Operation) -> bool:
     return (is_local or graphs.changes_a_variable(op)) and not graphs.calls_functions(op)
 
 
-def _is_large(x: tf.Tensor) -> bool:
-    return x.dtype != tf.variant and (not x.shape.is_fully_defined() or math.prod(x.shape) > _LARGE)
+def _is_large(x: tf.Tensor, most: int = _LARGE) -> bool:
+    return x.dtype != tf.variant and (not x.shape.is_fully_defined() or math.prod(x.shape) > most)
+
+
+def _is_slow(op: tf.Operation) -> bool:
+    """Whether another thread could as well take it."""
+    is_heavy = any(part in op.type for part in _HEAVY)
+    return any(_is_large(y, _LARGE // _HEAVINESS if is_heavy else _LARGE) for y in op.outputs)
 
 
 def _gains_in_turn(ops: list[tf.Operation]) -> bool:
@@ -65,8 +73,8 @@ def _gains_in_turn(ops: list[tf.Operation]) -> bool:
     if any(op.type.endswith("If") for op in ops):
         return False
     busy = [op for op in ops if op.type not in (*_IDLE, *_CONTROL)]
-    large = [y for op in busy for y in op.outputs if _is_large(y)]
-    return len({y.op for y in large}) < 2 and all(y.consumers() for y in large)
+    large = (y for op in busy for y in op.outputs if _is_large(y))
+    return sum(map(_is_slow, busy)) < 2 and all(y.consumers() for y in large)
 
 
 def _needs_no_optimizer(op: tf.Operation) -> bool:

@@ -133,3 +133,21 @@ def test_a_modulus_and_its_gradient_hold_over_the_whole_range(dtype):
         found = gs.accelerate(lambda z: tf.abs(-conj(-z)) + 0, strict=True)(z)
     np.testing.assert_allclose(found, sizes, 4 * limits.eps)
     np.testing.assert_allclose(tape.gradient(found, z), 0.6 - 0.8j, 4 * limits.eps)
+
+
+def test_a_few_ops_do_not_repay_taking_their_complex_inputs_apart():
+    def update(w, slope, damping):
+        return (w - 0.01 * slope) / (1 + 0.1 * damping)
+
+    assert "0 kernels" in gs.explain(update, *(drawn(30) for _ in range(3)))
+
+
+@pytest.mark.parametrize("length, is_in_turn", [(64, True), (16_384, False)])
+def test_long_transforms_in_a_loop_may_run_side_by_side(length, is_in_turn):
+    def smoothed(x):
+        for _ in tf.range(3):
+            x = tf.sin(tf.signal.irfft(tf.signal.rfft(x)) * tf.signal.irfft(tf.signal.rfft(2 * x)))
+        return x
+
+    trace = gs.accelerate(smoothed).get_concrete_function(tf.zeros(length))
+    assert trace.runner._is_in_turn == is_in_turn

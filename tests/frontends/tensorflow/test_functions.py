@@ -415,6 +415,16 @@ def test_under_a_strategy():
     assert run_python("-c", DISTRIBUTED).stdout.split() == ["[15.", "60.]"]
 
 
+def test_kernels_from_the_same_lines_are_explained_once():
+    def steps(x):
+        for _ in range(4):
+            x = tf.math.zeta(tf.sin(x) * x + 9, 1.0)
+        return x
+
+    text = gs.explain(steps, X)
+    assert text.count("\nKernel ") == 1 and "These lines have 9 ops in 3 more kernels." in text
+
+
 def test_a_functions_kernels_are_compiled_together_and_once(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADSMITH_CACHE", str(tmp_path))
     monkeypatch.setattr(ahead, "_expected", collections.OrderedDict())

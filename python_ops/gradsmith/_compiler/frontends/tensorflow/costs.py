@@ -51,6 +51,8 @@ _CONTROL = (LOOP.encode(), CHOICE.encode())
 
 MATMULS = ("MatMul", PREFIX + "Matmul")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min", "Prod", "ArgMax", "ArgMin", "TopKV2")
+# On complex numbers, TensorFlow takes as long for one of these as for several passes.
+_SLOW_IF_COMPLEX = ("ComplexAbs", "Angle", "RealDiv", "Exp", "Log", "Sqrt", "Pow")
 
 # Parts of the names of ops that are bound by arithmetic, and have tuned kernels.
 _AT_PEAK = ("Conv", "FFT", "Pool", "FusedBatchNorm", "CudnnRNN", "Dilation2D", "LRN")
@@ -226,11 +228,13 @@ def reason_to_leave_region(
 ) -> str | None:
     """Each of its `conversions` is a pass that TensorFlow would not have needed."""
 
-    def is_work(op: tf.Operation) -> bool:
-        return op.type not in VIEWS and any(x.shape.rank != 0 for x in (*op.inputs, *op.outputs))
+    def passes(op: tf.Operation) -> int:
+        if op.type in VIEWS or all(x.shape.rank == 0 for x in (*op.inputs, *op.outputs)):
+            return 0
+        return 3 if op.type in _SLOW_IF_COMPLEX and op.inputs[0].dtype.is_complex else 1
 
     if not inputs:
         return "is a constant, which TensorFlow computes once"
-    if sum(map(is_work, ops)) < 2 + conversions and not any(map(_gains_by_itself, ops)):
+    if sum(map(passes, ops)) < 2 + conversions and not any(map(_gains_by_itself, ops)):
         return "has nothing to fuse with"
     return None

@@ -193,11 +193,11 @@ class Partition:
         return list(found.values())
 
     def _conversions(self, region: Sequence[tf.Operation]) -> int:
-        """How many complex tensors are taken apart or put together for TensorFlow's ops."""
+        """How many ops take its complex tensors apart, or put them together, for TensorFlow."""
         needs = self._survey.needs
-        taken = (x for x in self.inputs(region) if x.op not in needs)
+        taken = [x for x in self.inputs(region) if x.op not in needs]
         given = (op for op in region if any(user not in needs for user in self._after[op]))
-        tensors = [*taken, *(y for op in given for y in op.outputs)]
+        tensors = [*taken, *taken, *(y for op in given for y in op.outputs)]
         return sum(x.dtype.is_complex and x.shape.rank != 0 for x in tensors)
 
     def stored(self, outputs: Sequence[tf.Tensor]) -> set[tf.Operation]:

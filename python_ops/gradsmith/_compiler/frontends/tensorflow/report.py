@@ -138,12 +138,19 @@ def _without_trivial(parts: Sequence[Part], total: float) -> tuple[Sequence[Part
 
 def _of_kernels(parts: Sequence[Part], total: float) -> Iterator[str]:
     shown, trivial = _without_trivial(parts, total)
-    for number, part in enumerate(shown, 1):
+    # The steps of an unrolled loop, or the blocks of a deep model, come from the same lines.
+    by_lines = collections.defaultdict(list)
+    for part in shown:
+        by_lines[tuple(_lines(part.ops))].append(part)
+    for number, (lines, (part, *others)) in enumerate(by_lines.items(), 1):
         assert part.region
         size = _count(len(part.ops), "op")
         kind = " with a loop or a choice" * (part.ops != part.region.ops)
         yield f"\nKernel {number} does {size}{kind}, and {_spared(part.region)}:"
-        yield from (f"  {line}" for line in _lines(part.ops))
+        yield from (f"  {line}" for line in lines)
+        if others:
+            ops = _count(sum(len(x.ops) for x in others), "op")
+            yield f"  These lines have {ops} in {_count(len(others), 'more kernel')}."
     if trivial:
         ops = sum(len(part.ops) for part in trivial)
         yield f"\n{len(trivial)} small kernels do {_count(ops, 'op')}."
