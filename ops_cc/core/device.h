@@ -302,7 +302,6 @@ struct StripsJob {
   int64_t least_strip_rows;
   // The numbers of the lengths that tell nests how many rows a strip has, and its first.
   int64_t counter, first;
-  Lengths lengths;
   std::vector<Buffer> buffers;
   std::vector<std::variant<Nest, Product, Contraction, Repeat>> steps;
 };
@@ -434,7 +433,7 @@ class Device {
   virtual NestCut cut(const NestSize& size) const = 0;
   virtual ScatterCopies scatter_copies(const Frame& frame, const Tensor& result) const = 0;
   virtual void run_nest(const void* code, Frame& frame, const NestSize& size) = 0;
-  virtual void run_strips(const StripsJob&, Frame&) {
+  virtual void run_strips(const StripsJob&, const Lengths&, Frame&) {
     throw std::logic_error("only code for the CPU runs in strips");
   }
   virtual void contract(const ContractionJob&) {

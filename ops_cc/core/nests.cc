@@ -12,6 +12,8 @@ namespace {
 
 // A multiple of every vector, and of what a GPU reads at once.
 constexpr int64_t kArenaAlignment = 256;
+// Of repeats, which are run by recursion.
+constexpr size_t kMaxNesting = 64;
 
 // Code for the CPU never meets the 16-bit types: they are converted on the way in and out.
 bool suits(DType given, DType buffer) {
@@ -96,7 +98,7 @@ void Nests::read_commands(const Plan& plan) {
       commands_.push_back(read_routine(record));
     } else if (record.name() == "repeat") {
       if (record["is_while"].flag() && !checks_indices_) record["is_while"].refuse();
-      if (open.size() == Frame::kMaxLengths) record["counter"].refuse();
+      if (open.size() == kMaxNesting) record["counter"].refuse();
       open.push_back(commands_.size());
       commands_.push_back(Repeat{rules_.read_counter(record["counter"]), dimension("start"),
                                  dimension("length"), dimension("limit"), dimension("stride"),
@@ -298,7 +300,7 @@ class Nests::Call {
     auto job = strips_jobs_.find(body);
     if (job == strips_jobs_.end())
       job = strips_jobs_.emplace(body, code_.strips_job(body - 1, lengths_, buffers_)).first;
-    device_.run_strips(job->second, frame_);
+    device_.run_strips(job->second, lengths_, frame_);
   }
 
   void run_as_one_strip(const Strips& strips, size_t body) {

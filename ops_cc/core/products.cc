@@ -177,7 +177,7 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
   const auto body = commands_.begin() + command + 1, end = commands_.begin() + strips.end;
   StripsJob job;
   job.counter = strips.counter, job.first = strips.first;
-  job.rows = length_of(strips.rows, lengths), job.lengths = lengths;
+  job.rows = length_of(strips.rows, lengths);
 
   const auto size_of_strip = [&](const Dimensions& dimensions) -> StripsJob::Size {
     lengths[job.counter] = 0;

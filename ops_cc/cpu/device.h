@@ -43,7 +43,7 @@ class CpuDevice final : public Device {
     return {frame.segments, DType::kFloat64};
   }
   void run_nest(const void* code, Frame& frame, const NestSize& size) override;
-  void run_strips(const StripsJob& job, Frame& frame) override;
+  void run_strips(const StripsJob& job, const Lengths& lengths, Frame& frame) override;
   void contract(const ContractionJob& job) override;
   void sort(const SortJob& job) override;
   void draw(const DrawJob& job) override;

@@ -135,8 +135,8 @@ struct Preparation {
 template <class T>
 class Segment {
  public:
-  Segment(const Preparation<T>& shared, int64_t number, const Frame& frame)
-      : shared_(shared), job_(shared.job), number_(number), lengths_(job_.lengths), frame_(frame) {
+  Segment(const Preparation<T>& shared, int64_t number, const Lengths& lengths, const Frame& frame)
+      : shared_(shared), job_(shared.job), number_(number), lengths_(lengths), frame_(frame) {
     const int64_t private_bytes = job_.private_row_bytes * shared.strip_rows;
     memory_ = allocate_aligned(private_bytes + shared.total_bytes);
     char* const start = static_cast<char*>(memory_.get());
@@ -263,13 +263,14 @@ class Segment {
 
 }  // namespace
 
-void CpuDevice::run_strips(const StripsJob& job, Frame& frame) {
+void CpuDevice::run_strips(const StripsJob& job, const Lengths& lengths, Frame& frame) {
   frame.watch = &interruption_;
   with_compute_type(job.dtype, [&](auto zero) {
     using T = decltype(zero);
     const Preparation shared(kernels_for<T>(variant_), job);
     pack(shared.packer);
-    parallel_for(job.segments, [&](int64_t number) { Segment(shared, number, frame).run(); });
+    parallel_for(job.segments,
+                 [&](int64_t number) { Segment(shared, number, lengths, frame).run(); });
     for (size_t i = 0; i < job.buffers.size(); ++i) {
       const auto& buffer = job.buffers[i];
       if (buffer.role == Role::kTotal && job.segments == 0)

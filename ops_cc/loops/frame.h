@@ -106,7 +106,7 @@ class InterruptPoll {
 // A nest has a grid of independent items, and for each item a sweep, which is cut into segments.
 // On a GPU the segments take turns along the sweep, and on a CPU each takes a stretch of it.
 struct Frame {
-  // As many as keep this within the 4 kB of a CUDA kernel's parameters.
+  // As many as keep this within the 4 kB of a CUDA kernel's parameters. The compiler knows both.
   static constexpr int kMaxLengths = 96, kMaxBuffers = 400;
   // Of a block, on a GPU.
   static constexpr int kThreads = 256;

@@ -8,7 +8,7 @@ the first of them that has to be compiled.
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from gradsmith._runtime.toolchains import CORES
@@ -31,12 +31,16 @@ def expect(key: Hashable, job: Job) -> None:
             _expected.popitem(last=False)
 
 
-@contextlib.contextmanager
-def with_all(target: str, but: Callable[[Any], bool] = lambda _: False) -> Iterator[None]:
-    """They are compiled meanwhile, and after that unless the caller fails."""
+def expected() -> list[Any]:
     with _lock:
-        jobs = collections.deque(job for key, job in _expected.items() if not but(key))
-        _expected.clear()
+        return list(_expected)
+
+
+@contextlib.contextmanager
+def compiling(keys: Iterable[Hashable], target: str) -> Iterator[None]:
+    """These are compiled meanwhile, and after that unless the caller fails."""
+    with _lock:
+        jobs = collections.deque(_expected.pop(key) for key in keys if key in _expected)
 
     def work() -> None:
         # Whatever fails here fails again for the op that needs it, which reports it.
@@ -53,6 +57,7 @@ def with_all(target: str, but: Callable[[Any], bool] = lambda _: False) -> Itera
         raise
 
 
-def count(is_meant: Callable[[Any], bool] = lambda _: True) -> int:
+def forget(keys: Iterable[Hashable]) -> None:
     with _lock:
-        return sum(map(is_meant, _expected))
+        for key in keys:
+            _expected.pop(key, None)

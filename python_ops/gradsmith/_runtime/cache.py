@@ -2,7 +2,8 @@
 
 A file's name is three hashes: of all that went into it, of the compiler that made it, and of its
 own bytes. So a damaged file is noticed before it is loaded, and processes that race write the same
-file, each atomically. Its time of modification tells when it was last used.
+file, each atomically. Its time of modification tells when it was last used. An object file is named
+by its bytes alone, and is found by way of its nests.
 """
 
 import contextlib
@@ -119,20 +120,21 @@ class Objects:
         self._home, self._stem = folder(), _stem(_key("objects", toolchain), toolchain)
         self._read = functools.cache(_read)
 
-    def link(self, name: str) -> pathlib.Path:
-        return self._home / _LINKS / f"{self._stem}-{name}"
+    def symlink(self, name: str) -> pathlib.Path:
+        return self._home / _LINKS / _digest(self._stem.encode(), name.encode())
 
     def find(self, name: str) -> bytes | None:
         with contextlib.suppress(OSError):
-            return self._read(self._home / self.link(name).readlink().name)
+            return self._read(self._home / self.symlink(name).readlink().name)
         return None
 
     def add(self, code: bytes, names: Iterable[str]) -> None:
         """What cannot be kept, or is cut short, is just compiled again."""
         with contextlib.suppress(OSError):
-            (path := self._home / f"{self._stem}-{_digest(code)}.o").write_bytes(code)
+            # With so short a name, a link to it takes no block of the disk.
+            (path := self._home / f"{_digest(code)}.o").write_bytes(code)
             (self._home / _LINKS).mkdir(exist_ok=True)
-            for link in map(self.link, names):
+            for link in map(self.symlink, names):
                 link.unlink(missing_ok=True)
                 link.symlink_to(f"../{path.name}")
 

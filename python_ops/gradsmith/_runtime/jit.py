@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from gradsmith import _native
 from gradsmith._compiler import kernels
@@ -21,6 +21,9 @@ from gradsmith._runtime.toolchains import CORES, Toolchain, find_compiler, toolc
 
 # A shorter kernel is scheduled in about the time that it takes to look one up.
 _LEAST_CACHED_BYTES = 1500
+
+# The hashes of the kernels that have code, which mostly serves other lengths too.
+_built: set[int] = set()
 
 
 @functools.cache
@@ -50,6 +53,7 @@ def build(
     if len(wanted) != len(kernel.output_types):
         raise ValueError(f"the graph does not have {len(wanted)} outputs")
     shapes = tuple(None if shape is None else tuple(shape) for shape in shapes)
+    _built.add(hash(kernel.text))
     with progress.working(), few_collections():
         executable = _executable(kernel, shapes, tuple(wanted), toolchain_for(target).is_cuda)
         toolchain = by_nests(toolchain_for(target, executable.flags), executable.source)
@@ -70,17 +74,18 @@ def require_a_way_to_build() -> None:
 
 
 def expect(kernel: Kernel, shapes: Shapes, with_saved: bool) -> None:
-    """Has it compiled along with the next of the kernels that are expected."""
+    """Has it compiled at its function's first run, or along with another that is expected."""
     wanted = [with_saved or i < kernel.result_count for i in range(len(kernel.output_types))]
     ahead.expect((kernel.text, repr(shapes)), functools.partial(build, kernel, shapes, wanted))
 
 
 @contextlib.contextmanager
-def first_run(is_on_cpu: bool) -> Iterator[None]:
-    """A single kernel waits for its op, which may want it for other lengths than were expected."""
-    with few_collections(), contextlib.ExitStack() as stack:
-        if is_on_cpu and ahead.count() > 1 and not os.environ.get("GRADSMITH_KERNELS"):
-            stack.enter_context(ahead.with_all(_native.current_backend()))
+def first_run(texts: Collection[bytes]) -> Iterator[None]:
+    """Around that of a function which runs these kernels on the CPU."""
+    new = [key for key in ahead.expected() if key[0] in texts and hash(key[0]) not in _built]
+    # A single kernel waits for its op, which may want it for other lengths than were expected.
+    starts = len(new) > 1 and not os.environ.get("GRADSMITH_KERNELS")
+    with few_collections(), ahead.compiling(new * starts, _native.current_backend()):
         yield
 
 
@@ -105,11 +110,8 @@ class Compiler:
     def compile(
         text: bytes, shapes: list[list[int]], wanted: list[bool], target: str
     ) -> tuple[str, bytes]:
-        def is_meant(key: tuple[bytes, str]) -> bool:
-            return key[0] == text
-
-        with (
-            ahead.with_all(target, is_meant) if ahead.count(is_meant) else contextlib.nullcontext()
-        ):
+        expected = ahead.expected()
+        ahead.forget(own := [key for key in expected if key[0] == text])
+        with ahead.compiling(expected if own else (), target):
             plan, path = build(load(text), shapes, wanted, target)
         return plan, bytes(path)

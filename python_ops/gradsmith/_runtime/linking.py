@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from gradsmith._compiler.codegen.executable import Nests
+from gradsmith._compiler.codegen.executable import SplitSource
 from gradsmith._runtime import cache
 from gradsmith._runtime.toolchains import CORES, Toolchain
 
@@ -35,7 +35,7 @@ def by_nests(toolchain: Toolchain, source: str) -> Toolchain:
 @contextlib.contextmanager
 def _claimed(kept: cache.Objects, names: Iterable[str]) -> Iterator[list[str]]:
     """Those that the caller is to compile. It then waits for the threads that have the others."""
-    links, end = {name: kept.link(name) for name in names}, threading.Event()
+    links, end = {name: kept.symlink(name) for name in names}, threading.Event()
     with _lock:
         ends = {name: _under_way.setdefault(link, end) for name, link in links.items()}
     own = [name for name in ends if ends[name] is end]
@@ -51,7 +51,7 @@ def _claimed(kept: cache.Objects, names: Iterable[str]) -> Iterator[list[str]]:
 
 
 def _build(toolchain: Toolchain, source: pathlib.Path, output: pathlib.Path) -> None:
-    nests, kept = Nests.of(source.read_text()), cache.Objects(toolchain)
+    nests, kept = SplitSource.of(source.read_text()), cache.Objects(toolchain)
     # By the name of a nest, an object file that holds it.
     objects: dict[str, bytes] = {}
 

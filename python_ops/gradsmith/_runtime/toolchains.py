@@ -37,7 +37,7 @@ class Toolchain:
     suffix: str
     # From a source file to a file of this suffix or, if it can `link`, to an object file.
     build: Callable[[pathlib.Path, pathlib.Path], None]
-    # Tells one compiler from another. Only this and `build` need one.
+    # Tells one compiler from another. Only this, `build` and `link` need one.
     version: Callable[[], str] = str
     # Makes a precompiled header, which `build` takes if it lies beside the source.
     for_headers: "Toolchain | None" = None

@@ -126,12 +126,19 @@ class Runner:
         # Whether TensorFlow takes its ops in turn on one thread, which halves what each costs.
         self._is_in_turn = False
         self._sequence: OpSequence | None = None
-        self._has_run = False
-        if (ops := _plain_ops(trace)) is None:
+        ops = _plain_ops(trace)
+        kernels = [
+            op for op in ops or trace.graph.get_operations() if op.type in kernel_op.OP_TYPES
+        ]
+        # Until its first run, the texts of the kernels that it runs on the CPU.
+        self._unrun: set[bytes] | None = set()
+        if not tf.config.get_visible_devices("GPU"):
+            self._unrun = {op.get_attr("graph") for op in kernels}
+        if ops is None:
             return
         self._stops = _stops(trace.graph, ops)
         # By these, Ctrl-C tells its kernels from the work of other threads.
-        self._labels = list({op.get_attr("label") for op in ops if op.type in kernel_op.OP_TYPES})
+        self._labels = list({op.get_attr("label") for op in kernels})
         if _suits_a_sequence(trace, ops):
             # A fault in its constants is for the function to report.
             with contextlib.suppress(tf.errors.OpError, TypeError, ValueError):
@@ -141,9 +148,9 @@ class Runner:
             kernel_op.expect_with_saved(op)
 
     def __call__(self, arguments: list[tf.Tensor], captures: list[tf.Tensor]) -> Any:
-        if not self._has_run:
-            self._has_run = True
-            with jit.first_run(is_on_cpu=not tf.config.get_visible_devices("GPU")):
+        if (texts := self._unrun) is not None:
+            self._unrun = None
+            with jit.first_run(texts):
                 return self(arguments, captures)
         # The profiler shows the ops of a function only.
         if self._sequence and self._sequence.holds(captures) and not profiler.enabled():

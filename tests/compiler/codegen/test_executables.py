@@ -3,7 +3,7 @@ import re
 from text import assert_text, call, graph, program
 
 from gradsmith._compiler.codegen import launch_plan, nest_plan
-from gradsmith._compiler.codegen.executable import COLD, Nests, Plan
+from gradsmith._compiler.codegen.executable import COLD, Plan, SplitSource
 from gradsmith._compiler.codegen.threads.plain import plain_source
 from gradsmith._compiler.codegen.threads.windows import neighbours
 from gradsmith._compiler.loops.launch import Launch
@@ -36,7 +36,9 @@ def test_kernels_that_differ_in_long_lengths_have_the_same_function():
     def names(width, dtype="float32", unused=""):
         known = f"Reshape(x, start=1, count=1, lengths=({width},))"
         text = f"def kernel({unused}x: {dtype}[n, {width}]): return Add({known}, x[:, :1])"
-        return set(Nests.of(nest_plan.executable(graph(text), [True], cuda=False).source).functions)
+        return set(
+            SplitSource.of(nest_plan.executable(graph(text), [True], cuda=False).source).functions
+        )
 
     assert names(96) == names(128, unused="y: float32[m], ")
     assert names(96, "float64") != names(96) != names(32)
@@ -44,7 +46,7 @@ def test_kernels_that_differ_in_long_lengths_have_the_same_function():
 
 def test_each_unit_has_the_head_and_some_of_the_nests():
     source = nest_plan.executable(centred(3), [True] * 2, cuda=False).source
-    nests = Nests.of(source)
+    nests = SplitSource.of(source)
     names = list(nests.functions)
     assert nests.source(names) == source and len(nests.units(names, len(source))) == 1
     first, second = nests.units(names, len(source) * 2 // 3)
@@ -57,7 +59,7 @@ def test_cold_nests_have_units_of_their_own(monkeypatch):
     found = graph(
         "def kernel(x: float32[n, k], y: float32[m]): return ReduceSum(Exp(x), axes=(1,)), Sin(y)"
     )
-    nests = Nests.of(nest_plan.executable(found, [True] * 2, cuda=False).source)
+    nests = SplitSource.of(nest_plan.executable(found, [True] * 2, cuda=False).source)
     hot, cold = map(nests.source, nests.units(nests.functions, 10**6))
     assert "Exp::" in hot and COLD not in hot and "call<Sin>" in cold and COLD in cold
 

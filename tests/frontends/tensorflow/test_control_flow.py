@@ -64,6 +64,20 @@ def test_recurrent_layers(make):
     assert_compiled(lambda x: layer(x, mask=mask), [x], variables=layer.trainable_variables)
 
 
+def test_strips_in_a_loop_whose_rows_meet_read_the_inputs_of_each_step():
+    def centred(weights, inputs):
+        def step(h, x):
+            h = tf.tanh(h @ weights / 4 + x)
+            return h - tf.reduce_mean(h, 0)
+
+        return tf.foldl(step, inputs, inputs[0])
+
+    given = normal(24, 24), normal(4, 300, 24)
+    kernel = gs.kernel(centred)
+    assert_close(kernel(*given), centred(*given), 1e-12)
+    assert re.search(r"^repeat.*^    parallel for \w+ rows", kernel.source("loops"), re.M | re.S)
+
+
 def test_steps_that_hand_nothing_on_are_a_batch():
     kernel = gs.kernel(lambda x: tf.map_fn(lambda row: tf.sin(row) * row[0], x))
     x = normal(30, 3)

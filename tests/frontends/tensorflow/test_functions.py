@@ -440,6 +440,17 @@ def test_a_functions_kernels_are_compiled_together_and_once(tmp_path, monkeypatc
     assert len(builders) == 4 and any("work" in name for name in builders)
 
 
+def test_a_first_run_starts_its_own_new_kernels(monkeypatch):
+    started, compiling = [], ahead.compiling
+    monkeypatch.setattr(ahead, "compiling", lambda *x: started.append(len(x[0])) or compiling(*x))
+    gs.accelerate(lambda x: cut_in_two(1.375 * x)).get_concrete_function(X)
+    function = gs.accelerate(lambda x: tf.cos(cut_in_two(1.625 * x)))
+    function(X)
+    first = len(started)
+    function(tf.concat([X, X], 0))
+    assert started[0] == 2 and started[first] == 0
+
+
 @pytest.mark.parametrize("place", ["file", "terminal", "notebook"])
 def test_a_long_wait_is_told_on_a_terminal_and_in_a_notebook(monkeypatch, place):
     members = {"__module__": "ipykernel.iostream"} if place == "notebook" else {}

@@ -26,7 +26,7 @@ class Executable:
     flags: tuple[str, ...] = ()
 
 
-class Nests(NamedTuple):
+class SplitSource(NamedTuple):
     """The source of some nests, taken apart."""
 
     head: str
@@ -35,9 +35,9 @@ class Nests(NamedTuple):
     tail: str
 
     @staticmethod
-    def of(source: str) -> "Nests":
+    def of(source: str) -> "SplitSource":
         head, *functions, tail = re.split(r"(?m)^(?=GS_NEST\(|}  // namespace)", source)
-        return Nests(head, {x[len("GS_NEST(") : x.index(")")]: x for x in functions}, tail)
+        return SplitSource(head, {x[len("GS_NEST(") : x.index(")")]: x for x in functions}, tail)
 
     def units(self, names: Collection[str], most_bytes: int) -> list[list[str]]:
         """These names in groups of about equal size, the hot first, and apart from the cold."""

@@ -45,8 +45,10 @@ def _ignores_sign_of_zero(value: Expr, steps: list[Expr]) -> bool:
 def memoize(lowered: Lowered, nest: Nest) -> None:
     for block, strides, around in () if nest.tile_rows else nest.lanes.blocks():
         variables = (around[-1].variable,) if around else nest.grid * (block is nest.body)
+        if not variables or variables[-1].data.role == "probe":
+            continue
         row = {*variables, *(x for item in block for x in members_of(item))}
-        for loop in (x for x in block if variables and isinstance(x, Loop) and x.is_rare):
+        for loop in (x for x in block if isinstance(x, Loop) and x.is_rare):
             steps = [x for item in loop.body for x in members_of(item)]
             read = [loop.guard, *(member.args[1] for member in loop.members)]
             read += (y for x in steps for y in operands(x)[: 2 if x.op == "accumulate" else None])

@@ -168,23 +168,26 @@ class OnCpu(Writer):
     def _memos(self, block: Block) -> Iterator[None]:
         """Around the loop over a block, a memo and a function for each memoized loop in that."""
         loops = [x for x in block if isinstance(x, Loop) and x.memo_key]
-        for loop in loops:
-            memo, folds = f"{self._name(loop.members[0])}_memo", _folds(loop)
-            self._line(f"Memo<T, {len(loop.memo_key)}, {len(folds)}> {memo};")
-            head = f"const auto {memo}_loop = [=, &poll](auto& memo, [[maybe_unused]] Real times)"
-            with self._braces(head, "};"):
-                self._line("[[maybe_unused]] const int count = memo.count;")
-                for i, x in enumerate(loop.memo_key):
-                    self._line(f"const auto {self._name(x)} = memo.{x.kind}_at({i});")
-                outside, self._count, self._is_in_memo = self._count, "count", True
-                super()._loop(loop)
-                self._count, self._is_in_memo = outside, False
-                for i, x in enumerate(folds):
-                    self._line(f"memo.results[{i}] = {self._name(x)};")
-        yield
-        for loop in loops:
-            memo = f"{self._name(loop.members[0])}_memo"
-            self._line(f"{memo}.catch_up({memo}_loop);")
+        with self._braces("") if loops else contextlib.nullcontext():
+            memos = list(map(self._declare_memo, loops))
+            yield
+            for memo in memos:
+                self._line(f"{memo}.catch_up({memo}_loop);")
+
+    def _declare_memo(self, loop: Loop) -> str:
+        memo, folds = f"{self._name(loop.members[0])}_memo", _folds(loop)
+        self._line(f"Memo<T, {len(loop.memo_key)}, {len(folds)}> {memo};")
+        head = f"const auto {memo}_loop = [=, &poll](auto& memo, [[maybe_unused]] Real times)"
+        with self._braces(head, "};"):
+            self._line("[[maybe_unused]] const int count = memo.count;")
+            for i, x in enumerate(loop.memo_key):
+                self._line(f"const auto {self._name(x)} = memo.{x.kind}_at({i});")
+            outside, self._count, self._is_in_memo = self._count, "count", True
+            super()._loop(loop)
+            self._count, self._is_in_memo = outside, False
+            for i, x in enumerate(folds):
+                self._line(f"memo.results[{i}] = {self._name(x)};")
+        return memo
 
     def _loop(self, loop: Loop) -> None:
         if not loop.memo_key:
@@ -194,9 +197,9 @@ class OnCpu(Writer):
         for x in folds:
             self._line(f"Real {self._name(x)} = {self._identity(x)};")
         with self._braces(f"if (any({self._name(loop.guard)}))"):
-            key = ", ".join(
-                self._name(x) + " + Real(0)" * drops for x, drops in loop.memo_key.items()
-            )
+            # To add 0 turns -0 into 0.
+            parts = (self._name(x) + " + Real(0)" * adds for x, adds in loop.memo_key.items())
+            key = ", ".join(parts)
             scatters = str(len(folds) < len(loop.members)).lower()
             self._line(f"{memo}.run({memo}_loop, {scatters}, {self._count}, {key});")
             for i, x in enumerate(folds):

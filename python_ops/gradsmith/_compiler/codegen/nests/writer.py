@@ -27,9 +27,10 @@ _C_TYPES = {
     "float32": "float",
     "float64": "double",
 }
-# The ops whose second argument is an offset or a size. A divisor is better compiled in.
+# The ops whose second argument is an offset or a size.
 _POSITIONAL = ("plus", "times", "is_index", "clamp")
-_MAX_PASSED = 96 - MAX_LENGTHS  # Of Frame::kMaxLengths
+# Frame::kMaxLengths has room for so many, beside those of the call.
+_MAX_PASSED = 96 - MAX_LENGTHS
 _OPERATORS = {
     **{"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="},
     **{"Equal": "==", "NotEqual": "!=", "and": "&&", "or": "||"},
@@ -215,7 +216,8 @@ class Writer:
     def _unravel_item(self) -> None:
         rest, grid = "item", self._grid()
         for variable in grid:
-            length = self._length(*variable.extents)
+            # A division by a known length is a multiplication.
+            length = (self._length if self.is_cold else length_of)(*variable.extents)
             value = rest if variable is grid[-1] else f"{rest} % {length}"
             self._line(f"const int64_t {self._name(variable)} = {value};")
             rest += f" / {length}"

@@ -197,6 +197,7 @@ class Partition:
         needs = self._survey.needs
         taken = [x for x in self.inputs(region) if x.op not in needs]
         given = (op for op in region if any(user not in needs for user in self._after[op]))
+        # One op takes the real part, and another the imaginary one.
         tensors = [*taken, *taken, *(y for op in given for y in op.outputs)]
         return sum(x.dtype.is_complex and x.shape.rank != 0 for x in tensors)
 
