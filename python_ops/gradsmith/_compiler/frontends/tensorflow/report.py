@@ -149,8 +149,8 @@ def _of_kernels(parts: Sequence[Part], total: float) -> Iterator[str]:
         yield f"\nKernel {number} does {size}{kind}, and {_spared(part.region)}:"
         yield from (f"  {line}" for line in lines)
         if others:
-            ops = _count(sum(len(x.ops) for x in others), "op")
-            yield f"  These lines have {ops} in {_count(len(others), 'more kernel')}."
+            size = _count(sum(len(x.ops) for x in others), "op")
+            yield f"  These lines have {size} in {_count(len(others), 'more kernel')}."
     if trivial:
         ops = sum(len(part.ops) for part in trivial)
         yield f"\n{len(trivial)} small kernels do {_count(ops, 'op')}."
