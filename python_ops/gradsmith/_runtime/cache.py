@@ -6,6 +6,7 @@ file, each atomically. Its time of modification tells when it was last used. An 
 by its bytes alone, and is found by way of its nests.
 """
 
+import collections
 import contextlib
 import fcntl
 import functools
@@ -36,6 +37,8 @@ _LINKS = "nests"
 
 # By a header and the options: its precompiled form, or None while there is none.
 _precompiled: dict[tuple[str, str], pathlib.Path | None] = {}
+# By a folder and its capacity: so many bytes may be added before its files are counted again.
+_room: dict[tuple[pathlib.Path, int], float] = collections.defaultdict(float)
 # A thread that needs what another is building waits for that.
 _building: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
@@ -148,8 +151,10 @@ def _build(source: str, toolchain: Toolchain, home: pathlib.Path, stem: str) -> 
         _link_precompiled_header(source, toolchain, scratch)
         output = scratch / f"kernel{toolchain.suffix}"
         toolchain.build(scratch / "kernel.cc", output)
+        _room[home, capacity] -= sum(x.stat().st_size for x in scratch.iterdir())
         path = output.replace(home / f"{stem}-{_digest(output.read_bytes())}{toolchain.suffix}")
-    _evict(home, capacity, spared=path)
+    if _room[home, capacity] < 0:
+        _room[home, capacity] = min(_evict(home, capacity, spared=path), capacity * _SLACK)
     return path
 
 
@@ -210,20 +215,24 @@ def _capacity() -> int:
     return int(megabytes) * 10**6
 
 
-def _evict(home: pathlib.Path, capacity: int, spared: pathlib.Path) -> None:
-    """Removes the files that have gone unused for longest. Code that is loaded stays usable."""
+def _evict(home: pathlib.Path, capacity: int, spared: pathlib.Path) -> int:
+    """Removes the files that have gone unused for longest, and returns the bytes that are free.
+
+    Code that is loaded stays usable.
+    """
     files = {}
     for entry in os.scandir(home):
         with contextlib.suppress(OSError):  # Another process may be at the same work.
             if entry.is_file():
                 files[entry.name] = entry.stat()
-    if (excess := sum(file.st_size for file in files.values()) - capacity) <= 0:
-        return
+    if (free := capacity - sum(file.st_size for file in files.values())) >= 0:
+        return free
     for name in sorted(files.keys() - {spared.name}, key=lambda name: files[name].st_mtime):
-        if excess <= -capacity * _SLACK:
+        if free >= capacity * _SLACK:
             break
         (home / name).unlink(missing_ok=True)
-        excess -= files[name].st_size
+        free += files[name].st_size
     for link in (home / _LINKS).glob("*"):
         if not link.exists():
             link.unlink(missing_ok=True)
+    return free
