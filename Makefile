@@ -33,7 +33,7 @@ libraries: $(VENV)/.ready
 	$(PY) -m pip install --quiet --no-deps --group libraries
 
 test-passes: $(VENV)/.ready
-	$(PY) -m pytest --quiet tests/compiler
+	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 4 tests/compiler
 
 test: test-passes build
 	$(PY) -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -43,7 +43,7 @@ def assert_as_stock(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_for(*(name for name in list(CASES)[::8] if "AugMix" not in name))
+@pytest.mark.quick_for(*(name for name in list(CASES)[::16] if "AugMix" not in name))
 def test_before_the_schedule(name, without_compiler):
     assert_as_stock(name)
 

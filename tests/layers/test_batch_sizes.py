@@ -55,7 +55,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.quick_for("convolutional", "wide_filters")
+@pytest.mark.quick_for("convolutional")
 def test_a_loss_and_its_gradients(name):
     keras.utils.set_random_seed(0)
     shape, network = MODELS[name]

@@ -35,7 +35,7 @@ def assert_compiled(function, inputs, signature=None, variables=()):
 
 
 @pytest.mark.parametrize("function", LOOPS, ids=range(len(LOOPS)))
-@pytest.mark.quick_for(*"012345")
+@pytest.mark.quick_for(*"0135")
 def test_each_form_becomes_a_kernel_for_any_number_of_rows(function):
     signature = [tf.TensorSpec([None, 3], tf.float64)] * 2
     assert_compiled(lambda x, y: function(x, y), [2 * normal(21, 3), normal(21, 3)], signature)

@@ -122,6 +122,7 @@ def edits_of_each_kind():
 @pytest.mark.parametrize("is_counted", [True, False], ids=["counted", "open"])
 @pytest.mark.quick_for("counted")
 @pytest.mark.quick_for("rows")
+@pytest.mark.quick_for("InTensor", "one_write", "chosen")
 def test_values_and_gradients_are_tensorflows(kind, edit, shape, is_counted):
     run, inputs = loop_of(kind, edit, is_counted), inputs_for(shape)
     fast, count = gs.accelerate(run, autograph=False), 1 + (edit is one_write and kind is InTensor)

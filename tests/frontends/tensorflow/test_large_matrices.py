@@ -44,7 +44,7 @@ def assert_compiled_and_equal(function, inputs, count, **options):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_for("cholesky", "pivots")
+@pytest.mark.quick_for("cholesky")
 def test_in_a_loop(name):
     assert_compiled_and_equal(in_a_loop(CASES[name]), system(19, 3), count=1)
 

@@ -57,6 +57,7 @@ def with_a_tape_in_the_body(x):
 
 @pytest.mark.parametrize("function", [flat, nested, with_a_tape_in_the_body])
 @pytest.mark.parametrize("tape", ["outside", "inside"])
+@pytest.mark.quick_for("inside", "flat")
 def test_values_and_gradients(function, tape):
     step = function if tape == "outside" else lambda x: gradients(function, [x])
     fast = gs.accelerate(step)

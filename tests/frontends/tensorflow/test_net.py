@@ -72,7 +72,7 @@ def assert_right_after_one_warning(cause):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.quick_for("loop", "store", "schedule", "import", "plan")
+@pytest.mark.quick_for("store", "schedule", "import", "plan")
 def test_a_failure_at_each_stage(stage, monkeypatch, tmp_path):
     monkeypatch.setattr(*STAGES[stage](tmp_path))
     assert_right_after_one_warning({"plan": "plan", "load": "cannot load"}.get(stage, "injected"))

@@ -41,6 +41,6 @@ def test_on_large_inputs(seed):
 
 
 @pytest.mark.parametrize("seed", range(NATIVE, ALL))
-@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 30), 2792]))
+@pytest.mark.quick_for(*map(str, [*range(NATIVE, NATIVE + 15), 2792]))
 def test_before_the_schedule(seed, without_compiler):
     assert_means_what_it_meant(seed)
