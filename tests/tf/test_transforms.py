@@ -103,7 +103,9 @@ def test_xla(cases):
 
 
 @everything
-@pytest.mark.quick_for(*(case.id for case in CASES[::2] if case.id not in ("cross", "dense", "mlp")))
+@pytest.mark.quick_for(
+    *(case.id for case in CASES[::2] if case.id not in ("cross", "dense", "mlp"))
+)
 def test_vectorized_map(cases):
     for function, inputs in cases():
         both = with_gradients(function, inputs)

@@ -126,7 +126,7 @@ def test_the_plan_of_nests():
         output type=float32 shape=0 wanted=false
         temporary type=float32 shape=1,3 slot=0
         nest function=nest lengths=n0 grid="" sweep=n0 inner="" cost=36 lanes=sweep max_segment_length=0 buffers=0,3 uses=plain,max
-        nest function=nest lengths=n0 grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=0,3,1 uses=plain,plain,plain
+        nest function=nest lengths=n0 grid="" sweep=n0 inner="" cost=90 lanes=sweep max_segment_length=0 buffers=3,0,1 uses=plain,plain,plain
     """
     assert_text(unhashed(nest_plan.executable(source, [True, False], cuda=False).plan), expected)
 

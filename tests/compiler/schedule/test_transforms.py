@@ -60,11 +60,13 @@ def test_the_loops_over_ties_are_memoized_unless_each_row_reads_its_own_data():
 
 
 def test_a_long_nest_calls_its_costly_formulas():
-    def sines(count):
-        return f"def kernel(x: float32[n]): return {'Sin(' * count}x{')' * count}"
+    def calls(name, count):
+        text = f"def kernel(x: float32[n]): return {f'{name}(' * count}x{')' * count}"
+        return loops(text, outline).count(f"call {name}")
 
-    assert "call" not in loops(sines(costs.MAX_INLINED), outline)
-    assert loops(sines(costs.MAX_INLINED + 1), outline).count("call Sin") == costs.MAX_INLINED + 1
+    most = costs.MAX_INLINED
+    assert (calls("Exp", most), calls("Exp", most + 1)) == (0, most + 1)
+    assert (calls("Sin", most // 2), calls("Sin", most)) == (0, most)
 
 
 def test_a_costly_formula_that_runs_once_is_called():

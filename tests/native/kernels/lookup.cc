@@ -10,7 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: nest function=nest_abcc093efd235364ed4d lengths=n0,n1 grid="" sweep=n0 inner=n1 cost=136 lanes=sweep max_segment_length=0 buffers=0,1,4,2,3,5 uses=plain,plain,plain,plain,plain,plain
+// plan: nest function=nest_1f115ad586607e01eb2c lengths=n0,n1 grid="" sweep=n0 inner=n1 cost=136 lanes=sweep max_segment_length=0 buffers=0,1,4,5,2,3 uses=plain,plain,plain,plain,plain,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {
@@ -20,15 +20,15 @@ using Real = Types<T>::Real;
 using Int = Types<T>::Int;
 using Bool = Types<T>::Bool;
 
-GS_NEST(nest_abcc093efd235364ed4d) {
+GS_NEST(nest_1f115ad586607e01eb2c) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[0]);
   auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[1]);
   auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[2]);
-  auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[3]);
-  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
-  auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
+  auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[3]);
+  auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[4]);
+  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[5]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;
   const int64_t last = lesser(n0, first + frame.segment_length);

@@ -10,7 +10,7 @@
 // plan: output type=float64 shape=n0 wanted=true
 // plan: output type=int64 shape=n0 wanted=true
 // plan: output type=bool shape=n0 wanted=true
-// plan: nest function=nest_17eac5249ac1a22dd2ed lengths=n0,n1 grid=n0 sweep="" inner=n1 cost=103 lanes=grid max_segment_length=0 buffers=0,1,4,2,3,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
+// plan: nest function=nest_386359cc227a4a7dcd84 lengths=n0,n1 grid=n0 sweep="" inner=n1 cost=103 lanes=grid max_segment_length=0 buffers=0,2,1,3,4,5 uses=plain,plain,plain,plain,plain,plain team_steps=n1 tile_items=n0
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {
@@ -20,14 +20,14 @@ using Real = Types<T>::Real;
 using Int = Types<T>::Int;
 using Bool = Types<T>::Bool;
 
-GS_NEST(nest_17eac5249ac1a22dd2ed) {
+GS_NEST(nest_386359cc227a4a7dcd84) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[0]);
-  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[2]);
-  auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[3]);
-  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
+  auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[1]);
+  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
+  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[3]);
+  auto* __restrict__ out1 = static_cast<int64_t*>(frame.buffers[4]);
   auto* __restrict__ out2 = static_cast<uint8_t*>(frame.buffers[5]);
   const Team team(frame.team_size);
   GS_TILE(tile, 1);

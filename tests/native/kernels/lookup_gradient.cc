@@ -10,7 +10,7 @@
 // plan: input type=float32 shape=n0
 // plan: output type=float32 shape=n0 wanted=true
 // plan: output type=float32 shape=n1 wanted=true
-// plan: nest function=nest_f801393591998a5918a2 lengths=n0,n1 grid="" sweep=n0 inner="" cost=98 lanes=sweep max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
+// plan: nest function=nest_fe5d56be90b0792432f3 lengths=n0,n1 grid="" sweep=n0 inner="" cost=98 lanes=sweep max_segment_length=0 buffers=3,2,0,1,5,4 uses=plain,plain,plain,plain,scatter,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {
@@ -20,14 +20,14 @@ using Real = Types<T>::Real;
 using Int = Types<T>::Int;
 using Bool = Types<T>::Bool;
 
-GS_NEST(nest_f801393591998a5918a2) {
+GS_NEST(nest_fe5d56be90b0792432f3) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in3 = static_cast<const float*>(frame.buffers[0]);
   auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[1]);
   auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[2]);
-  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[3]);
-  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[4]);
+  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[3]);
+  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[4]);
   auto* __restrict__ out0 = static_cast<float*>(frame.buffers[5]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;

@@ -10,7 +10,7 @@
 // plan: input type=float32 shape=n0
 // plan: output type=float32 shape=n0 wanted=true
 // plan: output type=float32 shape=n1 wanted=true
-// plan: nest function=nest_71ef1c577649ee08e6f4 lengths=n1 grid=n0 sweep="" inner="" cost=66 lanes=grid max_segment_length=0 buffers=3,2,0,5,1,4 uses=plain,plain,plain,scatter,plain,plain
+// plan: nest function=nest_d7359682fc26ac3fbcd9 lengths=n1 grid=n0 sweep="" inner="" cost=66 lanes=grid max_segment_length=0 buffers=3,2,0,1,5,4 uses=plain,plain,plain,plain,scatter,plain
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {
@@ -20,13 +20,13 @@ using Real = Types<T>::Real;
 using Int = Types<T>::Int;
 using Bool = Types<T>::Bool;
 
-GS_NEST(nest_71ef1c577649ee08e6f4) {
+GS_NEST(nest_d7359682fc26ac3fbcd9) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[0];
   auto* __restrict__ in3 = static_cast<const float*>(frame.buffers[0]);
   auto* __restrict__ in2 = static_cast<const int32_t*>(frame.buffers[1]);
   auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[2]);
-  auto* __restrict__ out1 = own_copy(frame, static_cast<T*>(frame.buffers[3]), n1);
-  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[4]);
+  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[3]);
+  auto* __restrict__ out1 = own_copy(frame, static_cast<T*>(frame.buffers[4]), n1);
   auto* __restrict__ out0 = static_cast<float*>(frame.buffers[5]);
   const Team team(1);
   for_each_work<Neighbours::kItems>(frame, team, [&](Work work) {

@@ -12,7 +12,7 @@
 // plan: temporary type=float32 shape=n0,1 slot=0
 // plan: nest function=nest_d060f469bf69c4b3a15e lengths=n1,n0 grid=n0 sweep=n1 inner="" cost=14 lanes=grid max_segment_length=0 buffers=0,1,3 uses=plain,plain,max
 // plan: nest function=nest_ce1164a73f1ea855ee2f lengths=n0 grid="" sweep=n0 inner="" cost=26 lanes=sweep max_segment_length=0 buffers=3,5 uses=plain,plain
-// plan: nest function=nest_f3b1a24e9f1cd0fa7cc4 lengths=n1,n0 grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,1,5,4 uses=plain,plain,plain,sum
+// plan: nest function=nest_35f9cc00151f4005363e lengths=n1,n0 grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,5,1,4 uses=plain,plain,plain,sum
 // plan: nest function=nest_0cc9e940968af2d70623 lengths=n0 grid="" sweep=n0 inner="" cost=31 lanes=sweep max_segment_length=0 buffers=3,4,2 uses=plain,plain,plain
 #include "loops/nests.h"
 
@@ -65,12 +65,12 @@ GS_NEST(nest_ce1164a73f1ea855ee2f) {
   }
 }
 
-GS_NEST(nest_f3b1a24e9f1cd0fa7cc4) {
+GS_NEST(nest_35f9cc00151f4005363e) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[0];
   [[maybe_unused]] const int64_t n0 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
-  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[1]);
-  auto* __restrict__ tmp0 = static_cast<const float*>(frame.buffers[2]);
+  auto* __restrict__ tmp0 = static_cast<const float*>(frame.buffers[1]);
+  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[2]);
   auto* __restrict__ out2 = static_cast<float*>(frame.buffers[3]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   const int64_t first = segment * frame.segment_length;

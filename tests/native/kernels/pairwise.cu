@@ -12,7 +12,7 @@
 // plan: temporary type=float32 shape=n0,1 slot=0
 // plan: nest function=nest_ef7a36eb44dbd044b2de lengths=n0,n1 grid=n0 sweep=n1 inner="" cost=14 lanes=grid max_segment_length=0 buffers=0,1,3 uses=plain,plain,max team_steps=n1 tile_items=n0
 // plan: nest function=nest_39a53f58c7d55e9102e5 lengths="" grid=n0 sweep="" inner="" cost=18 lanes=grid max_segment_length=0 buffers=3,5 uses=plain,plain
-// plan: nest function=nest_feb67a22e26776e1e8a6 lengths=n0,n1 grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,1,5,4 uses=plain,plain,plain,sum team_steps=n1 tile_items=n0
+// plan: nest function=nest_d0b6d1efb8e10d567377 lengths=n0,n1 grid=n0 sweep=n1 inner="" cost=32 lanes=grid max_segment_length=0 buffers=0,5,1,4 uses=plain,plain,plain,sum team_steps=n1 tile_items=n0
 // plan: nest function=nest_6ceb931e39ec6484feb6 lengths="" grid=n0 sweep="" inner="" cost=23 lanes=grid max_segment_length=0 buffers=3,4,2 uses=plain,plain,plain
 #include "loops/cuda.h"
 
@@ -75,12 +75,12 @@ GS_NEST(nest_39a53f58c7d55e9102e5) {
   });
 }
 
-GS_NEST(nest_feb67a22e26776e1e8a6) {
+GS_NEST(nest_d0b6d1efb8e10d567377) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ in0 = static_cast<const float*>(frame.buffers[0]);
-  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[1]);
-  auto* __restrict__ tmp0 = static_cast<const float*>(frame.buffers[2]);
+  auto* __restrict__ tmp0 = static_cast<const float*>(frame.buffers[1]);
+  auto* __restrict__ in1 = static_cast<const float*>(frame.buffers[2]);
   auto* __restrict__ out2 = static_cast<float*>(frame.buffers[3]);
   const Team team(frame.team_size);
   GS_TILE(tile, 1);

@@ -14,7 +14,7 @@
 // plan: temporary type=float64 shape=n0,1 slot=0
 // plan: temporary type=float64 shape=n0,1 slot=1
 // plan: nest function=nest_7202468443642672f360 lengths=n0 grid="" sweep=n0 inner="" cost=57 lanes=sweep max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
-// plan: nest function=nest_06d2eed840404076e476 lengths=n0,n1 grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,1,8,5,6 uses=plain,plain,plain,plain,plain,sum
+// plan: nest function=nest_e13043062e5661b81dfb lengths=n0,n1 grid="" sweep=n0 inner=n1 cost=43 lanes=sweep max_segment_length=0 min_segment_length=256 buffers=7,0,8,5,6,1 uses=plain,plain,plain,plain,sum,plain
 #include "loops/nests.h"
 
 namespace gs::GS_TARGET {
@@ -50,15 +50,15 @@ GS_NEST(nest_7202468443642672f360) {
   }
 }
 
-GS_NEST(nest_06d2eed840404076e476) {
+GS_NEST(nest_e13043062e5661b81dfb) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ tmp0 = static_cast<const double*>(frame.buffers[0]);
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
-  auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[3]);
-  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
-  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[5]);
+  auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[2]);
+  auto* __restrict__ out0 = static_cast<double*>(frame.buffers[3]);
+  auto* __restrict__ out1 = static_cast<double*>(frame.buffers[4]);
+  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[5]);
   [[maybe_unused]] InterruptPoll poll(frame.watch);
   Pairs<T, Add, 2> pairs(3, 1, 1, 0);
   const int64_t first = segment * frame.segment_length;

@@ -14,8 +14,8 @@
 // plan: temporary type=float64 shape=n0,1 slot=0
 // plan: temporary type=float64 shape=n0,1 slot=1
 // plan: nest function=nest_38fa32d8912e80f5fce3 lengths="" grid=n0 sweep="" inner="" cost=41 lanes=grid max_segment_length=0 buffers=2,4,3,7,8 uses=plain,plain,plain,plain,plain
-// plan: nest function=nest_dbbff94b2213315bafba lengths=n0,n1 grid=n0 sweep=n1 inner="" cost=37 lanes=grid max_segment_length=0 buffers=7,0,1,8,5 uses=plain,plain,plain,plain,sum team_steps=n1 tile_items=n0
-// plan: nest function=nest_d6b6db6b7c678a07d0d2 lengths=n1,n0 grid=n1 sweep=n0 inner="" cost=38 lanes=grid max_segment_length=0 buffers=7,0,1,8,6 uses=plain,plain,plain,plain,sum team_steps=n0 tile_items=n1
+// plan: nest function=nest_31acff4c3c902dea5335 lengths=n0,n1 grid=n0 sweep=n1 inner="" cost=37 lanes=grid max_segment_length=0 buffers=7,0,8,1,5 uses=plain,plain,plain,plain,sum team_steps=n1 tile_items=n0
+// plan: nest function=nest_12f37bdbfd80ed82d999 lengths=n1,n0 grid=n1 sweep=n0 inner="" cost=38 lanes=grid max_segment_length=0 buffers=1,7,0,8,6 uses=plain,plain,plain,plain,sum team_steps=n0 tile_items=n1
 #include "loops/cuda.h"
 
 namespace gs::GS_TARGET {
@@ -49,13 +49,13 @@ GS_NEST(nest_38fa32d8912e80f5fce3) {
   });
 }
 
-GS_NEST(nest_dbbff94b2213315bafba) {
+GS_NEST(nest_31acff4c3c902dea5335) {
   [[maybe_unused]] const int64_t n0 = frame.lengths[0];
   [[maybe_unused]] const int64_t n1 = frame.lengths[1];
   auto* __restrict__ tmp0 = static_cast<const double*>(frame.buffers[0]);
   auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
-  auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[3]);
+  auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[2]);
+  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[3]);
   auto* __restrict__ out0 = static_cast<double*>(frame.buffers[4]);
   const Team team(frame.team_size);
   GS_TILE(tile, 1);
@@ -101,12 +101,12 @@ GS_NEST(nest_dbbff94b2213315bafba) {
   });
 }
 
-GS_NEST(nest_d6b6db6b7c678a07d0d2) {
+GS_NEST(nest_12f37bdbfd80ed82d999) {
   [[maybe_unused]] const int64_t n1 = frame.lengths[0];
   [[maybe_unused]] const int64_t n0 = frame.lengths[1];
-  auto* __restrict__ tmp0 = static_cast<const double*>(frame.buffers[0]);
-  auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[1]);
-  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[2]);
+  auto* __restrict__ in1 = static_cast<const double*>(frame.buffers[0]);
+  auto* __restrict__ tmp0 = static_cast<const double*>(frame.buffers[1]);
+  auto* __restrict__ in0 = static_cast<const double*>(frame.buffers[2]);
   auto* __restrict__ tmp1 = static_cast<const double*>(frame.buffers[3]);
   auto* __restrict__ out1 = static_cast<double*>(frame.buffers[4]);
   const Team team(frame.team_size);

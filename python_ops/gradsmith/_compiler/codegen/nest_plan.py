@@ -63,8 +63,9 @@ def executable(graph: Graph, wanted: Sequence[bool], cuda: bool) -> Executable:
     def add(body: Program) -> None:
         for item in body:
             if isinstance(item, Nest):
-                name, lengths = function_of[id(item)]
-                plan.add("nest", function=name, lengths=lengths, **_describe(item, numbers))
+                name, function = function_of[id(item)]
+                fields = _describe(item, {x: numbers[x] for x in function.buffers})
+                plan.add("nest", function=name, lengths=function.lengths, **fields)
             elif isinstance(item, Product):
                 plan.add("product", **_describe_product(item, numbers))
             elif isinstance(item, Statement):
@@ -150,7 +151,7 @@ def _describe_teams(teams: Teams) -> dict[str, Any]:
     }
 
 
-def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
+def _describe(nest: Nest, slots: dict[Buffer, int]) -> dict[str, Any]:
     """What the runtime needs to share a nest among threads."""
     lanes, statements = nest.lanes, [x for part in nest.parts for x in part.statements]
     loops = [(*around, x.variable) for x, around in walk(nest.body) if isinstance(x, Loop)]
@@ -180,7 +181,7 @@ def _describe(nest: Nest, numbers: dict[Buffer, int]) -> dict[str, Any]:
         else "inner",
         "max_segment_length": nest.max_segment,
         "min_segment_length": nest.min_segment,
-        "buffers": [numbers[buffer] for buffer in nest.buffers],
-        "uses": [uses.get(buffer, "plain") for buffer in nest.buffers],
+        "buffers": list(slots.values()),
+        "uses": [uses.get(buffer, "plain") for buffer in slots],
         **(_describe_teams(lanes) if isinstance(lanes, Teams) else {}),
     }

@@ -119,9 +119,11 @@ def is_costly(expr: Expr) -> bool:
     return expr.op == "formula" and formula_cost(expr.data) == COSTLY
 
 
-def is_long_code(expr: Expr) -> bool:
-    """Whether calling it is shorter than inlining it. A division is slow, but one instruction."""
-    return is_costly(expr) and expr.data not in ("Divide", "Sqrt")
+def code_length(expr: Expr) -> int:
+    """0 unless calling it is shorter than inlining it. A division is slow, but one instruction."""
+    if not is_costly(expr) or expr.data in ("Divide", "Sqrt"):
+        return 0
+    return 2 if expr.data in ("Sin", "Cos", "Tan") else 1  # Those also reduce a large angle.
 
 
 def is_cell(inputs: float, outputs: float) -> bool:

@@ -15,9 +15,10 @@ from gradsmith._compiler.schedule.statements import Lowered
 def outline(lowered: Lowered, nest: Nest) -> None:
     items = (item for part in nest.parts for item, _ in walk(part.prologue + part.body))
     steps = [item for item in items if isinstance(item, Expr)]
-    formulas = list(filter(costs.is_long_code, steps))
+    formulas = list(filter(costs.code_length, steps))
+    is_long = sum(map(costs.code_length, formulas)) > costs.MAX_INLINED
     # Behind a quick form, a nest seldom runs. A prologue runs once, but for each thread of a GPU.
-    is_spared = nest.is_cold or nest.quick or len(formulas) > costs.MAX_INLINED
+    is_spared = nest.is_cold or nest.quick or is_long
     once = set() if lowered.gpu else {x for x in nest.prologue if isinstance(x, Expr)}
     inlined = {x.data for x in formulas if not (is_spared or x in once)}
     routines = [x for x in steps if x.op == "routine"]

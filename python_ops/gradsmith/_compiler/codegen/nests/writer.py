@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradsmith._compiler.codegen.executable import COLD
@@ -44,12 +44,13 @@ class Function(NamedTuple):
     key: str
     body: str
     lengths: list[Extent]
+    buffers: list[Buffer]
 
 
 def emit(
     lowered: Lowered, writers: Sequence["Writer"], header: str
-) -> tuple[str, list[tuple[str, list[Extent]]]]:
-    """The source, and for each nest the name of its function and the lengths that it is given."""
+) -> tuple[str, list[tuple[str, Function]]]:
+    """The source, and for each nest its function with the name of that."""
     real = _C_TYPES[lowered.compute_type]
     lines = [
         f'#include "{header}"',
@@ -64,12 +65,12 @@ def emit(
     functions = [writer.function() for writer in writers]
     hot = {x.key for x, writer in zip(functions, writers, strict=True) if not writer.is_cold}
     names: dict[str, str] = {}
-    for key, body, _ in (x for x in functions if x.key not in names):
+    for key, body, *_ in (x for x in functions if x.key not in names):
         mark = COLD * (key not in hot)
         names[key] = "nest_" + hashlib.sha256((real + mark + key).encode()).hexdigest()[:20]
         lines += ["", f"GS_NEST({names[key]}) {mark}{body}"]
     lines += ["", "}  // namespace gs::GS_TARGET", ""]
-    return "\n".join(lines), [(names[x.key], x.lengths) for x in functions]
+    return "\n".join(lines), [(names[x.key], x) for x in functions]
 
 
 def length_of(*extents: Extent | str) -> str:
@@ -95,7 +96,7 @@ class Writer:
     header: str
 
     def __init__(self, lowered: Lowered, nest: Nest, names: dict[Buffer, str]) -> None:
-        self._lowered, self._buffers, self._slots = lowered, names, nest.buffers
+        self._lowered, self._buffers = lowered, names
         self.is_cold, self._least_passed = nest.is_cold, nest.least_passed
         self._passed: set[int] = set()
         self._turn_to(nest)
@@ -112,32 +113,38 @@ class Writer:
         self._count: str | None = None
 
     def function(self) -> Function:
-        """`n3` is a length of the call, and `k96` a known one that the frame holds all the same."""
+        """`n3` is a length of the call, and `k96` a known one that the frame holds all the same.
+
+        The slots are in the order of first use, which is alike in nests of the same form.
+        """
+        nest = self._nest
         self._write()
-        used = dict.fromkeys(re.findall(r"\b[nk]\d+\b", "\n".join(self._lines)))
+        own = {self._buffers[x]: x for x in nest.buffers}
+        used = re.findall(r"\b(?:in|out|tmp)\d+\b", "\n".join(self._lines))
+        buffers = {name: own[name] for name in [*used, *own]}
+        self._lines[1:1] = self._pointers(nest, buffers.values())
+        lengths = dict.fromkeys(re.findall(r"\b[nk]\d+\b", "\n".join(self._lines)))
         self._lines[1:1] = (
             f"  [[maybe_unused]] const int64_t {name} = frame.lengths[{slot}];"
-            for slot, name in enumerate(used)
+            for slot, name in enumerate(lengths)
         )
-        slots = {
-            name: f"#{i}" for i, name in enumerate([*used, *map(self._buffers.get, self._slots)])
-        }
-        body = "\n".join(self._lines)
-        key = re.sub(r"\b(n|k|in|out|tmp)\d+\b", lambda name: slots.get(name[0], name[0]), body)
-        return Function(key, body, [(Dynamic if x[0] == "n" else int)(int(x[1:])) for x in used])
+        body, slots = "\n".join(self._lines), {x: f"#{i}" for i, x in enumerate(lengths | buffers)}
+        key = re.sub(r"\b(n|k|in|out|tmp)\d+\b", lambda name: slots[name[0]], body)
+        extents = [(Dynamic if x[0] == "n" else int)(int(x[1:])) for x in lengths]
+        return Function(key, body, extents, list(buffers.values()))
+
+    def _pointers(self, nest: Nest, buffers: Iterable[Buffer]) -> Iterator[str]:
+        actions = {s.buffer.actual: s.action for x in nest.parts for s in x.statements if s.buffer}
+        for slot, buffer in enumerate(buffers):
+            pointer = f"{'' if buffer in actions else 'const '}{_C_TYPES[buffer.dtype]}*"
+            start = f"static_cast<{pointer}>(frame.buffers[{slot}])"
+            if actions.get(buffer) == "scatter":
+                start = self._scatter_target(buffer, slot)
+            yield f"  auto* __restrict__ {self._buffers[buffer]} = {start};"
 
     def _write(self) -> None:
         nest = self._nest
         with self._braces(""):
-            actions = {
-                s.buffer.actual: s.action for x in nest.parts for s in x.statements if s.buffer
-            }
-            for slot, buffer in enumerate(nest.buffers):
-                pointer = f"{'' if buffer in actions else 'const '}{_C_TYPES[buffer.dtype]}*"
-                start = f"static_cast<{pointer}>(frame.buffers[{slot}])"
-                if actions.get(buffer) == "scatter":
-                    start = self._scatter_target(buffer, slot)
-                self._line(f"auto* __restrict__ {self._buffers[buffer]} = {start};")
             for i, routine in enumerate(nest.outlined_routines):
                 self._line(f"const auto routine{i} = [](auto&... x) {{ return {routine}(x...); }};")
             self._declare_poll()
