@@ -45,6 +45,6 @@ def run(only: Sequence[str] = ()) -> None:
         for side in [x for x in _SIDES if str(x) in only] or _SIDES:
             training, prediction, first = _measure(name, side)
             speedups.append((training.speedup, prediction.speedup))
-            print_row(name, str(side), training, prediction, " / ".join(f"{x:.0f}" for x in first))
+            print_row(name, str(side), training, prediction, " / ".join(f"{x:.1f}" for x in first))
     means = map(statistics.geometric_mean, zip(*speedups, strict=True))
     print("\n{:.2f}x in training and {:.2f}x in prediction, in the geometric mean.".format(*means))
