@@ -51,7 +51,8 @@ def test_each_unit_has_the_head_and_some_of_the_nests():
     assert nests.source(names) == source and len(nests.units(names, len(source))) == 1
     first, second = nests.units(names, len(source) * 2 // 3)
     assert sorted(first + second) == sorted(names)
-    assert nests.source(first).count("{") == nests.source(first).count("}")
+    head, units = source[: source.index("GS_NEST")], map(nests.source, (first, second))
+    assert all(x.startswith(head) and x.count("{") == x.count("}") for x in units)
 
 
 def test_cold_nests_have_units_of_their_own(monkeypatch):

@@ -9,8 +9,9 @@ from gradsmith._compiler.codegen.executable import Executable, Plan
 from gradsmith._compiler.codegen.nests.cpu import OnCpu
 from gradsmith._compiler.codegen.nests.gpu import OnGpu
 from gradsmith._compiler.codegen.nests.searches import ByChunks, InShortlists
+from gradsmith._compiler.codegen.nests.source import emit
 from gradsmith._compiler.codegen.nests.tiles import InTiles
-from gradsmith._compiler.codegen.nests.writer import Writer, emit
+from gradsmith._compiler.codegen.nests.writer import Writer
 from gradsmith._compiler.graph.ir import Graph
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
 from gradsmith._compiler.schedule import costs

@@ -1,13 +1,11 @@
 """What the code for a nest is on both devices: its expressions, and its loops."""
 
 import contextlib
-import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from gradsmith._compiler.codegen.executable import COLD
 from gradsmith._compiler.elementwise import op_type_of
 from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
@@ -18,7 +16,7 @@ from gradsmith._compiler.schedule.space import MAX_LENGTHS
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat
 from gradsmith._compiler.schedule.strides import Stride, stride_of
 
-_C_TYPES = {
+C_TYPES = {
     "bool": "uint8_t",
     "int32": "int32_t",
     "int64": "int64_t",
@@ -45,32 +43,6 @@ class Function(NamedTuple):
     body: str
     lengths: list[Extent]
     buffers: list[Buffer]
-
-
-def emit(
-    lowered: Lowered, writers: Sequence["Writer"], header: str
-) -> tuple[str, list[tuple[str, Function]]]:
-    """The source, and for each nest its function with the name of that."""
-    real = _C_TYPES[lowered.compute_type]
-    lines = [
-        f'#include "{header}"',
-        "",
-        "namespace gs::GS_TARGET {",
-        "",
-        f"using T = {real};",
-        "using Real = Types<T>::Real;",
-        "using Int = Types<T>::Int;",
-        "using Bool = Types<T>::Bool;",
-    ]
-    functions = [writer.function() for writer in writers]
-    hot = {x.key for x, writer in zip(functions, writers, strict=True) if not writer.is_cold}
-    names: dict[str, str] = {}
-    for key, body, *_ in (x for x in functions if x.key not in names):
-        mark = COLD * (key not in hot)
-        names[key] = "nest_" + hashlib.sha256((real + mark + key).encode()).hexdigest()[:20]
-        lines += ["", f"GS_NEST({names[key]}) {mark}{body}"]
-    lines += ["", "}  // namespace gs::GS_TARGET", ""]
-    return "\n".join(lines), [(names[x.key], x) for x in functions]
 
 
 def length_of(*extents: Extent | str) -> str:
@@ -136,7 +108,7 @@ class Writer:
     def _pointers(self, nest: Nest, buffers: Iterable[Buffer]) -> Iterator[str]:
         actions = {s.buffer.actual: s.action for x in nest.parts for s in x.statements if s.buffer}
         for slot, buffer in enumerate(buffers):
-            pointer = f"{'' if buffer in actions else 'const '}{_C_TYPES[buffer.dtype]}*"
+            pointer = f"{'' if buffer in actions else 'const '}{C_TYPES[buffer.dtype]}*"
             start = f"static_cast<{pointer}>(frame.buffers[{slot}])"
             if actions.get(buffer) == "scatter":
                 start = self._scatter_target(buffer, slot)
