@@ -10,6 +10,7 @@ python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and a
 python tests/stored_kernels.py edits FOLDER        a loop that replaces rows, and draws by tries
 python tests/stored_kernels.py draws FOLDER        random numbers, and ops on bits
 python tests/stored_kernels.py windows FOLDER      convolutions and poolings
+python tests/stored_kernels.py untied FOLDER       the convolution of a model's step
 """
 
 import pathlib
@@ -227,6 +228,12 @@ def windows(x):
     return tf.stack([tf.reduce_mean(tf.sin(y)) for y in results])
 
 
+def step_of_a_model():
+    model = gs.accelerate(keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Conv2D(5, 3)]))
+    model.make_predict_function()
+    return model, lambda x: model.predict_function([tf.reshape(x, [1, 4, 4, 3])])
+
+
 def twin_model():
     inputs = keras.Input((3,))
     hidden = gs.accelerate(keras.layers.LayerNormalization())(inputs)
@@ -252,8 +259,11 @@ def write(part, folder):
         "draws": draws,
         "windows": windows,
     }
+    module = tf.Module()
+    if part == "untied":
+        model, functions[part] = step_of_a_model()
+        module.weights = [x.value for x in model.weights]
     if function := functions.get(part):
-        module = tf.Module()
         module.f = tf.function(function, [tf.TensorSpec(x.shape)], autograph=False)
         tf.saved_model.save(module, folder / "saved_model")
         kept["saved_model"] = module.f(x)

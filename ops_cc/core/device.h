@@ -122,6 +122,8 @@ struct ContractionJob {
   ContractedAxes axes;
   void* result;
   const void *left, *right;
+  // Whether equal windows must give equal bits.
+  bool keeps_ties;
 };
 
 // A network must fit in the cache, and one row of it in a GPU's shared memory.
@@ -287,6 +289,7 @@ struct StripsJob {
     // For a strip of so many rows, and the number of the axis that runs along those.
     std::function<ContractedAxes(int64_t rows)> axes;
     size_t row_axis;
+    bool keeps_ties;
   };
 
   // Its body is the steps after it, up to `end`. Its positions depend on the loops around it.

@@ -68,7 +68,8 @@ void Nests::read_commands(const Plan& plan) {
     if (record.name() == "product") {
       commands_.push_back(read_product(record));
     } else if (record.name() == "contraction") {
-      commands_.push_back(Contraction{read_factors(record["buffers"]), {}});
+      commands_.push_back(
+          Contraction{read_factors(record["buffers"]), record["keeps_ties"].flag(), {}});
     } else if (record.name() == "axis") {
       auto* const owner = commands_.empty() ? nullptr : std::get_if<Contraction>(&commands_.back());
       if (!owner) reject("the plan of the compiled code is damaged: an axis has no contraction");
@@ -282,7 +283,7 @@ class Nests::Call {
       } else if (const auto* contraction = std::get_if<Contraction>(&command)) {
         const auto buffer = [&](int k) -> Tensor& { return buffers_[contraction->buffers[k]]; };
         device_.contract({buffer(0).dtype, contraction->at(lengths_), buffer(0).data,
-                          buffer(1).data, buffer(2).data});
+                          buffer(1).data, buffer(2).data, contraction->keeps_ties});
       } else if (const auto* strips = std::get_if<Strips>(&command)) {
         run_strips(*strips, i);
         i = strips->end;

@@ -101,6 +101,7 @@ class Nests final : public Executable {
 
     // Its result, and its two factors.
     std::vector<int64_t> buffers;
+    bool keeps_ties;
     std::vector<Axis> axes;
 
     ContractedAxes at(const Lengths& lengths) const;

@@ -225,7 +225,8 @@ StripsJob Nests::strips_job(size_t command, Lengths lengths, const Tensors& buff
         return contraction->at(own);
       };
       const size_t row_axis = contraction->axis_of(job.counter);
-      job.steps.push_back(StripsJob::Contraction{used, for_rows, row_axis});
+      job.steps.push_back(
+          StripsJob::Contraction{used, for_rows, row_axis, contraction->keeps_ties});
       const ContractedAxes of_a_row = for_rows(1);
       job.least_strip_rows = std::max(job.least_strip_rows, least_rows_for(of_a_row, row_axis));
       double count = 1;

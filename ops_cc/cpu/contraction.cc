@@ -2,6 +2,7 @@
 
 #include "cpu/device.h"
 #include "cpu/panels.h"
+#include "cpu/winograd.h"
 
 namespace gs::cpu {
 namespace {
@@ -12,8 +13,6 @@ constexpr int64_t kPanelBytes = 64 * 1024, kMaxDepth = 256;
 constexpr int64_t kCachedBytes = 128 * 1024;
 // The height of any tile divides it.
 constexpr int64_t kRowUnit = 36;
-// With fewer blocks of rows, the threads share out the columns too.
-constexpr int64_t kEnoughBlocks = 16;
 
 using Stride = int64_t ContractedAxis::*;
 
@@ -50,7 +49,8 @@ std::vector<int64_t> offsets_along(const ContractedAxes& axes, Stride stride) {
 }  // namespace
 
 template <class T>
-Contractor<T>::Contractor(const Kernels<T>& kernels, ContractedAxes axes) : kernels_(kernels) {
+DirectContractor<T>::DirectContractor(const Kernels<T>& kernels, ContractedAxes axes)
+    : kernels_(kernels) {
   constexpr Stride kResult = &ContractedAxis::result, kLeft = &ContractedAxis::left,
                    kRight = &ContractedAxis::right;
   ContractedAxes kept, depth, batch, rows;
@@ -85,7 +85,7 @@ Contractor<T>::Contractor(const Kernels<T>& kernels, ContractedAxes axes) : kern
 }
 
 template <class T>
-void Contractor<T>::take_columns(ContractedAxes& axes) {
+void DirectContractor<T>::take_columns(ContractedAxes& axes) {
   if (axes.empty() || axes.back().result != 1) return;
   ContractedAxis last = axes.back();
   const auto rows_beside = [&](Stride packed) {
@@ -111,8 +111,8 @@ void Contractor<T>::take_columns(ContractedAxes& axes) {
 }
 
 template <class T>
-void Contractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
-                        bool adds) const {
+void DirectContractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
+                              bool adds) const {
   if (is_swapped_) std::swap(left, right);
   for (int64_t block = begin; block < end; ++block) {
     const int64_t band = block / column_blocks_, part = block % column_blocks_;
@@ -129,8 +129,8 @@ void Contractor<T>::run(int64_t begin, int64_t end, T* result, const T* left, co
 }
 
 template <class T>
-void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first_panel,
-                             int64_t panels) const {
+void DirectContractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first_panel,
+                                   int64_t panels) const {
   alignas(kVectorBytes) T packed[kPanelBytes / sizeof(T)];
   const int64_t depth = steps_.size(), lanes = kernels_.lanes;
   const int64_t most = std::min<int64_t>(kMaxDepth, std::size(packed) / lanes / kMaxTileVectors);
@@ -162,14 +162,14 @@ void Contractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t first
 }
 
 template <class T>
-const T* Contractor<T>::start_of(const T* right, int64_t column, int64_t step) const {
+const T* DirectContractor<T>::start_of(const T* right, int64_t column, int64_t step) const {
   return right + column * columns_.right + runs_[step / run_.length] +
          step % run_.length * run_.right;
 }
 
 // As if its first run went on.
 template <class T>
-Patch Contractor<T>::patch_of(const T* right, const Stretch& stretch) const {
+Patch DirectContractor<T>::patch_of(const T* right, const Stretch& stretch) const {
   constexpr int64_t kSize = sizeof(T);
   if (int64_t(steps_.size()) * columns_.length * kSize <= kCachedBytes) return {};
   const auto first =
@@ -181,7 +181,7 @@ Patch Contractor<T>::patch_of(const T* right, const Stretch& stretch) const {
 }
 
 template <class T>
-void Contractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
+void DirectContractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
   const auto [column, columns, vectors] = stretch.panel;
   const int64_t width = vectors * kernels_.lanes, end = stretch.first + stretch.depth;
   for (int64_t p = stretch.first, taken; p < end; p += taken, out += taken * width) {
@@ -198,17 +198,26 @@ void Contractor<T>::pack(const T* right, const Stretch& stretch, T* out) const {
   }
 }
 
+template <class T>
+std::unique_ptr<Contractor<T>> Contractor<T>::of(const Kernels<T>& kernels,
+                                                 const ContractedAxes& axes, bool keeps_ties) {
+  if (auto found = keeps_ties ? nullptr : winograd_contractor(kernels, axes)) return found;
+  return std::make_unique<DirectContractor<T>>(kernels, axes);
+}
+
 template class Contractor<float>;
 template class Contractor<double>;
+template class DirectContractor<float>;
+template class DirectContractor<double>;
 
 void CpuDevice::contract(const ContractionJob& job) {
   with_compute_type(job.dtype, [&](auto zero) {
     using T = decltype(zero);
-    const Contractor<T> contractor(kernels_for<T>(variant_), job.axes);
-    const int64_t per_task = kTaskProducts / (contractor.products_of_a_block() + 1);
-    for_ranges(contractor.blocks(), per_task, [&](int64_t begin, int64_t end) {
-      contractor.run(begin, end, static_cast<T*>(job.result), static_cast<const T*>(job.left),
-                     static_cast<const T*>(job.right), /*adds=*/false);
+    const auto contractor = Contractor<T>::of(kernels_for<T>(variant_), job.axes, job.keeps_ties);
+    const int64_t per_task = kTaskProducts / (contractor->products_of_a_block() + 1);
+    for_ranges(contractor->blocks(), per_task, [&](int64_t begin, int64_t end) {
+      contractor->run(begin, end, static_cast<T*>(job.result), static_cast<const T*>(job.left),
+                      static_cast<const T*>(job.right), /*adds=*/false);
     });
   });
 }

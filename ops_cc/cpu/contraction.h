@@ -1,27 +1,48 @@
-// Any contraction of two tensors, as products of matrices whose elements are found through lists.
-//
-// So the windows of a convolution and the heads of attention are read where they lie. The last axis
-// of the result gives the columns, and the factor that has it is packed into panels.
+// Any contraction of two tensors, as products of matrices.
 #pragma once
+
+#include <memory>
 
 #include "core/device.h"
 #include "cpu/kernels.h"
 
 namespace gs::cpu {
 
+// With fewer blocks of rows, the threads share out the columns too.
+inline constexpr int64_t kEnoughBlocks = 16;
+
 template <class T>
 class Contractor {
  public:
-  Contractor(const Kernels<T>& kernels, ContractedAxes axes);
+  // The fastest for these axes.
+  static std::unique_ptr<Contractor> of(const Kernels<T>& kernels, const ContractedAxes& axes,
+                                        bool keeps_ties);
+
+  virtual ~Contractor() = default;
 
   // Each fills a part of the result, whose bits do not depend on how they are shared out.
-  int64_t blocks() const { return batch_.result.size() * row_blocks_ * column_blocks_; }
-  int64_t products_of_a_block() const {
-    return block_rows_ * steps_.size() * columns_.length / column_blocks_;
-  }
+  virtual int64_t blocks() const = 0;
+  virtual int64_t products_of_a_block() const = 0;
 
   // If it `adds`, it does so to what the result holds.
-  void run(int64_t begin, int64_t end, T* result, const T* left, const T* right, bool adds) const;
+  virtual void run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
+                   bool adds) const = 0;
+};
+
+// Finds the elements of its matrices through lists, so the windows of a convolution and the heads
+// of attention are read where they lie. The last axis of the result gives the columns, and the
+// factor that has it is packed into panels.
+template <class T>
+class DirectContractor final : public Contractor<T> {
+ public:
+  DirectContractor(const Kernels<T>& kernels, ContractedAxes axes);
+
+  int64_t blocks() const override { return batch_.result.size() * row_blocks_ * column_blocks_; }
+  int64_t products_of_a_block() const override {
+    return block_rows_ * steps_.size() * columns_.length / column_blocks_;
+  }
+  void run(int64_t begin, int64_t end, T* result, const T* left, const T* right,
+           bool adds) const override;
 
  private:
   // For each position along some axes.

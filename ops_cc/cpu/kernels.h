@@ -83,6 +83,26 @@ struct Substitution {
   int64_t x_stride;
 };
 
+// Small squares, at even steps, with a run of elements at each of their points. What lies past so
+// many rows, or past so many columns of the last square, counts as 0 and is not written.
+template <class T>
+struct Squares {
+  T* first;
+  int64_t row_stride, column_stride, step;
+  int rows, last_columns;
+};
+
+// The linear maps of Winograd's method (see cpu/winograd.h), each from squares to squares.
+enum WinogradMap { kFromImage, kFromFilter, kFromOutput, kToOutput, kToFilter, kWinogradMaps };
+
+template <class T>
+struct SquareMapping {
+  Squares<const T> from;
+  Squares<T> to;
+  int64_t count, elements;
+  enum Mode { kWrites, kAdds, kWritesFinite } mode = kWrites;
+};
+
 // The z and y of math/jets.h, in whole vectors. `values` brings z, and `saved` keeps it.
 template <class T>
 struct Jets {
@@ -128,6 +148,10 @@ struct Kernels {
 
   // By vectors - 1.
   void (*substitute[2])(const Substitution<T>&);
+
+  // By WinogradMap. That from filters tells whether none has a zero beside other weights, and those
+  // to outputs and filters whether their results are finite.
+  bool (*map_squares[kWinogradMaps])(const SquareMapping<T>&);
 
   // By rows - 1 and vectors - 1.
   void (*tiles[kTileRows][kMaxTileVectors])(const Tiles<T>&);

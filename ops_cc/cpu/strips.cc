@@ -102,7 +102,7 @@ struct Preparation {
   }
 
   struct Contracting {
-    Contractor<T> contractor;
+    std::unique_ptr<Contractor<T>> contractor;
     ContractedAxis rows;
   };
 
@@ -111,7 +111,7 @@ struct Preparation {
     auto known = contractors.find({&step, rows});
     if (known == contractors.end()) {
       const ContractedAxes axes = step.axes(rows);
-      Contracting made{{kernels, axes}, axes[step.row_axis]};
+      Contracting made{Contractor<T>::of(kernels, axes, step.keeps_ties), axes[step.row_axis]};
       known = contractors.emplace(std::pair(&step, rows), std::move(made)).first;
     }
     return known->second;
@@ -216,9 +216,9 @@ class Segment {
   void contract(const StripsJob::Contraction& contraction) {
     const auto& buffers = contraction.buffers;
     const auto& [contractor, rows] = shared_.contracting(contraction, rows_);
-    contractor.run(0, contractor.blocks(), own_rows(buffers[0], rows.result),
-                   own_rows(buffers[1], rows.left), own_rows(buffers[2], rows.right),
-                   adds_ && job_.buffers[buffers[0]].is_total());
+    contractor->run(0, contractor->blocks(), own_rows(buffers[0], rows.result),
+                    own_rows(buffers[1], rows.left), own_rows(buffers[2], rows.right),
+                    adds_ && job_.buffers[buffers[0]].is_total());
   }
 
   // A nest overwrites its totals, so those of a later strip go by way of spare memory.

@@ -2,6 +2,7 @@
 #include "cpu/isa/folds.h"
 #include "cpu/isa/networks.h"
 #include "cpu/isa/spans.h"
+#include "cpu/isa/squares.h"
 #include "cpu/isa/tiles.h"
 
 #define GS_QUOTE(text) #text
@@ -45,6 +46,8 @@ constexpr cpu::Kernels<T> kernels() {
       pack_panel<T>,
       unpack_panel<T>,
       {substitute<T, 1>, substitute<T, 2>},
+      {map_squares<T, FromImage>, map_squares<T, FromFilter>, map_squares<T, FromOutput>,
+       map_squares<T, ToOutput>, map_squares<T, ToFilter>},
       {},
       {},
       convert_truth<uint8_t, T>,

@@ -55,8 +55,7 @@ _updates_spared = Patches((keras.Optimizer, "_backend_apply_gradients", _unless_
 class _Loop(NamedTuple):
     """The functions for batches of one shape."""
 
-    # It takes the batches, the start and the stop of a Run.
-    many: Callable[..., Any]
+    many: Callable[[Run], Any]
     # In a loop of one step, all of a step becomes one kernel, with even its sparse updates.
     one: Callable[[Any], Any]
 
@@ -104,7 +103,7 @@ class Steps:
     def _take(self, run: Run) -> Any:
         loop: Any = self._loops[_key(run.batches, axis=1)]
         count, start = run.stop - run.start, time.perf_counter()
-        results = loop.many(run.batches, tf.constant(run.start), tf.constant(run.stop))
+        results = loop.many(run)
         fitting = int(count * _SECONDS_A_RUN / (time.perf_counter() - start))
         if count == self._length or fitting > self._length:
             self._length = min(max(fitting, 1), _MAX_GROWTH * self._length)
@@ -141,6 +140,9 @@ class Steps:
         if self._phase == "predict" and not all(x.shape.rank for x in tf.nest.flatten(logs)):
             return None
 
+        compiled = functools.partial(self._model._compiler.function, autograph=False)
+
+        @compiled(is_whole_step=True)
         def step(batch: Any) -> Any:
             return tf.nest.map_structure(tf.convert_to_tensor, self._step(batch))
 
@@ -152,26 +154,25 @@ class Steps:
             ]
 
         def many(batches: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
-            batch_at = functools.partial(runs.batch_of, batches)
-            if self._phase != "predict":
-                return last_logs(batch_at, start, stop)
-            rows = tf.map_fn(
-                lambda i: step(batch_at(i)),
-                tf.range(start, stop),
-                fn_output_signature=logs,
-                parallel_iterations=1,
-            )
-            return tf.nest.map_structure(
-                lambda x, y: tf.reshape(x, [(stop - start) * y.shape[0], *y.shape[1:]]), rows, logs
-            )
+            return last_logs(functools.partial(runs.batch_of, batches), start, stop)
+
+        def predictions(batches: Any) -> Any:
+            def joined(x: tf.Tensor, one: tf.TensorSpec) -> tf.Tensor:
+                return tf.reshape(x, [tf.shape(x)[0] * one.shape[0], *one.shape[1:]])
+
+            found = tf.map_fn(step, batches, fn_output_signature=logs, parallel_iterations=1)
+            return tf.nest.map_structure(joined, found, logs)
 
         def one(batch: Any) -> Any:
             return last_logs(lambda _: batch, 0, 1)
 
         rows = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape], x.dtype), batch)
+        if self._phase == "predict":
+            of_all = compiled(predictions, input_signature=[rows])
+            return _Loop(lambda run: of_all(run.own_batches), compiled(one))
         bound = tf.TensorSpec((), tf.int32)
-        compiled = functools.partial(self._model._compiler.function, autograph=False)
-        return _Loop(compiled(many, input_signature=[rows, bound, bound]), compiled(one))
+        of_some = compiled(many, input_signature=[rows, bound, bound])
+        return _Loop(lambda run: of_some(run.batches, *run.bounds), compiled(one))
 
 
 def _is_distributed(model: Any) -> bool:
@@ -207,7 +208,8 @@ class CompiledSteps(views.ModelView):
         if _is_distributed(self):
             return make(self, *args, **kwargs)
         before = getattr(self, name, None)
-        with views.in_place_of_tf_function(self._compiler.function):
+        as_step = functools.partial(self._compiler.function, is_whole_step=True)
+        with views.in_place_of_tf_function(as_step):
             result = make(self, *args, **kwargs)
         is_new = getattr(self, name) is not before
         if is_new and isinstance(self, keras.Model):

@@ -31,6 +31,14 @@ class Run:
     start: int
     stop: int
 
+    @property
+    def bounds(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.constant(self.start), tf.constant(self.stop)
+
+    @property
+    def own_batches(self) -> Any:
+        return tf.nest.map_structure(lambda x: x[self.start : self.stop], self.batches)
+
 
 # Tells how many batches like this one the next Run should have, or None if it should go alone.
 RunLength: TypeAlias = Callable[[Any], int | None]

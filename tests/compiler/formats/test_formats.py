@@ -27,7 +27,7 @@ def test_graph_version_1():
             return v0, v1
     """
     assert_text(graph_printing.show(formats.read(text)), expected)
-    assert formats.write_graph(formats.read(text)) == text.replace(b'"version":1', b'"version":10')
+    assert formats.write_graph(formats.read(text)) == text.replace(b'"version":1', b'"version":11')
 
 
 def test_loops_version_1():

@@ -54,7 +54,7 @@ def test_a_gradient_takes_each_chunk_but_the_last_again():
 def test_an_old_version_has_no_loops():
     text = formats.write_graph(loop("state"))
     with pytest.raises(ValueError, match="its version has no Step"):
-        formats.read(text.replace(b'"version":10', b'"version":1'))
+        formats.read(text.replace(b'"version":11', b'"version":1'))
 
 
 def test_a_measured_length_may_not_leave_the_kernel():

@@ -132,7 +132,8 @@ def _add_contraction(plan: Plan, b: Builder, item: Statement, numbers: dict[Buff
     assert item.buffer
     accesses = [(item.buffer, at), *((load.data, load.args[0]) for load in term.args)]
     offsets = [b.ravel(index.args, buffer.extents) for buffer, index in accesses]
-    plan.add("contraction", buffers=[numbers[buffer.actual] for buffer, _ in accesses])
+    buffers = [numbers[buffer.actual] for buffer, _ in accesses]
+    plan.add("contraction", buffers=buffers, keeps_ties=item.keeps_ties)
     for loop in item.loops:
         strides: Any = (stride_along(loop, offset) for offset in offsets)
         result, left, right = ([factor, *lengths] for factor, lengths in strides)

@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.axes import Lengths
 from gradsmith._compiler.graph.ir import DTYPES, MAX_RANK, PRIMITIVES, Graph, Input, Node, Primitive
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise
 
-VERSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)
+VERSIONS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)
 
 # From these versions' names of primitives and attributes to the compiler's, where they differ.
 _CURRENT_NAMES = {

@@ -13,7 +13,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.ir import Element, Node, Position
-from gradsmith._compiler.graph.primitives.contraction import Contraction, Labels, is_of_pairs
+from gradsmith._compiler.graph.primitives.contraction import (
+    Contraction,
+    Labels,
+    UntiedContraction,
+    is_of_pairs,
+)
 from gradsmith._compiler.graph.primitives.movement import Index, Regroup, Transpose
 from gradsmith._compiler.graph.primitives.windows import Windows
 from gradsmith._compiler.graph.scalars import Expr
@@ -129,7 +134,8 @@ class Contractions:
         term = b.make("formula", "real", *loads, data="Multiply")
         entry = scope.entry(result, tuple(entries[i] for i in labels), term)
         loops = tuple(x for x in entries.values() if x.free)
-        statement = Statement("contract", result, loops, [entry])
+        keeps_ties = not isinstance(product.primitive, UntiedContraction)
+        statement = Statement("contract", result, loops, [entry], keeps_ties=keeps_ties)
         scope.statements.append(self._as_fold(statement) if scope.gpu else statement)
         scope.buffers[node] = [result]
 

@@ -39,7 +39,8 @@ def show(lowered: Lowered, program: Program) -> str:
             yield _product(item, names)
         elif isinstance(item, Statement) and item.buffer:
             printer, ((at, term, _),) = Printer(names), item.entries
-            yield f"contract {', '.join(map(printer.span, item.loops))}:"
+            remark = "" if item.keeps_ties else "  # untied"
+            yield f"contract {', '.join(map(printer.span, item.loops))}:{remark}"
             yield f"    {printer.element(item.buffer, at)} += {printer.text(term)}"
         elif isinstance(item, Routine):
             arguments = [names[x.actual] for x in item.operands] + ["transposed"] * item.transposed

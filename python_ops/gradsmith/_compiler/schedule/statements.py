@@ -73,6 +73,8 @@ class Statement:
     outer: int = 0
     # The loops of a scatter whose steps go to separate parts of the buffer.
     owned: frozenset[Expr] = frozenset()
+    # Whether the equal windows of a contraction must give equal bits.
+    keeps_ties: bool = True
 
     def __post_init__(self) -> None:
         keeps_order = self.action in ("fold", "chunks")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import control_flow, dilation, report
+from gradsmith._compiler.frontends.tensorflow import control_flow, dilation, report, ties
 from gradsmith._compiler.frontends.tensorflow.rewriting import Plan
 from gradsmith._compiler.kernels import load
 from gradsmith._runtime import jit, progress
@@ -88,9 +88,16 @@ def _rewritten(result: Any, net: Net, observer: Observer) -> Any:
     return tf.nest.pack_sequence_as(result, leaves, expand_composites=True)
 
 
-def accelerated(function: Callable[..., Any], net: Net, observer: Observer, **options: Any) -> Any:
-    """`options` are those of `tf.function`."""
+def accelerated(
+    function: Callable[..., Any],
+    net: Net,
+    observer: Observer,
+    is_whole_step: bool = False,
+    **options: Any,
+) -> Any:
+    """`options` are those of `tf.function`. For a whole step, see `ties`."""
     converted = _converted(function, options)
+    converted = ties.as_whole_step(converted) if is_whole_step else converted
 
     @skip_autograph
     @functools.wraps(function, updated=())

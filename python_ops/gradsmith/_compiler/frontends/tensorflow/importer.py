@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradsmith._compiler.frontends.tensorflow import folding
+from gradsmith._compiler.frontends.tensorflow import folding, ties
 from gradsmith._compiler.frontends.tensorflow.decompositions import TABLE, complex_numbers, random
 from gradsmith._compiler.frontends.tensorflow.decompositions.arithmetic import is_read_for_its_sign
 from gradsmith._compiler.frontends.tensorflow.decompositions.complex_numbers import (
@@ -23,6 +23,7 @@ from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph import autodiff, saving
 from gradsmith._compiler.graph.axes import SHORT, Shape, known_lengths
 from gradsmith._compiler.graph.ir import DTYPES, Graph, Node
+from gradsmith._compiler.graph.primitives.contraction import untied
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, rounded
@@ -88,6 +89,8 @@ class Importer:
         try:
             with self.tracer.active():
                 results = self._results(op)
+                if ties.is_untied(op) and isinstance(results[0], Traced):
+                    results = [Traced(self.tracer, untied(results[0].node))]
         except (TypeError, ValueError, ArithmeticError, IndexError, tf.errors.OpError) as error:
             raise Unsupported(f"cannot be compiled here ({error})") from None
         self._values.update(zip((y.ref() for y in op.outputs), results, strict=True))

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from gradsmith._compiler.graph.axes import Axis, lengths_of
 from gradsmith._compiler.graph.ir import FLOATS, Batch, Node, Primitive, TensorType
 from gradsmith._compiler.graph.primitives.common import checked_integer, common_type
+from gradsmith._compiler.graph.primitives.movement import Regroup, Transpose
 
 # A number for each axis of a tensor, where einsum has a letter.
 Labels: TypeAlias = tuple[int, ...]
@@ -67,7 +68,7 @@ class Contraction(Primitive):
     def batch(self, batch: Batch, node: Node) -> Node:
         item = (self.unused_label,)
         left, right = (item * batch.is_batched(x) for x in node.operands)
-        batched = Contraction(left + self.left, right + self.right, item + self.result)
+        batched = type(self)(left + self.left, right + self.right, item + self.result)
         return batched(*map(batch.value, node.operands))
 
     def in_stock_ops(self, tf: Any, a: Any, b: Any) -> Any:
@@ -75,6 +76,22 @@ class Contraction(Primitive):
 
     def show(self, operands: Any) -> str:
         return f"{self.name}({', '.join(operands)}, {self.equation!r})"
+
+
+@dataclass(frozen=True)
+class UntiedContraction(Contraction):
+    """One whose equal windows may round differently, since no decision reads it."""
+
+    since = 11
+
+
+def untied(node: Node) -> Node:
+    """The same value, where it is a contraction or a view of one."""
+    if isinstance(node.primitive, Contraction):
+        return UntiedContraction(**node.primitive.attributes)(*node.operands)
+    if isinstance(node.primitive, Regroup | Transpose):
+        return node.primitive(untied(node.operands[0]), *node.operands[1:])
+    return node
 
 
 def is_of_pairs(node: Node) -> bool:
