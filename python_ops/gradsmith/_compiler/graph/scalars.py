@@ -16,6 +16,7 @@ MAX_EXPRESSIONS = 1_000_000
 
 _COMPARISONS = {"Less": operator.lt, "LessEqual": operator.le, "Equal": operator.eq}
 _COMPARISONS |= {"Greater": operator.gt, "GreaterEqual": operator.ge, "NotEqual": operator.ne}
+_ON_WHOLE_NUMBERS: dict[str, Any] = {"Add": operator.add, "Multiply": operator.mul, "Minimum": min}
 
 # An index is a position in a buffer. Effects, matrices and selections are of the kind "other".
 Kind: TypeAlias = Literal["real", "int", "bool", "index", "other"]
@@ -135,6 +136,13 @@ def pin(root: Expr) -> None:
 
 def _is_plain_number(expr: Expr) -> bool:
     return expr.op == "constant" and 0 < abs(float.fromhex(expr.data)) < 2.0**127
+
+
+def _whole_numbers(*exprs: Expr) -> list[float]:
+    """Their values, if all are constants from 0 to 256, on which any type computes alike."""
+    values = [float.fromhex(x.data) for x in exprs if (x.op, x.kind) == ("constant", "real")]
+    are_whole = all(x.is_integer() and x <= 256 and math.copysign(1, x) > 0 for x in values)
+    return values if are_whole and len(values) == len(exprs) else []
 
 
 class TooLong(ValueError):
@@ -338,6 +346,8 @@ class Builder:
     def compare(self, name: str, a: Expr, b: Expr) -> Expr:
         if a.kind == "int" and a.op == b.op == "constant":
             return self.constant(_COMPARISONS[name](a.data, b.data))
+        if numbers := _whole_numbers(a, b):
+            return self.constant(_COMPARISONS[name](*numbers))
         return self.make("integer" if a.kind == "int" else "compare", "bool", a, b, data=name)
 
     def all_of(self, *conditions: Expr) -> Expr:
@@ -380,6 +390,8 @@ class Builder:
 
     def formula(self, name: str, *args: Expr) -> Expr:
         """`name` is a formula's type in C++."""
+        if name in _ON_WHOLE_NUMBERS and (numbers := _whole_numbers(*args)):
+            return self.constant(_ON_WHOLE_NUMBERS[name](*numbers))
         sparse = [i for i, arg in enumerate(args) if arg.op == "terms"]
         if sparse and name in ("Add", "Subtract"):
             second = args[1] if name == "Add" else self.formula("Negative", args[1])

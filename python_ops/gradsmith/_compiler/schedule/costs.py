@@ -4,8 +4,11 @@ The unit is one operation on one vector. The front ends ask this model too. How 
 among threads depends on the lengths of a call, and so is left to ops_cc/cpu/nests.cc.
 """
 
+import math
+from collections.abc import Iterable
+
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.scalars import ACCESSES, Expr
+from gradsmith._compiler.graph.scalars import ACCESSES, Expr, Extent
 from gradsmith._compiler.schedule.strides import NEXT, SAME, Stride, is_record_stride
 
 _CHEAP = {"Add", "Subtract", "Negative", "Abs", "Maximum", "Minimum", "Relu", "Sign", "Floor"}
@@ -31,6 +34,8 @@ STORE_IF_BROADCAST, STORE_IF_SHIFTED, STORE_FOR_LATER_PASSES = 6, 48, 160
 
 # Between layers of images, so much work takes less time than a trip through memory.
 RECOMPUTED = 64
+# So much takes less than a store and a load within a strip, and a margin adds up to half to it.
+INLINED, MOST_PADDED = 24, 1.5
 
 # Unrolling. Short axes multiply, and the compiler's time with them. So ever fewer elements of a
 # tensor are unrolled, until the expressions stay within a budget.
@@ -113,6 +118,14 @@ def formula_cost(name: str) -> int:
     if name == "Philox":
         return PHILOX
     return 1 if name.removeprefix("Gradient<").split(",")[0] in _CHEAP else COSTLY
+
+
+def work_of(expressions: Iterable[Expr]) -> int:
+    return sum(formula_cost(x.data) for x in expressions if x.op == "formula")
+
+
+def guessed_size(extents: Iterable[Extent]) -> int:
+    return math.prod(n if isinstance(n, int) else STEPS for n in extents)
 
 
 def is_costly(expr: Expr) -> bool:

@@ -10,7 +10,6 @@ a layer of images only what goes into its activation.
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
@@ -22,7 +21,7 @@ Writers = dict[Buffer, Statement]
 
 
 def _size(buffer: Buffer) -> int:
-    return math.prod(n if isinstance(n, int) else costs.STEPS for n in buffer.extents)
+    return costs.guessed_size(buffer.extents)
 
 
 def _steps(items: Iterable[Any]) -> list[Any]:
@@ -64,7 +63,7 @@ def worth_recomputing(
         elif step.action == "store" and not any(x.op in LOOPS for x in step.expressions()):
             parts = [origins.get(x, ({x}, 0)) for x in set(step.reads())]
             sources = {x for stored, _ in parts for x in stored if 16 * _size(x) > _size(buffer)}
-            work = sum(costs.formula_cost(x.data) for x in step.expressions() if x.op == "formula")
+            work = costs.work_of(step.expressions())
             work = work // max(len(step.entries), 1) + sum(cost for _, cost in parts)
             are_stored = all(x in given or x.is_state or len(homes[x.actual]) > 1 for x in sources)
             are_fewer = 0 < sum(map(_size, sources)) <= _size(buffer)

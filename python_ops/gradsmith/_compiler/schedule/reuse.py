@@ -84,6 +84,13 @@ class _Uses:
             if self._added_axes(node) > 0 or (is_in_place and node in self._split_later):
                 self._split_later.update(node.operands[node.primitive.reads])
 
+        # The nodes whose windows are added up again, so that each tap has a step of its own.
+        self._overlapped: set[Node] = set()
+        for node in reversed(self.nodes):
+            has_taps = node in self._overlapped and space.taps(node.shape)
+            if has_taps or isinstance(node.primitive, WindowsAdjoint):
+                self._overlapped.update(node.operands[node.primitive.reads])
+
     def _added_axes(self, node: Node) -> int:
         """By a reshape. Those of length 1 do not count."""
         if not isinstance(node.primitive, Regroup):
@@ -162,7 +169,7 @@ class _Uses:
 
     def is_broadcast(self, node: Node) -> bool:
         def width(x: Node) -> int:
-            return self._rank[x] + len(self._space.taps(x.shape))
+            return self._rank[x] + len(self._space.taps(x.shape)) * (x in self._overlapped)
 
         readers = (x for x in self.readers[node] if not isinstance(x.primitive, Windows))
         return any(
@@ -209,6 +216,8 @@ def worth_storing(scope: Storage, roots: Sequence[Node], factors: Set[Node]) -> 
             steps[node] = costs.STORE_IF_BROADCAST
         elif isinstance(node.primitive, Reduce) and graph.is_broadcast(node.shape):
             steps[node] = COSTLY  # It gets no buffer, so each of its readers runs its loop.
+        elif isinstance(node.primitive, WindowsAdjoint) and node.primitive.overlap > 1:
+            steps[node] = node.primitive.overlap
         elif is_in_registers(node):
             steps[node] = ROUTINE
         elif uses.is_long_join(node):

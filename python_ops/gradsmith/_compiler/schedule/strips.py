@@ -15,11 +15,12 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
 from gradsmith._compiler.schedule import costs
+from gradsmith._compiler.schedule.inlining import inlined
 from gradsmith._compiler.schedule.recomputing import with_own_copies, worth_recomputing
 from gradsmith._compiler.schedule.statements import (
     Buffer,
@@ -98,22 +99,29 @@ def _recomputing(
     """The stages with contractions get copies of what is not worth keeping. The rest is dropped."""
     in_strips = {x for items, way in stages if way for x in items}
     writers = worth_recomputing(lowered, [items for items, _ in stages], in_strips, around)
-    uses.subtract(_buffers(x for items, _ in stages for x in items))
-    found: list[_Stage] = []
-    for items, way in stages:
-        if way and _contracts(items):
-            roles = functools.partial(_roles, lowered.builder, way.rows)
-            new = with_own_copies(lowered.builder, items, writers, roles)
-            if joint := _joined([_by_rows(lowered.builder, x, [way.rows]) for x in new]):
-                items, way = new, joint
-        found.append((items, way))
-    uses.update(_buffers(x for items, _ in found for x in items))
+    b = lowered.builder
+
+    def changed(stage: _Stage, change: Callable[[list[_Item], Extent], list[_Item]]) -> _Stage:
+        items, way = stage
+        if not (way and _contracts(items)):
+            return stage
+        new = change(items, way.rows)
+        if not (joint := _joined([_by_rows(b, x, [way.rows]) for x in new])):
+            return stage
+        uses.subtract(_buffers(items))
+        uses.update(_buffers(new))
+        return new, joint
+
+    def with_copies(items: list[_Item], rows: Extent) -> list[_Item]:
+        return with_own_copies(b, items, writers, functools.partial(_roles, b, rows))
+
+    found = [changed(stage, with_copies) for stage in stages]
     for items, _ in reversed(found):
         for item in reversed(items.copy()):
             if isinstance(item, Statement) and item.buffer in writers and uses[item.buffer] == 1:
                 uses.subtract(_buffers([item]))
                 items.remove(item)
-    return found
+    return [changed(stage, lambda items, _: inlined(b, items, uses)) for stage in found]
 
 
 def _roles(b: Builder, rows: Extent, statement: Statement) -> dict[Buffer, _Role]:

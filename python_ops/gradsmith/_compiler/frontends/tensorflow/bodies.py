@@ -21,7 +21,7 @@ from gradsmith._compiler.frontends.tensorflow.draws import Draws
 from gradsmith._compiler.frontends.tensorflow.forwarding import is_undifferentiated_identity
 from gradsmith._compiler.frontends.tensorflow.importer import Folds, Importer
 from gradsmith._compiler.frontends.tensorflow.lengths import Prover
-from gradsmith._compiler.frontends.tensorflow.partition import MAX_BODY_OPS, Left
+from gradsmith._compiler.frontends.tensorflow.partition import Left, most_ops_in_a_body
 from gradsmith._compiler.frontends.tensorflow.tensor_lists import Write
 from gradsmith._compiler.frontends.tensorflow.variables import Variables
 from gradsmith._compiler.frontends.tracing.traced import Traced
@@ -133,8 +133,8 @@ class Inliner:
         graph, importer = function.graph, self.importer
         self._graphs.append(graph)
         ops = graph.get_operations()
-        if len(ops) > MAX_BODY_OPS:
-            raise Refusal(Left(f"has {len(ops):,} ops, and the limit is {MAX_BODY_OPS:,}", True))
+        if len(ops) > (limit := most_ops_in_a_body(ops)):
+            raise Refusal(Left(f"has {len(ops):,} ops, and the limit is {limit:,}", True))
         for i, (inner, outer) in enumerate(zip(graph.inputs, function.arguments, strict=True)):
             if inner.dtype == tf.variant != outer.dtype:
                 self._tables.add(inner.ref())

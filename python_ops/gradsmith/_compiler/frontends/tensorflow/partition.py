@@ -34,7 +34,15 @@ MAX_REGION_OPS, MAX_REGION_INPUTS = 300, 48
 # Matrix products part its code into small loops, so each makes room for more, up to a point.
 _PRODUCTS_TO_DOUBLE, _MAX_GROWTH = 10, 12
 # The body of a loop cannot be cut.
-MAX_BODY_OPS = 2_000
+MAX_BODY_OPS, _MAX_GROWTH_OF_A_BODY = 2_000, 3
+
+
+def _growth(ops: Iterable[tf.Operation]) -> int:
+    return min(1 + sum(map(costs.is_product, ops)) // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
+
+
+def most_ops_in_a_body(ops: Iterable[tf.Operation]) -> int:
+    return MAX_BODY_OPS * min(_growth(ops), _MAX_GROWTH_OF_A_BODY)
 
 
 @dataclasses.dataclass
@@ -257,8 +265,7 @@ class Partition:
 
     def _chunks(self, component: list[tf.Operation]) -> Iterator[list[tf.Operation]]:
         """Regions of about equal sizes."""
-        products = sum(costs.is_product(self._survey.subject(op)) for op in component)
-        growth = min(1 + products // _PRODUCTS_TO_DOUBLE, _MAX_GROWTH)
+        growth = _growth(map(self._survey.subject, component))
         size = len(component) / -(-len(component) // (growth * MAX_REGION_OPS))
         max_inputs = min(growth, 4) * MAX_REGION_INPUTS
         chunk: dict[tf.Operation, None] = {}

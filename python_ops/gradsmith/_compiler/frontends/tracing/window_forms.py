@@ -166,6 +166,29 @@ def convolution(
     )
 
 
+def _is_inside(x: Traced, slides: Sequence[_Slide]) -> Traced:
+    """For each tap of each window, whether it lies in the image and not in the padding."""
+    t = x.tracer
+    found = t.constant(True, "bool")
+    for axis, slide in enumerate(slides, 1):
+        ones = full_like(t.cast(t.add(Iota(axis), x), x.node.dtype), 1)
+        key = [*[None] * (2 * axis - 1), ALL, ALL, *[None] * (2 * (len(slides) - axis) + 1)]
+        if slide.margins != (0, 0):
+            found &= indexed(t, _windows_along(ones, 0, slide) > 0, key)
+    return found
+
+
+def _taps(windows: Traced, axes: list[int]) -> Traced:
+    """The number of each tap in its window."""
+    t, dtype = windows.tracer, windows.node.dtype
+    number, count = t.constant(0, dtype), 1
+    for axis in reversed(axes):
+        key = [ALL if i == axis else None for i in range(windows.ndim)]
+        number = number + count * indexed(t, t.cast(t.add(Iota(axis), windows), dtype), key)
+        count *= int(windows.shape[axis])
+    return number
+
+
 def _pooling(op: str) -> Callable[[Any], Any]:
     """For a function of windows, of which of their taps lie in the image, and of their axes."""
 
@@ -179,13 +202,7 @@ def _pooling(op: str) -> Callable[[Any], Any]:
             if any(max(x.margins or [0]) >= x.size for x in slides):
                 raise ValueError("the padding must be smaller than the window")
             x, axes = layout.images, [2 + 2 * i for i in range(layout.rank)]
-            ones = t.constant(1, x.node.dtype)[(None,) * x.ndim]
-            for axis in range(1, x.ndim - 1):
-                key = [ALL if i == axis else None for i in range(x.ndim)]
-                ones = ones * indexed(
-                    t, full_like(t.cast(t.add(Iota(axis), x), x.node.dtype), 1), key
-                )
-            pooled = function(_windows(x, 1, slides), _windows(ones, 1, slides) > 0, axes)
+            pooled = function(_windows(x, 1, slides), _is_inside(x, slides), axes)
             return layout.restored(
                 indexed(t, pooled, [0 if i in axes else ALL for i in range(pooled.ndim)])
             )
@@ -202,26 +219,23 @@ def max_pool(windows: Traced, is_inside: Traced, axes: list[int]) -> Traced:
     A NaN that comes first in its window takes the gradient all the same.
     """
     t, where, dtype = windows.tracer, PUBLIC_OPS["where"], windows.node.dtype
-    tap, count = t.constant(0, dtype), 1
-    for axis in reversed(axes):
-        key = [ALL if i == axis else None for i in range(windows.ndim)]
-        tap = tap + count * indexed(t, t.cast(t.add(Iota(axis), windows), dtype), key)
-        count *= int(windows.shape[axis])
+    tap, count = _taps(windows, axes), math.prod(int(windows.shape[axis]) for axis in axes)
 
     def first(is_candidate: Traced) -> Traced:
         return PUBLIC_OPS["reduce_min"](where(is_inside & is_candidate, tap, count), axes, True)
 
     x = PUBLIC_OPS["stop_gradient"](windows)
-    ranks = where(is_inside & (x == x), x, -math.inf)
-    peak = PUBLIC_OPS["reduce_max"](ranks, axes, True)
-    best = first((ranks == peak) | ((x != x) & (tap == first(is_inside))))
+    lowest, start = _LOWEST[dtype], first(t.constant(True, "bool"))
+    peak = PUBLIC_OPS["reduce_max"](where(is_inside & (x > lowest), x, lowest), axes, True)
+    best = first((x == peak) | ((tap == start) & (x != x)))
+    best = where(best < count, best, start)
     picked = PUBLIC_OPS["reduce_sum"](where(tap == best, windows, 0), axes, True)
-    return t.add(StraightThrough(), picked, PUBLIC_OPS["maximum"](peak, _LOWEST[dtype]))
+    return t.add(StraightThrough(), picked, peak)
 
 
 @_pooling("avg_pool")
 def avg_pool(windows: Traced, is_inside: Traced, axes: list[int]) -> Traced:
     """The padding does not count."""
-    counted = windows.tracer.cast(is_inside, windows.node.dtype)
+    counted = PUBLIC_OPS["where"](is_inside, full_like(_taps(windows, axes), 1), 0)
     total, count = (PUBLIC_OPS["reduce_sum"](x, axes, True) for x in (windows, counted))
     return total / count

@@ -259,6 +259,8 @@ class Cast(Broadcasting):
             return b.where(value, number(b, kind, 1), number(b, kind, 0))
         if kind == "bool":
             return b.compare("NotEqual", value, number(b, value.kind, 0))
+        if kind == "real" and value.op == "constant" and abs(value.data) <= 2**24:
+            return b.constant(float(value.data))
         return b.make("convert" if kind == "real" else "truncate", kind, value)
 
     def in_stock_ops(self, tf: Any, x: Any) -> Any:

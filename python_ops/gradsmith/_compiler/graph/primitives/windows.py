@@ -34,6 +34,7 @@ from gradsmith._compiler.graph.primitives.movement import ALL, Concat, Index
 from gradsmith._compiler.graph.primitives.sources import Iota, Range
 
 MAX_SPAN = 1 << 20
+_MOST_ELEMENTS_FOR_A_WINDOW = 1.15
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,13 @@ def overlap_add(geometry: Sliding, windows: Node, like: Node) -> Node:
     return _transposed_convolution(adjoint, windows, like) or adjoint(windows, like)
 
 
+def _has_wide_margins(windows: Axis, elements: Axis, stride: int) -> bool:
+    """Whether so many taps would meet padding that it is less work to add the windows up."""
+    if windows.length is None or elements.length is None:
+        return False
+    return stride == 1 and elements.length > _MOST_ELEMENTS_FOR_A_WINDOW * windows.length
+
+
 def _transposed_convolution(adjoint: WindowsAdjoint, windows: Node, like: Node) -> Node | None:
     """It slides windows along the left factor, and reverses the filter.
 
@@ -213,6 +221,8 @@ def _transposed_convolution(adjoint: WindowsAdjoint, windows: Node, like: Node) 
     window, tap = product.result[adjoint.axis : adjoint.axis + 2]
     is_regular = before < adjoint.span if stride == 1 else adjoint.dilation == 1
     if window in product.right or tap in product.left or not is_regular:
+        return None
+    if _has_wide_margins(windows.shape[adjoint.axis], like.shape[0], stride):
         return None
     (data, weights), graph = windows.operands, windows.graph
     axis, tap_axis = product.left.index(window), product.right.index(tap)

@@ -23,6 +23,7 @@ from gradsmith._compiler.frontends.tracing.forms import full_like
 from gradsmith._compiler.frontends.tracing.index_forms import frame
 from gradsmith._compiler.frontends.tracing.traced import Traced
 from gradsmith._compiler.graph.autodiff import sum_of
+from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Index
 
 _SAME_AS_OURS = """
     acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e ceil cos cosh erf
@@ -77,6 +78,17 @@ def _choice(name: str, is_first: Callable[..., Traced]) -> Callable[[Traced, Tra
 def _with_zero_gradient(value: Traced, x: Traced) -> Traced:
     """Where TensorFlow gives zeros, and not None."""
     return gs.where(True, value, x)
+
+
+def _quotient(x: Traced, y: Traced) -> Traced:
+    """The gradient of a mean broadcasts before it divides, which would take many more divisions."""
+    t, below = x.tracer, x.node
+    while isinstance(below.primitive, Index):
+        below = below.operands[0]
+    if y.ndim or not isinstance(below.primitive, BroadcastLike):
+        return x / y
+    value, *like = (Traced(t, node) for node in x.node.operands)
+    return t.add(x.node.primitive, _quotient(value, y), *like)
 
 
 def _truncated_quotient(x: Traced, y: Traced) -> Traced:
@@ -139,7 +151,7 @@ decompose_all(
     Rint=lambda x: gs.round(x),
     Round=lambda x: gs.round(x) if x.dtype.is_floating else x,
     SquaredDifference=lambda x, y: square(subtract(x, y)),
-    RealDiv=_only("real numbers", operator.truediv),
+    RealDiv=_only("real numbers", _quotient),
     Div=lambda x, y: x / y if x.dtype.is_floating else _truncated_quotient(x, y),
     Reciprocal=_only("real numbers", lambda x: 1 / x),
     Inv=_only("real numbers", lambda x: 1 / x),
