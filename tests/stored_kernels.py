@@ -10,7 +10,7 @@ python tests/stored_kernels.py updates FOLDER      scatters into a tensor, and a
 python tests/stored_kernels.py edits FOLDER        a loop that replaces rows, and draws by tries
 python tests/stored_kernels.py draws FOLDER        random numbers, and ops on bits
 python tests/stored_kernels.py windows FOLDER      convolutions and poolings
-python tests/stored_kernels.py untied FOLDER       the convolution of a model's step
+python tests/stored_kernels.py tie_free FOLDER     the convolution of a model's step
 """
 
 import pathlib
@@ -260,7 +260,7 @@ def write(part, folder):
         "windows": windows,
     }
     module = tf.Module()
-    if part == "untied":
+    if part == "tie_free":
         model, functions[part] = step_of_a_model()
         module.weights = [x.value for x in model.weights]
     if function := functions.get(part):

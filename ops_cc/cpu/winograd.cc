@@ -347,8 +347,10 @@ class WinogradContractor final : public Contractor<T> {
     };
     // A total must not take terms before they are known to be finite.
     const Squares<T> to{filter, c_.i.filter, c_.j.filter, c_.source.filter, 3, 3};
-    const bool is_sound = !call.adds || map_back(filter_.squares(call.spare), false);
-    if (is_sound && map_back(to, call.adds)) return;
+    if (map_back(call.adds ? filter_.squares(call.spare) : to, false)) {
+      if (call.adds) map_back(to, true);
+      return;
+    }
     Convolution box = c_;
     box.source.length = sources.count, box.target.length = targets.count;
     sum_directly(box, filter, call.image + sources.first, call.other + targets.first, call.adds);

@@ -4,9 +4,10 @@
 // takes 36. Sums and halves map a tile's pixels, and the filters, to squares of 4 x 4 points. At
 // each point a product of matrices sums over the channels, and more sums map the results back.
 //
-// That rounds about as much as the direct sum does. Each output depends on its own window alone,
-// but equal windows may differ in the last bit, so this is for results whose ties do not matter.
-// What meets a NaN or an infinity, and a filter with a weight of 0, takes the direct sum.
+// That rounds about as much as the direct sum does, but the error of a filter's gradient goes by
+// its largest tap. An output depends on its own window alone. Equal windows may differ in the last
+// bit, so this is for results whose ties do not matter. What meets a NaN or an infinity, and a
+// filter with a weight of 0, takes the direct sum.
 #pragma once
 
 #include "cpu/contraction.h"

@@ -140,9 +140,11 @@ class Steps:
         if self._phase == "predict" and not all(x.shape.rank for x in tf.nest.flatten(logs)):
             return None
 
-        compiled = functools.partial(self._model._compiler.function, autograph=False)
+        compiled = functools.partial(
+            self._model._compiler.function, is_whole_step=True, autograph=False
+        )
 
-        @compiled(is_whole_step=True)
+        @compiled
         def step(batch: Any) -> Any:
             return tf.nest.map_structure(tf.convert_to_tensor, self._step(batch))
 

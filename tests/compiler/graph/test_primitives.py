@@ -75,7 +75,7 @@ CASES = {
     f"Final(Scan({TRIP}, {HELD}, Sin({HELD}), states=1), slot=0)": "float32[n0, 4]",
     "MatrixProduct(x, row, transpose_a=False, transpose_b=True)": "float32[n0, n1]",
     "MatrixProduct(x, Exp(x), transpose_a=True, transpose_b=False)": "float32[4, 4]",
-    "UntiedContraction(x, x, left=(0, 1), right=(0, 1), result=(0,))": "float32[n0]",
+    "TieFreeContraction(x, x, left=(0, 1), right=(0, 1), result=(0,))": "float32[n0]",
     "Contraction(x, Exp(x), left=(0, 1), right=(2, 1), result=(2, 0))": "float32[n0, n0]",
     "Windows(x, Range(length=3), axis=1, size=2, stride=2, dilation=1, before=1)": "float32[n0, 3, 2]",
     f"WindowsAdjoint({SQUARE}, Range(length=3), axis=1, size=2, stride=1, dilation=1, before=None)": "float32[n0, 3]",

@@ -24,7 +24,7 @@ def contractions(monkeypatch):
 
     def count():
         names = [x.primitive.name for x in graphs[-1].readers(graphs[-1].outputs)]
-        return names.count("Contraction"), names.count("UntiedContraction")
+        return names.count("Contraction"), names.count("TieFreeContraction")
 
     return count
 
@@ -79,22 +79,36 @@ def test_equal_blobs_share_the_gradient_of_a_maximum(slopes):
     assert_close(found[:, 2:5, 2:5], found[:, 7:10, 7:10], 1e-5)
 
 
+def highest(y):
+    return tf.cast(y == tf.reduce_max(y, [1, 2], keepdims=True), y.dtype)
+
+
 class Highest(keras.layers.Layer):
     """Marks the places of each channel's maximum, which may go by way of a variable."""
 
-    def __init__(self, is_kept):
+    def __init__(self, when):
         super().__init__()
-        self.kept = self.add_weight((4, 12, 12, 32), trainable=False) if is_kept else None
+        self.when, self.kept = when, self.add_weight((4, 12, 12, 32), trainable=False)
 
     def call(self, y):
-        if self.kept is not None:
-            self.kept.assign(y)
-            y = tf.convert_to_tensor(self.kept)
-        return tf.cast(y == tf.reduce_max(y, [1, 2], keepdims=True), y.dtype)
+        before = tf.convert_to_tensor(self.kept)
+        self.kept.assign(y)
+        return highest({"at_once": y, "kept": self.kept + 0, "next_step": before}[self.when])
 
 
-@pytest.mark.parametrize("is_kept", [False, True])
-def test_a_comparison_finds_both_blobs(is_kept):
-    found = gs.accelerate(peaks(after=Highest(is_kept))).predict_on_batch(IMAGES)
-    assert found[:, 2:5, 2:5].any()
+def assert_both_blobs(found):
+    assert np.any(found[:, 2:5, 2:5])
     np.testing.assert_array_equal(found[:, 2:5, 2:5], found[:, 7:10, 7:10])
+
+
+@pytest.mark.parametrize("when", ["at_once", "kept", "next_step"])
+def test_a_comparison_finds_both_blobs(when):
+    model = gs.accelerate(peaks(after=Highest(when)))
+    model.predict_on_batch(IMAGES)
+    assert_both_blobs(model.predict_on_batch(IMAGES))
+
+
+def test_a_step_inside_another_function_is_not_the_whole():
+    model = gs.accelerate(peaks(after=lambda y: y))
+    model.make_predict_function()
+    assert_both_blobs(gs.accelerate(lambda x: highest(model.predict_function([x])))(IMAGES))

@@ -139,7 +139,7 @@ def _is_plain_number(expr: Expr) -> bool:
 
 
 def _whole_numbers(*exprs: Expr) -> list[float]:
-    """Their values, if all are constants from 0 to 256, on which any type computes alike."""
+    """Their values, if all are constants from 0 to 256, on which float32 is exact."""
     values = [float.fromhex(x.data) for x in exprs if (x.op, x.kind) == ("constant", "real")]
     are_whole = all(x.is_integer() and x <= 256 and math.copysign(1, x) > 0 for x in values)
     return values if are_whole and len(values) == len(exprs) else []

@@ -16,7 +16,7 @@ from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.contraction import (
     Contraction,
     Labels,
-    UntiedContraction,
+    TieFreeContraction,
     is_of_pairs,
 )
 from gradsmith._compiler.graph.primitives.movement import Index, Regroup, Transpose
@@ -134,7 +134,7 @@ class Contractions:
         term = b.make("formula", "real", *loads, data="Multiply")
         entry = scope.entry(result, tuple(entries[i] for i in labels), term)
         loops = tuple(x for x in entries.values() if x.free)
-        keeps_ties = not isinstance(product.primitive, UntiedContraction)
+        keeps_ties = not isinstance(product.primitive, TieFreeContraction)
         statement = Statement("contract", result, loops, [entry], keeps_ties=keeps_ties)
         scope.statements.append(self._as_fold(statement) if scope.gpu else statement)
         scope.buffers[node] = [result]

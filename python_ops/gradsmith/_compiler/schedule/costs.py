@@ -34,8 +34,10 @@ STORE_IF_BROADCAST, STORE_IF_SHIFTED, STORE_FOR_LATER_PASSES = 6, 48, 160
 
 # Between layers of images, so much work takes less time than a trip through memory.
 RECOMPUTED = 64
-# So much takes less than a store and a load within a strip, and a margin adds up to half to it.
-INLINED, MOST_PADDED = 24, 1.5
+# Within a strip, so much takes less time than a store and a load.
+INLINED = 24
+# A reader with so many steps for each element counts as reading it once, with some padding.
+MOST_PADDED = 1.5
 
 # Unrolling. Short axes multiply, and the compiler's time with them. So ever fewer elements of a
 # tensor are unrolled, until the expressions stay within a budget.

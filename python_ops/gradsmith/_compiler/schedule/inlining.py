@@ -17,8 +17,10 @@ from gradsmith._compiler.schedule.statements import Buffer, Repeat, Statement, i
 
 def inlined(b: Builder, items: list[Any], uses: collections.Counter[Buffer]) -> list[Any]:
     """`uses` counts the writers and the loads of each buffer in the whole kernel."""
+    if any(isinstance(x, Repeat) for x in items):
+        return items
     items = list(items)
-    for number, writer in enumerate(items if not any(type(x) is Repeat for x in items) else ()):
+    for number, writer in enumerate(items):
         if not _is_elementwise(writer):
             continue
         later = dict(enumerate(items[number + 1 :], number + 1))
@@ -26,7 +28,7 @@ def inlined(b: Builder, items: list[Any], uses: collections.Counter[Buffer]) -> 
         overwritten = {x.buffer.actual for x in later.values() if x.buffer}
         if (
             uses[writer.buffer.actual] == 1 + len(readers)
-            and costs.work_of(writer.expressions()) * (len(readers) - 1) <= costs.INLINED
+            and _is_cheap(writer, repeats=len(readers) - 1)
             and overwritten.isdisjoint(x.actual for x in writer.reads())
             and all(_reads_each_once(x, writer) for x in readers.values())
         ):
@@ -40,8 +42,14 @@ def _is_elementwise(item: Any) -> bool:
     """Whether it stores a function of the indices, with one entry and no inner loop."""
     if not isinstance(item, Statement) or item.action != "store" or len(item.entries) != 1:
         return False
-    (at, value, _), buffer = item.entries[0], item.buffer
-    if not buffer or buffer.is_state or buffer.alias or any(x.is_serial for x in item.loops):
+    (at, value, condition), buffer = item.entries[0], item.buffer
+    if (
+        condition.op != "constant"
+        or not buffer
+        or buffer.is_state
+        or buffer.alias
+        or any(x.is_serial for x in item.loops)
+    ):
         return False
     steps = reachable([value], lambda x: () if x in at.args else x.args)
     return not any(
@@ -50,6 +58,13 @@ def _is_elementwise(item: Any) -> bool:
         x.op in ("variable", "quotient", "remainder") or n == 1
         for x, n in zip(at.args, buffer.extents, strict=True)
     )
+
+
+def _is_cheap(writer: Statement, repeats: int) -> bool:
+    """A chain of concatenations has no formulas, but its tests would pile up in each reader."""
+    steps = writer.expressions()
+    has_tests = any(x.op == "is_index" for x in steps)
+    return not (repeats and has_tests) and repeats * costs.work_of(steps) <= costs.INLINED
 
 
 def _load(reader: Statement, writer: Statement) -> Expr:
@@ -63,6 +78,8 @@ def _reads_each_once(reader: Any, writer: Statement) -> bool:
     if any(x.op in (*LOOPS, "address") for x in reader.expressions()):
         return False
     index, own = _load(reader, writer).args[0], writer.entries[0].at
+    if not index.free:
+        return False
     # A flat loop would have to divide, to find the indices that the value needs.
     if index is not own and any(x.op in ("quotient", "remainder") for x in reachable([index])):
         return False

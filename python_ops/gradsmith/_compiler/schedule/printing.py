@@ -39,7 +39,7 @@ def show(lowered: Lowered, program: Program) -> str:
             yield _product(item, names)
         elif isinstance(item, Statement) and item.buffer:
             printer, ((at, term, _),) = Printer(names), item.entries
-            remark = "" if item.keeps_ties else "  # untied"
+            remark = "" if item.keeps_ties else "  # tie-free"
             yield f"contract {', '.join(map(printer.span, item.loops))}:{remark}"
             yield f"    {printer.element(item.buffer, at)} += {printer.text(term)}"
         elif isinstance(item, Routine):

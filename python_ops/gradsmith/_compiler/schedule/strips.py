@@ -96,7 +96,7 @@ def _row_choices(lowered: Lowered, body: list[Any]) -> list[Extent]:
 def _recomputing(
     lowered: Lowered, stages: list[_Stage], uses: collections.Counter[Buffer], around: Repeat | None
 ) -> list[_Stage]:
-    """The stages with contractions get copies of what is not worth keeping. The rest is dropped."""
+    """The stages with contractions get copies of what is not worth keeping, and inline some."""
     in_strips = {x for items, way in stages if way for x in items}
     writers = worth_recomputing(lowered, [items for items, _ in stages], in_strips, around)
     b = lowered.builder

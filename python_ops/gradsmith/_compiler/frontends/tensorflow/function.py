@@ -106,7 +106,7 @@ def accelerated(
         if tf.executing_eagerly() or is_portable() or inlining.is_inlining() or not _can_build(net):
             return converted(*args, **kwargs)
         with few_collections():
-            with graphs.noting_variables() as created:
+            with graphs.noting_variables() as created, ties.outermost(is_whole_step):
                 result = _traced(converted, args, kwargs, net)
             # TensorFlow runs a trace that has made variables once at most, and takes another.
             if not created:

@@ -23,7 +23,7 @@ from gradsmith._compiler.frontends.tracing.tracer import Tracer
 from gradsmith._compiler.graph import autodiff, saving
 from gradsmith._compiler.graph.axes import SHORT, Shape, known_lengths
 from gradsmith._compiler.graph.ir import DTYPES, Graph, Node
-from gradsmith._compiler.graph.primitives.contraction import untied
+from gradsmith._compiler.graph.primitives.contraction import tie_free
 from gradsmith._compiler.graph.primitives.custom import CustomGradient, new_call
 from gradsmith._compiler.graph.primitives.movement import BroadcastLike, Stack
 from gradsmith._compiler.graph.primitives.pointwise import Cast, StopGradient, rounded
@@ -89,8 +89,8 @@ class Importer:
         try:
             with self.tracer.active():
                 results = self._results(op)
-                if ties.is_untied(op) and isinstance(results[0], Traced):
-                    results = [Traced(self.tracer, untied(results[0].node))]
+                if ties.is_tie_free(op) and isinstance(results[0], Traced):
+                    results = [Traced(self.tracer, tie_free(results[0].node))]
         except (TypeError, ValueError, ArithmeticError, IndexError, tf.errors.OpError) as error:
             raise Unsupported(f"cannot be compiled here ({error})") from None
         self._values.update(zip((y.ref() for y in op.outputs), results, strict=True))

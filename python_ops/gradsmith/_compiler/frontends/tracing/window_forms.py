@@ -228,7 +228,7 @@ def max_pool(windows: Traced, is_inside: Traced, axes: list[int]) -> Traced:
     lowest, start = _LOWEST[dtype], first(t.constant(True, "bool"))
     peak = PUBLIC_OPS["reduce_max"](where(is_inside & (x > lowest), x, lowest), axes, True)
     best = first((x == peak) | ((tap == start) & (x != x)))
-    best = where(best < count, best, start)
+    best = where(best < count, best, start)  # Where all are -inf or NaN, none equals the peak.
     picked = PUBLIC_OPS["reduce_sum"](where(tap == best, windows, 0), axes, True)
     return t.add(StraightThrough(), picked, peak)
 

@@ -79,18 +79,18 @@ class Contraction(Primitive):
 
 
 @dataclass(frozen=True)
-class UntiedContraction(Contraction):
+class TieFreeContraction(Contraction):
     """One whose equal windows may round differently, since no decision reads it."""
 
     since = 11
 
 
-def untied(node: Node) -> Node:
+def tie_free(node: Node) -> Node:
     """The same value, where it is a contraction or a view of one."""
     if isinstance(node.primitive, Contraction):
-        return UntiedContraction(**node.primitive.attributes)(*node.operands)
+        return TieFreeContraction(**node.primitive.attributes)(*node.operands)
     if isinstance(node.primitive, Regroup | Transpose):
-        return node.primitive(untied(node.operands[0]), *node.operands[1:])
+        return node.primitive(tie_free(node.operands[0]), *node.operands[1:])
     return node
 
 

@@ -26,7 +26,7 @@ from gradsmith._compiler.graph.primitives.sources import Constant, Source
 from gradsmith._compiler.graph.scalars import reachable
 
 # The primitives that are linear in any one of their operands, while the others stand still.
-_PRODUCTS = ("Multiply", "Up", "Both", "MatrixProduct", "Contraction")
+_PRODUCTS = ("Multiply", "Up", "Both", "MatrixProduct", "Contraction", "TieFreeContraction")
 _LINEAR_IN_FIRST = (
     *("Divide", "Negative", "Cast", "RoundToType", "Check", "EnsureShape", "StopGradient"),
     *("BroadcastLike", "SumLike", "ReduceSum", "Index", "IndexAdjoint", "Transpose", "Reshape"),

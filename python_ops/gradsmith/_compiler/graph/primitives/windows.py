@@ -34,7 +34,8 @@ from gradsmith._compiler.graph.primitives.movement import ALL, Concat, Index
 from gradsmith._compiler.graph.primitives.sources import Iota, Range
 
 MAX_SPAN = 1 << 20
-_MOST_ELEMENTS_FOR_A_WINDOW = 1.15
+# Of the length of an image to that of its convolution.
+_MOST_SHRINKAGE = 1.15
 
 
 @dataclass(frozen=True)
@@ -206,7 +207,7 @@ def _has_wide_margins(windows: Axis, elements: Axis, stride: int) -> bool:
     """Whether so many taps would meet padding that it is less work to add the windows up."""
     if windows.length is None or elements.length is None:
         return False
-    return stride == 1 and elements.length > _MOST_ELEMENTS_FOR_A_WINDOW * windows.length
+    return stride == 1 and elements.length > _MOST_SHRINKAGE * windows.length
 
 
 def _transposed_convolution(adjoint: WindowsAdjoint, windows: Node, like: Node) -> Node | None:

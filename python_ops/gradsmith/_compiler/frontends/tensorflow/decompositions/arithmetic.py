@@ -81,7 +81,7 @@ def _with_zero_gradient(value: Traced, x: Traced) -> Traced:
 
 
 def _quotient(x: Traced, y: Traced) -> Traced:
-    """The gradient of a mean broadcasts before it divides, which would take many more divisions."""
+    """Divides by a scalar before any broadcast, which the gradient of a mean has first."""
     t, below = x.tracer, x.node
     while isinstance(below.primitive, Index):
         below = below.operands[0]
