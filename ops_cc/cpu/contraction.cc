@@ -7,8 +7,8 @@
 namespace gs::cpu {
 namespace {
 
-// A panel stays in cache while the rows of a block go past it.
-constexpr int64_t kPanelBytes = 64 * 1024, kMaxDepth = 256;
+// A panel stays in the first cache while the rows of a block go past it.
+constexpr int64_t kPanelBytes = 32 * 1024, kMaxDepth = 256;
 // A factor of this size is likely to be in cache as a whole.
 constexpr int64_t kCachedBytes = 128 * 1024;
 // The height of any tile divides it.
@@ -133,7 +133,8 @@ void DirectContractor<T>::multiply(ListedTiles<T> block, const T* right, int64_t
                                    int64_t panels) const {
   alignas(kVectorBytes) T packed[kPanelBytes / sizeof(T)];
   const int64_t depth = steps_.size(), lanes = kernels_.lanes;
-  const int64_t most = std::min<int64_t>(kMaxDepth, std::size(packed) / lanes / kMaxTileVectors);
+  // The first panel is the widest.
+  const int64_t most = std::min<int64_t>(kMaxDepth, std::size(packed) / lanes / panels_[0].vectors);
   const int64_t levels = std::max<int64_t>(ceil_div(depth, most), 1);
   const auto stretch_at = [&](int64_t i) -> Stretch {
     const int64_t level = i / panels, first = depth * level / levels;
