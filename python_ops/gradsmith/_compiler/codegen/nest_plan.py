@@ -12,8 +12,9 @@ from gradsmith._compiler.codegen.nests.searches import ByChunks, InShortlists
 from gradsmith._compiler.codegen.nests.source import emit
 from gradsmith._compiler.codegen.nests.tiles import InTiles
 from gradsmith._compiler.codegen.nests.writer import Writer
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.ir import Graph
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
+from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Loop, walk
 from gradsmith._compiler.schedule.pipeline import schedule

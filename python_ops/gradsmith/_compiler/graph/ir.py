@@ -17,7 +17,8 @@ from gradsmith._compiler.graph.axes import (
     lengths_of,
     settle_last_axis,
 )
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, Extent
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")

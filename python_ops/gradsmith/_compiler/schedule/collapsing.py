@@ -7,7 +7,8 @@
 Beside a few channels, finding the pixel would otherwise take as long as the work on it.
 """
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, reachable
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Lowered
 from gradsmith._compiler.schedule.strides import stride_along, times_extents

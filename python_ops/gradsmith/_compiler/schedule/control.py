@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Shape
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
 from gradsmith._compiler.graph.primitives.control import (
@@ -33,7 +34,7 @@ from gradsmith._compiler.graph.primitives.control import (
     copy_body,
 )
 from gradsmith._compiler.graph.primitives.reductions import ReduceMax
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent
+from gradsmith._compiler.graph.scalars import Expr, Extent
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.edited_states import EditedStates
 from gradsmith._compiler.schedule.products import Products

@@ -8,8 +8,9 @@ the size of its buffer as a second argument, and may read any element where its 
 
 from collections.abc import Sequence
 
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.primitives.common import replaced
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.graph.scalars import Expr, Extent, reachable
 from gradsmith._compiler.schedule.program import Nest
 from gradsmith._compiler.schedule.statements import Lowered
 

@@ -5,7 +5,8 @@ They leave a pinned expression as it is.
 
 from collections.abc import Sequence
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, reachable
 from gradsmith._compiler.schedule.space import MAX_LISTED
 
 # A gradient's products, which keep a 0 from meeting an infinity.

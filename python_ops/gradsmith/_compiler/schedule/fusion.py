@@ -14,7 +14,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import LOOPS, Expr
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.pairs import Pairing, group_pairs
 from gradsmith._compiler.schedule.program import Nest, Program, nests_in

@@ -12,7 +12,8 @@ for i0 in n0, i1 in n1:               ->         for i1 in n1:
 import functools
 from collections.abc import Iterator
 
-from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.blocks import Placer
 from gradsmith._compiler.schedule.program import Nest, segment_of
 from gradsmith._compiler.schedule.statements import Lowered, Statement

@@ -10,7 +10,8 @@ import collections
 import math
 from typing import Any
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Expr, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import LOOPS, Expr, reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import Buffer, Repeat, Statement, is_for_engine
 

@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Expr, operands, reachable
+from gradsmith._compiler.graph.scalars import ACCESSES, Expr, operands, reachable, split_constant
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.program import Nest, Strides
@@ -27,7 +27,7 @@ def _groups(block: Block, strides: Strides, dtype: str) -> Iterator[Interleaved]
     scatters: dict[tuple[Any, ...], dict[int, Expr]] = collections.defaultdict(dict)
     for x in block:
         if isinstance(x, Expr) and x.op in ACCESSES and x.data.dtype == dtype:
-            rest, shift = Builder.split_constant(x.args[0])
+            rest, shift = split_constant(x.args[0])
             stride = strides.get(rest, SAME)
             if x.op == "accumulate" and stride not in (SAME, NEXT):
                 scatters[x.data, rest].setdefault(shift, x)

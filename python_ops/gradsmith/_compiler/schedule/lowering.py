@@ -15,13 +15,14 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from gradsmith._compiler.graph.builder import MAX_EXPRESSIONS, TooLong
 from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Graph, Input, Node, Position
 from gradsmith._compiler.graph.primitives.common import ByRoutine
 from gradsmith._compiler.graph.primitives.control import Result
 from gradsmith._compiler.graph.primitives.matrices import is_in_registers, is_on_large_matrices
 from gradsmith._compiler.graph.primitives.movement import Regroup
-from gradsmith._compiler.graph.scalars import MAX_EXPRESSIONS, TooLong, pin
+from gradsmith._compiler.graph.scalars import pin
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.contractions import Contractions
 from gradsmith._compiler.schedule.control import Loops

@@ -17,7 +17,8 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import LOOPS, Dynamic, Expr, reachable
 from gradsmith._compiler.schedule.blocks import Loop
 from gradsmith._compiler.schedule.costs import is_costly
 from gradsmith._compiler.schedule.flattening import address

@@ -9,9 +9,10 @@ formula is evaluated in float32 itself.
 
 import ctypes
 
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.ir import Node
 from gradsmith._compiler.graph.primitives.pointwise import Elementwise, ElementwiseGradient
-from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.costs import is_costly
 
 

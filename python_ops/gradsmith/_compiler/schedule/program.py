@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import ACCESSES, Builder, Expr
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import ACCESSES, Expr, split_constant
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Block, Loop
 from gradsmith._compiler.schedule.statements import (
@@ -139,7 +140,7 @@ class Lanes:
                 if isinstance(x, Loop):
                     yield from ((member, None, times) for member in x.members)
                 elif isinstance(x, Expr):
-                    subject = Builder.split_constant(x.args[0])[0] if x.op in ACCESSES else x
+                    subject = split_constant(x.args[0])[0] if x.op in ACCESSES else x
                     yield x, strides.get(subject, SAME), times
 
 

@@ -13,7 +13,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import LOOPS
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.statements import Buffer, Lowered, Repeat, Statement, flattened
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradsmith._compiler.graph.axes import is_short
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.decisions import is_summed_once
 from gradsmith._compiler.graph.ir import Element, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of, operands_at, replaced
@@ -28,7 +29,7 @@ from gradsmith._compiler.graph.primitives.reductions import (
     ReduceMin,
     ReduceSum,
 )
-from gradsmith._compiler.graph.scalars import Builder, Expr
+from gradsmith._compiler.graph.scalars import Expr
 from gradsmith._compiler.schedule.statements import Entry, Statement, costly_variables
 from gradsmith._compiler.schedule.storage import Steps, Storage
 from gradsmith._compiler.schedule.updates import scattered_into

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, SHORT, Axis, Relation, Shape, is_short
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.ir import Graph, Node, Position
 from gradsmith._compiler.graph.primitives.contraction import Contraction, is_of_pairs
 from gradsmith._compiler.graph.primitives.control import Trips, counts_of_steps
@@ -15,7 +16,7 @@ from gradsmith._compiler.graph.primitives.movement import Concat, Index, IndexAd
 from gradsmith._compiler.graph.primitives.products import MatrixProduct
 from gradsmith._compiler.graph.primitives.reductions import ArgTopK
 from gradsmith._compiler.graph.primitives.windows import Sliding, Windows
-from gradsmith._compiler.graph.scalars import Builder, Dynamic, Expr, Extent
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
 from gradsmith._compiler.schedule.costs import FEW_TERMS, LANES, LONG_SEQUENCE
 
 MAX_LENGTHS = 64

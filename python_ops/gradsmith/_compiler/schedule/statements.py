@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import LOOPS, Builder, Dynamic, Expr, Extent, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import LOOPS, Dynamic, Expr, Extent, reachable
 from gradsmith._compiler.schedule.space import Space
 
 Action: TypeAlias = Literal[

@@ -5,11 +5,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from gradsmith._compiler.graph.axes import Axis, Shape
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.decisions import pinned_nodes
 from gradsmith._compiler.graph.edits import Version
 from gradsmith._compiler.graph.ir import Element, Graph, Node, Position
 from gradsmith._compiler.graph.primitives.common import kind_of
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, Kind, reachable
+from gradsmith._compiler.graph.scalars import Expr, Extent, Kind, reachable
 from gradsmith._compiler.schedule.flattening import with_offsets
 from gradsmith._compiler.schedule.space import Space
 from gradsmith._compiler.schedule.statements import (

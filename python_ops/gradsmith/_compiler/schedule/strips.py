@@ -18,7 +18,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, Extent, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, Extent, reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.inlining import inlined
 from gradsmith._compiler.schedule.recomputing import with_own_copies, worth_recomputing

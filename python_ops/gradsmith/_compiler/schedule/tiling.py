@@ -15,7 +15,8 @@ import collections
 import itertools
 from collections.abc import Iterator, Sequence
 
-from gradsmith._compiler.graph.scalars import Builder, Expr, operands, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, operands, reachable
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.blocks import Block, Loop, Placer, members_of
 from gradsmith._compiler.schedule.fma import fused, quick_term, term_of, ungated

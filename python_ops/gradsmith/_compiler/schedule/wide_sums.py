@@ -12,7 +12,8 @@ their loops.
 from collections.abc import Callable, Sequence
 
 from gradsmith._compiler.graph.axes import SHORT
-from gradsmith._compiler.graph.scalars import Builder, Expr, reachable
+from gradsmith._compiler.graph.builder import Builder
+from gradsmith._compiler.graph.scalars import Expr, reachable
 from gradsmith._compiler.schedule.blocks import Block
 from gradsmith._compiler.schedule.fma import fused, quick_term
 from gradsmith._compiler.schedule.program import Strides, WideProduct

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator
 
 from gradsmith._compiler.codegen.nests.writer import Writer, length_of
-from gradsmith._compiler.graph.scalars import Expr
+from gradsmith._compiler.graph.scalars import Expr, split_constant
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.costs import MOST_LANES
 from gradsmith._compiler.schedule.program import Nest
@@ -77,7 +77,7 @@ class OnCpu(Writer):
     def _address(self, access: Expr) -> str:
         if access.op != "load" or len(access.args) == 1 or access in self._known:
             return super()._address(access)
-        rest, shift = self._lowered.builder.split_constant(access.args[0])
+        rest, shift = split_constant(access.args[0])
         at, size = self._value(rest) if rest else "int64_t{0}", self._position(access.args[1])
         fields = f"{at}, {self._extent(shift)}, {size}"
         return f"{self._buffers[access.data.actual]}, Speculative{{{fields}}}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from gradsmith._compiler.elementwise import op_type_of
-from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent
+from gradsmith._compiler.graph.scalars import Dynamic, Expr, Extent, split_constant
 from gradsmith._compiler.schedule.blocks import Block, Interleaved, Loop, Prefetch
 from gradsmith._compiler.schedule.fma import may_be_unrolled, term_of
 from gradsmith._compiler.schedule.program import Nest
@@ -248,7 +248,7 @@ class Writer:
         return {"real": "Real", "bool": "Bool", "other": "auto"}[expr.kind]
 
     def _address(self, access: Expr) -> str:
-        rest, shift = self._lowered.builder.split_constant(access.args[0])
+        rest, shift = split_constant(access.args[0])
         pointer = self._buffers[access.data.actual] + f" + {self._extent(shift)}" * bool(shift)
         return f"{pointer}, {self._offset(access.data, rest) if rest else 0}"
 

@@ -5,8 +5,9 @@ from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from gradsmith._compiler.graph.axes import MAX_LENGTH, Axis, Shape, broadcast, join, lengths_of
+from gradsmith._compiler.graph.builder import Builder
 from gradsmith._compiler.graph.ir import DTYPES, INTEGERS, Batch, Node, Position, Primitive
-from gradsmith._compiler.graph.scalars import Builder, Expr, Kind
+from gradsmith._compiler.graph.scalars import Expr, Kind
 
 Item = TypeVar("Item")
 
