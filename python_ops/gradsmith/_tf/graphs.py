@@ -305,6 +305,11 @@ def outer_value(tensor: tf.Tensor, known: np.ndarray | None) -> tf.Tensor:
     return value
 
 
+def trainable_handles(graph: tf.Graph) -> list[tf.Tensor]:
+    """In a graph that is still being traced, those of the variables that it has met so far."""
+    return [graph.capture(x.handle) for x in graph._watched_variables if x.trainable]
+
+
 def is_argument(handle: tf.Tensor, graph: tf.Graph) -> bool:
     """A function is traced with the variables of its first call, but later takes any others."""
     if not hasattr(graph, "outer_graph"):

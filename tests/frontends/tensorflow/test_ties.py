@@ -34,7 +34,7 @@ def peaks(kind=keras.Model, after=lambda y: keras.layers.GlobalMaxPooling2D()(y)
     images = keras.Input(IMAGES.shape[1:])
     hidden = keras.layers.Conv2D(32, 3, padding="same", activation="tanh")(images)
     model = kind(images, after(keras.layers.Conv2D(32, 3, padding="same")(hidden)))
-    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
     return model
 
 

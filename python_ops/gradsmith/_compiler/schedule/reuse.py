@@ -239,15 +239,18 @@ def worth_storing(scope: Storage, roots: Sequence[Node], factors: Set[Node]) -> 
             # Each step of a value that is picked has about one more operand to gather.
             or (picks * cost + (picks - 1) * len(steps) * costs.GATHER >= costs.STORE_IF_SHIFTED)
             or (cost >= costs.STORE_IF_BROADCAST and uses.is_regrouped(node))
-            or (cost >= in_several_passes and any(uses.passes[x] < passes for x in readers))
         )
+        is_for_later = cost >= in_several_passes and any(uses.passes[x] < passes for x in readers)
         is_hoisted = cost >= costs.STORE_IF_BROADCAST and uses.is_invariant(node)
-        gains = is_hoisted or (is_repeated and uses.is_long(node))
+        gains = is_hoisted or ((is_repeated or is_for_later) and uses.is_long(node))
         gains &= not (node in sliding and space.taps(node.shape))
         must = node in factors or uses.is_block_of_draws(node)
         must |= node in sliding and uses.is_flattened(node)
         if must or (gains and not graph.is_broadcast(node.shape)):
             stored.add(node)
             sliding.discard(node)
-            work[node] = {}
+            # Strips compute an activation again, so what follows from it still costs that much.
+            is_activation = space.has_images and steps.get(node) == COSTLY
+            if must or is_hoisted or is_repeated or not is_activation:
+                work[node] = {}
     return stored

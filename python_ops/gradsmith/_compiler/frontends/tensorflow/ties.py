@@ -62,7 +62,7 @@ def _reaching_decisions(ops: Sequence[tf.Operation], weights: Set[object]) -> se
 
 
 def _mark(graph: tf.Graph) -> None:
-    weights = {graph.capture(x.handle).ref() for x in graph.trainable_variables}
+    weights = {x.ref() for x in graphs.trainable_handles(graph)}
     tied = _reaching_decisions(ops := graphs.operations(graph), weights)
     for op in ops:
         subject = pullback.op if (pullback := pullback_of(op)) else op
