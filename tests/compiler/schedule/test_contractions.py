@@ -39,9 +39,13 @@ def test_a_costly_value_is_kept_for_a_later_strip():
     assert gated_layers("Sigmoid(Sin(Exp(Cos(Tanh(y)))))").count("Sigmoid") == 1
 
 
-@pytest.mark.parametrize("length, summed", [(12, "i1 in 8,"), (100, "i1 in 100,")])
-def test_the_gradient_of_a_small_image_multiplies_no_padding(length, summed):
-    source = graph(f"def kernel(x: float32[n, {length}, 32], w: float32[5, 32, 32]): return x")
+@pytest.mark.parametrize(
+    "length, filters, summed", [(12, 32, "i1 in 8,"), (100, 32, "i1 in 100,"), (12, 2, "i1 in 12,")]
+)
+def test_the_gradient_of_a_small_image_multiplies_no_padding(length, filters, summed):
+    source = graph(
+        f"def kernel(x: float32[n, {length}, 32], w: float32[5, 32, {filters}]): return x"
+    )
     (x, w), places = source.inputs, source.add(Range(length - 4))
 
     def convolved(x):
@@ -49,7 +53,7 @@ def test_the_gradient_of_a_small_image_multiplies_no_padding(length, summed):
             Contraction((0, 1, 2, 3), (2, 3, 4), (0, 1, 4))(Windows(1, 5, 1, 1, 0)(x, places), w)
         ]
 
-    upstream = source.input("float32", (None, length - 4, 32))
+    upstream = source.input("float32", (None, length - 4, filters))
     source.outputs = [partial_gradient(convolved, x, {0: upstream})]
     (contraction,) = (line for line in loops_of(source).splitlines() if "contract" in line)
     assert summed in contraction

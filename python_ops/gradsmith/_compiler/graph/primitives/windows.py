@@ -8,6 +8,7 @@ The windows are never stored: the schedule reads them where they lie.
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,8 @@ from gradsmith._compiler.graph.primitives.sources import Iota, Range
 MAX_SPAN = 1 << 20
 # Of the length of an image to that of its convolution.
 _MOST_SHRINKAGE = 1.15
+# To store a tap and add it up takes as long as so many terms of a contraction.
+_TERMS_FOR_A_SUM = 4
 
 
 @dataclass(frozen=True)
@@ -203,11 +206,16 @@ def overlap_add(geometry: Sliding, windows: Node, like: Node) -> Node:
     return _transposed_convolution(adjoint, windows, like) or adjoint(windows, like)
 
 
-def _has_wide_margins(windows: Axis, elements: Axis, stride: int) -> bool:
+def _has_wide_margins(windows: Node, axis: int, like: Node) -> bool:
     """Whether so many taps would meet padding that it is less work to add the windows up."""
-    if windows.length is None or elements.length is None:
+    product, data = windows.primitive, windows.operands[0]
+    assert isinstance(product, Contraction)
+    summed = (x for x, i in zip(data.shape, product.left, strict=True) if i not in product.result)
+    terms = math.prod(x.length or 1 for x in summed)
+    count, length = windows.shape[axis].length, like.shape[0].length
+    if count is None or length is None:
         return False
-    return stride == 1 and elements.length > _MOST_SHRINKAGE * windows.length
+    return length > count * max(_MOST_SHRINKAGE, 1 + _TERMS_FOR_A_SUM / terms)
 
 
 def _transposed_convolution(adjoint: WindowsAdjoint, windows: Node, like: Node) -> Node | None:
@@ -223,7 +231,7 @@ def _transposed_convolution(adjoint: WindowsAdjoint, windows: Node, like: Node) 
     is_regular = before < adjoint.span if stride == 1 else adjoint.dilation == 1
     if window in product.right or tap in product.left or not is_regular:
         return None
-    if _has_wide_margins(windows.shape[adjoint.axis], like.shape[0], stride):
+    if stride == 1 and _has_wide_margins(windows, adjoint.axis, like):
         return None
     (data, weights), graph = windows.operands, windows.graph
     axis, tap_axis = product.left.index(window), product.right.index(tap)
