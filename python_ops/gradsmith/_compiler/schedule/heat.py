@@ -7,18 +7,12 @@ A long length gains little by being compiled in, and in a cold nest hardly any d
 passed at run time, so that layers which differ only in their sizes share one function.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from gradsmith._compiler.graph.scalars import Extent
 from gradsmith._compiler.schedule import costs
 from gradsmith._compiler.schedule.outlining import outline
 from gradsmith._compiler.schedule.program import Nest, Program
 from gradsmith._compiler.schedule.statements import Lowered, Repeat, Strips
-
-
-def _guess(extents: Iterable[Extent]) -> int:
-    return math.prod(n if isinstance(n, int) else costs.STEPS for n in extents)
 
 
 def _steps_of(repeat: Repeat) -> float:
@@ -41,7 +35,10 @@ def _runs(program: Program, times: float = 1) -> Iterator[tuple[Nest, float]]:
 def _length_and_work(nest: Nest) -> tuple[int, float]:
     length, work = 1, 0.0
     for part, runs in _runs([nest.repeat or nest]):
-        steps, items = list(part.lanes.steps()), _guess(n for x in part.grid for n in x.extents)
+        steps, items = (
+            list(part.lanes.steps()),
+            costs.guessed_size(n for x in part.grid for n in x.extents),
+        )
         length += len(part.prologue) + len(steps)
         each = sum(times * costs.cpu_cost(x, stride) for x, stride, times in steps)
         work += runs * (len(part.prologue) + items * each)

@@ -129,8 +129,7 @@ class Lanes:
         """Each expression, the stride of its offset or value, and how often an item computes it."""
 
         def trips(loop: Loop) -> int:
-            lengths = (n if isinstance(n, int) else costs.STEPS for n in loop.variable.extents)
-            count = min(costs.STEPS, math.prod(lengths))
+            count = min(costs.STEPS, costs.guessed_size(loop.variable.extents))
             return -(-count // costs.LANES) if self.runs_along(loop) else count
 
         *_, (_, outside, _) = self.within(self.nest.prologue, {})

@@ -48,6 +48,7 @@ def _reaching_decisions(ops: Sequence[tf.Operation], weights: Set[object]) -> se
     """A variable carries a value on to the next step. Weights are the same for all windows."""
     found: set[tf.Operation] = set()
     states: set[object] = set()
+    carried = {op.inputs[0].ref() for op in ops if graphs.changes_a_variable(op)} - weights
     while True:
         decided = set(states)
         for op in (op for op in reversed(ops) if op.type not in _READ_NO_VALUES):
@@ -55,10 +56,9 @@ def _reaching_decisions(ops: Sequence[tf.Operation], weights: Set[object]) -> se
             if any(y.ref() in decided for y in written):
                 found.add(op)
             decided.update(x.ref() for x in (op.inputs if op in found else _decides_on(op)))
-        changed = {op.inputs[0].ref() for op in ops if graphs.changes_a_variable(op)}
-        if (decided & changed) - weights <= states:
+        if decided & carried <= states:
             return found
-        states = (decided & changed) - weights
+        states = decided & carried
 
 
 def _mark(graph: tf.Graph) -> None:
